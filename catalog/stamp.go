@@ -1,0 +1,43 @@
+package catalog
+
+import (
+	"bytes"
+	"cmp"
+)
+
+// An Origin is one boot of one node: the first ten bytes of the node's key, then
+// six that tell its boots apart. Each origin numbers its own writes from 1.
+type Origin [16]byte
+
+// A Stamp names one write. The zero Stamp is before all others.
+type Stamp struct {
+	Clock  uint64 // hybrid logical clock: Unix milliseconds << 16, plus a counter
+	Origin Origin
+	Number uint64 // among the origin's writes
+}
+
+// Compare orders writes by clock, then origin, then number.
+func (s Stamp) Compare(t Stamp) int {
+	return cmp.Or(
+		cmp.Compare(s.Clock, t.Clock),
+		bytes.Compare(s.Origin[:], t.Origin[:]),
+		cmp.Compare(s.Number, t.Number),
+	)
+}
+
+// After reports whether s wins over t.
+func (s Stamp) After(t Stamp) bool { return s.Compare(t) > 0 }
+
+// A Version orders the placements of one life.
+type Version struct {
+	Generation uint64
+	Stamp      Stamp
+}
+
+// After reports whether v wins over w: the higher generation does, whatever the clocks say.
+func (v Version) After(w Version) bool {
+	if v.Generation != w.Generation {
+		return v.Generation > w.Generation
+	}
+	return v.Stamp.After(w.Stamp)
+}

@@ -1,0 +1,62 @@
+package identity
+
+import (
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"net/url"
+	"strconv"
+	"time"
+)
+
+// A Grant is what a control node signs into a certificate.
+type Grant struct {
+	Name      string
+	Roles     Roles
+	ReadOnly  bool          // may not write routes
+	Ephemeral time.Duration // removed once dead this long; 0 is never
+}
+
+// A Member is a node whose certificate checked out. It may have been removed since.
+type Member struct {
+	Grant
+	Key  Key
+	Cert []byte // DER
+}
+
+// A grant travels as the certificate's one URI, where openssl can show it:
+//
+//	sandmesh:1?ephemeral=0s&read_only=false&roles=edge%2Cworker
+//
+// The name is the subject's common name.
+const (
+	grantScheme  = "sandmesh"
+	grantVersion = "1"
+)
+
+func (g Grant) uri() *url.URL {
+	terms := url.Values{
+		"roles":     {g.Roles.String()},
+		"read_only": {strconv.FormatBool(g.ReadOnly)},
+		"ephemeral": {g.Ephemeral.String()},
+	}
+	return &url.URL{Scheme: grantScheme, Opaque: grantVersion, RawQuery: terms.Encode()}
+}
+
+func grantOf(cert *x509.Certificate) (Grant, error) {
+	if len(cert.URIs) != 1 || cert.URIs[0].Scheme != grantScheme {
+		return Grant{}, errors.New("it grants no roles")
+	}
+	uri := cert.URIs[0]
+	if uri.Opaque != grantVersion {
+		return Grant{}, fmt.Errorf("it has format %s and this build reads %s: upgrade sandmesh", uri.Opaque, grantVersion)
+	}
+	terms := uri.Query()
+	roles, errRoles := ParseRoles(terms.Get("roles"))
+	readOnly, errReadOnly := strconv.ParseBool(terms.Get("read_only"))
+	ephemeral, errEphemeral := time.ParseDuration(terms.Get("ephemeral"))
+	if err := errors.Join(errRoles, errReadOnly, errEphemeral); err != nil {
+		return Grant{}, err
+	}
+	return Grant{Name: cert.Subject.CommonName, Roles: roles, ReadOnly: readOnly, Ephemeral: ephemeral}, nil
+}

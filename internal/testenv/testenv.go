@@ -1,0 +1,56 @@
+// Package testenv lets a test ask for what not every machine has. A user's test
+// run skips with the reason; with CI=true the same lack is a failure.
+package testenv
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"testing"
+)
+
+// Lacks ends a test that cannot run here, naming what it needs.
+func Lacks(tb testing.TB, what string) {
+	tb.Helper()
+	if os.Getenv("CI") == "true" {
+		tb.Fatalf("this test must run in CI, and needs %s", what)
+	}
+	tb.Skipf("needs %s", what)
+}
+
+// Root requires root on Linux.
+func Root(tb testing.TB) {
+	tb.Helper()
+	if runtime.GOOS != "linux" || os.Geteuid() != 0 {
+		Lacks(tb, "root on Linux")
+	}
+}
+
+// Program requires an outside program and returns its path.
+func Program(tb testing.TB, name string) string {
+	tb.Helper()
+	for _, candidate := range []string{name, filepath.Join("/usr/sbin", name)} {
+		if path, err := exec.LookPath(candidate); err == nil {
+			return path
+		}
+	}
+	Lacks(tb, "the program "+name)
+	return ""
+}
+
+// Tool requires a file or folder that .ci/run provides beyond the system's
+// packages, such as a guest kernel or node_modules, and returns its path.
+func Tool(tb testing.TB, name string) string {
+	tb.Helper()
+	dir := os.Getenv("SANDMESH_TEST_TOOLS")
+	if dir == "" {
+		cache, _ := os.UserCacheDir() // without one, the look-up below fails and says so
+		dir = filepath.Join(cache, "sandmesh-test-tools")
+	}
+	path := filepath.Join(dir, name)
+	if _, err := os.Stat(path); err != nil {
+		Lacks(tb, path+", which .ci/run sets up")
+	}
+	return path
+}
