@@ -1,0 +1,96 @@
+package dialect
+
+import (
+	"net/http"
+	"strconv"
+	"strings"
+
+	"github.com/sandmesh/sandmesh/catalog"
+)
+
+const (
+	// maxLabel is the longest label of a host name. Names from headers and paths obey it too.
+	maxLabel = 63
+	// fallbackPort is meant when neither the address nor the row names a port.
+	fallbackPort = 8080
+)
+
+// An Address is what a request asks for.
+type Address struct {
+	Domain *Domain // whose dialect read it
+	Name   string  // a sandbox's id, an app's name or a link's token
+	Port   uint16  // 0 leaves the choice to the row: see PortOf
+	Choice Choice
+
+	// Target replaces the request's path and query, unless it is empty.
+	Target string
+	// Shared means that the host name serves many sandboxes. They are one origin
+	// to a browser, so the mesh's cookie is neither set nor honoured.
+	Shared bool
+	// Tunnel asks for raw TCP over the request's WebSocket.
+	Tunnel bool
+	// Private demands a token even of a public port.
+	Private bool
+	// Else is a second reading, for when nothing has the Name.
+	Else *Address
+
+	direct bool // the host named no domain
+}
+
+// A Choice narrows or orders an app's replicas. Empty fields ask for nothing.
+type Choice struct {
+	PreferRegion, ForceRegion   string
+	PreferSandbox, ForceSandbox string
+}
+
+// PortOf returns the port that the address means on a sandbox.
+func (a *Address) PortOf(s *catalog.Sandbox) uint16 {
+	switch {
+	case a.Port != 0:
+		return a.Port
+	case len(s.Access.Ports) > 0:
+		return s.Access.Ports[0].Port
+	}
+	return fallbackPort
+}
+
+// portAndName reads "<port>-<name>".
+func portAndName(label string) (Address, bool) {
+	number, name, _ := strings.Cut(label, "-")
+	port, ok := parsePort(number)
+	if !ok || !isName(name) {
+		return Address{}, false
+	}
+	return Address{Name: name, Port: port}, true
+}
+
+// parsePort takes one spelling of each port, so that a port is one origin.
+func parsePort(s string) (uint16, bool) {
+	if s == "" || s[0] == '0' {
+		return 0, false
+	}
+	n, err := strconv.ParseUint(s, 10, 16)
+	return uint16(n), err == nil
+}
+
+// isName reports whether s is made of a-z, 0-9 and inner hyphens.
+func isName(s string) bool {
+	if s == "" || len(s) > maxLabel || s[0] == '-' || s[len(s)-1] == '-' {
+		return false
+	}
+	for _, c := range []byte(s) {
+		if (c < 'a' || c > 'z') && (c < '0' || c > '9') && c != '-' {
+			return false
+		}
+	}
+	return true
+}
+
+// routingHeader returns a header's value as a host name would spell it. A
+// repeated header names nothing, as the app might read the other copy.
+func routingHeader(r *http.Request, canonical string) string {
+	if values := r.Header[canonical]; len(values) == 1 {
+		return strings.ToLower(values[0])
+	}
+	return ""
+}

@@ -1,0 +1,110 @@
+// Package dialect knows how each platform spells hosts, credentials and errors,
+// and which ports it reserves. It only describes: looking up rows, checking
+// tokens and opening tunnels are the proxy's work, and the same for all.
+package dialect
+
+import (
+	"net/http"
+	"net/netip"
+	"time"
+
+	"github.com/sandmesh/sandmesh/catalog"
+)
+
+// A Dialect is one platform's conventions. Each embeds native and overrides what differs.
+type Dialect interface {
+	// locate reads the address of a request. The label is the part of the host
+	// left of the base domain, in lower case: empty for the bare domain, and
+	// noDomain for localhost or an IP address.
+	locate(label string, r *http.Request) (Address, bool)
+
+	// choice reads what a request asks of an app's replicas.
+	choice(r *http.Request) Choice
+
+	// Tokens says where a request may carry a token. The result is shared.
+	Tokens() *Tokens
+
+	// Port applies the platform's reservations to a port that the row publishes.
+	Port(p catalog.Port) Port
+
+	// Blocks reports whether a request is kept from the app, whatever its token.
+	Blocks(port uint16, r *http.Request) bool
+
+	// CORS says who answers for a request's cross-origin rules.
+	CORS(r *http.Request) CORS
+
+	// Annotate sets the platform's own headers on a request bound for the app.
+	Annotate(h http.Header, v Visit)
+
+	// Refuse spells an error. A nil body stands for the native one.
+	Refuse(f Failure) (status int, body []byte)
+}
+
+// named returns the dialect that a row in domains asks for. A name from a newer
+// build gets native, which exempts no port.
+func named(name string) Dialect {
+	switch name {
+	case "e2b":
+		return e2b{}
+	case "daytona":
+		return daytona{}
+	case "tensorlake":
+		return tensorlake{}
+	case "fly":
+		return fly{}
+	}
+	return native{}
+}
+
+// Tokens lists the places that may hold a token, besides the mesh's cookie.
+type Tokens struct {
+	Headers []string // canonical names
+	Bearer  bool     // whether "Authorization: Bearer" counts
+	Query   []QueryToken
+}
+
+// A QueryToken is a query parameter that holds a token and sets the mesh's cookie.
+type QueryToken struct {
+	Name      string
+	CookieAge time.Duration // 0 leaves the cookie good for as long as its token
+}
+
+// A Port is a published port as its dialect treats it. Public and Host may differ from the row's.
+type Port struct {
+	catalog.Port
+	NoLinks  bool // only the sandbox's own token admits
+	HTTPOnly bool // no raw stream may reach it, as that would bypass Blocks
+}
+
+// CORS is a policy for cross-origin requests.
+type CORS uint8
+
+const (
+	// CORSPrivate has the edge answer the preflights of private ports, and add
+	// missing headers for the domain's origins.
+	CORSPrivate CORS = iota
+	// CORSAlways has the edge answer every preflight, and add missing headers for
+	// any origin. Credentials are still allowed only for the domain's origins.
+	CORSAlways
+	// CORSNever leaves preflights and headers to the app.
+	CORSNever
+)
+
+// A Visit is what the edge knows about a request beyond its text.
+type Visit struct {
+	Client    netip.Addr
+	Region    string // the edge's
+	RequestID string
+}
+
+// A Failure is a response that the edge makes itself.
+type Failure struct {
+	Code    string // the value of X-Sandmesh-Error
+	Status  int    // the native status
+	Message string
+	Sandbox string // empty when the request named none
+	Port    uint16
+	Method  string
+	Path    string // without the query, which may hold a token
+	Time    time.Time
+}

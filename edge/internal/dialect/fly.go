@@ -1,0 +1,34 @@
+package dialect
+
+import (
+	"cmp"
+	"net/http"
+)
+
+type fly struct{ native }
+
+// locate takes the whole label for a name. Fly has no spelling for a sandbox's
+// other ports, so <port>-<id> is the second reading.
+func (fly) locate(label string, _ *http.Request) (Address, bool) {
+	a := Address{Name: label}
+	if other, ok := portAndName(label); ok {
+		a.Else = &other
+	}
+	return a, isName(label)
+}
+
+func (f fly) choice(r *http.Request) Choice {
+	c := f.native.choice(r)
+	return Choice{
+		PreferRegion:  cmp.Or(routingHeader(r, "Fly-Prefer-Region"), c.PreferRegion),
+		ForceRegion:   cmp.Or(routingHeader(r, "Fly-Force-Region"), c.ForceRegion),
+		PreferSandbox: cmp.Or(routingHeader(r, "Fly-Prefer-Instance-Id"), c.PreferSandbox),
+		ForceSandbox:  cmp.Or(routingHeader(r, "Fly-Force-Instance-Id"), c.ForceSandbox),
+	}
+}
+
+func (fly) Annotate(h http.Header, v Visit) {
+	h.Set("Fly-Client-Ip", v.Client.String())
+	h.Set("Fly-Region", v.Region)
+	h.Set("Fly-Request-Id", v.RequestID)
+}

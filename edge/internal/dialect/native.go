@@ -1,0 +1,37 @@
+package dialect
+
+import (
+	"net/http"
+
+	"github.com/sandmesh/sandmesh/catalog"
+)
+
+// The mesh's own header and query parameter count in every dialect, so that
+// `sandmesh link` and `sandmesh connect` work under every domain.
+const (
+	meshHeader = "X-Sandmesh-Token"
+	meshQuery  = "sandmesh_token"
+)
+
+var nativeTokens = &Tokens{Headers: []string{meshHeader}, Bearer: true, Query: []QueryToken{{Name: meshQuery}}}
+
+// native is sandmesh's own dialect: <port>-<id>, and no reserved ports.
+type native struct{}
+
+func (native) locate(label string, _ *http.Request) (Address, bool) { return portAndName(label) }
+
+func (native) choice(r *http.Request) Choice {
+	return Choice{
+		PreferRegion:  routingHeader(r, "X-Sandmesh-Prefer-Region"),
+		ForceRegion:   routingHeader(r, "X-Sandmesh-Force-Region"),
+		PreferSandbox: routingHeader(r, "X-Sandmesh-Prefer-Sandbox"),
+		ForceSandbox:  routingHeader(r, "X-Sandmesh-Force-Sandbox"),
+	}
+}
+
+func (native) Tokens() *Tokens                   { return nativeTokens }
+func (native) Port(p catalog.Port) Port          { return Port{Port: p} }
+func (native) Blocks(uint16, *http.Request) bool { return false }
+func (native) CORS(*http.Request) CORS           { return CORSPrivate }
+func (native) Annotate(http.Header, Visit)       {}
+func (native) Refuse(f Failure) (int, []byte)    { return f.Status, nil }

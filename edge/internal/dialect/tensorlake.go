@@ -1,0 +1,39 @@
+package dialect
+
+import (
+	"net/http"
+
+	"github.com/sandmesh/sandmesh/catalog"
+)
+
+const (
+	// tensorlakeDaemonPort is where Tensorlake's management API listens.
+	tensorlakeDaemonPort = 9501
+	// tensorlakeTunnelPath is the one route of that API which the edge serves itself.
+	tensorlakeTunnelPath = "/api/v1/tunnels/tcp"
+)
+
+type tensorlake struct{ native }
+
+func (tensorlake) locate(label string, r *http.Request) (Address, bool) {
+	a, ok := portAndName(label)
+	if !ok {
+		a = Address{Name: label, Port: tensorlakeDaemonPort}
+		if label == "" {
+			a.Name, a.Shared = routingHeader(r, "X-Tensorlake-Sandbox-Id"), true
+		}
+		ok = isName(a.Name)
+	}
+	if ok && a.Port == tensorlakeDaemonPort && r.URL != nil && r.URL.Path == tensorlakeTunnelPath {
+		a.Port, ok = parsePort(r.URL.Query().Get("port"))
+		a.Tunnel, a.Private = true, true
+	}
+	return a, ok
+}
+
+func (tensorlake) Port(p catalog.Port) Port {
+	if p.Port == tensorlakeDaemonPort {
+		p.Public = false
+	}
+	return Port{Port: p}
+}
