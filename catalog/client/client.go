@@ -1,0 +1,201 @@
+// Package client is the Go client of a sandmesh node's API, and the types that
+// the API exchanges. It imports only the standard library.
+//
+// On a node's own host, use [Local]. From elsewhere, give [New] the node's
+// api.listen address and a key from `sandmesh apikey create`.
+package client
+
+import (
+	"bytes"
+	"context"
+	"crypto/tls"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"net"
+	"net/http"
+	"net/url"
+	"path/filepath"
+	"strings"
+	"time"
+)
+
+const (
+	maxIdleConns    = 128 // enough that concurrent writers do not redial
+	idleConnTimeout = time.Minute
+	maxErrorBody    = 64 << 10
+)
+
+// Config says how to reach a node. Set either Socket or URL.
+type Config struct {
+	Socket string      // path of api.sock
+	URL    string      // of api.listen, such as https://ams-1.example.com:7901
+	Key    string      // API key, for URL
+	TLS    *tls.Config // for URL; nil trusts the system's roots
+
+	// Dial opens "unix" and "tcp" connections; nil uses the host's network.
+	Dial func(ctx context.Context, network, addr string) (net.Conn, error)
+}
+
+// A Client talks to one node. It is safe for concurrent use.
+type Client struct {
+	base      string
+	key       string
+	transport *http.Transport
+}
+
+// Local returns a client of the node whose data directory is dir.
+func Local(dir string) *Client { return New(Config{Socket: filepath.Join(dir, "api.sock")}) }
+
+// New returns a client. It connects when first used.
+func New(config Config) *Client {
+	dial := config.Dial
+	if dial == nil {
+		dial = new(net.Dialer).DialContext
+	}
+	c := &Client{base: strings.TrimSuffix(config.URL, "/"), key: strings.TrimSpace(config.Key)}
+	c.transport = &http.Transport{
+		DialContext:         dial,
+		TLSClientConfig:     config.TLS,
+		MaxIdleConnsPerHost: maxIdleConns,
+		IdleConnTimeout:     idleConnTimeout,
+		DisableCompression:  true,
+	}
+	if config.Socket != "" {
+		c.base = "http://sandmesh"
+		c.transport.DialContext = func(ctx context.Context, _, _ string) (net.Conn, error) {
+			return dial(ctx, "unix", config.Socket)
+		}
+	}
+	return c
+}
+
+// Close releases the connections that are not in use.
+func (c *Client) Close() { c.transport.CloseIdleConnections() }
+
+// An Option changes one write.
+type Option func(*http.Request)
+
+// Wait makes a write answer once every live edge and the workers concerned act
+// on it, or after limit with the rest in [Spread.Pending].
+func Wait(limit time.Duration) Option {
+	return func(r *http.Request) {
+		query := r.URL.Query()
+		query.Set("wait", limit.String())
+		r.URL.RawQuery = query.Encode()
+	}
+}
+
+// IfMatch makes a write of a sandbox fail with [CodePreconditionFailed] unless
+// the node still holds that [Sandbox.Version].
+func IfMatch(version string) Option {
+	return func(r *http.Request) { r.Header.Set("If-Match", `"`+version+`"`) }
+}
+
+// IfAbsent makes [Client.Put] fail with [CodePreconditionFailed] if the node already holds the id.
+func IfAbsent() Option {
+	return func(r *http.Request) { r.Header.Set("If-None-Match", "*") }
+}
+
+// Do calls a route that has no method of its own. It sends in as JSON and
+// decodes the answer into out; either may be nil. A refusal is an [*Error].
+func (c *Client) Do(ctx context.Context, method, path string, in, out any, opts ...Option) error {
+	body, err := c.Stream(ctx, method, path, in, opts...)
+	if err != nil {
+		return err
+	}
+	defer body.Close()
+	data, err := io.ReadAll(body)
+	if err == nil && out != nil {
+		err = unmarshalExact(data, out)
+	}
+	if err != nil {
+		return fmt.Errorf("read the node's answer: %w", err)
+	}
+	return nil
+}
+
+// Stream is like [Client.Do], but returns the answer's body for the caller to read and close.
+func (c *Client) Stream(ctx context.Context, method, path string, in any, opts ...Option) (io.ReadCloser, error) {
+	resp, err := c.send(ctx, method, path, in, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return resp.Body, nil
+}
+
+func (c *Client) send(ctx context.Context, method, path string, in any, opts ...Option) (*http.Response, error) {
+	if c.base == "" {
+		return nil, errors.New("the client's Config names neither a Socket nor a URL")
+	}
+	var body io.Reader
+	if in != nil {
+		data, err := json.Marshal(in)
+		if err != nil {
+			return nil, fmt.Errorf("encode the request: %w", err)
+		}
+		body = bytes.NewReader(data)
+	}
+	req, err := http.NewRequestWithContext(ctx, method, c.base+path, body)
+	if err != nil {
+		return nil, err
+	}
+	if in != nil {
+		req.Header.Set("Content-Type", "application/json")
+	}
+	if c.key != "" {
+		req.Header.Set("Authorization", "Bearer "+c.key)
+	}
+	for _, opt := range opts {
+		opt(req)
+	}
+	resp, err := c.transport.RoundTrip(req)
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrNoAnswer, err)
+	}
+	if resp.StatusCode >= http.StatusMultipleChoices {
+		defer resp.Body.Close()
+		return nil, readError(resp)
+	}
+	return resp, nil
+}
+
+func call[T any](ctx context.Context, c *Client, method, path string, in any, opts ...Option) (T, error) {
+	var out T
+	err := c.Do(ctx, method, path, in, &out, opts...)
+	return out, err
+}
+
+// itemPath keeps any key, however wrong, inside its own path segment.
+func itemPath(collection, key string) string {
+	segment := url.PathEscape(key)
+	if key == "." || key == ".." {
+		segment = strings.Repeat("%2E", len(key))
+	}
+	return "/v1/" + collection + "/" + segment
+}
+
+// listAll reads every page of a collection, whose items stand under its own name.
+func listAll[T any](ctx context.Context, c *Client, collection string, filter url.Values) ([]T, error) {
+	all := []T{}
+	query := url.Values{}
+	maps.Copy(query, filter)
+	for {
+		page, err := call[map[string]json.RawMessage](ctx, c, http.MethodGet, "/v1/"+collection+"?"+query.Encode(), nil)
+		if err != nil {
+			return nil, err
+		}
+		var items []T
+		if err := json.Unmarshal(page[collection], &items); err != nil {
+			return nil, fmt.Errorf("read the list of %s: %w", collection, err)
+		}
+		all = append(all, items...)
+		var next string
+		if json.Unmarshal(page["next"], &next) != nil || next == "" {
+			return all, nil
+		}
+		query.Set("after", next)
+	}
+}

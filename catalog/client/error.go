@@ -1,0 +1,57 @@
+package client
+
+import (
+	"encoding/json"
+	"errors"
+	"io"
+	"net/http"
+)
+
+// ErrNoAnswer wraps a failure to reach the node or to hear from it. A write
+// that fails with it may or may not have happened.
+var ErrNoAnswer = errors.New("no answer from the node")
+
+// The codes of an [Error], each with its HTTP status.
+const (
+	CodeInvalid            = "invalid"             // 400: Field names the culprit
+	CodeBadSQL             = "bad_sql"             // 400
+	CodeUnauthorized       = "unauthorized"        // 401: no API key, or a wrong one
+	CodeReadOnly           = "read_only"           // 403: the node or the API key may not write
+	CodeForbidden          = "forbidden"           // 403: needs another role, or the socket
+	CodeNotFound           = "not_found"           // 404
+	CodeMethodNotAllowed   = "method_not_allowed"  // 405
+	CodeConflict           = "conflict"            // 409: a lowered generation, or a name in use
+	CodeCursorGone         = "cursor_gone"         // 410: list again
+	CodePreconditionFailed = "precondition_failed" // 412
+	CodeTooLarge           = "too_large"           // 413
+	CodeInternal           = "internal"            // 500
+	CodeNotReady           = "not_ready"           // 503: the node has not finished its first sync
+	CodeBusy               = "busy"                // 503: try again
+	CodeDiskFull           = "disk_full"           // 507
+)
+
+// An Error is a refusal by the node. Nothing was changed.
+type Error struct {
+	Status  int    `json:"-"`
+	Code    string `json:"code"`
+	Message string `json:"message"`
+	Field   string `json:"field,omitempty"`
+}
+
+func (e *Error) Error() string { return e.Message }
+
+// HasCode reports whether err is an [*Error] with that code.
+func HasCode(err error, code string) bool {
+	var refusal *Error
+	return errors.As(err, &refusal) && refusal.Code == code
+}
+
+func readError(resp *http.Response) *Error {
+	var body struct{ Error Error }
+	err := json.NewDecoder(io.LimitReader(resp.Body, maxErrorBody)).Decode(&body)
+	if err != nil || body.Error.Code == "" {
+		body.Error = Error{Code: CodeInternal, Message: "the answer " + resp.Status + " is not from a sandmesh API: check the address"}
+	}
+	body.Error.Status = resp.StatusCode
+	return &body.Error
+}

@@ -1,0 +1,52 @@
+package client
+
+import (
+	"context"
+	"net/http"
+)
+
+// A Domain is a base domain that sandboxes are served under.
+type Domain struct {
+	Name    string   `json:"name"`
+	Dialect string   `json:"dialect,omitempty"` // native (the default), e2b, daytona, tensorlake or fly
+	Origins []string `json:"origins"`           // sites that may embed or call its sandboxes
+}
+
+// A Host is a custom host name for one port of a sandbox or an app.
+type Host struct {
+	Name    string `json:"name"`
+	Sandbox string `json:"sandbox,omitempty"` // set either Sandbox or App
+	App     string `json:"app,omitempty"`
+	Port    int    `json:"port"`
+}
+
+// Domains lists the domains, the mesh's first one first.
+func (c *Client) Domains(ctx context.Context) ([]Domain, error) {
+	list, err := call[struct{ Domains []Domain }](ctx, c, http.MethodGet, "/v1/domains", nil)
+	return list.Domains, err
+}
+
+// PutDomain adds a domain, or replaces it.
+func (c *Client) PutDomain(ctx context.Context, d Domain, opts ...Option) (Spread, error) {
+	return call[Spread](ctx, c, http.MethodPut, itemPath("domains", d.Name), d, opts...)
+}
+
+// DeleteDomain removes a domain.
+func (c *Client) DeleteDomain(ctx context.Context, name string, opts ...Option) (Spread, error) {
+	return call[Spread](ctx, c, http.MethodDelete, itemPath("domains", name), nil, opts...)
+}
+
+// Hosts lists the custom host names.
+func (c *Client) Hosts(ctx context.Context) ([]Host, error) {
+	return listAll[Host](ctx, c, "hosts", nil)
+}
+
+// PutHost adds a custom host name, or replaces it.
+func (c *Client) PutHost(ctx context.Context, h Host, opts ...Option) (Spread, error) {
+	return call[Spread](ctx, c, http.MethodPut, itemPath("hosts", h.Name), h, opts...)
+}
+
+// DeleteHost removes a custom host name.
+func (c *Client) DeleteHost(ctx context.Context, name string, opts ...Option) (Spread, error) {
+	return call[Spread](ctx, c, http.MethodDelete, itemPath("hosts", name), nil, opts...)
+}
