@@ -1,0 +1,134 @@
+// Package config reads and writes sandmesh.toml. A key's value comes from the
+// environment, else the file, else its default. docs/config.md lists the keys.
+package config
+
+import (
+	"errors"
+	"net/netip"
+	"time"
+)
+
+// Config is one node's settings. An empty listen address turns that listener
+// off, and port 0 takes any free port.
+type Config struct {
+	Region    string
+	Advertise netip.Addr
+	Bind      netip.Addr // invalid for all addresses
+
+	Gossip struct {
+		Port, PeerPort uint16
+		Seeds          []netip.AddrPort
+	}
+	Backhaul struct {
+		Mode string
+		Port uint16
+		MTU  int // 0 leaves it to the mode
+	}
+	Forwarder struct {
+		Port     uint16
+		KTLS     string
+		Networks []netip.Prefix
+	}
+	Edge struct {
+		HTTPS, HTTP, SSH, DNS string
+		HTTPMode              string
+		PublicIPs, AnycastIPs []netip.Addr
+		TrustedProxies        []netip.Prefix
+		WakeTimeout           time.Duration
+		AccessLog             string
+	}
+	Worker struct {
+		Hook        string
+		HookTimeout time.Duration
+	}
+	ACME  struct{ Directory, Email string }
+	Admin struct{ Listen string }
+	API   struct{ Listen string }
+	Stop  struct{ DrainTimeout, HandoverTimeout time.Duration }
+	Log   struct{ Level, Format string }
+}
+
+// A setting binds a key to a field.
+type setting struct {
+	key     string
+	value   value
+	initial string // the default, as --set would spell it
+}
+
+// settings is the one list of keys, in the order of the file and the manual.
+func (c *Config) settings() []setting {
+	return []setting{
+		{"region", text(&c.Region, ParseLabel), ""},
+		{"advertise", text(&c.Advertise, parseReachable), ""},
+		{"bind", text(&c.Bind, parseOptionalAddr), ""},
+
+		{"gossip.port", number(&c.Gossip.Port, parsePort), "7946"},
+		{"gossip.peer_port", number(&c.Gossip.PeerPort, parsePort), "7947"},
+		{"gossip.seeds", list(&c.Gossip.Seeds, parseAddrPort), ""},
+
+		{"backhaul.mode", text(&c.Backhaul.Mode, oneOf("auto", "kernel", "tun", "netstack", "direct")), "auto"},
+		{"backhaul.port", number(&c.Backhaul.Port, parsePort), "51820"},
+		{"backhaul.mtu", number(&c.Backhaul.MTU, parseMTU), "0"},
+
+		{"forwarder.port", number(&c.Forwarder.Port, parsePort), "7443"},
+		{"forwarder.ktls", text(&c.Forwarder.KTLS, oneOf("require", "off")), "require"},
+		{"forwarder.networks", list(&c.Forwarder.Networks, parseNetwork), "10.0.0.0/8,172.16.0.0/12,192.168.0.0/16"},
+
+		{"edge.https", text(&c.Edge.HTTPS, parseListen), ":443"},
+		{"edge.http", text(&c.Edge.HTTP, parseListen), ":80"},
+		{"edge.http_mode", text(&c.Edge.HTTPMode, oneOf("redirect", "serve")), "redirect"},
+		{"edge.ssh", text(&c.Edge.SSH, parseListen), ""},
+		{"edge.dns", text(&c.Edge.DNS, parseListen), ""},
+		{"edge.public_ips", list(&c.Edge.PublicIPs, parseReachable), ""},
+		{"edge.anycast_ips", list(&c.Edge.AnycastIPs, parseReachable), ""},
+		{"edge.trusted_proxies", list(&c.Edge.TrustedProxies, parseNetwork), ""},
+		{"edge.wake_timeout", text(&c.Edge.WakeTimeout, parseDuration), "30s"},
+		{"edge.access_log", text(&c.Edge.AccessLog, parsePath), ""},
+
+		{"worker.hook", text(&c.Worker.Hook, parsePath), ""},
+		{"worker.hook_timeout", text(&c.Worker.HookTimeout, parseDuration), "30s"},
+
+		{"acme.directory", text(&c.ACME.Directory, parseHTTPSURL), ""},
+		{"acme.email", text(&c.ACME.Email, parseEmail), ""},
+
+		{"admin.listen", text(&c.Admin.Listen, parseListen), "127.0.0.1:7900"},
+		{"api.listen", text(&c.API.Listen, parseListen), ""},
+
+		{"stop.drain_timeout", text(&c.Stop.DrainTimeout, parseDuration), "30s"},
+		{"stop.handover_timeout", text(&c.Stop.HandoverTimeout, parseDuration), "24h"},
+
+		{"log.level", text(&c.Log.Level, oneOf("debug", "info", "warn", "error")), "info"},
+		{"log.format", text(&c.Log.Format, oneOf("text", "json")), "text"},
+	}
+}
+
+func defaults() *Config {
+	c := new(Config)
+	for _, s := range c.settings() {
+		if s.initial == "" {
+			continue
+		}
+		if err := s.value.set(s.initial); err != nil {
+			panic("default of " + s.key + ": " + err.Error())
+		}
+	}
+	return c
+}
+
+// complete checks what no single key can, and fills the defaults that depend on other keys.
+func (c *Config) complete() error {
+	switch {
+	case c.Region == "":
+		return errors.New(`region is not set: add a line such as region = "ams" above the first [section]`)
+	case !c.Advertise.IsValid():
+		return errors.New(`advertise is not set: add a line such as advertise = "192.0.2.1" above the first [section]`)
+	case c.Gossip.Port != 0 && c.Gossip.Port == c.Gossip.PeerPort:
+		return errors.New("gossip.port and gossip.peer_port are the same: change one")
+	case c.Bind.IsValid() && !c.Bind.IsUnspecified() && c.Bind.Is4() != c.Advertise.Is4():
+		return errors.New("one of bind and advertise is IPv4 and the other IPv6: change one, or leave bind empty")
+	}
+	if len(c.Edge.PublicIPs) == 0 {
+		c.Edge.PublicIPs = []netip.Addr{c.Advertise}
+	}
+	return nil
+}
