@@ -1,0 +1,68 @@
+// Package link is how backhaul, edge and forwarder talk to their node, over api.sock.
+//
+// Each service keeps one session: an upgraded HTTP connection that carries JSON
+// lines, [Down] from the node and [Up] from the service. All else is a plain
+// POST. Nothing depends on the node being there: without a session the feed
+// is polled and every member counts as live.
+package link
+
+import (
+	"time"
+
+	"github.com/sandmesh/sandmesh/catalog"
+)
+
+// Protocol is the session's Upgrade token. Later versions only add fields, so
+// that services and their node can be upgraded in any order.
+const Protocol = "sandmesh-link/1"
+
+// Routes on api.sock.
+const (
+	SessionPath = "/v1/link/session/" // and the service's name
+	UsagePath   = "/v1/link/usage"    // a catalog.UsageReport
+	WishPath    = "/v1/link/wish"     // a catalog.Wish
+	RecordPath  = "/v1/link/record"   // a RecordWrite
+)
+
+// The services of a node.
+const (
+	Node      = "node"
+	Backhaul  = "backhaul"
+	Edge      = "edge"
+	Forwarder = "forwarder"
+)
+
+// An edge's session has a heartbeat, as each end must notice that the other
+// hangs: the node then stops calling the edge healthy, and the edge stops
+// trusting what it knows of the members. The other sessions are silent at rest.
+const (
+	Heartbeat = 2 * time.Second
+	MaxQuiet  = 3 * Heartbeat
+)
+
+// Down is a message from the node.
+type Down struct {
+	Feed    bool            `json:"feed,omitempty"`    // the change feed has moved
+	Members map[string]Peer `json:"members,omitempty"` // for an edge: those that changed in this session
+	Gone    []string        `json:"gone,omitempty"`    // no longer members
+}
+
+// A Peer is what gossip knows of a member.
+type Peer struct {
+	Live bool          `json:"live"`
+	RTT  time.Duration `json:"rtt,omitempty"` // 0 until measured
+}
+
+// Up is a message from a service: its whole state, so that any but the last may be skipped.
+type Up struct {
+	Acted   int64 `json:"acted"` // the cursor up to which it has acted on the feed; -1 before it has looked
+	Serving bool  `json:"serving,omitempty"`
+}
+
+// A RecordWrite puts or deletes a record.
+type RecordWrite struct {
+	Kind   catalog.RecordKind `json:"kind"`
+	Key    string             `json:"key"`
+	Value  []byte             `json:"value,omitempty"`
+	Delete bool               `json:"delete,omitempty"`
+}
