@@ -1,0 +1,223 @@
+// Package socket moves bytes on a stream as cheaply as the platform allows: many
+// buffers in one system call, and none held while the stream is silent.
+//
+// The fast path needs a Linux TCP socket. Any other [net.Conn] works too, with one
+// buffer a call, held while it waits.
+package socket
+
+import (
+	"errors"
+	"io"
+	"net"
+	"os"
+	"sync"
+	"syscall"
+	"time"
+)
+
+// glance is how long a read that should not wait does wait, on a stream that has no descriptor to ask.
+const glance = 200 * time.Microsecond
+
+// A Conn is a stream for one reading and one writing goroutine. Any goroutine may close it.
+type Conn struct {
+	net.Conn
+	raw syscall.RawConn // nil off the fast path
+
+	in, out call
+	readv   readv
+	writev  writev
+
+	// The kernel reports a reset once. If a write takes it, reads see a clean end.
+	resetMu sync.Mutex // held across a write's system call, which never waits
+	reset   bool
+}
+
+// An Op is one system call on a non-blocking descriptor. It returns [syscall.EAGAIN]
+// to be called again once the descriptor is ready.
+type Op interface {
+	Do(fd uintptr) (int, syscall.Errno)
+}
+
+// A call carries an Op through [syscall.RawConn] without allocating.
+type call struct {
+	try   func(fd uintptr) bool
+	op    Op
+	wait  bool
+	n     int
+	errno syscall.Errno
+}
+
+func (c *call) do(fd uintptr) (done bool) {
+	for {
+		if c.n, c.errno = c.op.Do(fd); c.errno != syscall.EINTR {
+			return c.errno != syscall.EAGAIN || !c.wait
+		}
+	}
+}
+
+// New takes over a stream.
+func New(conn net.Conn) *Conn {
+	c := &Conn{Conn: conn, raw: rawConn(conn)}
+	c.in.try, c.out.try = c.in.do, c.tryWrite
+	return c
+}
+
+func (c *Conn) tryWrite(fd uintptr) bool {
+	c.resetMu.Lock()
+	defer c.resetMu.Unlock()
+	done := c.out.do(fd)
+	c.reset = c.reset || c.out.errno == syscall.ECONNRESET || c.out.errno == syscall.ETIMEDOUT
+	return done
+}
+
+// Native reports whether the stream is a kernel socket, which ReadWith and WriteWith need.
+func (c *Conn) Native() bool { return c.raw != nil }
+
+// ReadWith waits until op has read something. It returns [io.EOF] at a FIN.
+func (c *Conn) ReadWith(op Op) (int, error) { return c.readWith(op, true) }
+
+func (c *Conn) readWith(op Op, wait bool) (int, error) {
+	c.in.op, c.in.wait = op, wait
+	if err := c.raw.Read(c.in.try); err != nil {
+		return 0, err
+	}
+	switch {
+	case c.in.errno == syscall.EAGAIN:
+		return 0, nil
+	case c.in.errno != 0:
+		return 0, os.NewSyscallError("read", c.in.errno)
+	case c.in.n > 0:
+		return c.in.n, nil
+	}
+	c.resetMu.Lock()
+	defer c.resetMu.Unlock()
+	if c.reset {
+		return 0, os.NewSyscallError("read", syscall.ECONNRESET)
+	}
+	return 0, io.EOF
+}
+
+// WriteWith waits until op has written something.
+func (c *Conn) WriteWith(op Op) (int, error) {
+	c.out.op, c.out.wait = op, true
+	if err := c.raw.Write(c.out.try); err != nil {
+		return 0, err
+	}
+	if c.out.errno != 0 {
+		return 0, os.NewSyscallError("write", c.out.errno)
+	}
+	return c.out.n, nil
+}
+
+// A Room lends memory to a read for only as long as there are bytes to put in it.
+type Room interface {
+	// Lend returns the buffers to fill, in order. None is empty.
+	Lend() [][]byte
+	// Unused says that nothing was put in them.
+	Unused()
+}
+
+// ReadInto waits for bytes and reads as many as have come. It returns bytes or an error, never both.
+func (c *Conn) ReadInto(room Room) (int, error) {
+	if c.Native() {
+		c.readv.room = room
+		return c.readWith(&c.readv, true)
+	}
+	n, err := c.Read(room.Lend()[0])
+	if n > 0 {
+		return n, nil // a stream repeats its error
+	}
+	room.Unused()
+	return 0, err
+}
+
+// PollInto is ReadInto that returns 0 where it would wait. It may clear the read deadline.
+func (c *Conn) PollInto(room Room) (int, error) {
+	if c.Native() {
+		c.readv.room = room
+		return c.readWith(&c.readv, false)
+	}
+	_ = c.SetReadDeadline(time.Now().Add(glance)) // fails only when closed, and then so does the read
+	n, err := c.ReadInto(room)
+	_ = c.SetReadDeadline(time.Time{})
+	if IsTimeout(err) {
+		return 0, nil
+	}
+	return n, err
+}
+
+// IsTimeout reports whether err comes from a deadline, after which the stream is still usable.
+func IsTimeout(err error) bool {
+	netErr, ok := errors.AsType[net.Error](err)
+	return ok && netErr.Timeout() && !errors.Is(err, syscall.ETIMEDOUT)
+}
+
+// WriteAll writes the buffers in order, and tells progress of each step, unless it is nil.
+// It uses up the list: the slices in it are changed, though not their bytes.
+func (c *Conn) WriteAll(buffers [][]byte, progress func(n int)) error {
+	defer clear(buffers) // so that the list keeps no memory alive
+	for len(buffers) > 0 {
+		n, err := c.writeSome(buffers)
+		if n > 0 && progress != nil {
+			progress(n)
+		}
+		if err != nil {
+			return err
+		}
+		for len(buffers) > 0 && n >= len(buffers[0]) {
+			n -= len(buffers[0])
+			buffers = buffers[1:]
+		}
+		if n > 0 {
+			buffers[0] = buffers[0][n:]
+		}
+	}
+	return nil
+}
+
+func (c *Conn) writeSome(buffers [][]byte) (int, error) {
+	if !c.Native() {
+		return c.Write(buffers[0])
+	}
+	c.writev.buffers = buffers
+	n, err := c.WriteWith(&c.writev)
+	c.writev.buffers = nil
+	return n, err
+}
+
+// CloseWrite sends a FIN and leaves the other direction open.
+func (c *Conn) CloseWrite() error {
+	if half, ok := c.Conn.(interface{ CloseWrite() error }); ok {
+		return half.CloseWrite()
+	}
+	return errors.ErrUnsupported
+}
+
+// Abort closes the stream with a reset, and drops what it has not sent yet.
+func (c *Conn) Abort() {
+	if tcp, ok := c.Conn.(interface{ SetLinger(int) error }); ok {
+		_ = tcp.SetLinger(0) // fails only when closed already
+	}
+	_ = c.Close()
+}
+
+// AwaitFailure is for a reader that has seen the end of its data. It blocks until
+// the stream is reset, times out or is closed, and returns the cause. It returns
+// nil at once where it cannot tell.
+func (c *Conn) AwaitFailure() error {
+	if !c.Native() {
+		return nil
+	}
+	_, err := c.ReadWith(pendingError{})
+	return err
+}
+
+// pendingError is the Op that waits for a socket's error.
+type pendingError struct{}
+
+func (pendingError) Do(fd uintptr) (int, syscall.Errno) {
+	if errno, err := syscall.GetsockoptInt(int(fd), syscall.SOL_SOCKET, syscall.SO_ERROR); err == nil && errno != 0 {
+		return 0, syscall.Errno(errno)
+	}
+	return 0, syscall.EAGAIN
+}
