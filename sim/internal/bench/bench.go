@@ -1,0 +1,29 @@
+// Package bench holds the benchmarks of `sandmesh-sim bench`. Each runs real
+// processes in real time, and reports ratios taken within one run.
+package bench
+
+import (
+	"context"
+	"io"
+)
+
+// Options are what the command line gives every benchmark.
+type Options struct {
+	Args  []string  // the words after its name
+	Quick bool      // a short run, which shows that it works and little more
+	JSON  bool      // write one JSON document instead of a table
+	Out   io.Writer // results
+	Log   io.Writer // progress
+}
+
+// A Benchmark is one subcommand of `sandmesh-sim bench`.
+type Benchmark struct {
+	Name    string
+	Summary string // empty hides it: a helper process that a benchmark starts
+	Run     func(context.Context, Options) error
+}
+
+// All lists the benchmarks.
+func All() []Benchmark {
+	return []Benchmark{}
+}
