@@ -15,6 +15,7 @@ var ErrNoAnswer = errors.New("no answer from the node")
 const (
 	CodeInvalid            = "invalid"             // 400: Field names the culprit
 	CodeBadSQL             = "bad_sql"             // 400
+	CodeTimeLimit          = "time_limit"          // 400: the SQL ran too long
 	CodeUnauthorized       = "unauthorized"        // 401: no API key, or a wrong one
 	CodeReadOnly           = "read_only"           // 403: the node or the API key may not write
 	CodeForbidden          = "forbidden"           // 403: needs another role, or the socket
@@ -27,6 +28,7 @@ const (
 	CodeInternal           = "internal"            // 500
 	CodeNotReady           = "not_ready"           // 503: the node has not finished its first sync
 	CodeBusy               = "busy"                // 503: try again
+	CodeLocked             = "locked"              // 503: another program holds the catalog's write lock
 	CodeDiskFull           = "disk_full"           // 507
 )
 

@@ -19,8 +19,8 @@ type Link struct {
 type NewLink struct {
 	Link
 	Token   string `json:"token"`
-	URL     string `json:"url"`                // carries the token in its query
-	HostURL string `json:"host_url,omitempty"` // carries it in its host name, if the domain's dialect can
+	URL     string `json:"url"`      // carries the token in its query
+	HostURL string `json:"host_url"` // carries it in its host name
 	Spread
 }
 

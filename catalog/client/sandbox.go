@@ -34,7 +34,10 @@ func (c *Client) Touch(ctx context.Context, id string) error {
 
 // List reads one page of sandboxes.
 func (c *Client) List(ctx context.Context, f Filter) (Page, error) {
-	query := url.Values{"label": f.Labels}
+	query := url.Values{}
+	if f.Label != "" {
+		query.Set("label", f.Label)
+	}
 	if f.Worker != "" {
 		query.Set("worker", f.Worker)
 	}

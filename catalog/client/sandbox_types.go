@@ -63,9 +63,9 @@ func unmarshalExact(data []byte, v any) error {
 type Activity struct {
 	BytesIn    uint64 `json:"bytes_in"` // towards the app
 	BytesOut   uint64 `json:"bytes_out"`
-	LastActive int64  `json:"last_active,omitempty"`
-	IdleSince  int64  `json:"idle_since,omitempty"`
-	WakeSince  int64  `json:"wake_since,omitempty"`
+	LastActive int64  `json:"last_active"`
+	IdleSince  int64  `json:"idle_since"`
+	WakeSince  int64  `json:"wake_since"`
 }
 
 // A Port is one entry of a sandbox's ports. With no options it travels as a bare number.
@@ -153,8 +153,8 @@ type Patch struct {
 
 // A Spread says how far a write had come when the node answered. It is empty without [Wait].
 type Spread struct {
-	Pending     []string `json:"pending,omitempty"`     // live nodes that had not acted on it in time
-	Unreachable []string `json:"unreachable,omitempty"` // nodes that will get it when they return
+	Pending     []string `json:"pending,omitzero"`     // live nodes that had not acted on it in time
+	Unreachable []string `json:"unreachable,omitzero"` // nodes that will get it when they return
 }
 
 // A Written is the answer to a write of a sandbox.
@@ -166,14 +166,14 @@ type Written struct {
 // A Filter selects sandboxes. Its zero value selects the first page of all.
 type Filter struct {
 	Worker string
-	Labels []string // each "key" or "key=value"; all must match
-	After  string   // the Next of the page before
-	Limit  int      // per page; 0 takes the node's default
+	Label  string // "key" or "key=value"
+	After  string // the Next of the page before
+	Limit  int    // per page; 0 takes the node's default
 }
 
 // A Page is some sandboxes, in order of id.
 type Page struct {
 	Sandboxes []Sandbox `json:"sandboxes"`
-	Next      string    `json:"next,omitempty"` // empty on the last page
-	Cursor    string    `json:"cursor"`         // events go on from here; keep the first page's
+	Next      string    `json:"next"`   // empty on the last page
+	Cursor    string    `json:"cursor"` // events go on from here; keep the first page's
 }
