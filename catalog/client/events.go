@@ -3,10 +3,11 @@ package client
 import (
 	"context"
 	"encoding/json"
-	"fmt"
+	"errors"
 	"io"
 	"net/http"
 	"net/url"
+	"time"
 )
 
 // The types of [Event]. Later versions may add more.
@@ -21,6 +22,12 @@ const (
 	EventNodeRemoved = "node_removed"
 )
 
+// The pause before a broken stream is opened again doubles between these bounds.
+const (
+	minResumePause = 50 * time.Millisecond
+	maxResumePause = 2 * time.Second
+)
+
 // An Event is one entry of a node's change feed.
 type Event struct {
 	Cursor  string `json:"cursor"` // good on this node only
@@ -32,43 +39,70 @@ type Event struct {
 	// may be newer than the event. It is nil if the sandbox has gone since.
 	Row *Sandbox `json:"row,omitempty"`
 
-	BytesIn  *uint64 `json:"bytes_in,omitempty"` // of a usage event
-	BytesOut *uint64 `json:"bytes_out,omitempty"`
+	BytesIn  uint64 `json:"bytes_in,omitempty"` // of a usage event
+	BytesOut uint64 `json:"bytes_out,omitempty"`
 }
 
-// Events is an open stream of events.
+// Events is a stream of events. It outlasts restarts of the node, and neither skips nor repeats an event.
 type Events struct {
-	body   io.ReadCloser
-	dec    *json.Decoder
+	client *Client
+	ctx    context.Context
+	cancel context.CancelFunc
+	body   io.Closer
+	lines  *json.Decoder
 	cursor string
 }
 
-// Events follows the node's events after a cursor, or from now if it is empty.
-// On [CodeCursorGone], list the sandboxes again and go on from that list's cursor.
+// Events follows the node's events after a cursor, or from now if it is empty,
+// until ctx ends or the stream is closed. When this or [Events.Next] fails with
+// [CodeCursorGone], list the sandboxes again and go on from that list's cursor.
 func (c *Client) Events(ctx context.Context, after string) (*Events, error) {
-	path := "/v1/events"
-	if after != "" {
-		path += "?after=" + url.QueryEscape(after)
-	}
-	resp, err := c.send(ctx, http.MethodGet, path, nil)
-	if err != nil {
+	e := &Events{client: c, cursor: after}
+	e.ctx, e.cancel = context.WithCancel(ctx)
+	if err := e.open(); err != nil {
+		e.cancel()
 		return nil, err
 	}
-	return &Events{body: resp.Body, dec: json.NewDecoder(resp.Body), cursor: resp.Header.Get("X-Sandmesh-Cursor")}, nil
+	return e, nil
 }
 
-// Next waits for an event. After an error, close the stream and open another at [Events.Cursor].
-func (e *Events) Next() (Event, error) {
-	var event Event
-	if err := e.dec.Decode(&event); err != nil {
-		return Event{}, fmt.Errorf("%w: the event stream ended: %w", ErrNoAnswer, err)
+func (e *Events) open() error {
+	resp, err := e.client.send(e.ctx, http.MethodGet, "/v1/events?after="+url.QueryEscape(e.cursor), nil)
+	if err != nil {
+		return err
 	}
-	e.cursor = event.Cursor
-	return event, nil
+	e.body, e.lines, e.cursor = resp.Body, json.NewDecoder(resp.Body), resp.Header.Get("X-Sandmesh-Cursor")
+	return nil
+}
+
+// Next waits for an event, also while the node is away. It fails only when the
+// node refuses to go on, or the stream has ended.
+func (e *Events) Next() (Event, error) {
+	for pause := minResumePause; ; pause = min(2*pause, maxResumePause) {
+		var event Event
+		err := e.lines.Decode(&event)
+		if err == nil {
+			e.cursor = event.Cursor
+			return event, nil
+		}
+		if wrong := new(json.UnmarshalTypeError); errors.As(err, &wrong) {
+			return Event{}, err // it would come again
+		}
+		e.body.Close()
+		select {
+		case <-e.ctx.Done():
+			return Event{}, e.ctx.Err()
+		case <-time.After(pause):
+		}
+		// If this fails, the old decoder repeats its error.
+		if refusal := new(Error); errors.As(e.open(), &refusal) && refusal.Status < http.StatusInternalServerError {
+			return Event{}, refusal
+		}
+	}
 }
 
 // Cursor returns the position after the last event read.
 func (e *Events) Cursor() string { return e.cursor }
 
-// Close ends the stream.
-func (e *Events) Close() error { return e.body.Close() }
+// Close ends the stream. It may be called while Next waits.
+func (e *Events) Close() { e.cancel() }

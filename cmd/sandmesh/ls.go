@@ -1,0 +1,79 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/sandmesh/sandmesh/catalog/client"
+)
+
+func (c *cli) lsCommand() *cobra.Command {
+	var filter client.Filter
+	cmd := &cobra.Command{Use: "ls", Short: "List sandboxes, with their activity", Args: cobra.NoArgs}
+	cmd.Flags().StringVar(&filter.Worker, "worker", "", "only those on this worker")
+	cmd.Flags().StringVar(&filter.Label, "label", "", "only those with this label, as `KEY[=VALUE]`")
+	asJSON := jsonFlag(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		sandboxes := []client.Sandbox{}
+		_, err := c.client().Each(cmd.Context(), filter, func(s client.Sandbox) error {
+			sandboxes = append(sandboxes, s)
+			return nil
+		})
+		if err != nil {
+			return err
+		}
+		if *asJSON {
+			return printJSON(cmd, sandboxes)
+		}
+		t := newTable(cmd, "ID", "STATE", "ACCESS", "WORKER", "TARGET", "IN", "OUT", "ACTIVE", "URL")
+		for _, s := range sandboxes {
+			t.row(sandboxCells(s, time.Now())...)
+		}
+		return t.flush()
+	}
+	return cmd
+}
+
+func sandboxCells(s client.Sandbox, now time.Time) []string {
+	activity := cmp.Or(s.Activity, new(client.Activity))
+	state := s.State
+	switch {
+	case state == client.Paused && activity.WakeSince != 0:
+		state += " (waking)"
+	case state == client.Running && activity.IdleSince != 0:
+		state += " (idle)"
+	}
+	active := "never"
+	if activity.LastActive != 0 {
+		active = max(0, now.Sub(time.UnixMilli(activity.LastActive))).Round(time.Second).String() + " ago"
+	}
+	url := "-"
+	if ports := slices.Sorted(maps.Keys(s.URLs)); len(ports) > 0 {
+		url = s.URLs[ports[0]]
+		if len(ports) > 1 {
+			url += fmt.Sprintf(" (and %d more)", len(ports)-1)
+		}
+	} else if s.AllPorts {
+		url = "<port>-" + s.ID + "." + s.Domain
+	}
+	return []string{
+		s.ID, state, s.Access, cmp.Or(s.Worker, "-"), cmp.Or(s.Target, "-"),
+		formatBytes(activity.BytesIn), formatBytes(activity.BytesOut), active, url,
+	}
+}
+
+func formatBytes(n uint64) string {
+	if n < 1024 {
+		return fmt.Sprintf("%d B", n)
+	}
+	size, unit := float64(n)/1024, 0
+	for ; size >= 1024; unit++ {
+		size /= 1024
+	}
+	return fmt.Sprintf("%.1f %ciB", size, "KMGTPE"[unit])
+}
