@@ -47,12 +47,37 @@ type Service struct {
 	Name   string `json:"name"`
 	Ready  bool   `json:"ready"`
 	Path   string `json:"path,omitempty"`   // the backhaul mode or the relay in use
-	Detail string `json:"detail,omitempty"` // why it is not ready
+	Detail string `json:"detail,omitempty"` // why it is not ready, or else what it is doing
+
+	Withdrawn bool   `json:"withdrawn,omitempty"` // an edge that is drained or cut off, and wants no new clients
+	PID       int    `json:"pid,omitempty"`       // of its process; 0 if it did not answer
+	Version   string `json:"version,omitempty"`
 }
 
 // Nodes lists the members.
 func (c *Client) Nodes(ctx context.Context) ([]Node, error) {
 	return listAll[Node](ctx, c, "nodes", nil)
+}
+
+// RemoveNode revokes a member for good and pauses its sandboxes. Only a control node can.
+func (c *Client) RemoveNode(ctx context.Context, name string) (Removal, error) {
+	return call[Removal](ctx, c, http.MethodDelete, itemPath("nodes", name), nil)
+}
+
+// A Removal is what [Client.RemoveNode] did.
+type Removal struct {
+	Spread
+	Paused int64 `json:"paused"` // sandboxes that were running on the node
+}
+
+// A NodePatch is what a writer may change of any member.
+type NodePatch struct {
+	Draining *bool `json:"draining"`
+}
+
+// SetDraining takes an edge out of DNS and anycast, or puts it back. It keeps serving whoever still comes.
+func (c *Client) SetDraining(ctx context.Context, name string, draining bool) (Spread, error) {
+	return call[Spread](ctx, c, http.MethodPatch, itemPath("nodes", name), NodePatch{&draining})
 }
 
 // Status asks the node how it is.

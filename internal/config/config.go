@@ -30,18 +30,20 @@ type Config struct {
 		Networks []netip.Prefix
 	}
 	Edge struct {
-		HTTPS, HTTP, SSH, DNS string
-		HTTPMode              string
-		PublicIPs, AnycastIPs []netip.Addr
-		TrustedProxies        []netip.Prefix
-		WakeTimeout           time.Duration
-		AccessLog             string
+		HTTPS, HTTP, SSH, DNS                 string
+		Health                                string
+		HTTPMode                              string
+		PublicIPs, AnycastIPs                 []netip.Addr
+		TrustedProxies                        []netip.Prefix
+		WakeTimeout                           time.Duration
+		AccessLog                             string
+		MaxConnections, MaxSandboxConnections int
 	}
 	Worker struct {
 		Hook        string
 		HookTimeout time.Duration
 	}
-	ACME  struct{ Directory, Email string }
+	ACME  struct{ Directory, Email, CAFile string }
 	Admin struct{ Listen string }
 	API   struct{ Listen string }
 	Stop  struct{ DrainTimeout, HandoverTimeout time.Duration }
@@ -79,10 +81,13 @@ func (c *Config) settings() []setting {
 		{"edge.http_mode", text(&c.Edge.HTTPMode, oneOf("redirect", "serve")), "redirect"},
 		{"edge.ssh", text(&c.Edge.SSH, parseListen), ""},
 		{"edge.dns", text(&c.Edge.DNS, parseListen), ""},
+		{"edge.health", text(&c.Edge.Health, parseListen), ""},
 		{"edge.public_ips", list(&c.Edge.PublicIPs, parseReachable), ""},
 		{"edge.anycast_ips", list(&c.Edge.AnycastIPs, parseReachable), ""},
 		{"edge.trusted_proxies", list(&c.Edge.TrustedProxies, parseNetwork), ""},
 		{"edge.wake_timeout", text(&c.Edge.WakeTimeout, parseDuration), "30s"},
+		{"edge.max_connections", number(&c.Edge.MaxConnections, parseCount), "65536"},
+		{"edge.max_sandbox_connections", number(&c.Edge.MaxSandboxConnections, parseCount), "8192"},
 		{"edge.access_log", text(&c.Edge.AccessLog, parsePath), ""},
 
 		{"worker.hook", text(&c.Worker.Hook, parsePath), ""},
@@ -90,6 +95,7 @@ func (c *Config) settings() []setting {
 
 		{"acme.directory", text(&c.ACME.Directory, parseHTTPSURL), ""},
 		{"acme.email", text(&c.ACME.Email, parseEmail), ""},
+		{"acme.ca_file", text(&c.ACME.CAFile, parsePath), ""},
 
 		{"admin.listen", text(&c.Admin.Listen, parseListen), "127.0.0.1:7900"},
 		{"api.listen", text(&c.API.Listen, parseListen), ""},

@@ -134,6 +134,14 @@ func parsePort(s string) (uint16, error) {
 	return uint16(port), nil
 }
 
+func parseCount(s string) (int, error) {
+	n, err := strconv.ParseUint(s, 10, 31)
+	if err != nil || n == 0 {
+		return 0, fmt.Errorf("%q is not a whole number above zero", s)
+	}
+	return int(n), nil
+}
+
 const (
 	minMTU = 1280 // the overlay is IPv6
 	maxMTU = 65000

@@ -32,6 +32,14 @@ const DevWorker = "sjc-worker"
 // Path is where the named file of the directory lies.
 func (d Dir) Path(name ...string) string { return filepath.Join(string(d), filepath.Join(name...)) }
 
+// Resolve takes a path from the config file, where a relative one starts at the directory.
+func (d Dir) Resolve(path string) string {
+	if filepath.IsAbs(path) {
+		return path
+	}
+	return d.Path(path)
+}
+
 // isSetUp takes a directory that may not be read for one that is set up,
 // so that the user hears of the permission rather than of a dev mesh.
 func (d Dir) isSetUp() bool {
@@ -95,7 +103,7 @@ func runningDev() (Dir, bool) {
 	latest, _ := os.ReadFile(pointer) // none before the first dev mesh
 	for _, folder := range []string{string(latest), filepath.Join(filepath.Dir(pointer), "dev")} {
 		dir := Dir(filepath.Join(folder, DevWorker))
-		if folder != "" && dir.answers(APISocket) {
+		if folder != "" && dir.Running(APISocket) {
 			return dir, true
 		}
 	}

@@ -48,7 +48,8 @@ func (d Dir) Dial(ctx context.Context, nw network.Network, name string) (net.Con
 // ErrNotRunning means that nothing listens on a socket.
 var ErrNotRunning = errors.New("not running")
 
-func (d Dir) answers(name string) bool {
+// Running reports whether a process of this host listens on the named socket.
+func (d Dir) Running(name string) bool {
 	conn, err := d.Dial(context.Background(), new(network.System), name)
 	if err != nil {
 		return false

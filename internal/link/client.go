@@ -27,6 +27,7 @@ type Client struct {
 
 	mu      sync.RWMutex
 	up      Up
+	retired bool
 	members map[string]Peer
 }
 
@@ -46,7 +47,10 @@ func Dialer(dir datadir.Dir, nw network.Network, socket string) network.DialFunc
 }
 
 // Close releases the connections that calls left open.
-func (c *Client) Close() { c.api.Close() }
+func (c *Client) Close() error {
+	c.api.Close()
+	return nil
+}
 
 // Signal is the service's [catalog.Signal].
 func (c *Client) Signal(ctx context.Context, cursor int64) {
@@ -58,7 +62,12 @@ func (c *Client) Signal(ctx context.Context, cursor int64) {
 }
 
 // SetServing tells the node whether this edge is healthy.
-func (c *Client) SetServing(serving bool) { c.tell(func(up *Up) { up.Serving = serving }) }
+func (c *Client) SetServing(serving bool) {
+	c.tell(func(up *Up) { up.Serving = serving && !c.retired })
+}
+
+// Retire says for good that this edge takes no new clients, so that it cannot vouch for a successor.
+func (c *Client) Retire() { c.tell(func(up *Up) { up.Serving, c.retired = false, true }) }
 
 func (c *Client) tell(change func(*Up)) {
 	c.mu.Lock()

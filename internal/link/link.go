@@ -36,8 +36,8 @@ const (
 // hangs: the node then stops calling the edge healthy, and the edge stops
 // trusting what it knows of the members. The other sessions are silent at rest.
 const (
-	Heartbeat = 2 * time.Second
-	MaxQuiet  = 3 * Heartbeat
+	Heartbeat = time.Second
+	MaxQuiet  = 5 * Heartbeat
 )
 
 // Down is a message from the node.

@@ -1,0 +1,233 @@
+// Package hub is the node's end of the services' sessions. It tells them when
+// the feed moves and who is alive, and knows how far each has acted.
+package hub
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/sandmesh/sandmesh/internal/link"
+)
+
+// A Hub holds the open sessions. The zero value is ready for use.
+type Hub struct {
+	mu       sync.Mutex
+	sessions map[*session]struct{}
+	peers    map[string]link.Peer // replaced, never changed
+	acts     signal               // a session came, went or acted
+	serves   signal               // the answer of Serving may have changed
+}
+
+type session struct {
+	service string
+	wake    chan struct{}
+
+	// Guarded by Hub.mu.
+	up       link.Up
+	moved    bool // the service has not been told
+	newPeers bool // likewise
+}
+
+// A signal is a channel that is closed at the next change, made only when someone waits.
+type signal struct{ next chan struct{} }
+
+func (s *signal) wait() <-chan struct{} {
+	if s.next == nil {
+		s.next = make(chan struct{})
+	}
+	return s.next
+}
+
+func (s *signal) fire() {
+	if s.next != nil {
+		close(s.next)
+		s.next = nil
+	}
+}
+
+// FeedMoved tells every service to read the feed.
+func (h *Hub) FeedMoved() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for s := range h.sessions {
+		s.moved = true
+		s.poke()
+	}
+}
+
+// SetPeers tells the edges who is alive. The hub keeps the map.
+func (h *Hub) SetPeers(peers map[string]link.Peer) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.peers = peers
+	for s := range h.sessions {
+		if s.service == link.Edge {
+			s.newPeers = true
+			s.poke()
+		}
+	}
+}
+
+func (s *session) poke() {
+	select {
+	case s.wake <- struct{}{}:
+	default:
+	}
+}
+
+// Acted returns once each of the services has a session, and all of their
+// sessions have acted on the feed up to cursor. In a handover there are several.
+func (h *Hub) Acted(ctx context.Context, cursor int64, services ...string) error {
+	for _, service := range services {
+		for {
+			done, next := h.acted(service, cursor)
+			if done {
+				break
+			}
+			select {
+			case <-next:
+			case <-ctx.Done():
+				return fmt.Errorf("wait for %s: %w", service, ctx.Err())
+			}
+		}
+	}
+	return nil
+}
+
+func (h *Hub) acted(service string, cursor int64) (done bool, next <-chan struct{}) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for s := range h.sessions {
+		if s.service != service {
+			continue
+		}
+		if done = s.up.Acted >= cursor; !done {
+			break
+		}
+	}
+	return done, h.acts.wait()
+}
+
+// Serving reports whether an edge says that it is healthy, and gives a channel that closes when that may change.
+func (h *Hub) Serving() (serving bool, next <-chan struct{}) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for s := range h.sessions {
+		serving = serving || s.up.Serving
+	}
+	return serving, h.serves.wait()
+}
+
+// ServeHTTP runs the session of the service in the path's {service}.
+func (h *Hub) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if r.Header.Get("Upgrade") != link.Protocol {
+		w.Header().Set("Upgrade", link.Protocol)
+		http.Error(w, "this route is for the node's own services, and speaks "+link.Protocol, http.StatusUpgradeRequired)
+		return
+	}
+	conn, buffered, err := http.NewResponseController(w).Hijack()
+	if err != nil {
+		http.Error(w, err.Error(), http.StatusInternalServerError)
+		return
+	}
+	defer conn.Close()
+	s := &session{service: r.PathValue("service"), wake: make(chan struct{}, 1), up: link.Up{Acted: -1}}
+	h.add(s)
+	defer h.remove(s)
+
+	group, ctx := errgroup.WithContext(r.Context())
+	defer context.AfterFunc(ctx, func() { conn.Close() })()
+	group.Go(func() error { return h.send(ctx, s, conn) })
+	group.Go(func() error { return h.receive(s, conn, buffered) })
+	_ = group.Wait() // however it ended, the service dials again
+}
+
+func (h *Hub) add(s *session) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.sessions == nil {
+		h.sessions = map[*session]struct{}{}
+	}
+	h.sessions[s] = struct{}{}
+	s.newPeers = s.service == link.Edge
+}
+
+func (h *Hub) remove(s *session) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	delete(h.sessions, s)
+	h.acts.fire()
+	h.serves.fire()
+}
+
+func (h *Hub) receive(s *session, conn net.Conn, in io.Reader) error {
+	for messages := json.NewDecoder(in); ; {
+		if s.service == link.Edge {
+			_ = conn.SetReadDeadline(time.Now().Add(link.MaxQuiet)) // fails only once closed, and so does the read
+		}
+		var up link.Up
+		if err := messages.Decode(&up); err != nil {
+			return err
+		}
+		h.mu.Lock()
+		if up.Serving != s.up.Serving {
+			h.serves.fire()
+		}
+		s.up = up
+		h.acts.fire()
+		h.mu.Unlock()
+	}
+}
+
+func (h *Hub) send(ctx context.Context, s *session, conn net.Conn) error {
+	if _, err := fmt.Fprintf(conn, "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: %s\r\n\r\n", link.Protocol); err != nil {
+		return err
+	}
+	var beat <-chan time.Time
+	if s.service == link.Edge {
+		beat = time.Tick(link.Heartbeat)
+	}
+	var told map[string]link.Peer
+	for out := json.NewEncoder(conn); ; {
+		h.mu.Lock()
+		down, peers, fresh := link.Down{Feed: s.moved}, h.peers, s.newPeers
+		s.moved, s.newPeers = false, false
+		h.mu.Unlock()
+		if fresh {
+			down.Members, down.Gone = difference(told, peers)
+			told = peers
+		}
+		if err := out.Encode(down); err != nil {
+			return err
+		}
+		select {
+		case <-s.wake:
+		case <-beat:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+func difference(old, now map[string]link.Peer) (changed map[string]link.Peer, gone []string) {
+	changed = map[string]link.Peer{}
+	for name, peer := range now {
+		if before, known := old[name]; !known || before != peer {
+			changed[name] = peer
+		}
+	}
+	for name := range old {
+		if _, stays := now[name]; !stays {
+			gone = append(gone, name)
+		}
+	}
+	return changed, gone
+}
