@@ -1,0 +1,148 @@
+package roster
+
+import (
+	"math"
+	"time"
+
+	"github.com/sandmesh/sandmesh/internal/identity"
+)
+
+// evidence is all that is known about one member's health.
+type evidence struct {
+	answered bool // within Silence
+	watched  bool // it was asked throughout
+	cutOff   bool // no member of its kind answers, though many were asked
+	listed   bool // memberlist holds it alive
+}
+
+// live puts first-hand evidence before memberlist's, which takes tens of
+// seconds to give up a member of a large mesh.
+func (e evidence) live() bool {
+	switch {
+	case e.answered:
+		return true
+	case e.watched, e.cutOff:
+		return false
+	}
+	return e.listed
+}
+
+func (r *Roster) judge(e *entry, now time.Duration) {
+	if now < e.trusted {
+		r.recheck = min(r.recheck, e.trusted)
+	}
+	live := evidence{
+		answered: now < e.trusted,
+		watched:  e.watched,
+		cutOff:   r.watch.noWorker && e.Roles.Has(identity.Worker),
+		listed:   r.listed[e.ID()] > 0,
+	}.live()
+	if live != e.live {
+		e.live, e.since = live, now
+		r.notify()
+	}
+}
+
+func (r *Roster) trust(e *entry, now time.Duration) {
+	e.trusted = now + Silence
+	r.judge(e, now)
+}
+
+func (r *Roster) judgeAll(now time.Duration) {
+	r.recheck = math.MaxInt64
+	for _, e := range r.entries {
+		r.judge(e, now)
+	}
+}
+
+// Age lets old evidence lapse. The owner calls it about once a second.
+func (r *Roster) Age() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if now := r.now(); now >= r.recheck {
+		r.judgeAll(now)
+	}
+}
+
+// List records that memberlist found one of a member's addresses alive, or gave it up.
+func (r *Roster) List(id ID, alive bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	switch {
+	case alive:
+		r.listed[id]++
+	case r.listed[id] > 1:
+		r.listed[id]--
+	default:
+		delete(r.listed, id)
+	}
+	if e := r.find(id); e != nil {
+		r.judge(e, r.now())
+	}
+}
+
+// Unlisted returns a member that memberlist does not hold alive, if there is one.
+// The salt chooses among them.
+func (r *Roster) Unlisted(salt uint64) (Member, bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if len(r.entries) == 0 {
+		return Member{}, false
+	}
+	e := r.entries[salt%uint64(len(r.entries))]
+	return r.view(e), r.listed[e.ID()] == 0
+}
+
+// Listed reports whether memberlist holds a member alive.
+func (r *Roster) Listed(id ID) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.listed[id] > 0
+}
+
+// Answered records that packets pass both ways between this node and a member.
+// A positive rtt is a measured round trip.
+func (r *Roster) Answered(id ID, rtt time.Duration) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	e, now := r.find(id), r.now()
+	if e == nil {
+		return
+	}
+	r.contact = now
+	r.trust(e, now)
+	if e.Roles.Has(identity.Worker) {
+		r.watch.worker, r.watch.workerAt = id, now
+	}
+	if rtt > 0 {
+		r.measured(e, rtt, now)
+	}
+}
+
+// measured follows a shorter round trip at once and a longer one slowly: queues only ever add.
+func (r *Roster) measured(e *entry, rtt, now time.Duration) {
+	was := e.rtt
+	if was > 0 && rtt > was {
+		rtt = was + (rtt-was)/4
+	}
+	e.rtt, e.timed = rtt, now
+	if was == 0 || (rtt-was).Abs() > was/8+time.Millisecond {
+		r.notify()
+	}
+}
+
+// SetLag records how many writes a member lacks.
+func (r *Roster) SetLag(id ID, lag uint64) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if e := r.find(id); e != nil {
+		e.lag = lag
+	}
+}
+
+// Lonely reports whether no member has answered lately.
+func (r *Roster) Lonely() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.contact == 0 || r.now()-r.contact > Silence
+}
