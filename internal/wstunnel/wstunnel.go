@@ -46,25 +46,14 @@ func Accept(w http.ResponseWriter, r *http.Request) (*Conn, error) {
 	return newConn(ws), nil
 }
 
-// Dial opens a tunnel. When the edge refuses, the response holds the start of its answer.
-func Dial(ctx context.Context, client *http.Client, url string, header http.Header) (*Conn, *http.Response, error) {
-	ws, resp, err := websocket.Dial(ctx, url, &websocket.DialOptions{HTTPClient: client, HTTPHeader: header, Subprotocols: []string{subprotocol}})
-	if err != nil {
-		return nil, resp, err
-	}
-	if ws.Subprotocol() != subprotocol {
-		_ = ws.CloseNow()
-		return nil, nil, errors.New("the server speaks WebSocket but is not a sandmesh edge")
-	}
-	return newConn(ws), resp, nil
-}
-
 // A Conn is one end of a tunnel. One goroutine may read while another writes.
 type Conn struct {
 	ws      *websocket.Conn
-	message io.Reader // the binary message being read, if any
-	ended   atomic.Bool
-	drained chan struct{} // closed when nothing more is read after the peer's "eof"
+	message io.Reader     // the binary message being read, if any
+	ended   atomic.Bool   // the peer has sent "eof"
+	drained chan struct{} // closed when the WebSocket ends after the peer's "eof"
+
+	writeFailed atomic.Bool
 }
 
 func newConn(ws *websocket.Conn) *Conn {
@@ -128,6 +117,7 @@ func cut(err error) error {
 
 func (c *Conn) Write(p []byte) (int, error) {
 	if err := c.ws.Write(context.Background(), websocket.MessageBinary, p); err != nil {
+		c.writeFailed.Store(true)
 		return 0, err
 	}
 	return len(p), nil
@@ -140,9 +130,6 @@ func (c *Conn) CloseWrite() error {
 	}
 	return c.ws.Write(context.Background(), websocket.MessageText, []byte(endOfStream))
 }
-
-// Ping returns when the peer has answered. It needs a Read in progress or at its end.
-func (c *Conn) Ping(ctx context.Context) error { return c.ws.Ping(ctx) }
 
 // Close ends both directions cleanly. It waits up to ten seconds for the peer to agree.
 func (c *Conn) Close() error {
