@@ -40,9 +40,9 @@ type Sandbox struct {
 	Labels         Labels `json:"labels"`
 
 	// The rest is filled in by the node, and ignored in a write.
-	URLs     map[int]string `json:"urls"`               // by listed port
-	Version  string         `json:"version,omitempty"`  // for [IfMatch]
-	Activity *Activity      `json:"activity,omitempty"` // in reads, once there has been any
+	URLs     map[int]string `json:"urls"`              // by listed port
+	Version  string         `json:"version,omitempty"` // for [IfMatch]
+	Activity Activity       `json:"activity,omitzero"` // in reads only
 }
 
 // Labels is a JSON object for the orchestrator's own use.

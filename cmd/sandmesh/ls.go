@@ -40,7 +40,7 @@ func (c *cli) lsCommand() *cobra.Command {
 }
 
 func sandboxCells(s client.Sandbox, now time.Time) []string {
-	activity := cmp.Or(s.Activity, new(client.Activity))
+	activity := s.Activity
 	state := s.State
 	switch {
 	case state == client.Paused && activity.WakeSince != 0:
