@@ -15,6 +15,11 @@ const (
 	Links            // keyed by token hash
 	Nodes            // keyed by name; removals and drains too
 	Records          // keyed by kind, a slash, and the record's key
+	Events           // no rows: things that happened, keyed by a sandbox's id or a node's name
+
+	// The feed shows these as Nodes.
+	drains   // keyed by name
+	removals // keyed by node key
 )
 
 // A Change is one entry of the change feed. It names a row to read again.
@@ -23,6 +28,8 @@ type Change struct {
 	Table   Table
 	Key     string
 	Deleted bool
+	Event   string // in Events only: its type, such as idle or node_down
+	Payload string // in Events only: a JSON object, or empty
 }
 
 // A Signal blocks until the feed may hold a change beyond the cursor, or ctx

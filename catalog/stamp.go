@@ -1,13 +1,13 @@
 package catalog
 
 import (
-	"bytes"
-	"cmp"
+	"github.com/sandmesh/sandmesh/catalog/internal/row"
+	"github.com/sandmesh/sandmesh/catalog/internal/vector"
 )
 
 // An Origin is one boot of one node: the first ten bytes of the node's key, then
 // six that tell its boots apart. Each origin numbers its own writes from 1.
-type Origin [16]byte
+type Origin = vector.Origin
 
 // A Stamp names one write. The zero Stamp is before all others.
 type Stamp struct {
@@ -17,13 +17,7 @@ type Stamp struct {
 }
 
 // Compare orders writes by clock, then origin, then number.
-func (s Stamp) Compare(t Stamp) int {
-	return cmp.Or(
-		cmp.Compare(s.Clock, t.Clock),
-		bytes.Compare(s.Origin[:], t.Origin[:]),
-		cmp.Compare(s.Number, t.Number),
-	)
-}
+func (s Stamp) Compare(t Stamp) int { return row.Stamp(s).Compare(row.Stamp(t)) }
 
 // After reports whether s wins over t.
 func (s Stamp) After(t Stamp) bool { return s.Compare(t) > 0 }

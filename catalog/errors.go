@@ -1,0 +1,116 @@
+package catalog
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
+)
+
+// The errors that callers tell apart, with errors.Is.
+var (
+	ErrNotFound          = errors.New("no such row")
+	ErrNotReady          = errors.New("this node has not finished its first sync; see sandmesh status")
+	ErrReadOnly          = errors.New("this node or key may not make that write; use one that may")
+	ErrGenerationLowered = errors.New("generation may be raised, but never lowered; read the row again")
+	ErrLocked            = errors.New("another program holds the catalog's write lock; end its transaction")
+	ErrBusy              = errors.New("too many writes are waiting; try again")
+	ErrDiskFull          = errors.New("the catalog's disk is full; free some space")
+	ErrTooLarge          = errors.New("too large")
+	ErrTimeLimit         = errors.New("the SQL ran for too long; narrow it down, or use sqlite3 on the file")
+	ErrCursor            = errors.New("the cursor is not in this node's feed; list again")
+	ErrRemoved           = errors.New("the node was removed from the mesh")
+	ErrDamaged           = errors.New("the catalog file is lost or corrupt; a restart refills it from the peers")
+	ErrClosed            = errors.New("the catalog is closed")
+)
+
+// A FieldError says which column of a row was refused, and why.
+type FieldError struct {
+	Field  string
+	Reason string
+}
+
+func (e *FieldError) Error() string { return e.Field + ": " + e.Reason }
+
+// An SQLError says what is wrong with a statement.
+type SQLError struct {
+	Message string
+}
+
+func (e *SQLError) Error() string { return "SQL: " + e.Message }
+
+// faults collects the first fault that the checks of a row find.
+type faults struct{ err error }
+
+func (f *faults) add(field, reason string) {
+	if f.err == nil && reason != "" {
+		f.err = &FieldError{field, reason}
+	}
+}
+
+// optional checks a value unless it is empty.
+func (f *faults) optional(field, value string, check func(string) string) {
+	if value != "" {
+		f.add(field, check(value))
+	}
+}
+
+// storageError names the faults of the file and the disk.
+func storageError(err error) error {
+	e, ok := errors.AsType[*sqlite.Error](err)
+	switch {
+	case !ok:
+		return err
+	case e.Locked():
+		return ErrLocked
+	case e.Full():
+		return ErrDiskFull
+	case e.Corrupt():
+		return fmt.Errorf("%w (%s)", ErrDamaged, e.Message)
+	}
+	return err
+}
+
+// statementError names the faults of a user's statement.
+func statementError(err error) error {
+	e, ok := errors.AsType[*sqlite.Error](err)
+	switch {
+	case !ok:
+		return err
+	case e.Constraint():
+		return constraintError(e.Message)
+	case e.Interrupted():
+		return ErrTimeLimit
+	case e.TooBig():
+		return fmt.Errorf("%w: a value in SQL may have %d bytes", ErrTooLarge, maxSQLValue)
+	case e.BadStatement() && (strings.Contains(e.Message, "not authorized") || strings.HasSuffix(e.Message, "is prohibited")):
+		return &SQLError{e.Message + ": SQL may read the public tables, and write sandboxes, domains, hosts and links; each request is one transaction"}
+	case e.BadStatement():
+		return &SQLError{e.Message}
+	}
+	return storageError(err)
+}
+
+// constraintError reads SQLite's message. The schema's own are "field: reason".
+func constraintError(message string) error {
+	column := message[strings.LastIndexByte(message, '.')+1:]
+	field, reason, named := strings.Cut(strings.TrimPrefix(message, "CHECK constraint failed: "), ": ")
+	switch {
+	case field == "NOT NULL constraint failed":
+		return &FieldError{column, "is required"}
+	case field == "UNIQUE constraint failed":
+		return &FieldError{column, "is taken; use UPDATE or REPLACE to change that row"}
+	case strings.HasPrefix(message, "cannot store "):
+		return &FieldError{column, "has the wrong type: " + message}
+	case field == "read_only":
+		return ErrReadOnly
+	case field == "not_ready":
+		return ErrNotReady
+	case field == "generation" && strings.HasSuffix(reason, "lowered"):
+		return ErrGenerationLowered
+	case named:
+		return &FieldError{field, reason}
+	}
+	return &SQLError{message}
+}

@@ -1,0 +1,151 @@
+package catalog
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/sandmesh/sandmesh/catalog/internal/schema"
+	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
+)
+
+const (
+	maxChanges = 4096                   // in one batch
+	maxPayload = 4096                   // of an event, in bytes
+	followPoll = 100 * time.Millisecond // without a signal, and after an error
+)
+
+// feed appends a change. Routes are left out until the store is ready, which tells readers to forget everything.
+func (t *txn) feed(c Change) {
+	if !t.ready && (c.Table == Sandboxes || c.Table == Hosts || c.Table == Links) {
+		return
+	}
+	t.cursor++
+	t.exec(`INSERT INTO _feed VALUES (?, ?, ?, ?, ?, ?)`,
+		t.cursor, int(c.Table), c.Key, c.Deleted, sqlite.Nullable(c.Event), sqlite.Nullable(c.Payload))
+}
+
+func (t *txn) becomeReady() {
+	if !t.ready {
+		t.ready = true
+		t.feed(Change{Table: Everything})
+	}
+}
+
+// Emit adds an event to this node's feed. It is not replicated. The payload is a JSON object, or empty.
+func (s *Store) Emit(ctx context.Context, event, key, payload string) error {
+	return s.EmitAll(ctx, Change{Event: event, Key: key, Payload: payload})
+}
+
+// EmitAll is [Store.Emit] for many events in one commit. Only their Event, Key and Payload count.
+func (s *Store) EmitAll(ctx context.Context, events ...Change) error {
+	if slices.ContainsFunc(events, func(e Change) bool { return len(e.Payload) > maxPayload }) {
+		return fmt.Errorf("%w: an event may carry %d bytes", ErrTooLarge, maxPayload)
+	}
+	_, err := s.submit(ctx, &job{run: func(t *txn) error {
+		for _, e := range events {
+			t.feed(Change{Table: Events, Key: e.Key, Event: e.Event, Payload: e.Payload})
+		}
+		return nil
+	}})
+	return err
+}
+
+// FeedID names the feed. A cursor means nothing in another node's feed, or after a restore.
+func (s *Store) FeedID() string { return s.feedID }
+
+// Cursor is the position of the feed's latest change.
+func (s *Store) Cursor() int64 { return s.snapshot().cursor }
+
+// Wait blocks until the feed is beyond the cursor, or ctx ends. It is a [Signal] for any number of callers.
+func (s *Store) Wait(ctx context.Context, cursor int64) {
+	s.mu.Lock()
+	beyond, advanced := s.cursor > cursor, s.advanced
+	s.mu.Unlock()
+	if !beyond {
+		select {
+		case <-advanced:
+		case <-ctx.Done():
+		}
+	}
+}
+
+// Changes returns up to limit changes that follow a cursor, or [ErrCursor] if some are no longer kept.
+func (s *Store) Changes(after int64, limit int) ([]Change, error) {
+	return readSnapshot(s.reader, func(v *view) ([]Change, error) { return v.changes(after, limit) })
+}
+
+func (v *view) changes(after int64, limit int) (changes []Change, err error) {
+	if limit <= 0 || limit > maxChanges {
+		limit = maxChanges
+	}
+	v.while(`SELECT cursor, tbl, key, deleted, event, payload FROM _feed WHERE cursor > ? ORDER BY cursor`, func(s *sqlite.Stmt) bool {
+		changes = append(changes, Change{s.Int(0), Table(s.Int(1)), s.Text(2), s.Bool(3), s.Text(4), s.Text(5)})
+		return len(changes) < limit
+	}, after)
+	if len(changes) > 0 && changes[0].Cursor != after+1 || len(changes) == 0 && after != v.lastCursor() {
+		return nil, ErrCursor
+	}
+	return changes, nil
+}
+
+// Follow calls apply with one Everything change, and then with each batch of
+// changes, until ctx ends. Everything comes again when the catalog becomes
+// ready, when its file is replaced, and when the follower fell too far behind.
+// Events are left out. With a nil signal, Follow polls.
+func (r *Reader) Follow(ctx context.Context, signal Signal, apply func([]Change)) error {
+	at := position{cursor: -1}
+	for ctx.Err() == nil {
+		changes, more, err := r.advance(&at)
+		if len(changes) > 0 {
+			apply(changes)
+		}
+		switch {
+		case errors.Is(err, schema.ErrNewer) || errors.Is(err, schema.ErrForeign):
+			return err
+		case errors.Is(err, ErrClosed):
+			return nil
+		case more:
+		case err != nil || signal == nil: // the file may yet appear, or be mended
+			sleep(ctx, followPoll)
+		default:
+			signal(ctx, at.cursor)
+		}
+	}
+	return nil
+}
+
+type position struct {
+	feed   string
+	cursor int64
+}
+
+// advance reads the changes that follow a position, and moves it past them.
+func (r *Reader) advance(at *position) (changes []Change, more bool, err error) {
+	next := *at
+	changes, err = readSnapshot(r, func(v *view) ([]Change, error) {
+		v.each(`SELECT feed FROM _meta`, func(s *sqlite.Stmt) { next.feed = s.Text(0) })
+		batch, err := v.changes(at.cursor, maxChanges)
+		if err != nil || next.feed != at.feed {
+			next.cursor = v.lastCursor()
+			return []Change{{Cursor: next.cursor, Table: Everything}}, nil
+		}
+		more = len(batch) == maxChanges
+		rows := batch[:0]
+		for _, c := range batch {
+			if next.cursor = c.Cursor; c.Table != Events {
+				rows = append(rows, c)
+			}
+		}
+		return rows, nil
+	})
+	switch {
+	case err == nil:
+		*at = next
+	case at.cursor < 0:
+		at.cursor, changes = 0, []Change{{Table: Everything}}
+	}
+	return changes, more && err == nil, err
+}

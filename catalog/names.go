@@ -1,0 +1,195 @@
+package catalog
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/sandmesh/sandmesh/catalog/internal/check"
+	"github.com/sandmesh/sandmesh/catalog/internal/row"
+	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
+)
+
+// Domains, hosts and links have one part each. The positions of its fields are stored.
+const (
+	domainDialect = iota
+	domainOrigins
+)
+
+const (
+	hostSandbox = iota
+	hostApp
+	hostPort
+)
+
+const (
+	linkSandbox = iota
+	linkLife
+	linkPort
+	linkExpires
+)
+
+// portOf reads a port. One that is out of range reads as 0, which fails its check.
+func portOf(n int64) uint16 {
+	if n < 0 || n > math.MaxUint16 {
+		return 0
+	}
+	return uint16(n)
+}
+
+func domainOf(r *row.Row) Domain {
+	f := r.Fields(0)
+	origins, reason := check.Lines(f.At[domainOrigins])
+	if reason != "" {
+		origins = []string{""} // fails the row's check
+	}
+	return Domain{Name: r.Key, Dialect: f.At[domainDialect], Origins: origins}
+}
+
+func (d Domain) check() error {
+	var f faults
+	f.add("name", check.Host(d.Name))
+	f.add("dialect", check.Dialect(d.Dialect))
+	_, reason := check.Lines(check.JoinLines(d.Origins))
+	f.add("origins", cmp.Or(reason, check.Origins(d.Origins)))
+	return f.err
+}
+
+func (d Domain) encode(f *row.Fields) {
+	f.At[domainDialect], f.At[domainOrigins] = d.Dialect, check.JoinLines(d.Origins)
+}
+
+func hostOf(r *row.Row) Host {
+	f := r.Fields(0)
+	return Host{Name: r.Key, Sandbox: f.At[hostSandbox], App: f.At[hostApp], Port: portOf(f.Int(hostPort))}
+}
+
+func (h Host) check() error {
+	var f faults
+	f.add("name", check.Host(h.Name))
+	f.optional("sandbox", h.Sandbox, check.ID)
+	f.optional("app", h.App, check.ID)
+	if (h.Sandbox == "") == (h.App == "") {
+		f.add("sandbox", "exactly one of sandbox and app must be set")
+	}
+	f.add("port", check.Between(int64(h.Port), 1, math.MaxUint16))
+	return f.err
+}
+
+func (h Host) encode(f *row.Fields) {
+	f.At[hostSandbox], f.At[hostApp] = h.Sandbox, h.App
+	f.SetInt(hostPort, int64(h.Port))
+}
+
+func linkOf(r *row.Row) Link {
+	f := r.Fields(0)
+	life := row.Decoder{Rest: f.At[linkLife]}
+	return Link{
+		TokenSHA256: r.Key,
+		Sandbox:     f.At[linkSandbox],
+		Life:        Stamp(life.Stamp(row.Stamp{})),
+		Port:        portOf(f.Int(linkPort)),
+		Expires:     time.UnixMilli(f.Int(linkExpires)),
+	}
+}
+
+func (l Link) check() error {
+	var f faults
+	f.add("token_sha256", check.Hash(l.TokenSHA256))
+	f.add("sandbox", check.ID(l.Sandbox))
+	f.add("port", check.Between(int64(l.Port), 1, math.MaxUint16))
+	if check.Between(l.Expires.UnixMilli(), 1, check.MaxExpiry) != "" {
+		f.add("expires", "must be a time in Unix milliseconds")
+	}
+	return f.err
+}
+
+func (l Link) encode(f *row.Fields) {
+	f.At[linkSandbox] = l.Sandbox
+	f.At[linkLife] = string(row.AppendStamp(nil, row.Stamp(l.Life), row.Stamp{}))
+	f.SetInt(linkPort, int64(l.Port))
+	f.SetInt(linkExpires, l.Expires.UnixMilli())
+}
+
+// expiryTag spells a time so that the tag column sorts by it.
+func expiryTag(t time.Time) string { return fmt.Sprintf("%015d", t.UnixMilli()) }
+
+// opens reports whether the life that a link was made for goes on.
+func (v *view) opens(l Link) bool {
+	sandbox := v.load(Sandboxes, l.Sandbox)
+	return sandbox.served() && Stamp(sandbox.Life) == l.Life
+}
+
+func (v *view) link(tokenSHA256 string) (Link, error) {
+	if h := v.load(Links, tokenSHA256); h.served() {
+		if l := linkOf(h.Row); v.opens(l) {
+			return l, nil
+		}
+	}
+	return Link{}, ErrNotFound
+}
+
+// get reads one served row.
+func get[T any](v *view, table Table, key string, decode func(*row.Row) T) (value T, err error) {
+	h := v.load(table, key)
+	if !h.served() {
+		return value, cmp.Or(v.err, ErrNotFound)
+	}
+	return decode(h.Row), nil
+}
+
+// naming is what it takes to spell a URL. It is never changed in place.
+type naming struct {
+	domains []Domain // oldest first
+	urlPort string   // such as ":8443"; empty for 443
+}
+
+func (v *view) readNaming() *naming {
+	rows := v.all(Domains)
+	slices.SortFunc(rows, func(a, b *row.Row) int { return a.Life.Compare(b.Life) })
+	n := &naming{domains: convert(rows, domainOf)}
+	v.each(`SELECT url_port FROM _meta`, func(s *sqlite.Stmt) { n.urlPort = s.Text(0) })
+	return n
+}
+
+// domain finds a domain; the empty name is the mesh's first.
+func (n *naming) domain(name string) (Domain, bool) {
+	for _, d := range n.domains {
+		if name == "" || d.Name == name {
+			return d, true
+		}
+	}
+	return Domain{}, false
+}
+
+func (n *naming) url(d Domain, name string, port uint16) string {
+	return "https://" + strconv.Itoa(int(port)) + "-" + name + "." + d.Name + n.urlPort
+}
+
+// A Route is the URL of one listed port.
+type Route struct {
+	Port uint16
+	URL  string
+}
+
+// routes must agree with the view of that name.
+func (n *naming) routes(c SandboxRow) (routes []Route) {
+	d, ok := n.domain(c.Domain)
+	if !ok {
+		return nil
+	}
+	ports, _ := check.Ports(c.Ports) // a bad column has no routes
+	for _, p := range ports {
+		switch {
+		case p.Port == 0:
+		case d.Dialect == "fly" && len(routes) == 0:
+			routes = append(routes, Route{p.Port, "https://" + c.ID + "." + d.Name + n.urlPort})
+		default:
+			routes = append(routes, Route{p.Port, n.url(d, c.ID, p.Port)})
+		}
+	}
+	return routes
+}

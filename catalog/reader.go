@@ -1,0 +1,249 @@
+package catalog
+
+import (
+	"encoding/json"
+	"errors"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/sandmesh/sandmesh/catalog/internal/row"
+	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
+	"github.com/sandmesh/sandmesh/internal/identity"
+)
+
+// Ready reports whether the node has finished its first sync.
+func (r *Reader) Ready() (bool, error) {
+	ready, err := read(r, func(v *view) (bool, error) { return v.number(`SELECT ready FROM _meta`) != 0, nil })
+	if errors.Is(err, ErrNotReady) {
+		return false, nil
+	}
+	return ready, err
+}
+
+func readOne[T any](r *Reader, table Table, key string, decode func(*row.Row) T) (T, error) {
+	return read(r, func(v *view) (T, error) { return get(v, table, key, decode) })
+}
+
+func (r *Reader) sandboxes(find func(*view) []*row.Row) ([]*Sandbox, error) {
+	return read(r, func(v *view) ([]*Sandbox, error) { return convert(find(v), sandboxOf), nil })
+}
+
+// Sandbox reads a sandbox.
+func (r *Reader) Sandbox(id string) (*Sandbox, error) { return readOne(r, Sandboxes, id, sandboxOf) }
+
+// Replicas lists the sandboxes of an app, by id.
+func (r *Reader) Replicas(app string) ([]*Sandbox, error) {
+	return r.sandboxes(func(v *view) []*row.Row {
+		return v.rows(`SELECT data FROM _rows INDEXED BY _rows_by_tag WHERE tbl = 1 AND tag = ? ORDER BY key`, app)
+	})
+}
+
+// ByToken lists the sandboxes that have an SSH port and the given token, by id.
+func (r *Reader) ByToken(tokenSHA256 string) ([]*Sandbox, error) {
+	return r.sandboxes(func(v *view) []*row.Row {
+		return v.rows(`SELECT data FROM _rows INDEXED BY _rows_by_login WHERE tbl = 1 AND login = ? ORDER BY key`, tokenSHA256)
+	})
+}
+
+// OnTarget lists the sandboxes that name one worker and address, paused or not.
+func (r *Reader) OnTarget(worker string, target netip.Addr) ([]*Sandbox, error) {
+	return r.sandboxes(func(v *view) []*row.Row { return v.owned(Sandboxes, worker+" "+target.Unmap().String()) })
+}
+
+// OnWorker lists the sandboxes that name a worker, paused or not.
+func (r *Reader) OnWorker(worker string) ([]*Sandbox, error) {
+	return r.sandboxes(func(v *view) []*row.Row { return v.onWorker(worker) })
+}
+
+// An Entry is all that a node knows of an id, at one moment.
+type Entry struct {
+	Sandbox *Sandbox // nil unless a life goes on and is served
+	Ended   Stamp    // the life that a tombstone ended, while the tombstone is kept
+	Covered bool     // the node has seen the write that was asked about
+}
+
+// Lookup reads an id's entry, and whether the node has seen the write s.
+func (r *Reader) Lookup(id string, s Stamp) (Entry, error) {
+	return readSnapshot(r, func(v *view) (e Entry, _ error) {
+		switch h := v.load(Sandboxes, id); {
+		case h.served():
+			e.Sandbox = sandboxOf(h.Row)
+		case h.state == tombstone && h.Row != nil:
+			e.Ended = Stamp(h.Life)
+		}
+		v.each(`SELECT seen FROM _origins WHERE origin = ?`, func(st *sqlite.Stmt) {
+			e.Covered = v.spans(st.Raw(0)).Has(s.Number)
+		}, s.Origin[:])
+		return e, nil
+	})
+}
+
+// Link reads a link whose sandbox lives. It may have expired.
+func (r *Reader) Link(tokenSHA256 string) (Link, error) {
+	return readSnapshot(r, func(v *view) (Link, error) { return v.link(tokenSHA256) })
+}
+
+// Links lists a sandbox's links, or with an empty id all links, by token hash.
+func (r *Reader) Links(sandbox string) ([]Link, error) {
+	return readSnapshot(r, func(v *view) ([]Link, error) {
+		var rows []*row.Row
+		if sandbox == "" {
+			rows = v.all(Links)
+		} else {
+			rows = v.owned(Links, sandbox)
+		}
+		return slices.DeleteFunc(convert(rows, linkOf), func(l Link) bool { return !v.opens(l) }), nil
+	})
+}
+
+// Host reads a custom host name.
+func (r *Reader) Host(name string) (Host, error) { return readOne(r, Hosts, name, hostOf) }
+
+// Hosts lists the custom host names.
+func (r *Reader) Hosts() ([]Host, error) {
+	return read(r, func(v *view) ([]Host, error) { return convert(v.all(Hosts), hostOf), nil })
+}
+
+// Domains lists the domains. The mesh's first comes first.
+func (r *Reader) Domains() ([]Domain, error) {
+	return read(r, func(v *view) ([]Domain, error) { return v.readNaming().domains, nil })
+}
+
+func (r *Reader) naming() (*naming, error) {
+	if r.owner != nil {
+		return r.owner.snapshot().naming, nil
+	}
+	return read(r, func(v *view) (*naming, error) { return v.readNaming(), nil })
+}
+
+// Routes spells the URLs of a sandbox's listed ports. It has none if its domain is missing.
+func (r *Reader) Routes(c SandboxRow) ([]Route, error) {
+	n, err := r.naming()
+	if err != nil {
+		return nil, err
+	}
+	return n.routes(c), nil
+}
+
+// URL spells the URL of one port of a sandbox, an app or a link's token, in the form that every dialect takes.
+func (r *Reader) URL(domain Domain, name string, port uint16) (string, error) {
+	n, err := r.naming()
+	if err != nil {
+		return "", err
+	}
+	return n.url(domain, name, port), nil
+}
+
+// Nodes lists the current members, by name.
+func (r *Reader) Nodes() ([]Node, error) {
+	return readSnapshot(r, func(v *view) ([]Node, error) { return v.nodes(), nil })
+}
+
+// Node reads a current member.
+func (r *Reader) Node(name string) (Node, error) {
+	return readSnapshot(r, func(v *view) (Node, error) { return v.node(name) })
+}
+
+// Removed reports whether a key was removed from the mesh.
+func (r *Reader) Removed(key identity.Key) (bool, error) {
+	return read(r, func(v *view) (bool, error) { return v.removed(key.String()), nil })
+}
+
+// Record reads a record.
+func (r *Reader) Record(kind RecordKind, key string) (Record, error) {
+	return readOne(r, Records, recordKey(kind, key), recordOf)
+}
+
+// Records lists the records of a kind whose keys begin with prefix, by key.
+func (r *Reader) Records(kind RecordKind, prefix string) ([]Record, error) {
+	return read(r, func(v *view) ([]Record, error) {
+		from := recordKey(kind, prefix) // no valid UTF-8 holds the byte 0xff
+		rows := v.rows(`SELECT data FROM _rows WHERE tbl = 6 AND key >= ? AND key < ? AND state = 0 ORDER BY key`, from, from+"\xff")
+		return convert(rows, recordOf), nil
+	})
+}
+
+// Row reads a sandbox's columns.
+func (r *Reader) Row(id string) (SandboxRow, error) { return readOne(r, Sandboxes, id, sandboxRowOf) }
+
+// Count is the number of sandboxes. It reads a whole table.
+func (r *Reader) Count() (int64, error) {
+	return read(r, func(v *view) (int64, error) { return v.number(`SELECT count(*) FROM sandboxes`), nil })
+}
+
+// SandboxIDs lists the ids of all sandboxes, in order.
+func (r *Reader) SandboxIDs() ([]string, error) {
+	return read(r, func(v *view) (ids []string, _ error) {
+		v.each(`SELECT key FROM _rows WHERE tbl = 1 AND state = 0 ORDER BY key`, func(s *sqlite.Stmt) { ids = append(ids, s.Text(0)) })
+		return ids, nil
+	})
+}
+
+// The sizes of a [Page].
+const (
+	defaultPage = 100
+	maxPage     = 10_000
+)
+
+// A Query selects sandboxes. Empty fields select all.
+type Query struct {
+	Worker string
+	Label  string // a key, or key=value
+	Search string // part of the id
+	After  string // the Next of the page before
+	Limit  int    // 0 is 100; at most 10,000
+}
+
+// A Page is part of a listing, by id.
+type Page struct {
+	Rows   []SandboxRow
+	Next   string // empty on the last page
+	Cursor int64  // the page shows the feed's changes up to here
+}
+
+// List reads one page of sandboxes.
+func (r *Reader) List(q Query) (Page, error) {
+	if q.Limit <= 0 {
+		q.Limit = defaultPage
+	}
+	return readSnapshot(r, func(v *view) (Page, error) {
+		page := Page{Cursor: v.lastCursor()}
+		visit := func(s *sqlite.Stmt) bool {
+			r := v.parse(s.Text(0))
+			switch {
+			case r == nil:
+				return false
+			case q.Label != "" && !hasLabel(r.Fields(settingsPart).At[fieldLabels], q.Label):
+			case len(page.Rows) == min(q.Limit, maxPage):
+				page.Next = page.Rows[len(page.Rows)-1].ID
+			default:
+				page.Rows = append(page.Rows, sandboxRowOf(r))
+			}
+			return page.Next == ""
+		}
+		if q.Worker == "" {
+			v.while(`SELECT data FROM _rows WHERE tbl = 1 AND key > ? AND state = 0 AND instr(key, ?) ORDER BY key`, visit, q.After, q.Search)
+		} else {
+			v.while(`SELECT data FROM _rows WHERE tbl = 1 AND key IN (
+				SELECT key FROM _rows INDEXED BY _rows_by_owner WHERE tbl = 1 AND owner >= ? AND owner < ? AND key > ? AND instr(key, ?)
+			) ORDER BY key`, visit, q.Worker+" ", q.Worker+"!", q.After, q.Search)
+		}
+		return page, nil
+	})
+}
+
+// hasLabel compares a label that is no string by its JSON text.
+func hasLabel(labels, selector string) bool {
+	key, want, exact := strings.Cut(selector, "=")
+	if !strings.Contains(labels, `"`+key+`"`) && !strings.Contains(labels, `\`) {
+		return false
+	}
+	var values map[string]json.RawMessage
+	if json.Unmarshal([]byte(labels), &values) != nil || values[key] == nil {
+		return false
+	}
+	got := string(values[key])
+	_ = json.Unmarshal(values[key], &got) // only a string changes it
+	return !exact || got == want
+}

@@ -1,0 +1,203 @@
+package catalog
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/sandmesh/sandmesh/catalog/internal/schema"
+	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
+)
+
+// The limits of one call of Exec or Query.
+const (
+	maxSQLTime    = 10 * time.Second
+	maxSQLSteps   = 500_000_000 // ends a runaway where time is virtual
+	maxSQLText    = 8 << 20
+	maxSQLValue   = 1 << 20
+	maxAnswerRows = 100_000
+	maxAnswerSize = 32 << 20
+	maxSQLChanges = 500_000 // rows written, those of triggers included
+	maxQueries    = 4       // at once; more wait
+)
+
+// A Statement is SQL with its arguments, each nil, a bool, int, int64, float64,
+// json.Number, string or []byte. If SQL holds several statements, each takes its arguments in turn.
+type Statement struct {
+	SQL  string
+	Args []any
+}
+
+// An Answer is what one statement returned. A value is nil, int64, float64, string or []byte.
+type Answer struct {
+	Columns []string
+	Rows    [][]any
+	Changed int64 // rows inserted, updated or deleted
+}
+
+// errWrites ends a script that was run for reading.
+var errWrites = errors.New("the statement writes")
+
+// Exec runs a user's statements as one transaction. They may read the public
+// tables and write sandboxes, domains, hosts and links: nothing else. Statements
+// that only read wait for no writer.
+func (s *Store) Exec(ctx context.Context, statements ...Statement) (Result, error) {
+	if result, err := s.query(ctx, statements); !errors.Is(err, errWrites) {
+		return result, err
+	}
+	return s.submit(ctx, &job{alone: true, run: func(t *txn) (err error) {
+		if err := t.mayWriteRoutes(); err != nil {
+			return err
+		}
+		t.fail(t.conn.Script(`PRAGMA ignore_check_constraints = OFF`))
+		t.conn.SetTriggers(true)
+		if t.err == nil {
+			t.result.Answers, err = runScript(ctx, t.conn, statements, true)
+		}
+		t.conn.SetTriggers(false)
+		t.fail(t.conn.Script(`PRAGMA ignore_check_constraints = ON`))
+		if errors.Is(err, ErrDiskFull) || errors.Is(err, ErrDamaged) {
+			t.fail(err)
+		}
+		if err != nil {
+			return err
+		}
+		return t.drain(false)
+	}})
+}
+
+// Query is like [Store.Exec], but refuses to write, with [ErrReadOnly].
+func (s *Store) Query(ctx context.Context, statements ...Statement) (Result, error) {
+	result, err := s.query(ctx, statements)
+	if errors.Is(err, errWrites) {
+		err = ErrReadOnly
+	}
+	return result, err
+}
+
+func (s *Store) query(ctx context.Context, statements []Statement) (Result, error) {
+	select {
+	case s.queries <- struct{}{}: // users' SQL never takes all of the Reader's connections
+		defer func() { <-s.queries }()
+	case <-ctx.Done():
+		return Result{}, ctx.Err()
+	}
+	return readSnapshot(s.reader, func(v *view) (result Result, err error) {
+		result.Cursor = v.lastCursor()
+		result.Answers, err = runScript(ctx, v.conn, statements, false)
+		return result, err
+	})
+}
+
+// A script is one run of a user's statements, and what it has used up.
+type script struct {
+	conn       *sqlite.Conn
+	wrote      bool // the statement being prepared names a table to write
+	answers    []Answer
+	rows, size int
+}
+
+func runScript(ctx context.Context, conn *sqlite.Conn, statements []Statement, mayWrite bool) ([]Answer, error) {
+	text := 0
+	for _, st := range statements {
+		text += len(st.SQL)
+	}
+	if text > maxSQLText {
+		return nil, fmt.Errorf("%w: SQL may have %d bytes", ErrTooLarge, maxSQLText)
+	}
+	sc := script{conn: conn}
+	start, steps, changes := time.Now(), 0, conn.TotalChanged()
+	var stopped error
+	fence := &sqlite.Fence{
+		MaxValue: maxSQLValue,
+		Allow: func(table string, write bool, via string) bool {
+			if write && !mayWrite && schema.Writable(table) {
+				sc.wrote = true
+				return false // which spares compiling its triggers
+			}
+			return schema.Allow(table, write, via)
+		},
+		Tick: func() bool {
+			steps += sqlite.StepsPerTick
+			switch {
+			case steps > maxSQLSteps || time.Since(start) > maxSQLTime:
+				stopped = ErrTimeLimit
+			case conn.TotalChanged()-changes > maxSQLChanges:
+				stopped = fmt.Errorf("%w: one request may write about %d rows; split it, or use sqlite3 on the file", ErrTooLarge, maxSQLChanges/2)
+			default:
+				stopped = ctx.Err()
+			}
+			return stopped == nil
+		},
+	}
+	err := conn.Fenced(fence, func() error {
+		for _, st := range statements {
+			if err := sc.run(st, fence.Tick); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+	switch {
+	case stopped != nil:
+		return nil, stopped
+	case sc.wrote:
+		return nil, errWrites
+	}
+	return sc.answers, statementError(err)
+}
+
+func (sc *script) run(st Statement, tick func() bool) error {
+	args := make([]any, len(st.Args))
+	for i, arg := range st.Args {
+		args[i] = arg
+		if number, ok := arg.(json.Number); ok {
+			if n, err := number.Int64(); err == nil {
+				args[i] = n
+			} else if args[i], err = number.Float64(); err != nil {
+				return &SQLError{fmt.Sprintf("argument %d is out of range", i+1)}
+			}
+		}
+	}
+	err := sc.conn.Statements(st.SQL, func(s *sqlite.Stmt) error {
+		n := s.Parameters()
+		switch {
+		case n > len(args):
+			return &SQLError{fmt.Sprintf("the statement has more parameters than the %d arguments given", len(st.Args))}
+		case !tick(): // many short statements would never reach a tick of their own
+			return ErrTimeLimit
+		}
+		own := args[:n]
+		args = args[n:]
+		return sc.answer(s, own)
+	})
+	if err == nil && len(args) > 0 {
+		return &SQLError{fmt.Sprintf("the statement has fewer parameters than the %d arguments given", len(st.Args))}
+	}
+	return err
+}
+
+func (sc *script) answer(s *sqlite.Stmt, args []any) error {
+	answer := Answer{Columns: s.Columns()}
+	fits := func() bool { return sc.rows <= maxAnswerRows && sc.size <= maxAnswerSize }
+	err := s.Run(func(s *sqlite.Stmt) bool {
+		values := make([]any, len(answer.Columns))
+		for i := 0; i < len(values) && fits(); i++ {
+			values[i] = s.Value(i)
+			sc.size += 16 + len(s.Raw(i))
+		}
+		answer.Rows = append(answer.Rows, values)
+		sc.rows++
+		return fits()
+	}, args...)
+	if err == nil && !fits() {
+		return fmt.Errorf("%w: an answer may have %d rows and %d MiB; add a LIMIT", ErrTooLarge, maxAnswerRows, maxAnswerSize>>20)
+	}
+	if s.Writes() {
+		answer.Changed = sc.conn.Changed()
+	}
+	sc.answers = append(sc.answers, answer)
+	return err
+}

@@ -1,0 +1,382 @@
+package catalog
+
+import (
+	"cmp"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"maps"
+	"math"
+	"slices"
+
+	"github.com/sandmesh/sandmesh/catalog/internal/row"
+	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
+	"github.com/sandmesh/sandmesh/catalog/internal/vector"
+	"github.com/sandmesh/sandmesh/internal/identity"
+)
+
+// A sync is one request and the frames that answer it, all from one snapshot:
+//
+//	request = version flags vector
+//	header  = 'h' version flags clock total string(vector) string(floor)
+//	rows    = 'r' string(row)...
+//	end     = 'e'
+//
+// An answer holds the rows with a write that the request's vector lacks, and its
+// header only the origins in which the sender has seen more. A full copy holds
+// every row, in the order of table and key, and the sender's whole vector and floor.
+const (
+	syncVersion = 1
+
+	frameHeader = 'h'
+	frameRows   = 'r'
+	frameEnd    = 'e'
+
+	flagFull  = 1 << 0 // asks for a full copy, or announces one
+	flagReady = 1 << 1 // the sender has finished its own first sync
+)
+
+// MaxFrame bounds a sync's request and each of its frames.
+const MaxFrame = 4 << 20
+
+const (
+	frameTarget = 256 << 10 // a frame is sent once it is this full
+	// A receiver commits this much at a time. Until it is ready no other write
+	// waits for it, and larger transactions write each index page less often.
+	syncCommit      = 256 << 10
+	firstSyncCommit = 8 << 20
+)
+
+var errMalformedSync = errors.New("malformed sync message")
+
+// Request returns what a peer's [Replica.Send] needs to bring this node up to date.
+func (r *Replica) Request() []byte {
+	request := []byte{syncVersion, 0}
+	if !(*Store)(r).Ready() {
+		request[1] = flagFull
+	}
+	return r.Vector().Append(request)
+}
+
+func checkSyncVersion(version byte) error {
+	if version != syncVersion {
+		return fmt.Errorf("the peer syncs in format %d and this build in %d: upgrade sandmesh", version, syncVersion)
+	}
+	return nil
+}
+
+type syncHeader struct {
+	flags       byte
+	clock       uint64
+	total       uint64 // rows in a full copy
+	seen, floor vector.Vector
+}
+
+func (h syncHeader) encode() []byte {
+	b := binary.AppendUvarint([]byte{frameHeader, syncVersion, h.flags}, h.clock)
+	b = row.AppendString(binary.AppendUvarint(b, h.total), string(h.seen.Append(nil)))
+	return row.AppendString(b, string(h.floor.Append(nil)))
+}
+
+func parseSyncHeader(frame []byte) (h syncHeader, err error) {
+	if len(frame) < 3 || frame[0] != frameHeader {
+		return h, errMalformedSync
+	}
+	if err := checkSyncVersion(frame[1]); err != nil {
+		return h, err
+	}
+	d := row.Decoder{Rest: string(frame[3:])}
+	h = syncHeader{flags: frame[2], clock: d.Uint(row.MaxClock), total: d.Uint(math.MaxInt64)}
+	var errSeen, errFloor error
+	h.seen, errSeen = vector.Parse([]byte(d.Text()))
+	h.floor, errFloor = vector.Parse([]byte(d.Text()))
+	if d.Failed || errSeen != nil || errFloor != nil {
+		return h, errMalformedSync
+	}
+	return h, nil
+}
+
+// keepOwn strips a header of all that a read-only member cannot vouch for.
+func (h *syncHeader) keepOwn(key identity.Key) {
+	maps.DeleteFunc(h.seen, func(o Origin, _ vector.Spans) bool { return !originOf(o, key) })
+	h.flags, h.floor = 0, nil
+}
+
+// Send answers a peer's request. Emit must not keep a frame, and may block.
+func (r *Replica) Send(ctx context.Context, request []byte, emit func(frame []byte) error) error {
+	if len(request) < 2 {
+		return errMalformedSync
+	}
+	if err := checkSyncVersion(request[0]); err != nil {
+		return err
+	}
+	has, err := vector.Parse(request[2:])
+	if err != nil {
+		return err
+	}
+	// A slow peer must not hold one of the Reader's few connections.
+	conn, err := openForReading(r.path)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	out := sender{view: view{conn: conn}, ctx: ctx, emit: emit, frame: []byte{frameRows}}
+	out.exec(`BEGIN`)
+	h := out.header(has, request[1]&flagFull != 0, r.self.Member)
+	out.send(h.encode())
+	if h.flags&flagFull != 0 {
+		out.each(`SELECT data FROM _rows ORDER BY tbl, key`, func(s *sqlite.Stmt) { out.add(s.Raw(0)) })
+	} else {
+		out.changesSince(has, r.self.Member)
+	}
+	out.flush()
+	out.send([]byte{frameEnd})
+	(*Store)(r).noteDamage(out.err)
+	return out.err
+}
+
+type sender struct {
+	view
+	ctx   context.Context
+	emit  func([]byte) error
+	frame []byte
+}
+
+func (out *sender) send(frame []byte) {
+	if out.fail(out.ctx.Err()); out.err == nil {
+		out.fail(out.emit(frame))
+	}
+}
+
+func (out *sender) flush() {
+	if len(out.frame) > 1 {
+		out.send(out.frame)
+		out.frame = out.frame[:1]
+	}
+}
+
+func (out *sender) add(data []byte) {
+	if out.frame = append(binary.AppendUvarint(out.frame, uint64(len(data))), data...); len(out.frame) >= frameTarget {
+		out.flush()
+	}
+}
+
+func (out *sender) header(has vector.Vector, wantsFull bool, self identity.Member) (h syncHeader) {
+	out.each(`SELECT clock, ready FROM _meta`, func(s *sqlite.Stmt) {
+		if h.clock = uint64(s.Int(0)); s.Bool(1) {
+			h.flags = flagReady
+		}
+	})
+	h.seen, h.floor = out.vectors()
+	if self.ReadOnly {
+		h.keepOwn(self.Key)
+	} else if wantsFull || !has.Covers(h.floor) {
+		h.flags |= flagFull
+		h.total = uint64(out.number(`SELECT count(*) FROM _rows`))
+		return h
+	}
+	maps.DeleteFunc(h.seen, func(o Origin, spans vector.Spans) bool { return has[o].Lacks(spans) == 0 })
+	h.floor = nil
+	return h
+}
+
+// changesSince sends each row that shows a write which has lacks. It walks
+// _writes, and leaps over each span that the peer holds.
+func (out *sender) changesSince(has vector.Vector, self identity.Member) {
+	if self.ReadOnly { // its own rows are few, and may be under its floor
+		for _, r := range out.rows(`SELECT data FROM _rows WHERE tbl IN (?, ?, ?)`, int(Nodes), int(Records), int(removals)) {
+			if originOf(r.Life.Origin, self.Key) && !shownBy(r, has.Has) {
+				out.add(r.Append(nil))
+			}
+		}
+		return
+	}
+	var origin Origin
+	var number uint64
+	for leapt := true; leapt; {
+		leapt = false
+		out.while(`SELECT origin, number, tbl, key FROM _writes WHERE (origin, number) > (?, ?) ORDER BY origin, number`, func(s *sqlite.Stmt) bool {
+			copy(origin[:], s.Raw(0))
+			number = uint64(s.Int(1))
+			if span, ok := has[origin].Find(number); ok {
+				number, leapt = span.Last, true
+				return false
+			}
+			// A row that shows several such writes is sent for the first of them.
+			r := out.load(Table(s.Int(2)), s.Text(3))
+			stamps := slices.DeleteFunc(r.Stamps(), func(w row.Stamp) bool { return has.Has(w.Origin, w.Number) })
+			if len(stamps) > 0 && stamps[0].Origin == origin && stamps[0].Number == number {
+				out.add(r.Append(nil))
+			}
+			return out.err == nil
+		}, slices.Clone(origin[:]), int64(number))
+	}
+}
+
+// Receive merges the answer to a [Replica.Request], which next returns frame by
+// frame. Rows are kept as they come, but the peer's vector is adopted only at
+// the end, so a sync that is cut skips nothing. The first full copy from a
+// ready writer makes the store ready.
+func (r *Replica) Receive(ctx context.Context, peer identity.Member, next func() ([]byte, error)) (Applied, error) {
+	frame, err := next()
+	if err != nil {
+		return Applied{}, err
+	}
+	in := receiver{Replica: r, peer: peer, limit: syncCommit}
+	if in.header, err = parseSyncHeader(frame); err != nil {
+		return Applied{}, err
+	}
+	if peer.ReadOnly {
+		in.header.keepOwn(peer.Key)
+	}
+	if in.full = in.header.flags&flagFull != 0; in.full {
+		defer r.setProgress(Progress{})
+		r.setProgress(Progress{Total: int64(in.header.total)})
+		if !(*Store)(r).Ready() {
+			in.limit = firstSyncCommit
+		}
+	}
+	for {
+		if frame, err = next(); err != nil {
+			return in.applied, err
+		}
+		switch {
+		case len(frame) == 1 && frame[0] == frameEnd:
+			err = in.commit(ctx, true)
+			return in.applied, err
+		case len(frame) == 0 || frame[0] != frameRows:
+			return in.applied, errMalformedSync
+		}
+		if err = in.read(string(frame[1:])); err == nil && in.size >= in.limit {
+			err = in.commit(ctx, false)
+		}
+		if err != nil {
+			return in.applied, err
+		}
+	}
+}
+
+func (r *Replica) setProgress(p Progress) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.progress = p
+}
+
+type receiver struct {
+	*Replica
+	peer    identity.Member
+	header  syncHeader
+	full    bool
+	limit   int
+	applied Applied
+
+	pending []arrival
+	size    int   // of pending, in bytes
+	rows    int64 // so far
+
+	// In a full copy: the last row that was read, and the last that was committed.
+	last, committed place
+}
+
+// A place is a position in the order of _rows.
+type place struct {
+	table int
+	key   string
+}
+
+func (p place) compare(q place) int {
+	return cmp.Or(cmp.Compare(p.table, q.table), cmp.Compare(p.key, q.key))
+}
+
+func placeOf(r *row.Row) place { return place{int(r.Table), r.Key} }
+
+func (in *receiver) read(rows string) error {
+	for d := (row.Decoder{Rest: rows}); d.Rest != ""; {
+		a := arrival{data: d.Text()}
+		var err error
+		if a.Row, err = row.Parse(a.data); err != nil {
+			return err // adopting the vector would hide the row for good
+		}
+		if in.full && placeOf(a.Row).compare(in.last) <= 0 {
+			return errMalformedSync
+		}
+		in.last = placeOf(a.Row)
+		in.rows++
+		if in.admit(in.peer, a) {
+			in.pending, in.size = append(in.pending, a), in.size+len(a.data)
+		} else {
+			in.applied.Refused++
+		}
+	}
+	return nil
+}
+
+// commit merges the pending rows; at the end of the sync, it also adopts the vector.
+func (in *receiver) commit(ctx context.Context, end bool) error {
+	if end && !in.full && len(in.pending) == 0 && len(in.header.seen) == 0 && in.header.clock <= (*Store)(in.Replica).snapshot().clock {
+		in.applied.Cursor = in.Cursor()
+		return nil
+	}
+	if end {
+		in.last = place{table: math.MaxInt32}
+	}
+	fresh := 0
+	result, err := in.receive(ctx, in.peer, func(t *txn) {
+		if in.full {
+			// The floor rises first, so that the writes under it need no index. Until the
+			// vector has caught up with it, this node both asks for and gives full copies.
+			t.raiseFloor(in.header.floor)
+			in.dropMissing(t)
+		}
+		for _, a := range in.pending {
+			if t.merge(a) {
+				fresh++
+			}
+		}
+		if end {
+			in.adopt(t)
+		}
+	})
+	if err != nil {
+		return err
+	}
+	in.applied.Fresh, in.applied.Cursor = in.applied.Fresh+fresh, result.Cursor
+	clear(in.pending)
+	in.pending, in.size, in.committed = in.pending[:0], 0, in.last
+	if in.full {
+		in.setProgress(Progress{Rows: in.rows, Total: int64(in.header.total)})
+	}
+	return nil
+}
+
+// dropMissing drops the rows, in the stretch that pending spans, whose life the
+// peer has seen and no longer holds: it was deleted, and its tombstone collected.
+func (in *receiver) dropMissing(t *txn) {
+	var gone []place
+	t.each(`SELECT tbl, key, data FROM _rows WHERE (tbl, key) > (?, ?) AND (tbl, key) <= (?, ?) AND state <> 1`, func(s *sqlite.Stmt) {
+		at := place{int(s.Int(0)), s.Text(1)}
+		i, sent := slices.BinarySearchFunc(in.pending, at, func(a arrival, p place) int { return placeOf(a.Row).compare(p) })
+		r := t.parse(s.Text(2))
+		if r != nil && (!sent || r.Life.After(in.pending[i].Life)) && in.header.seen.Has(r.Life.Origin, r.Life.Number) {
+			gone = append(gone, at)
+		}
+	}, in.committed.table, in.committed.key, in.last.table, in.last.key)
+	for _, at := range gone {
+		if h := t.load(Table(at.table), at.key); h.Row != nil {
+			t.drop(h)
+		}
+	}
+}
+
+func (in *receiver) adopt(t *txn) {
+	t.observe(in.header.clock)
+	for o, spans := range in.header.seen {
+		if held := t.spansOf(o); o != t.store.origin && held.Lacks(spans) > 0 {
+			t.seen[o] = held.Union(spans)
+		}
+	}
+	if in.full && in.header.flags&flagReady != 0 {
+		t.becomeReady()
+	}
+}
