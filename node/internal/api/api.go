@@ -1,0 +1,183 @@
+// Package api serves the routes that an orchestrator uses: sandboxes, SQL,
+// events, domains, hosts, links and API keys. It translates between HTTP and the
+// catalog, which alone judges rows. openapi.json describes every route.
+package api
+
+import (
+	"cmp"
+	"context"
+	_ "embed"
+	"log/slog"
+	"net/http"
+	"strings"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/internal/identity"
+)
+
+//go:embed openapi.json
+var openAPI []byte
+
+// Config is what a [Server] needs.
+type Config struct {
+	Store *catalog.Store
+	Self  *identity.Self
+
+	// Await returns once the nodes that route by a write have acted on it, or ctx ends.
+	Await func(ctx context.Context, write catalog.Result) (pending, unreachable []string)
+	// Touch restarts a sandbox's idle clock.
+	Touch func(ctx context.Context, id string) error
+
+	Log     *slog.Logger
+	Now     func() time.Time
+	Metrics prometheus.Registerer
+}
+
+// A Server is the API's handler. It trusts its caller, as the socket's file
+// mode is the guard there; on a network, put it behind [Server.RequireKey].
+type Server struct {
+	Config
+	reader    *catalog.Reader
+	mux       *http.ServeMux
+	streams   chan struct{} // holds one token for each open event stream
+	makingKey chan struct{} // holds a token from the check of a key's name until it is stored
+
+	requests    *prometheus.CounterVec
+	refusals    *prometheus.CounterVec
+	streamDrops *prometheus.CounterVec
+}
+
+// A route is one operation.
+type route struct {
+	method, path string
+	serve        func(http.ResponseWriter, *http.Request) error
+	params       []string // the query parameters that it takes
+}
+
+func (s *Server) routes() []route {
+	wait := []string{"wait"}
+	return []route{
+		{"GET", "/v1/sandboxes", s.listSandboxes, []string{"worker", "label", "after", "limit"}},
+		{"GET", "/v1/sandboxes/{id}", s.getSandbox, nil},
+		{"PUT", "/v1/sandboxes/{id}", s.putSandbox, wait},
+		{"PATCH", "/v1/sandboxes/{id}", s.patchSandbox, wait},
+		{"DELETE", "/v1/sandboxes/{id}", s.deleteSandbox, wait},
+		{"POST", "/v1/sandboxes/{id}/touch", s.touchSandbox, nil},
+
+		{"POST", sqlPath, s.runSQL, wait},
+		{"GET", "/v1/events", s.streamEvents, []string{"after"}},
+
+		{"GET", "/v1/domains", s.listDomains, nil},
+		{"GET", "/v1/domains/{name}", s.getDomain, nil},
+		{"PUT", "/v1/domains/{name}", s.writeDomain, wait},
+		{"PATCH", "/v1/domains/{name}", s.writeDomain, wait},
+		{"DELETE", "/v1/domains/{name}", s.deleteDomain, wait},
+
+		{"GET", "/v1/hosts", s.listHosts, []string{"after", "limit"}},
+		{"GET", "/v1/hosts/{name}", s.getHost, nil},
+		{"PUT", "/v1/hosts/{name}", s.writeHost, wait},
+		{"PATCH", "/v1/hosts/{name}", s.writeHost, wait},
+		{"DELETE", "/v1/hosts/{name}", s.deleteHost, wait},
+
+		{"GET", "/v1/links", s.listLinks, []string{"sandbox", "after", "limit"}},
+		{"POST", "/v1/links", s.createLink, wait},
+		{"GET", "/v1/links/{token_sha256}", s.getLink, nil},
+		{"PATCH", "/v1/links/{token_sha256}", s.extendLink, wait},
+		{"DELETE", "/v1/links/{token_sha256}", s.deleteLink, wait},
+
+		{"GET", "/v1/apikeys", s.listKeys, nil},
+		{"POST", "/v1/apikeys", s.createKey, nil},
+		{"DELETE", "/v1/apikeys/{name}", s.deleteKey, nil},
+
+		{"GET", "/v1/openapi.json", serveOpenAPI, nil},
+	}
+}
+
+// New returns a handler for every path: what it has no route for gets an error in the API's format.
+func New(config Config) *Server {
+	config.Log = cmp.Or(config.Log, slog.New(slog.DiscardHandler))
+	if config.Now == nil {
+		config.Now = time.Now
+	}
+	counter := func(name, help, label string) *prometheus.CounterVec {
+		opts := prometheus.CounterOpts{Name: "sandmesh_api_" + name, Help: help}
+		return promauto.With(config.Metrics).NewCounterVec(opts, []string{label})
+	}
+	s := &Server{
+		Config:      config,
+		reader:      config.Store.Reader(),
+		mux:         http.NewServeMux(),
+		streams:     make(chan struct{}, maxStreams),
+		makingKey:   make(chan struct{}, 1),
+		requests:    counter("requests_total", "Requests, by route.", "route"),
+		refusals:    counter("refusals_total", "Requests that got an error, by its code.", "code"),
+		streamDrops: counter("event_streams_dropped_total", "Event streams that the node ended, by reason.", "reason"),
+	}
+
+	methods := map[string][]string{} // by path
+	for _, rt := range s.routes() {
+		s.mux.Handle(rt.method+" "+rt.path, s.handler(rt))
+		methods[rt.path] = append(methods[rt.path], rt.method)
+	}
+	for path, allowed := range methods {
+		s.mux.HandleFunc(path, func(w http.ResponseWriter, r *http.Request) {
+			allow := strings.Join(allowed, ", ")
+			w.Header().Set("Allow", allow)
+			s.fail(w, r, refuse(client.CodeMethodNotAllowed, "%s takes %s, not %s", path, allow, r.Method))
+		})
+	}
+	s.mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
+		s.fail(w, r, refuse(client.CodeNotFound, "no route %s %s here: /v1/openapi.json lists them", r.Method, r.URL.Path))
+	})
+	return s
+}
+
+func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) { s.mux.ServeHTTP(w, r) }
+
+func (s *Server) handler(rt route) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		s.requests.WithLabelValues(r.Pattern).Inc()
+		err := checkParams(r, rt.params)
+		if err == nil {
+			err = s.checkSynced()
+		}
+		if err == nil {
+			err = rt.serve(w, r)
+		}
+		if err != nil {
+			s.fail(w, r, err)
+		}
+	}
+}
+
+func isRead(r *http.Request) bool { return r.Method == http.MethodGet || r.Method == http.MethodHead }
+
+// checkSynced keeps a half-filled catalog from passing for the truth: an
+// orchestrator would take a missing row for a deleted one.
+func (s *Server) checkSynced() error {
+	if !s.Store.Ready() {
+		return catalog.ErrNotReady
+	}
+	return nil
+}
+
+// fail answers with an error, and counts it.
+func (s *Server) fail(w http.ResponseWriter, r *http.Request, err error) {
+	refusal := asRefusal(err)
+	s.refusals.WithLabelValues(refusal.Code).Inc()
+	if refusal.Code == client.CodeInternal {
+		s.Log.Error("API request failed", "route", r.Pattern, "err", err)
+	}
+	WriteError(w, refusal)
+}
+
+func serveOpenAPI(w http.ResponseWriter, _ *http.Request) error {
+	w.Header().Set("Content-Type", "application/json")
+	_, _ = w.Write(openAPI) // the client has gone
+	return nil
+}

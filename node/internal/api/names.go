@@ -1,0 +1,165 @@
+package api
+
+import (
+	"encoding/json"
+	"net/http"
+	"strings"
+
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/client"
+)
+
+var domainSchema = schema[catalog.Domain]{
+	"name":    func(d *catalog.Domain, v json.RawMessage) error { return sameKey(d.Name, v) },
+	"dialect": func(d *catalog.Domain, v json.RawMessage) error { return text(&d.Dialect, v) },
+	"origins": func(d *catalog.Domain, v json.RawMessage) error { return texts(&d.Origins, v) },
+	"pending": ignore[catalog.Domain], "unreachable": ignore[catalog.Domain],
+}
+
+var hostSchema = schema[catalog.Host]{
+	"name":    func(h *catalog.Host, v json.RawMessage) error { return sameKey(h.Name, v) },
+	"sandbox": func(h *catalog.Host, v json.RawMessage) error { return text(&h.Sandbox, v) },
+	"app":     func(h *catalog.Host, v json.RawMessage) error { return text(&h.App, v) },
+	"port":    func(h *catalog.Host, v json.RawMessage) error { return port(&h.Port, v) },
+	"pending": ignore[catalog.Host], "unreachable": ignore[catalog.Host],
+}
+
+type domainJSON struct {
+	client.Domain
+	client.Spread
+}
+
+type hostJSON struct {
+	client.Host
+	client.Spread
+}
+
+func renderDomain(d catalog.Domain) client.Domain {
+	return client.Domain{Name: d.Name, Dialect: d.Dialect, Origins: orEmpty(d.Origins)}
+}
+
+func renderHost(h catalog.Host) client.Host {
+	return client.Host{Name: h.Name, Sandbox: h.Sandbox, App: h.App, Port: int(h.Port)}
+}
+
+// dnsName is the name in the path, spelled as the catalog and the edges do.
+func dnsName(r *http.Request) string {
+	return strings.ToLower(strings.TrimSuffix(r.PathValue("name"), "."))
+}
+
+// rewrite serves the writing half of a PUT, which starts from blank, or a PATCH,
+// which starts from the stored row. It returns the row as it was stored.
+func rewrite[T any](s *Server, w http.ResponseWriter, r *http.Request, blank T, columns schema[T],
+	get func(*catalog.Tx, string) (T, error), put func(*catalog.Tx, T) error,
+) (stored T, write catalog.Result, err error) {
+	fields, err := readObject(w, r)
+	if err != nil {
+		return stored, write, err
+	}
+	write, err = s.Store.Update(r.Context(), func(tx *catalog.Tx) (err error) {
+		next := blank
+		if r.Method == http.MethodPatch {
+			if next, err = get(tx, dnsName(r)); err != nil {
+				return err
+			}
+		}
+		if err := columns.apply(&next, fields); err != nil {
+			return err
+		}
+		if err := put(tx, next); err != nil {
+			return err
+		}
+		stored, err = get(tx, dnsName(r))
+		return err
+	})
+	return stored, write, err
+}
+
+func (s *Server) listDomains(w http.ResponseWriter, _ *http.Request) error {
+	stored, err := s.reader.Domains()
+	if err != nil {
+		return err
+	}
+	domains := []client.Domain{}
+	for _, d := range stored {
+		domains = append(domains, renderDomain(d))
+	}
+	WriteJSON(w, http.StatusOK, map[string][]client.Domain{"domains": domains})
+	return nil
+}
+
+// domain finds a domain by name. The empty name is the mesh's first.
+func (s *Server) domain(name string) (catalog.Domain, error) {
+	domains, err := s.reader.Domains()
+	if err != nil {
+		return catalog.Domain{}, err
+	}
+	for _, d := range domains {
+		if d.Name == name || name == "" {
+			return d, nil
+		}
+	}
+	return catalog.Domain{}, named(catalog.ErrNotFound, "domain", name)
+}
+
+func (s *Server) getDomain(w http.ResponseWriter, r *http.Request) error {
+	d, err := s.domain(dnsName(r))
+	if err != nil {
+		return err
+	}
+	WriteJSON(w, http.StatusOK, renderDomain(d))
+	return nil
+}
+
+func (s *Server) writeDomain(w http.ResponseWriter, r *http.Request) error {
+	d, write, err := rewrite(s, w, r, catalog.Domain{Name: dnsName(r)}, domainSchema, (*catalog.Tx).Domain, (*catalog.Tx).PutDomain)
+	if err != nil {
+		return named(err, "domain", dnsName(r))
+	}
+	status, spread := s.spread(r, write)
+	WriteJSON(w, status, domainJSON{renderDomain(d), spread})
+	return nil
+}
+
+func (s *Server) deleteDomain(w http.ResponseWriter, r *http.Request) error {
+	return s.remove(w, r, "domain", dnsName(r), (*catalog.Tx).DeleteDomain)
+}
+
+func (s *Server) listHosts(w http.ResponseWriter, r *http.Request) error {
+	rows, next, err := s.selectPage(r, `SELECT name, sandbox, app, port FROM hosts WHERE name > ? ORDER BY name LIMIT ?`)
+	if err != nil {
+		return err
+	}
+	hosts := []client.Host{}
+	for _, c := range rows {
+		hosts = append(hosts, client.Host{Name: c.text(0), Sandbox: c.text(1), App: c.text(2), Port: int(c.integer(3))})
+	}
+	WriteJSON(w, http.StatusOK, struct {
+		Hosts []client.Host `json:"hosts"`
+		Next  string        `json:"next"`
+	}{hosts, next})
+	return nil
+}
+
+func (s *Server) getHost(w http.ResponseWriter, r *http.Request) error {
+	h, err := s.reader.Host(dnsName(r))
+	if err != nil {
+		return named(err, "host", dnsName(r))
+	}
+	WriteJSON(w, http.StatusOK, renderHost(h))
+	return nil
+}
+
+func (s *Server) writeHost(w http.ResponseWriter, r *http.Request) error {
+	h, write, err := rewrite(s, w, r, catalog.Host{Name: dnsName(r)}, hostSchema, (*catalog.Tx).Host, (*catalog.Tx).PutHost)
+	if err != nil {
+		return named(err, "host", dnsName(r))
+	}
+	status, spread := s.spread(r, write)
+	WriteJSON(w, status, hostJSON{renderHost(h), spread})
+	return nil
+}
+
+func (s *Server) deleteHost(w http.ResponseWriter, r *http.Request) error {
+	return s.remove(w, r, "host", dnsName(r), (*catalog.Tx).DeleteHost)
+}

@@ -1,0 +1,87 @@
+package api
+
+import (
+	"context"
+	"net/http"
+	"net/url"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/client"
+)
+
+// checkParams refuses a query that would otherwise be ignored, before anything is written.
+func checkParams(r *http.Request, known []string) error {
+	if r.URL.RawQuery == "" {
+		return nil
+	}
+	query, err := url.ParseQuery(r.URL.RawQuery)
+	if err != nil {
+		return invalid("query", "%v", err)
+	}
+	for name, values := range query {
+		if !slices.Contains(known, name) {
+			return unknownName(name, "query parameter", known)
+		}
+		if len(values) > 1 {
+			return invalid(name, "is given more than once")
+		}
+	}
+	if query.Has("wait") {
+		if wait, err := time.ParseDuration(query.Get("wait")); err != nil || wait < 0 || wait > maxWait {
+			return invalid("wait", "must be a duration such as 5s, up to %v", maxWait)
+		}
+	}
+	return nil
+}
+
+// spread waits for a write as long as the request's wait parameter says, and returns the status to answer with.
+func (s *Server) spread(r *http.Request, write catalog.Result) (int, client.Spread) {
+	if r.URL.RawQuery == "" {
+		return http.StatusOK, client.Spread{}
+	}
+	wait, err := time.ParseDuration(r.URL.Query().Get("wait"))
+	if err != nil { // absent: checkParams let no other kind through
+		return http.StatusOK, client.Spread{}
+	}
+	ctx, cancel := context.WithTimeout(r.Context(), wait)
+	defer cancel()
+	pending, unreachable := s.Await(ctx, write)
+	spread := client.Spread{Pending: orEmpty(pending), Unreachable: orEmpty(unreachable)}
+	if len(pending) > 0 {
+		return http.StatusAccepted, spread
+	}
+	return http.StatusOK, spread
+}
+
+// remove serves a DELETE.
+func (s *Server) remove(w http.ResponseWriter, r *http.Request, kind, key string, del func(*catalog.Tx, string) error) error {
+	write, err := s.Store.Update(r.Context(), func(tx *catalog.Tx) error { return del(tx, key) })
+	if err != nil {
+		return named(err, kind, key)
+	}
+	status, spread := s.spread(r, write)
+	WriteJSON(w, status, spread)
+	return nil
+}
+
+func pageSize(query url.Values) (int, error) {
+	if query.Get("limit") == "" {
+		return defaultPageSize, nil
+	}
+	limit, err := strconv.Atoi(query.Get("limit"))
+	if err != nil || limit < 1 || limit > maxPageSize {
+		return 0, invalid("limit", "must be a number from 1 to %d", maxPageSize)
+	}
+	return limit, nil
+}
+
+// orEmpty makes a list travel as [] rather than null.
+func orEmpty[T any](list []T) []T {
+	if list == nil {
+		return []T{}
+	}
+	return list
+}

@@ -1,0 +1,143 @@
+package api
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/client"
+)
+
+type row = catalog.SandboxRow
+
+var sandboxSchema = schema[row]{
+	"id":     func(r *row, v json.RawMessage) error { return sameKey(r.ID, v) },
+	"worker": func(r *row, v json.RawMessage) error { return text(&r.Worker, v) },
+	"target": func(r *row, v json.RawMessage) error { return text(&r.Target, v) },
+	"state":  func(r *row, v json.RawMessage) error { return text(&r.State, v) },
+	"generation": func(r *row, v json.RawMessage) error {
+		if string(v) == "0" { // to the catalog, 0 means that none was named
+			return errors.New("starts at 1; leave it out to keep the current one")
+		}
+		return integer(&r.Generation, v)
+	},
+
+	"ports": func(r *row, v json.RawMessage) error {
+		return document(&r.Ports, v, '[', `an array such as [3000, {"port": 22, "protocol": "ssh"}]`)
+	},
+	"all_ports":    func(r *row, v json.RawMessage) error { return boolean(&r.AllPorts, v) },
+	"access":       func(r *row, v json.RawMessage) error { return text(&r.Access, v) },
+	"token_sha256": func(r *row, v json.RawMessage) error { return text(&r.TokenSHA256, v) },
+	"token":        ignore[row], // hashToken has taken it out
+	"ssh_keys":     func(r *row, v json.RawMessage) error { return texts(&r.SSHKeys, v) },
+	"domain":       func(r *row, v json.RawMessage) error { return text(&r.Domain, v) },
+	"app":          func(r *row, v json.RawMessage) error { return text(&r.App, v) },
+
+	"idle_timeout":    func(r *row, v json.RawMessage) error { return decode(&r.IdleTimeout, v, "a whole number of seconds") },
+	"wake":            func(r *row, v json.RawMessage) error { return boolean(&r.Wake, v) },
+	"max_connections": func(r *row, v json.RawMessage) error { return integer(&r.MaxConnections, v) },
+	"labels":          func(r *row, v json.RawMessage) error { return document(&r.Labels, v, '{', "an object") },
+
+	"urls": ignore[row], "version": ignore[row], "activity": ignore[row], "pending": ignore[row], "unreachable": ignore[row],
+}
+
+// hashToken replaces the field token by token_sha256.
+func hashToken(fields object) error {
+	value, ok := fields["token"]
+	if !ok {
+		return nil
+	}
+	delete(fields, "token")
+	var token, hash, given string
+	if err := text(&token, value); err != nil {
+		return invalid("token", "%v", err)
+	}
+	if len(token) > maxToken || strings.ContainsFunc(token, func(c rune) bool { return c <= ' ' || c > '~' }) {
+		return invalid("token", "must be at most %d characters of ASCII, with no space or line end", maxToken)
+	}
+	if token != "" {
+		hash = sha256Hex(token)
+	}
+	if v, ok := fields["token_sha256"]; ok && (text(&given, v) != nil || given != "" && given != hash) {
+		return invalid("token", "does not match token_sha256: give only one of them")
+	}
+	fields["token_sha256"] = json.RawMessage(`"` + hash + `"`)
+	return nil
+}
+
+func sha256Hex(secret string) string {
+	sum := sha256.Sum256([]byte(secret))
+	return hex.EncodeToString(sum[:])
+}
+
+// A sandboxJSON is a [client.Sandbox] as the node sends it: every column is
+// there, null if need be, and JSON columns pass through undecoded.
+type sandboxJSON struct {
+	ID             string            `json:"id"`
+	Worker         *string           `json:"worker"`
+	Target         *string           `json:"target"`
+	State          string            `json:"state"`
+	Generation     int64             `json:"generation"`
+	Ports          json.RawMessage   `json:"ports"`
+	AllPorts       bool              `json:"all_ports"`
+	Access         string            `json:"access"`
+	TokenSHA256    *string           `json:"token_sha256"`
+	SSHKeys        []string          `json:"ssh_keys"`
+	Domain         *string           `json:"domain"`
+	App            *string           `json:"app"`
+	IdleTimeout    int64             `json:"idle_timeout"`
+	Wake           bool              `json:"wake"`
+	MaxConnections int64             `json:"max_connections"`
+	Labels         json.RawMessage   `json:"labels"`
+	URLs           map[uint16]string `json:"urls"`
+	Version        string            `json:"version"`
+	Activity       *client.Activity  `json:"activity,omitempty"`
+	client.Spread
+}
+
+func (s *Server) render(r row) (*sandboxJSON, error) {
+	routes, err := s.reader.Routes(r)
+	if err != nil {
+		return nil, fmt.Errorf("make the URLs of %s: %w", r.ID, err)
+	}
+	urls := make(map[uint16]string, len(routes))
+	for _, route := range routes {
+		urls[route.Port] = route.URL
+	}
+	return &sandboxJSON{
+		ID: r.ID, Worker: orNull(&r.Worker), Target: orNull(&r.Target), State: r.State, Generation: r.Generation,
+		Ports: json.RawMessage(cmp.Or(r.Ports, "[]")), AllPorts: r.AllPorts, Access: r.Access,
+		TokenSHA256: orNull(&r.TokenSHA256), SSHKeys: orEmpty(r.SSHKeys), Domain: orNull(&r.Domain), App: orNull(&r.App),
+		IdleTimeout: r.IdleTimeout, Wake: r.Wake, MaxConnections: r.MaxConnections, Labels: json.RawMessage(cmp.Or(r.Labels, "{}")),
+		URLs: urls, Version: r.ETag,
+	}, nil
+}
+
+func orNull(s *string) *string {
+	if *s == "" {
+		return nil
+	}
+	return s
+}
+
+// RowJSON returns a sandbox as the API shows it, for a hook's stdin.
+func (s *Server) RowJSON(id string) ([]byte, error) {
+	answer, err := s.renderID(id)
+	if err != nil {
+		return nil, err
+	}
+	return json.Marshal(answer)
+}
+
+func (s *Server) renderID(id string) (*sandboxJSON, error) {
+	stored, err := s.reader.Row(id)
+	if err != nil {
+		return nil, err
+	}
+	return s.render(stored)
+}

@@ -1,0 +1,193 @@
+package api
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/client"
+)
+
+// readSandbox decodes a body into a row that is otherwise empty. That happens
+// before the transaction, in which every other writer would wait for it.
+func readSandbox(w http.ResponseWriter, r *http.Request) (row, object, error) {
+	next := row{ID: r.PathValue("id")}
+	fields, err := readObject(w, r)
+	if err == nil {
+		err = hashToken(fields)
+	}
+	if err == nil {
+		err = sandboxSchema.apply(&next, fields)
+	}
+	return next, fields, err
+}
+
+func (s *Server) putSandbox(w http.ResponseWriter, r *http.Request) error {
+	next, fields, err := readSandbox(w, r)
+	if err != nil {
+		return err
+	}
+	_, namesToken := fields["token_sha256"]
+	return s.writeSandbox(w, r, func(tx *catalog.Tx) (row, error) {
+		current, err := guardedRead(tx, next.ID, r.Header)
+		if err != nil && !errors.Is(err, catalog.ErrNotFound) {
+			return row{}, err
+		}
+		if !namesToken {
+			next.TokenSHA256 = current.TokenSHA256
+		}
+		return tx.PutSandbox(next)
+	})
+}
+
+func (s *Server) patchSandbox(w http.ResponseWriter, r *http.Request) error {
+	patch, fields, err := readSandbox(w, r)
+	if err != nil {
+		return err
+	}
+	return s.writeSandbox(w, r, func(tx *catalog.Tx) (row, error) {
+		next, err := guardedRead(tx, patch.ID, r.Header)
+		if err != nil {
+			return row{}, named(err, "sandbox", patch.ID)
+		}
+		next.Generation = 0 // not named, unless by the patch
+		if err := sandboxSchema.apply(&next, fields); err != nil {
+			return row{}, err
+		}
+		return tx.PutSandbox(next, slices.Collect(maps.Keys(fields))...)
+	})
+}
+
+func (s *Server) writeSandbox(w http.ResponseWriter, r *http.Request, change func(*catalog.Tx) (row, error)) error {
+	var stored row
+	write, err := s.Store.Update(r.Context(), func(tx *catalog.Tx) (err error) {
+		stored, err = change(tx)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	answer, err := s.render(stored)
+	if err != nil {
+		return err
+	}
+	var status int
+	status, answer.Spread = s.spread(r, write)
+	w.Header().Set("Etag", `"`+stored.ETag+`"`)
+	WriteJSON(w, status, answer)
+	return nil
+}
+
+func (s *Server) deleteSandbox(w http.ResponseWriter, r *http.Request) error {
+	return s.remove(w, r, "sandbox", r.PathValue("id"), func(tx *catalog.Tx, id string) error {
+		if _, err := guardedRead(tx, id, r.Header); err != nil {
+			return err
+		}
+		return tx.DeleteSandbox(id)
+	})
+}
+
+// guardedRead returns the row that a write is about to change, if the request's preconditions hold.
+func guardedRead(tx *catalog.Tx, id string, h http.Header) (row, error) {
+	current, err := tx.Sandbox(id)
+	if err != nil && !errors.Is(err, catalog.ErrNotFound) {
+		return row{}, err
+	}
+	exists := err == nil
+	if tags, ok := h["If-Match"]; ok && !(exists && matches(tags, current.ETag)) {
+		return row{}, refuse(client.CodePreconditionFailed, "sandbox %q has changed or gone since the version in If-Match: read it again", id)
+	}
+	if exists && matches(h["If-None-Match"], current.ETag) {
+		return row{}, refuse(client.CodePreconditionFailed, "sandbox %q exists, and If-None-Match forbids that: choose another id", id)
+	}
+	return current, err
+}
+
+// matches reports whether a header's entity tags, quoted or not, include version.
+func matches(header []string, version string) bool {
+	for _, line := range header {
+		for tag := range strings.SplitSeq(line, ",") {
+			if tag = strings.TrimSpace(tag); tag == "*" || strings.Trim(tag, `"`) == version {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+func (s *Server) touchSandbox(w http.ResponseWriter, r *http.Request) error {
+	id := r.PathValue("id")
+	if err := s.Touch(r.Context(), id); err != nil {
+		return named(err, "sandbox", id)
+	}
+	WriteJSON(w, http.StatusOK, struct{}{})
+	return nil
+}
+
+func (s *Server) getSandbox(w http.ResponseWriter, r *http.Request) error {
+	id := r.PathValue("id")
+	stored, err := s.reader.Row(id)
+	if err != nil {
+		return named(err, "sandbox", id)
+	}
+	answers, err := s.renderWithActivity(r.Context(), stored)
+	if err != nil {
+		return err
+	}
+	w.Header().Set("Etag", `"`+stored.ETag+`"`)
+	WriteJSON(w, http.StatusOK, answers[0])
+	return nil
+}
+
+func (s *Server) listSandboxes(w http.ResponseWriter, r *http.Request) error {
+	query := r.URL.Query()
+	limit, err := pageSize(query)
+	if err != nil {
+		return err
+	}
+	page, err := s.reader.List(catalog.Query{Worker: query.Get("worker"), Label: query.Get("label"), After: query.Get("after"), Limit: limit})
+	if err != nil {
+		return err
+	}
+	sandboxes, err := s.renderWithActivity(r.Context(), page.Rows...)
+	if err != nil {
+		return err
+	}
+	WriteJSON(w, http.StatusOK, struct {
+		Sandboxes []*sandboxJSON `json:"sandboxes"`
+		Next      string         `json:"next"`
+		Cursor    string         `json:"cursor"`
+	}{sandboxes, page.Next, s.formatCursor(page.Cursor)})
+	return nil
+}
+
+func (s *Server) renderWithActivity(ctx context.Context, rows ...row) ([]*sandboxJSON, error) {
+	answers := make([]*sandboxJSON, len(rows))
+	byID := make(map[string]*sandboxJSON, len(rows))
+	for i, r := range rows {
+		answer, err := s.render(r)
+		if err != nil {
+			return nil, err
+		}
+		answers[i], byID[r.ID] = answer, answer
+	}
+	ids, _ := json.Marshal(orEmpty(slices.Collect(maps.Keys(byID)))) // strings always marshal
+	activity, err := s.selectRows(ctx, `SELECT sandbox, bytes_in, bytes_out, last_active, idle_since, wake_since
+		FROM activity WHERE sandbox IN (SELECT value FROM json_each(?))`, string(ids))
+	if err != nil {
+		return nil, fmt.Errorf("read activity: %w", err)
+	}
+	for _, c := range activity {
+		byID[c.text(0)].Activity = &client.Activity{
+			BytesIn: uint64(c.integer(1)), BytesOut: uint64(c.integer(2)),
+			LastActive: c.integer(3), IdleSince: c.integer(4), WakeSince: c.integer(5),
+		}
+	}
+	return answers, nil
+}

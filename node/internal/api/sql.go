@@ -1,0 +1,139 @@
+package api
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"math"
+	"net/http"
+	"strings"
+
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/client"
+)
+
+const sqlPath = "/v1/sql"
+
+type sqlRequest struct {
+	Statements []struct {
+		SQL  string            `json:"sql"`
+		Args []json.RawMessage `json:"args"`
+	} `json:"statements"`
+}
+
+func (s *Server) runSQL(w http.ResponseWriter, r *http.Request) error {
+	var req sqlRequest
+	if err := readStruct(w, r, &req, maxSQLBody); err != nil {
+		return err
+	}
+	if len(req.Statements) == 0 {
+		return invalid("statements", `must hold at least one, such as {"sql": "SELECT * FROM routes"}`)
+	}
+	statements := make([]catalog.Statement, len(req.Statements))
+	for i, given := range req.Statements {
+		if strings.TrimSpace(given.SQL) == "" {
+			return invalid(fmt.Sprintf("statements[%d].sql", i), "is empty")
+		}
+		statements[i].SQL = given.SQL
+		for _, arg := range given.Args {
+			statements[i].Args = append(statements[i].Args, bindable(arg))
+		}
+	}
+
+	run := s.Store.Exec
+	key, remote := keyOf(r)
+	if remote && key.ReadOnly {
+		run = s.Store.Query
+	}
+	result, err := run(r.Context(), statements...)
+	if remote && key.ReadOnly && errors.Is(err, catalog.ErrReadOnly) {
+		return key.refuseWrite()
+	}
+	if err != nil {
+		return err
+	}
+
+	answer := client.SQLResult{Results: []client.Rows{}, Cursor: s.formatCursor(result.Cursor)}
+	for _, a := range result.Answers {
+		spellInfinities(a.Rows)
+		answer.Results = append(answer.Results, client.Rows{Columns: orEmpty(a.Columns), Rows: orEmpty(a.Rows), RowsAffected: a.Changed})
+	}
+	var status int
+	status, answer.Spread = s.spread(r, result)
+	WriteJSON(w, status, answer)
+	return nil
+}
+
+// bindable turns a valid JSON value into an SQL one. Arrays and objects become
+// their text, which is what the JSON columns hold.
+func bindable(arg json.RawMessage) any {
+	switch arg[0] {
+	case 'n':
+		return nil
+	case 't', 'f':
+		return arg[0] == 't'
+	case '"':
+		var s string
+		_ = json.Unmarshal(arg, &s) // it is a string
+		return s
+	case '[', '{':
+		var compact bytes.Buffer
+		_ = json.Compact(&compact, arg) // it is valid
+		return compact.String()
+	}
+	return json.Number(arg)
+}
+
+// spellInfinities replaces the only SQL values that JSON cannot carry.
+func spellInfinities(rows [][]any) {
+	for _, row := range rows {
+		for i, value := range row {
+			if f, ok := value.(float64); ok && math.IsInf(f, 0) {
+				row[i] = fmt.Sprint(f)
+			}
+		}
+	}
+}
+
+// cells is one row of a query of our own. NULL reads as the zero value.
+type cells []any
+
+func (c cells) text(i int) string {
+	s, _ := c[i].(string)
+	return s
+}
+
+func (c cells) integer(i int) int64 {
+	n, _ := c[i].(int64)
+	return n
+}
+
+// selectRows reads from the public tables.
+func (s *Server) selectRows(ctx context.Context, query string, args ...any) ([]cells, error) {
+	result, err := s.Store.Query(ctx, catalog.Statement{SQL: query, Args: args})
+	if err != nil {
+		return nil, err
+	}
+	rows := make([]cells, len(result.Answers[0].Rows))
+	for i, row := range result.Answers[0].Rows {
+		rows[i] = row
+	}
+	return rows, nil
+}
+
+// selectPage runs a query whose first column is its sort key, and whose last
+// two parameters are the key to start after and the number of rows.
+func (s *Server) selectPage(r *http.Request, query string, args ...any) (rows []cells, next string, err error) {
+	params := r.URL.Query()
+	limit, err := pageSize(params)
+	if err != nil {
+		return nil, "", err
+	}
+	rows, err = s.selectRows(r.Context(), query, append(args, params.Get("after"), limit+1)...)
+	if len(rows) > limit {
+		return rows[:limit], rows[limit-1].text(0), nil
+	}
+	return rows, "", err
+}
