@@ -1,0 +1,215 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/edge"
+	"github.com/sandmesh/sandmesh/internal/datadir"
+	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/link"
+	"github.com/sandmesh/sandmesh/internal/network"
+)
+
+// maxCertFile is far above any chain, and stops a wrong file from being read whole.
+const maxCertFile = 1 << 20
+
+func (c *cli) certCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "cert",
+		Short: "Manage the edges' certificates and SSH keys",
+		Args:  cobra.NoArgs,
+		RunE: func(*cobra.Command, []string) error {
+			return usagef("cert needs one of: ls, import, renew, rm, ssh-key")
+		},
+	}
+	cmd.AddCommand(c.certLsCommand(), c.certImportCommand(), c.certRenewCommand(), c.certRmCommand(), c.certSSHKeyCommand())
+	return cmd
+}
+
+// withCertificates makes a command's body out of a function of the node's certificates.
+func (c *cli) withCertificates(run func(*cobra.Command, edge.Certificates, []string) error) func(*cobra.Command, []string) error {
+	return func(cmd *cobra.Command, args []string) error {
+		dir, err := c.dir()
+		if err != nil {
+			return err
+		}
+		self, err := identity.Load(string(dir))
+		if err != nil {
+			return err
+		}
+		reader := catalog.OpenReader(dir.Path(datadir.CatalogFile))
+		defer reader.Close()
+		node := link.New(dir, new(network.System))
+		defer node.Close()
+		if _, err := edge.CAPEM(reader); err != nil {
+			return fmt.Errorf("this node has not synced yet; start it with `sandmesh run` (%w)", err)
+		}
+		return run(cmd, edge.Certificates{Self: self, Reader: reader, Node: node}, args)
+	}
+}
+
+func (c *cli) certLsCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "ls", Short: "List certificates with their expiry and last error", Args: cobra.NoArgs}
+	asJSON := jsonFlag(cmd)
+	cmd.RunE = c.withCertificates(func(cmd *cobra.Command, certs edge.Certificates, _ []string) error {
+		list, err := certs.List()
+		if err != nil {
+			return err
+		}
+		return printCertificates(cmd, list, *asJSON)
+	})
+	return cmd
+}
+
+func (c *cli) certImportCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "import FILE...",
+		Short:   "Serve your own certificate on every edge",
+		Long:    "Serve your own certificate on every edge, for each DNS name in it.\nThe files hold its key and its chain, in any order; - is standard input.",
+		Example: "  sandmesh cert import fullchain.pem privkey.pem",
+	}
+	asJSON := jsonFlag(cmd)
+	certFile := cmd.Flags().String("cert", "", "a file with the certificate and its chain")
+	keyFile := cmd.Flags().String("key", "", "a file with the private key")
+	cmd.Args = func(_ *cobra.Command, args []string) error {
+		if len(args) == 0 && *certFile == "" && *keyFile == "" {
+			return usagef("name the files that hold the certificate and its key")
+		}
+		return nil
+	}
+	cmd.RunE = c.withCertificates(func(cmd *cobra.Command, certs edge.Certificates, paths []string) error {
+		files, err := readCertFiles(cmd, append(paths, *certFile, *keyFile))
+		if err != nil {
+			return err
+		}
+		list, err := certs.Import(cmd.Context(), files...)
+		if err != nil {
+			return err
+		}
+		for _, cert := range list {
+			if cert.Unused {
+				fmt.Fprintf(cmd.ErrOrStderr(), "note: no domain or host is named by %s yet\n", cert.Name)
+			}
+		}
+		return printCertificates(cmd, list, *asJSON)
+	})
+	return cmd
+}
+
+func readCertFiles(cmd *cobra.Command, paths []string) (files []edge.File, err error) {
+	for _, path := range paths {
+		file := edge.File{Name: path}
+		switch path {
+		case "":
+			continue
+		case "-":
+			file.Name = "standard input"
+			file.Content, err = io.ReadAll(io.LimitReader(cmd.InOrStdin(), maxCertFile+1))
+		default:
+			file.Content, err = readAtMost(path, maxCertFile+1)
+		}
+		if err != nil {
+			return nil, err
+		}
+		if len(file.Content) > maxCertFile {
+			return nil, fmt.Errorf("%s is over %d bytes, too large for a certificate or a key", file.Name, maxCertFile)
+		}
+		files = append(files, file)
+	}
+	return files, nil
+}
+
+func readAtMost(path string, limit int64) ([]byte, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	return io.ReadAll(io.LimitReader(f, limit))
+}
+
+func (c *cli) certRenewCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "renew [NAME...]",
+		Short: "Order certificates by ACME now",
+		Long:  "Order certificates by ACME now, for the named domains and hosts, or for all that have no imported one.",
+	}
+	asJSON := jsonFlag(cmd)
+	wait := cmd.Flags().Duration("wait", 5*time.Minute, "how long to wait for the outcome")
+	cmd.RunE = c.withCertificates(func(cmd *cobra.Command, certs edge.Certificates, names []string) error {
+		if *wait <= 0 {
+			return usagef("--wait must be above zero")
+		}
+		ctx, cancel := context.WithTimeout(cmd.Context(), *wait)
+		defer cancel()
+		list, err := certs.Renew(ctx, names...)
+		if err == nil {
+			err = printCertificates(cmd, list, *asJSON)
+		}
+		for _, cert := range list {
+			if cert.LastError != "" {
+				return fmt.Errorf("the order for %s failed, and what was served before stays: %s", cert.Name, cert.LastError)
+			}
+		}
+		return err
+	})
+	return cmd
+}
+
+func (c *cli) certRmCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "rm NAME",
+		Short: "Stop serving the public certificate of a name",
+		Args:  cobra.ExactArgs(1),
+		RunE: c.withCertificates(func(cmd *cobra.Command, certs edge.Certificates, args []string) error {
+			return certs.Remove(cmd.Context(), args[0])
+		}),
+	}
+}
+
+func (c *cli) certSSHKeyCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "ssh-key",
+		Short: "Print the gateway's key, for authorized_keys in sandboxes",
+		Args:  cobra.NoArgs,
+	}
+	wantHost := cmd.Flags().Bool("host", false, "print the edges' host key instead, for clients' known_hosts")
+	cmd.RunE = c.withCertificates(func(cmd *cobra.Command, certs edge.Certificates, _ []string) error {
+		gateway, host, err := edge.SSHKeys(certs.Reader)
+		if err != nil {
+			return err
+		}
+		line := gateway + " sandmesh-gateway"
+		if *wantHost {
+			line = host
+		}
+		_, err = fmt.Fprintln(cmd.OutOrStdout(), line)
+		return err
+	})
+	return cmd
+}
+
+func printCertificates(cmd *cobra.Command, list []edge.Certificate, asJSON bool) error {
+	if asJSON {
+		return printJSON(cmd, list)
+	}
+	minute := func(unixMilli int64) string {
+		if unixMilli == 0 {
+			return "-"
+		}
+		return time.UnixMilli(unixMilli).UTC().Format("2006-01-02T15:04Z")
+	}
+	t := newTable(cmd, "NAME", "SOURCE", "ISSUER", "EXPIRES", "NEXT ORDER", "LAST ERROR")
+	for _, cert := range list {
+		t.row(cert.Name, cert.Source, cmp.Or(cert.Issuer, "-"), minute(cert.Expires), minute(cert.NextOrder), cmp.Or(cert.LastError, "-"))
+	}
+	return t.flush()
+}

@@ -1,0 +1,237 @@
+package edge
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/edge/internal/acme"
+	"github.com/sandmesh/sandmesh/edge/internal/certs"
+	"github.com/sandmesh/sandmesh/edge/internal/sealed"
+	"github.com/sandmesh/sandmesh/internal/identity"
+)
+
+const (
+	// renewPoll is how often a renewal's outcome is looked for.
+	renewPoll = 200 * time.Millisecond
+	// renewPatience is how long no edge may be ordering before a renewal gives up. The last in line waits 10 s.
+	renewPatience = 20 * time.Second
+)
+
+// A RecordWriter has the local node sign and write records.
+type RecordWriter interface {
+	PutRecord(ctx context.Context, r catalog.Record) error
+	DeleteRecord(ctx context.Context, kind catalog.RecordKind, key string) error
+}
+
+// Certificates is an operator's view of what the edges serve. Listing works on
+// any member, and changes on an edge or a control node.
+type Certificates struct {
+	Self   *identity.Self
+	Reader *catalog.Reader
+	Node   RecordWriter
+}
+
+// A Certificate describes what is served for a name. Times are Unix milliseconds, and 0 for none.
+type Certificate struct {
+	Name      string `json:"name"`   // a host, or a wildcard such as *.example.com
+	Source    string `json:"source"` // acme, import, or mesh for a leaf from the mesh's own CA
+	Issuer    string `json:"issuer,omitempty"`
+	Serial    string `json:"serial,omitempty"`
+	Expires   int64  `json:"expires,omitempty"`
+	NextOrder int64  `json:"next_order,omitempty"` // where ACME is on
+	OrderedBy string `json:"ordered_by,omitempty"` // the edge that made the last order
+	LastError string `json:"last_error,omitempty"` // of that order
+	Unused    bool   `json:"unused,omitempty"`     // no domain or host has the name
+}
+
+// A File is the content of a file, and its name for errors.
+type File struct {
+	Name    string
+	Content []byte
+}
+
+// List describes every domain, every custom host that no domain covers, and every other stored certificate.
+func (c Certificates) List() ([]Certificate, error) {
+	subjects, err := acme.Subjects(c.Reader)
+	if err != nil {
+		return nil, err
+	}
+	stored, err := c.Reader.Records(catalog.CertRecord, certs.PublicPrefix)
+	if err != nil {
+		return nil, fmt.Errorf("read the certificates: %w", err)
+	}
+	names := map[string]bool{}
+	for _, subject := range subjects {
+		names[subject] = true
+	}
+	for _, record := range stored {
+		name := strings.TrimPrefix(record.Key, certs.PublicPrefix)
+		// An order for a domain stores one certificate under two names. Once is enough.
+		if public, _ := sealed.Public[certs.Public](record); public.Source != certs.ACME || !names["*."+name] {
+			names[name] = true
+		}
+	}
+	return c.describe(slices.Sorted(maps.Keys(names)))
+}
+
+func (c Certificates) describe(names []string) ([]Certificate, error) {
+	subjects, err := acme.Subjects(c.Reader)
+	if err != nil {
+		return nil, err
+	}
+	isSubject, used := map[string]bool{}, map[string]bool{}
+	for _, subject := range subjects {
+		_, parent, _ := strings.Cut(subject, ".")
+		isSubject[subject], used[strings.TrimPrefix(subject, "*.")], used[subject], used["*."+parent] = true, true, true, true
+	}
+	list := make([]Certificate, 0, len(names))
+	for _, name := range names {
+		_, parent, _ := strings.Cut(name, ".")
+		cert := Certificate{Name: name, Source: string(certs.MeshCA), Unused: !used[name] && !isSubject["*."+parent]}
+		state, err := acme.ReadState(c.Reader, name)
+		cert.OrderedBy, cert.LastError = state.Attempt.Edge, state.Attempt.Error
+		if err != nil {
+			cert.LastError = err.Error()
+		}
+		if leaf := state.Leaf; leaf != nil {
+			cert.Source, cert.Issuer = string(state.Source), leaf.Issuer.CommonName
+			cert.Serial, cert.Expires = leaf.SerialNumber.Text(16), leaf.NotAfter.UnixMilli()
+		}
+		if due := state.Due(time.Now()); isSubject[name] && cert.OrderedBy != "" && !due.IsZero() {
+			cert.NextOrder = due.UnixMilli()
+		}
+		list = append(list, cert)
+	}
+	return list, nil
+}
+
+// Import stores one certificate for all the DNS names in it. Between them the
+// files hold its key and its chain, in PEM or DER and in any order.
+func (c Certificates) Import(ctx context.Context, files ...File) ([]Certificate, error) {
+	var bundle certs.Bundle
+	for _, f := range files {
+		if err := bundle.Add(f.Content); err != nil {
+			return nil, fmt.Errorf("%s %w", f.Name, err)
+		}
+	}
+	key, chain, err := bundle.Pair(time.Now())
+	if err != nil {
+		return nil, err
+	}
+	var names []string
+	for _, name := range chain[0].DNSNames {
+		names = append(names, certName(name))
+	}
+	slices.Sort(names)
+	names = slices.Compact(names)
+	for _, name := range names {
+		record, err := certs.NewPublic(certs.Imported, chain).Record(c.Self.Vault, name, key)
+		if err != nil {
+			return nil, err
+		}
+		if err := c.Node.PutRecord(ctx, record); err != nil {
+			return nil, fmt.Errorf("store the certificate for %s: %w", name, err)
+		}
+	}
+	return c.describe(names)
+}
+
+// Remove deletes the public certificate of a name, as List shows it.
+func (c Certificates) Remove(ctx context.Context, name string) error {
+	if c.Self.Vault == nil {
+		return sealed.ErrNoVault
+	}
+	names := []string{certName(name)}
+	if _, err := c.Reader.Record(catalog.CertRecord, certs.PublicPrefix+names[0]); errors.Is(err, catalog.ErrNotFound) {
+		return fmt.Errorf("no certificate is stored for %s: `sandmesh cert ls` lists them", name)
+	}
+	if base, ok := strings.CutPrefix(names[0], "*."); ok { // the name that List leaves out
+		if public, _, _ := certs.ReadPublic(c.Reader, base); public.Source == certs.ACME {
+			names = append(names, base)
+		}
+	}
+	for _, name := range names {
+		if err := c.Node.DeleteRecord(ctx, catalog.CertRecord, certs.PublicPrefix+name); err != nil {
+			return fmt.Errorf("delete the certificate for %s: %w", name, err)
+		}
+	}
+	return nil
+}
+
+// Renew has an edge order certificates now, whatever their age or backoff, and
+// waits for the outcomes: a failed order shows as a LastError. With no names it
+// renews all but the imported ones. If ctx ends first, the request still stands.
+func (c Certificates) Renew(ctx context.Context, names ...string) ([]Certificate, error) {
+	if c.Self.Vault == nil {
+		return nil, sealed.ErrNoVault
+	}
+	subjects, err := c.toRenew(names)
+	if err != nil {
+		return nil, err
+	}
+	id := rand.Text()
+	for _, subject := range subjects {
+		record, err := acme.Request(subject, id)
+		if err == nil {
+			err = c.Node.PutRecord(ctx, record)
+		}
+		if err != nil {
+			return nil, fmt.Errorf("ask for %s: %w", subject, err)
+		}
+	}
+	waiting := slices.Clone(subjects)
+	for lastSign := time.Now(); ; {
+		waiting = slices.DeleteFunc(waiting, func(subject string) bool {
+			state, _ := acme.ReadState(c.Reader, subject) // describe reports the error
+			return state.Answered(id)
+		})
+		switch {
+		case len(waiting) == 0:
+			return c.describe(subjects)
+		case acme.Ordering(c.Reader):
+			lastSign = time.Now()
+		case time.Since(lastSign) > renewPatience:
+			return nil, fmt.Errorf("no edge has taken up the order for %s: set acme.directory on the edges, and see that one is healthy", waiting[0])
+		}
+		select {
+		case <-time.After(renewPoll):
+		case <-ctx.Done():
+			return nil, fmt.Errorf("the order for %s has not finished, and `sandmesh cert ls` will show its outcome: %w", waiting[0], ctx.Err())
+		}
+	}
+}
+
+func (c Certificates) toRenew(names []string) ([]string, error) {
+	subjects, err := acme.Subjects(c.Reader)
+	if err != nil {
+		return nil, err
+	}
+	if len(names) == 0 {
+		return slices.DeleteFunc(subjects, func(subject string) bool {
+			state, _ := acme.ReadState(c.Reader, subject) // unreadable is not imported
+			return state.Source == certs.Imported
+		}), nil
+	}
+	var chosen []string
+	for _, name := range names {
+		switch name = certName(name); {
+		case slices.Contains(subjects, name):
+			chosen = append(chosen, name)
+		case slices.Contains(subjects, "*."+name):
+			chosen = append(chosen, "*."+name)
+		default:
+			return nil, fmt.Errorf("%s is no domain, nor a custom host outside them: add its row first, or see `sandmesh cert ls`", name)
+		}
+	}
+	slices.Sort(chosen)
+	return slices.Compact(chosen), nil
+}
+
+func certName(name string) string { return strings.TrimSuffix(strings.ToLower(name), ".") }

@@ -1,0 +1,60 @@
+package dialect
+
+import (
+	"net/http"
+	"net/url"
+	"path"
+	"strings"
+	"testing"
+
+	"github.com/sandmesh/sandmesh/catalog"
+)
+
+// The dialects' behaviour is tested through a real edge, in package edge. These are the parsers' own checks.
+
+func FuzzLocate(f *testing.F) {
+	var rows []catalog.Domain
+	for _, name := range []string{"native", "e2b", "daytona", "tensorlake", "fly"} {
+		rows = append(rows, catalog.Domain{Name: name + ".test", Dialect: name})
+		f.Add("3000-web."+name+".test", "/", "web", "3000")
+		f.Add(name+".test", "/toolbox/web/files?path=/", "web-1", "03000")
+		f.Add("web."+name+".test", "/api/v1/tunnels/tcp?port=22", "", "")
+	}
+	f.Add("[::1]", "/", "web", "49983")
+	table := NewTable(rows)
+	f.Fuzz(func(t *testing.T, host, target, id, port string) {
+		u, err := url.ParseRequestURI(target)
+		if err != nil {
+			return
+		}
+		r := &http.Request{URL: u, RequestURI: target, Header: http.Header{
+			"E2b-Sandbox-Id": {id}, "E2b-Sandbox-Port": {port}, "X-Tensorlake-Sandbox-Id": {id},
+		}}
+		a, ok := table.Locate(host, r)
+		if a.Domain == nil {
+			t.Fatal("no domain to spell an error with")
+		}
+		if ok && (!isName(a.Name) || (a.Target != "" && a.Target[0] != '/')) {
+			t.Fatalf("located %+v", a)
+		}
+		if ok && !a.Shared && !strings.Contains(host, a.Name) {
+			t.Fatalf("%s leads to %s, which it does not name", host, a.Name)
+		}
+	})
+}
+
+func FuzzBlocks(f *testing.F) {
+	for _, target := range []string{"/init", "/%69nit", "//./x/../freeze/", "/files/..%2Finit", "/files?path=/init", "/%2569nit"} {
+		f.Add(target)
+	}
+	f.Fuzz(func(t *testing.T, target string) {
+		u, err := url.ParseRequestURI(target)
+		if err != nil {
+			return
+		}
+		blocked := e2b{}.Blocks(e2bDaemonPort, &http.Request{URL: u})
+		if seen := path.Clean(u.Path); (seen == "/init" || seen == "/freeze") && !blocked {
+			t.Fatalf("%q passes, and a Go server reads it as %s", target, seen)
+		}
+	})
+}

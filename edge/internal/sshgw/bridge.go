@@ -1,0 +1,160 @@
+package sshgw
+
+import (
+	"context"
+	"errors"
+	"io"
+	"sync"
+
+	"golang.org/x/crypto/ssh"
+	"golang.org/x/sync/semaphore"
+)
+
+// A peer is one of the two connections that the gateway joins.
+type peer struct {
+	ssh.Conn
+	channels <-chan ssh.NewChannel
+	requests <-chan *ssh.Request
+}
+
+// discard closes the connection and empties its queues, on which its reader may be blocked.
+func (p peer) discard() {
+	p.Close()
+	var queues sync.WaitGroup
+	queues.Go(func() { ssh.DiscardRequests(p.requests) })
+	for range p.channels {
+	}
+	queues.Wait()
+}
+
+// bridge passes channels and requests both ways until either connection ends.
+func (g *Gateway) bridge(client, sandbox peer) {
+	var tasks sync.WaitGroup
+	defer tasks.Wait()
+	slots := semaphore.NewWeighted(maxChannels)
+	for _, way := range [][2]peer{{client, sandbox}, {sandbox, client}} {
+		from, to := way[0], way[1]
+		tasks.Go(func() { passRequests(from, to) })
+		tasks.Go(func() {
+			defer to.Close()
+			defer flush(slots)
+			for opening := range from.channels {
+				if !slots.TryAcquire(1) {
+					g.refuse("too_many_channels", nil)
+					_ = opening.Reject(ssh.ResourceShortage, "sandmesh: too many channels") // fails only if the peer has left
+					continue
+				}
+				tasks.Go(func() {
+					defer slots.Release(1)
+					passChannel(opening, to)
+				})
+			}
+		})
+	}
+}
+
+// flush gives the channels time to deliver what a peer sent just before it left.
+func flush(slots *semaphore.Weighted) {
+	ctx, cancel := context.WithTimeout(context.Background(), flushTimeout)
+	defer cancel()
+	if slots.Acquire(ctx, maxChannels) == nil {
+		slots.Release(maxChannels)
+	}
+}
+
+// hopByHop reports whether a global request is about one connection, not the session.
+func hopByHop(request string) bool {
+	switch request {
+	case "hostkeys-00@openssh.com", "hostkeys-prove-00@openssh.com": // a sandbox must not add to the edge's known keys
+		return true
+	case "no-more-sessions@openssh.com": // could overtake the session that it follows
+		return true
+	case "keepalive@openssh.com": // would keep an idle sandbox awake
+		return true
+	}
+	return false
+}
+
+func passRequests(from, to peer) {
+	for r := range from.requests {
+		var ok bool
+		var answer []byte
+		if !hopByHop(r.Type) {
+			ok, answer, _ = to.SendRequest(r.Type, r.WantReply, r.Payload) // a failure is a refusal
+		}
+		_ = r.Reply(ok, answer) // fails only if the peer has left
+	}
+}
+
+// An end is one side of a channel that is being passed on.
+type end struct {
+	ssh.Channel
+	requests <-chan *ssh.Request
+	// asking holds a token while a request of this side awaits its answer.
+	asking chan struct{}
+}
+
+func passChannel(opening ssh.NewChannel, to peer) {
+	far, farRequests, err := to.OpenChannel(opening.ChannelType(), opening.ExtraData())
+	if err != nil {
+		refusal := &ssh.OpenChannelError{Reason: ssh.ConnectionFailed, Message: "sandmesh: the other end has gone"}
+		errors.As(err, &refusal)
+		_ = opening.Reject(refusal.Reason, refusal.Message) // fails only if the peer has left
+		return
+	}
+	near, nearRequests, err := opening.Accept()
+	if err != nil {
+		far.Close()
+		ssh.DiscardRequests(farRequests)
+		return
+	}
+	a, b := end{near, nearRequests, make(chan struct{}, 1)}, end{far, farRequests, make(chan struct{}, 1)}
+	var back sync.WaitGroup
+	back.Go(func() { b.passTo(a) })
+	a.passTo(b)
+	back.Wait()
+}
+
+// passTo passes on all that one side sends, and then its close. The library
+// delivers data and requests apart, so this restores the two orders that matter:
+// the end of input follows the requests before it, such as "exec", and the close
+// follows all data and the answer to a pending request.
+func (from end) passTo(to end) {
+	copied := make(chan struct{})
+	go func() {
+		defer close(copied)
+		var stderr sync.WaitGroup
+		stderr.Go(func() { _, _ = io.Copy(to.Stderr(), from.Stderr()) })
+		_, _ = io.Copy(to, from) // fails only when a side has closed, which its own passTo passes on
+		stderr.Wait()
+	}()
+	for requests := from.requests; requests != nil || copied != nil; {
+		select {
+		case r, ok := <-requests:
+			if !ok {
+				requests = nil
+				continue
+			}
+			from.ask(to, r)
+		case <-copied:
+			copied = nil
+			for range len(requests) {
+				from.ask(to, <-requests)
+			}
+			_ = to.CloseWrite() // as above
+		}
+	}
+	to.asking <- struct{}{}
+	to.Close()
+	<-to.asking
+}
+
+func (from end) ask(to end, r *ssh.Request) {
+	from.asking <- struct{}{}
+	defer func() { <-from.asking }()
+	var ok bool
+	if !hopByHop(r.Type) {
+		ok, _ = to.SendRequest(r.Type, r.WantReply, r.Payload) // a failure is a refusal
+	}
+	_ = r.Reply(ok, nil) // fails only if the peer has left
+}
