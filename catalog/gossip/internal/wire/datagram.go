@@ -25,6 +25,9 @@ const (
 	// MaxDatagram leaves room for memberlist's type, label and encryption in a 1,400-byte packet.
 	MaxDatagram = 1340
 
+	// MaxRuns is how many runs fit a datagram.
+	MaxRuns = 32
+
 	headerSize = 2 + len(roster.ID{})
 )
 
