@@ -1,0 +1,110 @@
+package gossip
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/sandmesh/sandmesh/catalog/gossip/internal/roster"
+	"github.com/sandmesh/sandmesh/catalog/gossip/internal/task"
+	"github.com/sandmesh/sandmesh/catalog/gossip/internal/wire"
+	"github.com/sandmesh/sandmesh/internal/identity"
+)
+
+const (
+	// surveyTime is how long a survey waits for the live members' answers.
+	surveyTime = time.Second
+	// surveyBurst is how many pings a survey sends in a millisecond, so that the answers fit the socket.
+	surveyBurst = 32
+)
+
+// pinging is the state of the surveys under way.
+type pinging struct {
+	mu      sync.Mutex
+	surveys map[*survey]bool
+}
+
+type survey struct {
+	silent   map[roster.ID]bool
+	complete task.Signal
+}
+
+func (m *Mesh) setUpPinging() {
+	m.pinging.surveys = map[*survey]bool{}
+	handleMember(m, wire.KindPing, m.onPing)
+	handleMember(m, wire.KindPong, m.onPong)
+}
+
+// watch is an edge's round of pings. Its DNS answers, its anycast address and
+// its choice of replica cannot wait for memberlist.
+func (m *Mesh) watch() {
+	if m.cfg.Self.Roles.Has(identity.Edge) {
+		for _, member := range m.roster.Due() {
+			m.ping(member, member.Live)
+		}
+	}
+}
+
+func (m *Mesh) ping(to roster.Member, hears bool) {
+	send(m, wire.KindPing, wire.Ping{Sent: time.Since(m.started), Count: m.replica.Count(), Hears: hears}, to.GossipAddr())
+}
+
+func (m *Mesh) onPing(from roster.Member, ping wire.Ping) {
+	if ping.Hears {
+		m.roster.Answered(from.ID(), 0) // which spares this node a ping of its own
+	}
+	m.noteCount(from.ID(), ping.Count)
+	send(m, wire.KindPong, wire.Ping{Sent: ping.Sent, Count: m.replica.Count()}, from.GossipAddr())
+}
+
+func (m *Mesh) onPong(from roster.Member, pong wire.Ping) {
+	rtt := time.Since(m.started) - pong.Sent
+	if rtt < 0 || rtt > roster.Silence {
+		return // an answer to this node's previous run
+	}
+	m.roster.Answered(from.ID(), max(rtt, 1))
+	m.noteCount(from.ID(), pong.Count)
+
+	m.pinging.mu.Lock()
+	defer m.pinging.mu.Unlock()
+	for s := range m.pinging.surveys {
+		if delete(s.silent, from.ID()); len(s.silent) == 0 {
+			s.complete.Raise()
+		}
+	}
+}
+
+// noteCount records how many writes a member says it holds.
+func (m *Mesh) noteCount(id roster.ID, count uint64) {
+	m.roster.SetLag(id, max(m.replica.Count(), count)-count)
+}
+
+// Survey pings every member and then returns [Mesh.Members], with fresh round
+// trips and lag. It waits until the live ones have answered, or for a second.
+func (m *Mesh) Survey(ctx context.Context) []Member {
+	members := m.roster.Select(roster.Any)
+	s := &survey{silent: map[roster.ID]bool{}, complete: task.NewSignal()}
+	for _, member := range members {
+		if member.Live {
+			s.silent[member.ID()] = true
+		}
+	}
+	if len(s.silent) == 0 {
+		s.complete.Raise()
+	}
+	m.pinging.mu.Lock()
+	m.pinging.surveys[s] = true
+	m.pinging.mu.Unlock()
+
+	for i, member := range members {
+		if m.ping(member, false); (i+1)%surveyBurst == 0 {
+			task.Sleep(ctx, time.Millisecond)
+		}
+	}
+	s.complete.Wait(ctx, surveyTime)
+
+	m.pinging.mu.Lock()
+	delete(m.pinging.surveys, s)
+	m.pinging.mu.Unlock()
+	return m.Members()
+}
