@@ -15,13 +15,21 @@ import (
 	"time"
 )
 
-// glance is how long a read that should not wait does wait, on a stream that has no descriptor to ask.
-const glance = 200 * time.Microsecond
+const (
+	// glance is how long a read that should not wait does wait, on a stream that has no descriptor to ask.
+	glance = 200 * time.Microsecond
+	// watchEvery is how often a stalled write looks at the stream that feeds it.
+	watchEvery = time.Second
+)
+
+var errSourceFailed = errors.New("the stream that feeds this one has failed")
 
 // A Conn is a stream for one reading and one writing goroutine. Any goroutine may close it.
 type Conn struct {
 	net.Conn
 	raw syscall.RawConn // nil off the fast path
+
+	source *Conn // see Watch
 
 	in, out call
 	readv   readv
@@ -99,14 +107,46 @@ func (c *Conn) readWith(op Op, wait bool) (int, error) {
 
 // WriteWith waits until op has written something.
 func (c *Conn) WriteWith(op Op) (int, error) {
-	c.out.op, c.out.wait = op, true
-	if err := c.raw.Write(c.out.try); err != nil {
+	c.out.op, c.out.wait = op, c.source == nil
+	err := c.raw.Write(c.out.try)
+	if err == nil && c.out.errno == syscall.EAGAIN {
+		err = c.writeWatching()
+	}
+	if err != nil {
 		return 0, err
 	}
 	if c.out.errno != 0 {
 		return 0, os.NewSyscallError("write", c.out.errno)
 	}
 	return c.out.n, nil
+}
+
+// Watch makes a stalled write give up when source fails. A relay that is stuck in
+// a write does not read, and would otherwise never learn of it. Watch takes over the write deadline.
+func (c *Conn) Watch(source *Conn) {
+	if source.Native() {
+		c.source = source
+	}
+}
+
+func (c *Conn) writeWatching() error {
+	defer c.SetWriteDeadline(time.Time{}) //nolint:errcheck // fails only when closed
+	for c.out.wait = true; ; {
+		_ = c.SetWriteDeadline(time.Now().Add(watchEvery))
+		if err := c.raw.Write(c.out.try); !IsTimeout(err) {
+			return err
+		}
+		alive := false
+		_ = c.source.raw.Control(func(fd uintptr) { alive = connected(fd) }) // a closed one is not alive
+		if !alive {
+			return errSourceFailed
+		}
+	}
+}
+
+func connected(fd uintptr) bool {
+	_, err := syscall.Getpeername(int(fd))
+	return err == nil
 }
 
 // A Room lends memory to a read for only as long as there are bytes to put in it.
@@ -202,22 +242,14 @@ func (c *Conn) Abort() {
 }
 
 // AwaitFailure is for a reader that has seen the end of its data. It blocks until
-// the stream is reset, times out or is closed, and returns the cause. It returns
+// the stream is reset, times out or is closed, and returns an error. It returns
 // nil at once where it cannot tell.
 func (c *Conn) AwaitFailure() error {
 	if !c.Native() {
 		return nil
 	}
-	_, err := c.ReadWith(pendingError{})
-	return err
-}
-
-// pendingError is the Op that waits for a socket's error.
-type pendingError struct{}
-
-func (pendingError) Do(fd uintptr) (int, syscall.Errno) {
-	if errno, err := syscall.GetsockoptInt(int(fd), syscall.SOL_SOCKET, syscall.SO_ERROR); err == nil && errno != 0 {
-		return 0, syscall.Errno(errno)
+	if err := c.raw.Read(func(fd uintptr) bool { return !connected(fd) }); err != nil {
+		return err
 	}
-	return 0, syscall.EAGAIN
+	return syscall.ECONNRESET
 }
