@@ -1,0 +1,105 @@
+package backhaul
+
+import (
+	"bytes"
+	"net"
+	"net/netip"
+	"slices"
+	"time"
+
+	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
+
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/internal/identity"
+)
+
+const (
+	// keepalive keeps a session ready for the first request, and makes the last
+	// handshake a measure of the path. Switching it on starts a handshake, which is
+	// how a restarted device tells its peers that their session is gone.
+	keepalive = 25 * time.Second
+	// secondTurn is how long one side of a pair leaves that handshake to the other.
+	// Two that cross spoil each other, and WireGuard tries again only after 5 s.
+	secondTurn = 700 * time.Millisecond
+)
+
+// A peer is what the catalog says that the device should know of another node.
+type peer struct {
+	name     string
+	endpoint netip.AddrPort
+	overlay  []netip.Addr // more than one only if a node announces another's key
+	first    bool         // this side shakes hands first
+}
+
+type peerSet map[wgtypes.Key]peer
+
+// peersOf pairs edges with workers.
+func peersOf(self *identity.Self, nodes []catalog.Node) peerSet {
+	_, own := self.WireGuard()
+	peers := peerSet{}
+	for _, n := range nodes {
+		dials := self.Roles.Has(identity.Edge) && n.Roles.Has(identity.Worker)
+		dialled := self.Roles.Has(identity.Worker) && n.Roles.Has(identity.Edge)
+		speaks := Mode(n.BackhaulMode) != Direct && n.WireGuardKey != [32]byte{} && n.Advertise.IsValid() && n.BackhaulPort != 0
+		if !dials && !dialled || !speaks || n.WireGuardKey == own {
+			continue
+		}
+		// A key's true holder keeps its address whoever else names the key,
+		// and its own packets correct the endpoint.
+		key := wgtypes.Key(n.WireGuardKey)
+		peers[key] = peer{
+			name:     n.Name,
+			endpoint: netip.AddrPortFrom(n.Advertise.Unmap(), n.BackhaulPort),
+			overlay:  append(peers[key].overlay, self.Mesh.ID.Overlay(n.Key)),
+			// The worker goes first, because an edge shakes hands anyway when it has a request.
+			first: dialled && (!dials || bytes.Compare(own[:], key[:]) < 0),
+		}
+	}
+	return peers
+}
+
+// plan returns the least changes that turn the device's peers into the wanted ones,
+// and whether some are waiting for a second pass to get their keepalive.
+//
+// An endpoint is set only when the catalog's differs from the last plan's: in
+// between, WireGuard follows the source of the peer's packets.
+func plan(want, last peerSet, have []wgtypes.Peer, mayRemove, secondPass bool) (changes []wgtypes.PeerConfig, waiting bool) {
+	present := make(map[wgtypes.Key]wgtypes.Peer, len(have))
+	for _, p := range have {
+		present[p.PublicKey] = p
+		if _, ok := want[p.PublicKey]; !ok && mayRemove {
+			changes = append(changes, wgtypes.PeerConfig{PublicKey: p.PublicKey, Remove: true})
+		}
+	}
+	for key, p := range want {
+		now, change := present[key], wgtypes.PeerConfig{PublicKey: key}
+		if now.Endpoint == nil || last[key].endpoint != p.endpoint {
+			change.Endpoint = net.UDPAddrFromAddrPort(p.endpoint)
+		}
+		if !allowsExactly(now, p.overlay) {
+			change.ReplaceAllowedIPs = true
+			for _, addr := range p.overlay {
+				change.AllowedIPs = append(change.AllowedIPs, net.IPNet{IP: addr.AsSlice(), Mask: net.CIDRMask(128, 128)})
+			}
+		}
+		if now.PersistentKeepaliveInterval != keepalive {
+			if p.first || secondPass {
+				change.PersistentKeepaliveInterval = new(keepalive)
+			} else {
+				waiting = true
+			}
+		}
+		if change.Endpoint != nil || change.ReplaceAllowedIPs || change.PersistentKeepaliveInterval != nil {
+			changes = append(changes, change)
+		}
+	}
+	return changes, waiting
+}
+
+func allowsExactly(p wgtypes.Peer, addrs []netip.Addr) bool {
+	return len(p.AllowedIPs) == len(addrs) && !slices.ContainsFunc(p.AllowedIPs, func(allowed net.IPNet) bool {
+		addr, _ := netip.AddrFromSlice(allowed.IP)
+		ones, _ := allowed.Mask.Size()
+		return ones != 128 || !slices.Contains(addrs, addr)
+	})
+}

@@ -1,0 +1,159 @@
+package backhaul
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/sandmesh/sandmesh/backhaul/internal/wg"
+	"github.com/sandmesh/sandmesh/catalog"
+)
+
+const (
+	// checkEvery is how often the device is compared with the catalog when nothing
+	// has changed, which undoes outside edits and finds a deleted device.
+	checkEvery = 30 * time.Second
+	// retryEvery is how often an unreadable catalog is tried again.
+	retryEvery = time.Second
+
+	notRunning = "the backhaul service is not running"
+)
+
+// Run brings up the device and keeps its peers in step with the catalog, until ctx
+// ends. A kernel or TUN device stays behind with its address, so that open streams
+// outlive a restart.
+func (b *Backhaul) Run(ctx context.Context) error {
+	if b.config.Mode == Direct {
+		<-ctx.Done()
+		return nil
+	}
+	mode, device, err := b.open()
+	if err != nil {
+		return err
+	}
+	if b.stack == nil {
+		defer device.Close()
+	}
+	b.update(func() { b.mode, b.device, b.unwell = mode, device, "waiting for the catalog" })
+	defer b.update(func() { b.device, b.unwell = nil, notRunning })
+	if b.config.Metrics != nil {
+		if err := b.config.Metrics.Register(collector{b}); err != nil {
+			return fmt.Errorf("register the backhaul's metrics: %w", err)
+		}
+		defer b.config.Metrics.Unregister(collector{b})
+	}
+	b.config.Log.Info("backhaul is up", "mode", mode, "device", device.Name(), "address", b.overlay, "port", b.config.Port, "mtu", b.config.MTU)
+
+	changed := make(chan struct{}, 1)
+	group, groupCtx := errgroup.WithContext(ctx)
+	group.Go(func() error { return b.keepPeers(groupCtx, device, changed) })
+	group.Go(func() error {
+		return b.config.Reader.Follow(groupCtx, b.config.Signal, func(changes []catalog.Change) {
+			if slices.ContainsFunc(changes, touchesNodes) {
+				select {
+				case changed <- struct{}{}:
+				default:
+				}
+			}
+		})
+	})
+	if err := group.Wait(); ctx.Err() == nil {
+		return err
+	}
+	return nil
+}
+
+func touchesNodes(c catalog.Change) bool {
+	return c.Table == catalog.Nodes || c.Table == catalog.Everything
+}
+
+func (b *Backhaul) update(change func()) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	change()
+}
+
+func (b *Backhaul) open() (mode Mode, device wg.Device, err error) {
+	if mode = b.config.Mode; mode == Auto {
+		if mode, err = Detect(); err != nil {
+			return "", nil, err
+		}
+	}
+	switch mode {
+	case Kernel:
+		device, err = wg.OpenKernel(b.deviceConfig())
+	case Tun:
+		device, err = wg.OpenTun(b.deviceConfig())
+	default:
+		device = b.stack
+	}
+	if err != nil {
+		return "", nil, fmt.Errorf("start the backhaul in %s mode: %w", mode, err)
+	}
+	return mode, device, nil
+}
+
+func (b *Backhaul) keepPeers(ctx context.Context, device wg.Device, changed <-chan struct{}) error {
+	var again <-chan time.Time // the second pass, for peers that had the first turn to shake hands
+	check := time.NewTimer(retryEvery)
+	defer check.Stop()
+	for {
+		secondPass := false
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-device.Done():
+			return fmt.Errorf("the device %s was removed", device.Name())
+		case <-changed:
+		case <-check.C:
+		case <-again:
+			again, secondPass = nil, true
+		}
+		want, complete, err := b.wantedPeers()
+		if err != nil {
+			b.update(func() { b.unwell = "cannot read the catalog: " + err.Error() })
+			check.Reset(retryEvery)
+			continue
+		}
+		waiting, err := b.setPeers(device, want, complete, secondPass)
+		if err != nil {
+			return fmt.Errorf("set the peers of %s: %w", device.Name(), err)
+		}
+		if waiting && again == nil {
+			again = time.After(secondTurn)
+		}
+		check.Reset(checkEvery)
+	}
+}
+
+// wantedPeers also reports whether the catalog has synced. One that has not may lack members.
+func (b *Backhaul) wantedPeers() (want peerSet, complete bool, err error) {
+	if complete, err = b.config.Reader.Ready(); err != nil {
+		return nil, false, err
+	}
+	nodes, err := b.config.Reader.Nodes()
+	return peersOf(b.config.Self, nodes), complete, err
+}
+
+func (b *Backhaul) setPeers(device wg.Device, want peerSet, complete, secondPass bool) (waiting bool, err error) {
+	have, err := device.Peers()
+	if err != nil {
+		return false, err
+	}
+	changes, waiting := plan(want, b.peers, have, complete, secondPass) // only this goroutine writes b.peers
+	if len(changes) > 0 {
+		if err := device.SetPeers(changes); err != nil {
+			return false, err
+		}
+		b.config.Log.Debug("backhaul peers changed", "changed", len(changes), "peers", len(want))
+	}
+	b.update(func() {
+		if b.peers, b.unwell = want, ""; !complete {
+			b.unwell = "waiting for the catalog's first sync"
+		}
+	})
+	return waiting, nil
+}
