@@ -1,0 +1,157 @@
+package forwarder
+
+import (
+	"context"
+	"crypto/ed25519"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"time"
+
+	"github.com/sandmesh/sandmesh/forwarder/internal/relay"
+	"github.com/sandmesh/sandmesh/forwarder/ktls"
+	"github.com/sandmesh/sandmesh/forwarder/preamble"
+	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/record"
+	"github.com/sandmesh/sandmesh/internal/socket"
+)
+
+const (
+	handshakeTimeout = 10 * time.Second
+	// preambleTimeout leaves the closing of a spare connection to its edge.
+	preambleTimeout = preamble.MaxSpareAge + 30*time.Second
+	// drainGrace is how long a draining forwarder waits for a preamble that may be on its way.
+	drainGrace = 250 * time.Millisecond
+	// farewellTimeout is how long a refused edge gets to read its status.
+	farewellTimeout = time.Second
+)
+
+// A peer is a handshaken connection from an edge.
+type peer struct {
+	relay.Link
+	key     identity.Key
+	binding preamble.Binding
+}
+
+// serve takes a connection from accept to its relay, or to its end.
+func (f *Forwarder) serve(ctx context.Context, conn net.Conn, handshaken func()) {
+	stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
+	defer stop()
+	edge, err := f.handshake(ctx, conn)
+	handshaken()
+	if err != nil {
+		f.count(err, "from", conn.RemoteAddr())
+	} else if f.admit(ctx, edge, stop) {
+		return // the relay has the connection now
+	}
+	_ = conn.Close()
+	f.conns.Done()
+}
+
+func (f *Forwarder) count(err error, details ...any) *refusal {
+	why, ok := errors.AsType[*refusal](err)
+	if !ok {
+		why = refusedHandshake
+	}
+	f.metrics.refused.WithLabelValues(why.reason).Inc()
+	f.config.Log.Debug("refused a tunnel", append(details, "err", err)...)
+	return why
+}
+
+func (f *Forwarder) handshake(ctx context.Context, conn net.Conn) (edge peer, err error) {
+	if f.config.KTLS {
+		if err := ktls.Attach(conn); err != nil {
+			return edge, fmt.Errorf("%w: %w", refusedKernel, err)
+		}
+	}
+	_ = conn.SetDeadline(time.Now().Add(handshakeTimeout)) // fails only when closed, and then so does the handshake
+	keys, state, err := record.Accept(context.WithoutCancel(ctx), conn, f.tls)
+	if err != nil {
+		return edge, err
+	}
+	if edge.binding, err = preamble.Bind(state); err != nil {
+		return edge, err
+	}
+	edge.key = identity.Key(state.PeerCertificates[0].PublicKey.(ed25519.PublicKey)) // admitEdge has checked it
+	if !f.config.KTLS {
+		edge.Link, err = record.New(conn, keys)
+	} else if edge.Link, err = ktls.New(conn, keys); err != nil {
+		err = fmt.Errorf("%w: %w", refusedKernel, err)
+	}
+	return edge, err
+}
+
+func (f *Forwarder) admitEdge(m identity.Member) error {
+	if !m.Roles.Has(identity.Edge) {
+		return fmt.Errorf("%w: %s", refusedNotEdge, m.Name)
+	}
+	// A catalog that cannot be read is asked again at the preamble, which can say so.
+	if removed, err := f.config.Reader.Removed(m.Key); err == nil && removed {
+		return fmt.Errorf("%w: %s", refusedRemoved, m.Name)
+	}
+	return nil
+}
+
+// admit answers the edge's preamble, and reports whether a relay was started.
+// Before that it calls takeOver, which says whether the connection is still open.
+func (f *Forwarder) admit(ctx context.Context, edge peer, takeOver func() bool) bool {
+	route, err := f.awaitPreamble(edge)
+	if err != nil {
+		if why := frameRefusal(err); why != nil {
+			f.count(fmt.Errorf("%w: %w", why, err), "edge", edge.key)
+			farewell(edge, why.status)
+		} else if socket.IsTimeout(err) {
+			farewell(edge) // a spare that was never used
+		}
+		return false
+	}
+	t := &tunnel{forwarder: f, route: route, edge: edge.key}
+	f.tunnels.add(t)
+	app, err := f.open(ctx, t)
+	switch {
+	case err != nil:
+		f.tunnels.remove(t)
+		farewell(edge, f.count(err, "sandbox", route.Sandbox, "port", route.Port).status)
+		return false
+	case route.Probe:
+		f.tunnels.remove(t)
+		_ = app.Close()
+		farewell(edge, preamble.OK)
+		return false
+	}
+	// Run cuts the tunnels that are in the table when it stops. This one may have come too late for that.
+	if !takeOver() || ctx.Err() != nil {
+		t.cut(endShutdown)
+	}
+	t.start(edge.Link, socket.New(app))
+	return true
+}
+
+func (f *Forwarder) awaitPreamble(edge peer) (preamble.Route, error) {
+	sock := edge.Socket()
+	_ = sock.SetDeadline(time.Now().Add(preambleTimeout))
+	hurried := make(chan struct{})
+	stop := context.AfterFunc(f.accepting, func() {
+		defer close(hurried)
+		_ = sock.SetReadDeadline(time.Now().Add(drainGrace))
+	})
+	route, err := preamble.Read(edge, edge.key, edge.binding)
+	if !stop() {
+		<-hurried
+	}
+	_ = sock.SetDeadline(time.Time{})
+	return route, err
+}
+
+// farewell sends the status, if there is one, and a clean end. It then waits for the
+// edge to close: closing first, with a request unread behind the preamble, would
+// send a reset that could overtake the status.
+func farewell(edge peer, status ...preamble.Status) {
+	_ = edge.Socket().SetDeadline(time.Now().Add(farewellTimeout))
+	for _, s := range status {
+		_, _ = edge.Write([]byte{byte(s)}) // if the edge has left, all of this fails at once
+	}
+	_ = edge.End(record.CloseNotify)
+	_, _ = io.Copy(io.Discard, edge)
+}

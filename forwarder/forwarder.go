@@ -1,0 +1,232 @@
+// Package forwarder is the last hop. It admits tunnels from edges, checks each
+// against its own catalog, dials the app, and from then on only moves and counts bytes.
+package forwarder
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/netip"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/forwarder/internal/meter"
+	"github.com/sandmesh/sandmesh/forwarder/internal/target"
+	"github.com/sandmesh/sandmesh/forwarder/ktls"
+	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/network"
+)
+
+const (
+	// maxHandshakes bounds the connections that have not proved who they are. More wait in the listener's backlog.
+	maxHandshakes = 1024
+	// acceptBackoff is the pause after the process has run out of descriptors.
+	acceptBackoff = 50 * time.Millisecond
+)
+
+// Config is what a Forwarder needs. Self, Reader, Signal and Listener are required.
+type Config struct {
+	Self     *identity.Self
+	Reader   *catalog.Reader
+	Signal   catalog.Signal
+	Listener net.Listener // from the backhaul; closed by Drain, or when Run ends
+
+	// KTLS requires kernel TLS and splice. Without it the relay runs in userspace.
+	KTLS bool
+
+	Networks  []netip.Prefix               // where targets may lie
+	OwnPorts  []uint16                     // this node's services, which no row may open
+	HostAddrs func() ([]netip.Addr, error) // default: those of the host's interfaces
+	Dial      network.DialFunc             // to apps; default: the host's
+
+	Report func(context.Context, catalog.UsageReport) error // hands byte counts to the node
+	Wake   func(context.Context, catalog.Wish) error        // asks the node to wake a sandbox
+	Dir    string                                           // keeps the last counts, if Report fails when Run ends
+
+	Log     *slog.Logger
+	Now     func() time.Time
+	Metrics prometheus.Registerer
+}
+
+// A Forwarder serves one worker's tunnels.
+type Forwarder struct {
+	config  Config
+	tls     *tls.Config
+	metrics *metrics
+	ledger  *meter.Ledger
+	owners  *target.Owners
+	guards  guards
+	placed  placements
+	tunnels table
+
+	accepting     context.Context // ends at Drain
+	stopAccepting context.CancelFunc
+	drained       chan struct{}  // closed when no connection is left and none can come
+	conns         sync.WaitGroup // from accept until the sockets are closed
+	wakers        sync.WaitGroup
+}
+
+// New checks that the path asked for works on this kernel.
+func New(config Config) (*Forwarder, error) {
+	if config.Self == nil || config.Reader == nil || config.Listener == nil {
+		return nil, errors.New("a forwarder needs Self, Reader and Listener")
+	}
+	if config.KTLS {
+		if err := ktls.Probe(); err != nil {
+			return nil, fmt.Errorf("%w: load it with `modprobe tls`, or set forwarder.ktls = \"off\" to relay in userspace", err)
+		}
+	}
+	f := &Forwarder{config: config.withDefaults(), drained: make(chan struct{})}
+	f.accepting, f.stopAccepting = context.WithCancel(context.Background())
+	f.tls = config.Self.ServerTLS(f.admitEdge)
+	f.metrics = newMetrics(config.Metrics, f.path(), f.tunnels.size)
+	f.owners = target.NewOwners(func(addr netip.Addr) ([]*catalog.Sandbox, error) {
+		return config.Reader.OnTarget(config.Self.Name, addr)
+	})
+	f.ledger = meter.NewLedger(meter.Config{
+		Report: f.config.Report, Dir: config.Dir, Now: f.config.Now, Log: f.config.Log, Failed: f.metrics.reportsFailed.Inc,
+	})
+	return f, nil
+}
+
+func (c Config) withDefaults() Config {
+	c.Log = cmp.Or(c.Log, slog.New(slog.DiscardHandler))
+	if c.Now == nil {
+		c.Now = time.Now
+	}
+	if c.Dial == nil {
+		c.Dial = new(net.Dialer).DialContext
+	}
+	if c.HostAddrs == nil {
+		c.HostAddrs = interfaceAddrs
+	}
+	if c.Report == nil {
+		c.Report = func(context.Context, catalog.UsageReport) error { return nil }
+	}
+	if c.Wake == nil {
+		c.Wake = func(context.Context, catalog.Wish) error { return nil }
+	}
+	return c
+}
+
+// Run serves until ctx ends. It then cuts the tunnels that are left, and reports their bytes.
+func (f *Forwarder) Run(ctx context.Context) error {
+	f.config.Log.Info("forwarder is listening", "address", f.config.Listener.Addr(), "path", f.path())
+	counting, stopCounting := context.WithCancel(context.WithoutCancel(ctx))
+	var ledger sync.WaitGroup
+	ledger.Go(func() { f.ledger.Run(counting) })
+	defer ledger.Wait()
+	defer stopCounting()
+
+	serving, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	var loops sync.WaitGroup
+	loops.Go(func() {
+		stop(f.config.Reader.Follow(serving, f.config.Signal, func(changes []catalog.Change) { f.apply(serving, changes) }))
+	})
+	loops.Go(func() {
+		if err := f.accept(serving); err != nil {
+			stop(err)
+		}
+		f.conns.Wait()
+		close(f.drained)
+	})
+	<-serving.Done()
+	f.closeListener()
+	for _, t := range f.tunnels.all() {
+		t.cut(endShutdown)
+	}
+	loops.Wait()
+	f.wakers.Wait()
+	if ctx.Err() != nil {
+		return nil
+	}
+	return context.Cause(serving)
+}
+
+func (f *Forwarder) closeListener() {
+	f.stopAccepting()
+	_ = f.config.Listener.Close() // its owner may have closed it first
+}
+
+func (f *Forwarder) accept(ctx context.Context) error {
+	handshakes := make(chan struct{}, maxHandshakes)
+	for {
+		select {
+		case handshakes <- struct{}{}:
+		case <-f.accepting.Done():
+			return nil
+		}
+		conn, err := f.config.Listener.Accept()
+		switch {
+		case err == nil:
+			f.conns.Add(1)
+			go f.serve(ctx, conn, func() { <-handshakes })
+		case f.accepting.Err() != nil:
+			return nil
+		case exhausted(err):
+			<-handshakes
+			f.metrics.refused.WithLabelValues(refusedOverloaded.reason).Inc()
+			time.Sleep(acceptBackoff)
+		default:
+			return fmt.Errorf("accept tunnels: %w", err)
+		}
+	}
+}
+
+// exhausted reports whether the host has run out of something that returns by itself.
+func exhausted(err error) bool {
+	errno, _ := errors.AsType[syscall.Errno](err)
+	return errno == syscall.EMFILE || errno == syscall.ENFILE || errno == syscall.ENOBUFS || errno == syscall.ENOMEM
+}
+
+// Drain stops accepting, and returns when the open tunnels have ended or ctx does.
+// Run goes on following the catalog and counting bytes.
+func (f *Forwarder) Drain(ctx context.Context) error {
+	f.closeListener()
+	select {
+	case <-f.drained:
+		return nil
+	case <-ctx.Done():
+		return fmt.Errorf("%d tunnels are still open: %w", f.tunnels.size(), ctx.Err())
+	}
+}
+
+// Status is what an operator wants to know of a forwarder.
+type Status struct {
+	Ready   bool   `json:"ready"`
+	Reason  string `json:"reason,omitempty"` // why it is not ready
+	Path    string `json:"path"`             // "ktls" or "userspace"
+	Tunnels int    `json:"tunnels"`
+}
+
+// Status reports whether a new tunnel would be served.
+func (f *Forwarder) Status() Status {
+	status := Status{Path: f.path(), Tunnels: f.tunnels.size()}
+	switch ready, err := f.config.Reader.Ready(); {
+	case f.accepting.Err() != nil:
+		status.Reason = "draining"
+	case err != nil:
+		status.Reason = "cannot read the catalog: " + err.Error()
+	case !ready:
+		status.Reason = "waiting for the catalog's first sync"
+	default:
+		status.Ready = true
+	}
+	return status
+}
+
+func (f *Forwarder) path() string {
+	if f.config.KTLS {
+		return "ktls"
+	}
+	return "userspace"
+}

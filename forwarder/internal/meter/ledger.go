@@ -1,0 +1,235 @@
+package meter
+
+import (
+	"context"
+	"log/slog"
+	"maps"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/sandmesh/sandmesh/catalog"
+)
+
+const (
+	reportEvery   = time.Second
+	reportTimeout = 3 * time.Second
+	maxReport     = 2048 // lives in one report
+)
+
+// Config is what a Ledger needs. Only Dir may be left out.
+type Config struct {
+	Report func(context.Context, catalog.UsageReport) error
+	Dir    string // where the last report waits, if the node is down when this process ends
+	Now    func() time.Time
+	Log    *slog.Logger
+	Failed func() // called for each report that the node did not take
+}
+
+// A Ledger keeps each life's meter until the life has ended and the node has its totals.
+type Ledger struct {
+	config  Config
+	counter uint64
+	needed  chan struct{} // wakes Run from its rest
+	urgent  chan struct{} // asks for a report now
+	asOf    time.Time     // of the last accepted report; Run's own
+
+	mu        sync.Mutex // guards the fields below; never held across I/O
+	meters    map[string][]*Meter
+	active    map[*Meter]bool // those with tunnels, or with news for the node
+	heartbeat bool
+}
+
+// NewLedger returns an empty ledger.
+func NewLedger(config Config) *Ledger {
+	return &Ledger{
+		config: config, counter: rand.Uint64(),
+		needed: make(chan struct{}, 1), urgent: make(chan struct{}, 1),
+		meters: map[string][]*Meter{}, active: map[*Meter]bool{},
+	}
+}
+
+func signal(c chan struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
+
+// Open returns the meter for a new tunnel, which must later Close it.
+func (l *Ledger) Open(sandbox string, life catalog.Stamp) *Meter {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	i := slices.IndexFunc(l.meters[sandbox], func(m *Meter) bool { return m.life == life })
+	if i < 0 {
+		i = len(l.meters[sandbox])
+		l.meters[sandbox] = append(l.meters[sandbox], &Meter{sandbox: sandbox, life: life})
+	}
+	m := l.meters[sandbox][i]
+	m.tunnels++
+	l.active[m] = true
+	signal(l.needed)
+	return m
+}
+
+// Close says that a tunnel will count no more.
+func (l *Ledger) Close(m *Meter) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if m.tunnels--; m.tunnels == 0 && m.ended {
+		signal(l.urgent)
+	}
+}
+
+// Sandboxes lists the ids that have a meter.
+func (l *Ledger) Sandboxes() []string {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return slices.Collect(maps.Keys(l.meters))
+}
+
+// Retire reports once more, and then forgets, the lives of a sandbox that have ended.
+func (l *Ledger) Retire(sandbox string, hasEnded func(life catalog.Stamp) bool) {
+	l.mu.Lock()
+	meters := slices.Clone(l.meters[sandbox])
+	l.mu.Unlock()
+	for _, m := range meters {
+		if hasEnded(m.life) {
+			l.mu.Lock()
+			m.ended, l.active[m] = true, true
+			l.mu.Unlock()
+			signal(l.needed)
+			signal(l.urgent)
+		}
+	}
+}
+
+// SetHeartbeat says whether the node needs to hear of silence too, as it does to call a sandbox idle.
+func (l *Ledger) SetHeartbeat(on bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.heartbeat = on; on {
+		signal(l.needed)
+	}
+}
+
+// Run reports until ctx ends, which must be after the last tunnel has; then it reports once more.
+func (l *Ledger) Run(ctx context.Context) {
+	defer l.finish(context.WithoutCancel(ctx))
+	leftovers, failing := l.config.Dir != "", false
+	for {
+		if !leftovers && l.atRest() {
+			select {
+			case <-ctx.Done():
+				return
+			case <-l.needed:
+				continue
+			}
+		}
+		urgent := l.urgent
+		if failing {
+			urgent = nil
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-urgent:
+		case <-time.After(reportEvery):
+		}
+		err := l.report(ctx, false)
+		if err == nil && (leftovers || failing) {
+			err = l.sendSpooled(ctx)
+			leftovers = err != nil
+		}
+		if err != nil && ctx.Err() == nil {
+			l.config.Failed()
+			if !failing {
+				l.config.Log.Warn("the node takes no usage reports; keeping the totals until it does", "err", err)
+			}
+		}
+		failing = err != nil
+	}
+}
+
+func (l *Ledger) atRest() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return !l.heartbeat && len(l.active) == 0
+}
+
+func (l *Ledger) finish(ctx context.Context) {
+	if l.atRest() && l.asOf.IsZero() {
+		return // the node has never heard of this counter
+	}
+	err := l.report(ctx, true)
+	if _, news, _ := l.news(); err != nil && len(news) > 0 {
+		if errSpool := l.spool(news); errSpool != nil {
+			l.config.Log.Error("the last byte counts are lost", "lives", len(news), "report", err, "spool", errSpool)
+		}
+	}
+}
+
+// report sends what has changed since the last report that the node accepted.
+func (l *Ledger) report(ctx context.Context, final bool) error {
+	asOf := l.config.Now() // before the meters are read, so that no earlier byte is missed
+	meters, news, heartbeat := l.news()
+	if len(news) == 0 && !heartbeat && !final {
+		return nil
+	}
+	for {
+		n := min(len(news), maxReport)
+		report := catalog.UsageReport{Counter: l.counter, AsOf: l.asOf, Usage: news[:n]}
+		if n == len(news) {
+			report.AsOf, report.Final = asOf, final
+		}
+		if err := l.send(ctx, report); err != nil {
+			return err
+		}
+		l.accepted(meters[:n], news[:n])
+		if meters, news = meters[n:], news[n:]; len(news) == 0 {
+			l.asOf = asOf
+			return nil
+		}
+	}
+}
+
+func (l *Ledger) send(ctx context.Context, report catalog.UsageReport) error {
+	ctx, cancel := context.WithTimeout(ctx, reportTimeout)
+	defer cancel()
+	return l.config.Report(ctx, report)
+}
+
+// news returns what the node has not heard, and drops the meters that have no more to say.
+func (l *Ledger) news() (meters []*Meter, news []catalog.Usage, heartbeat bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for m := range l.active {
+		switch usage := m.usage(); {
+		case usage != m.reported || m.ended && m.tunnels == 0 && !m.settled:
+			meters, news = append(meters, m), append(news, usage)
+		case m.tunnels == 0:
+			l.rest(m)
+		}
+	}
+	return meters, news, l.heartbeat
+}
+
+func (l *Ledger) rest(m *Meter) {
+	delete(l.active, m)
+	if !m.ended {
+		return
+	}
+	l.meters[m.sandbox] = slices.DeleteFunc(l.meters[m.sandbox], func(other *Meter) bool { return other == m })
+	if len(l.meters[m.sandbox]) == 0 {
+		delete(l.meters, m.sandbox)
+	}
+}
+
+func (l *Ledger) accepted(meters []*Meter, usage []catalog.Usage) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for i, m := range meters {
+		m.reported, m.settled = usage[i], m.ended && m.tunnels == 0
+	}
+}

@@ -1,0 +1,173 @@
+package target
+
+import (
+	"context"
+	"net/netip"
+	"slices"
+	"sync"
+
+	"github.com/sandmesh/sandmesh/catalog"
+)
+
+// crowded is the number of rows on one address from which they are indexed by port.
+// Only a host's own address gets there; any other has one row, or two for a moment.
+const crowded = 16
+
+// A Claim is a sandbox's hold on a target.
+type Claim struct {
+	Sandbox string
+	Target  netip.AddrPort
+	Shared  bool          // the address is the host's own, so the claim is to the port alone
+	Address catalog.Stamp // when the row took the address
+	Port    catalog.Stamp // and the port
+}
+
+func (c Claim) since() catalog.Stamp {
+	if c.Shared && c.Port.After(c.Address) {
+		return c.Port
+	}
+	return c.Address
+}
+
+// Meets reports whether another row on the same worker names the same target.
+func (c Claim) Meets(row *catalog.Sandbox) bool {
+	_, reaches := reaching(row, c.Target.Port())
+	return row.ID != c.Sandbox && row.Placement.Target.Unmap() == c.Target.Addr() && (reaches || !c.Shared)
+}
+
+// losesTo reports whether the row took the target later. Its state and generation do not matter.
+func (c Claim) losesTo(row *catalog.Sandbox) bool {
+	if !c.Meets(row) {
+		return false
+	}
+	port, _ := reaching(row, c.Target.Port())
+	rival := Claim{Shared: c.Shared, Address: row.Placement.Claimed, Port: port.Claimed}
+	// One write may place two rows, and still only one may be served.
+	order := rival.since().Compare(c.since())
+	return order > 0 || order == 0 && row.ID > c.Sandbox
+}
+
+// reaching returns a published port of the row that leads to the target port.
+func reaching(row *catalog.Sandbox, targetPort uint16) (catalog.Port, bool) {
+	for _, p := range row.Access.Ports {
+		if p.TargetPort == targetPort {
+			return p, true
+		}
+	}
+	p, ok := row.Port(targetPort)
+	return p, ok && p.TargetPort == targetPort
+}
+
+// Owners finds the rows that compete for a target.
+type Owners struct {
+	onTarget func(netip.Addr) ([]*catalog.Sandbox, error)
+
+	// turn is held while a crowd is loaded and while the feed is applied, so that no
+	// change falls between a crowd's query and its first update.
+	turn chan struct{}
+
+	mu     sync.Mutex // guards the fields below; never held across I/O
+	rows   map[string]*catalog.Sandbox
+	crowds map[netip.Addr]crowd
+}
+
+// A crowd holds the rows on one address by target port; under 0, those with all_ports.
+type crowd map[uint16][]*catalog.Sandbox
+
+// NewOwners takes the query for this worker's rows on one address.
+func NewOwners(onTarget func(netip.Addr) ([]*catalog.Sandbox, error)) *Owners {
+	return &Owners{onTarget: onTarget, turn: make(chan struct{}, 1), rows: map[string]*catalog.Sandbox{}, crowds: map[netip.Addr]crowd{}}
+}
+
+// Taken reports whether another row took the target after the claim.
+func (o *Owners) Taken(ctx context.Context, c Claim) (bool, error) {
+	if taken, indexed := o.takenInCrowd(c); indexed {
+		return taken, nil
+	}
+	rows, err := o.onTarget(c.Target.Addr())
+	if err == nil && c.Shared && len(rows) >= crowded {
+		err = o.index(ctx, c.Target.Addr())
+	}
+	return slices.ContainsFunc(rows, c.losesTo), err
+}
+
+func (o *Owners) takenInCrowd(c Claim) (taken, indexed bool) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	crowd, indexed := o.crowds[c.Target.Addr()]
+	return slices.ContainsFunc(crowd[c.Target.Port()], c.losesTo) || slices.ContainsFunc(crowd[0], c.losesTo), indexed && c.Shared
+}
+
+func (o *Owners) index(ctx context.Context, addr netip.Addr) error {
+	select {
+	case o.turn <- struct{}{}:
+		defer func() { <-o.turn }()
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	if o.crowds[addr] != nil { // writers hold the turn too
+		return nil
+	}
+	rows, err := o.onTarget(addr)
+	if err != nil {
+		return err
+	}
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.crowds[addr] = crowd{}
+	for _, row := range rows {
+		o.put(row.ID, row)
+	}
+	return nil
+}
+
+// Update takes a changed row of the feed; nil if the id is no longer on this worker.
+func (o *Owners) Update(id string, row *catalog.Sandbox) {
+	o.change(func() { o.put(id, row) })
+}
+
+// Forget drops the index, for when changes were missed.
+func (o *Owners) Forget() {
+	o.change(func() {
+		clear(o.rows)
+		clear(o.crowds)
+	})
+}
+
+func (o *Owners) change(edit func()) {
+	o.turn <- struct{}{}
+	defer func() { <-o.turn }()
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	edit()
+}
+
+func (o *Owners) put(id string, row *catalog.Sandbox) {
+	if old := o.rows[id]; old != nil {
+		crowd := o.crowds[old.Placement.Target.Unmap()]
+		for _, port := range portsOf(old) {
+			crowd[port] = slices.DeleteFunc(crowd[port], func(r *catalog.Sandbox) bool { return r == old })
+		}
+		delete(o.rows, id)
+	}
+	if row == nil {
+		return
+	}
+	if crowd := o.crowds[row.Placement.Target.Unmap()]; crowd != nil {
+		for _, port := range portsOf(row) {
+			crowd[port] = append(crowd[port], row)
+		}
+		o.rows[id] = row
+	}
+}
+
+func portsOf(row *catalog.Sandbox) []uint16 {
+	if row.Access.Others != nil {
+		return []uint16{0}
+	}
+	ports := make([]uint16, len(row.Access.Ports))
+	for i, p := range row.Access.Ports {
+		ports[i] = p.TargetPort
+	}
+	return ports
+}
