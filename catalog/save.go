@@ -245,13 +245,13 @@ func (t *txn) sandboxSaved(id string, was, now held) {
 	sameLife := was.served() && now.served() && was.Life == now.Life
 	if was.served() && !sameLife {
 		t.feed(Change{Table: Sandboxes, Key: id, Deleted: true})
-		t.lifeEnded(id, Stamp(was.Life))
+		t.lifeEnded(id, was.Life)
 	}
 	if now.served() {
 		t.feed(Change{Table: Sandboxes, Key: id})
 	}
 	if sameLife && was.Parts[placementPart].Stamp != now.Parts[placementPart].Stamp {
-		t.placementChanged(was.Row, now.Row)
+		t.placementChanged(id)
 	}
 	if !sameLife && t.hasLinks {
 		for _, r := range t.owned(Links, id) {

@@ -21,6 +21,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/sandmesh/sandmesh/catalog/internal/activity"
 	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
 	"github.com/sandmesh/sandmesh/catalog/internal/vector"
 	"github.com/sandmesh/sandmesh/internal/identity"
@@ -69,6 +70,7 @@ type Store struct {
 	metrics  *metrics
 	proofs   *ProofCache
 	reader   *Reader
+	activity *activity.Book
 
 	origin    Origin
 	feedID    string
@@ -122,6 +124,7 @@ func Open(cfg Config) (*Store, error) {
 	s.metrics = newMetrics(s)
 	s.reader = OpenReader(cfg.Path)
 	s.reader.owner = s
+	s.activity = s.newBook()
 	if err := s.open(cfg.Founder); err != nil {
 		return nil, fmt.Errorf("open %s: %w", cfg.Path, err)
 	}
@@ -171,10 +174,10 @@ func (s *Store) Run(ctx context.Context) error {
 		interval = volatilePollInterval
 	}
 	ctx, cancel := context.WithCancel(ctx)
-	var activity sync.WaitGroup
-	defer activity.Wait()
+	var reviews sync.WaitGroup
+	defer reviews.Wait()
 	defer cancel()
-	activity.Go(func() { s.runActivity(ctx) })
+	reviews.Go(func() { s.activity.Run(ctx) })
 
 	ticker := time.NewTicker(interval)
 	defer ticker.Stop()

@@ -1,0 +1,148 @@
+package activity
+
+import (
+	"github.com/sandmesh/sandmesh/catalog/internal/row"
+	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
+	"github.com/sandmesh/sandmesh/internal/identity"
+)
+
+const entryColumns = `sandbox, life, bytes_in, bytes_out, last_active, changed, idle, wake`
+
+func scanEntry(s *sqlite.Stmt) Entry {
+	return Entry{s.Text(0), decodeLife(s.Text(1)), s.Int(2), s.Int(3), s.Int(4), s.Int(5), decodeMark(s.Text(6)), decodeMark(s.Text(7))}
+}
+
+// merged returns the entry that says all that e and got say, and whether that is more than e said.
+func (e Entry) merged(got Entry) (_ Entry, news bool) {
+	m := e
+	m.BytesIn, m.BytesOut, m.LastActive = max(e.BytesIn, got.BytesIn), max(e.BytesOut, got.BytesOut), max(e.LastActive, got.LastActive)
+	if got.Idle.supersedes(e.Idle, Idle) {
+		m.Idle = got.Idle
+	}
+	if got.Wake.supersedes(e.Wake, Wake) {
+		m.Wake = got.Wake
+	}
+	news = m != e
+	m.Changed = max(e.Changed, got.Changed)
+	return m, news
+}
+
+// put merges an entry into a page. It reports whether the page holds the entry,
+// whether that was news, and whether its life is the present one.
+func (tx *Tx) put(page, counter int64, got Entry) (kept, news, alive bool) {
+	held, life := Entry{Sandbox: got.Sandbox, Life: got.Life}, lifeKey(got.Life)
+	tx.each(`SELECT `+entryColumns+`, living FROM _activity_entries WHERE sandbox = ? AND life = ? AND page = ?`,
+		func(s *sqlite.Stmt) { held, alive, kept = scanEntry(s), s.Bool(8), true }, got.Sandbox, life, page)
+	e, news := held.merged(got)
+	if !news {
+		return kept, false, alive
+	}
+	if !alive {
+		standing := tx.standing(got.Sandbox, got.Life)
+		if standing == ended && !kept && tx.forgotten(got) {
+			return false, false, false
+		}
+		if alive = standing == living; !alive {
+			tx.review(got.Sandbox, got.Life, tx.Now.Add(settleTime))
+		}
+	}
+	tx.exec(`INSERT INTO _activity_entries (`+entryColumns+`, page, counter, living)
+		VALUES (?1, ?2, ?3, ?4, ?5, ?6, nullif(?7, x''), nullif(?8, x''), ?9, ?10, ?11)
+		ON CONFLICT DO UPDATE SET bytes_in = ?3, bytes_out = ?4, last_active = ?5, changed = ?6,
+			idle = excluded.idle, wake = excluded.wake, living = ?11`,
+		e.Sandbox, life, e.BytesIn, e.BytesOut, e.LastActive, e.Changed,
+		sqlite.Blob(e.Idle.encode()), sqlite.Blob(e.Wake.encode()), page, counter, alive)
+	if counter == 0 && alive {
+		p, _ := tx.placement(e.Sandbox)
+		if e.LastActive > held.LastActive && p.Worker == tx.book.Self.Name {
+			tx.emit(Touch, e.Sandbox, "")
+		}
+		tx.settle(e.Sandbox, p)
+	}
+	return true, true, alive
+}
+
+// settle brings a sandbox's idle_since and wake_since in line with its marks and
+// its placement, and tells of each new mark once.
+func (tx *Tx) settle(id string, p Placement) {
+	newest := map[string]Mark{}
+	tx.each(`SELECT idle, wake, name, roles FROM _activity_entries
+		JOIN _activity_pages p ON p.id = page JOIN _activity_authors USING (origin)
+		WHERE sandbox = ? AND life = ? AND (idle IS NOT NULL OR wake IS NOT NULL)`, func(s *sqlite.Stmt) {
+		author := identity.Grant{Name: s.Text(2), Roles: identity.Roles(s.Int(3))}
+		for column, event := range []string{Idle, Wake} {
+			if m := decodeMark(s.Text(column)); p.heeds(event, m, author) && m.supersedes(newest[event], event) {
+				newest[event] = m
+			}
+		}
+	}, id, lifeKey(p.Life))
+
+	for _, event := range []string{Idle, Wake} {
+		m, marked := newest[event]
+		if !marked {
+			continue
+		}
+		var told Mark
+		tx.each(`SELECT mark FROM _activity_marks WHERE sandbox = ? AND event = ?`, func(s *sqlite.Stmt) { told = decodeMark(s.Text(0)) }, id, event)
+		if !m.supersedes(told, event) {
+			if !p.holds(event, told) {
+				tx.exec(`UPDATE _activity_marks SET since = NULL WHERE sandbox = ? AND event = ? AND since IS NOT NULL`, id, event)
+			}
+			continue
+		}
+		tx.exec(`REPLACE INTO _activity_marks VALUES (?, ?, ?, iif(?, ?, NULL), 0)`, id, event, sqlite.Blob(m.encode()), p.holds(event, m), m.At)
+		if p.newsworthy(event, m, tx.Now) {
+			tx.emit(event, id, "")
+		}
+	}
+}
+
+// Moved is called when a live sandbox's placement has changed.
+func (tx *Tx) Moved(id string) error {
+	if _, marked := tx.number(`SELECT 1 FROM _activity_entries WHERE sandbox = ? AND counter = 0 LIMIT 1`, id); marked {
+		p, _ := tx.placement(id)
+		tx.settle(id, p)
+	}
+	return tx.err
+}
+
+// LifeEnded is called when a sandbox has been deleted, or replaced by a later life.
+func (tx *Tx) LifeEnded(id string, life row.Stamp) error {
+	if tx.exec(`UPDATE _activity_entries SET living = 0 WHERE sandbox = ? AND life = ?`, id, lifeKey(life)) {
+		tx.exec(`DELETE FROM _activity_marks WHERE sandbox = ?`, id)
+		// The usage event on other nodes cannot wait for these totals' turn.
+		if tx.exec(`UPDATE _activity_pages SET due = 0
+			WHERE id IN (SELECT page FROM _activity_entries WHERE sandbox = ? AND life = ?) AND due > 0`, id, lifeKey(life)) {
+			tx.book.wantSigned(true)
+		}
+	}
+	tx.review(id, life, tx.Now.Add(settleTime))
+	return tx.err
+}
+
+// A Totals is a sandbox's row of the activity table. Times are 0 for never.
+type Totals struct{ BytesIn, BytesOut, LastActive, IdleSince, WakeSince int64 }
+
+// Read returns a sandbox's row of the activity table, or false if it has none.
+func Read(conn *sqlite.Conn, id string) (t Totals, found bool, err error) {
+	err = conn.Each(`SELECT bytes_in, bytes_out, last_active, idle_since, wake_since FROM activity WHERE sandbox = ?`, func(s *sqlite.Stmt) bool {
+		t, found = Totals{s.Int(0), s.Int(1), s.Int(2), s.Int(3), s.Int(4)}, true
+		return false
+	}, id)
+	return t, found, err
+}
+
+// Unhandled returns the event that still holds for a sandbox and that no hook has run for, if any.
+func Unhandled(conn *sqlite.Conn, id string) (event string, m Mark, err error) {
+	err = conn.Each(`SELECT event, mark FROM _activity_marks WHERE sandbox = ? AND since IS NOT NULL AND NOT handled`, func(s *sqlite.Stmt) bool {
+		event, m = s.Text(0), decodeMark(s.Text(1))
+		return false
+	}, id)
+	return event, m, err
+}
+
+// Handled notes that the hook has run for a mark.
+func (tx *Tx) Handled(id, event string, m Mark) error {
+	tx.exec(`UPDATE _activity_marks SET handled = 1 WHERE sandbox = ? AND event = ? AND mark = ?`, id, event, sqlite.Blob(m.encode()))
+	return tx.err
+}

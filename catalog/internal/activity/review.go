@@ -1,0 +1,106 @@
+package activity
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/sandmesh/sandmesh/catalog/internal/row"
+	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
+)
+
+const (
+	// settleTime lets the forwarder's last report, and the page that carries it, arrive before a usage event.
+	settleTime = 3 * time.Second
+	// afterlife is how long an ended life's totals are kept for nodes that are cut off.
+	afterlife = 30 * time.Minute
+	// maxReviewedAtOnce keeps one transaction short.
+	maxReviewedAtOnce = 500
+	// reviewPause lets deletes that came close together share a transaction.
+	reviewPause = 50 * time.Millisecond
+)
+
+func (tx *Tx) review(id string, life row.Stamp, due time.Time) {
+	tx.exec(`INSERT INTO _activity_reviews VALUES (?, ?, ?3, NULL) ON CONFLICT DO UPDATE SET due = min(due, ?3)`, id, lifeKey(life), due.UnixMilli())
+	raise(tx.book.reviews)
+}
+
+// forgotten reports whether an ended life's entry is too old to take in. Entries
+// are kept until then, so none that was dropped comes back from a slower node.
+func (tx *Tx) forgotten(e Entry) bool {
+	if tx.Now.Before(time.UnixMilli(e.Changed).Add(afterlife)) {
+		return false
+	}
+	_, underReview := tx.number(`SELECT 1 FROM _activity_reviews WHERE sandbox = ? AND life = ?`, e.Sandbox, lifeKey(e.Life))
+	return !underReview
+}
+
+type review struct {
+	id   string
+	life row.Stamp
+	told int64 // -1 before the first usage event
+}
+
+// Review looks at the lives that are due.
+func (tx *Tx) Review() error {
+	var due []review
+	tx.each(`SELECT sandbox, life, coalesce(told, -1) FROM _activity_reviews WHERE due <= ? ORDER BY due LIMIT ?`, func(s *sqlite.Stmt) {
+		due = append(due, review{s.Text(0), decodeLife(s.Text(1)), s.Int(2)})
+	}, tx.Now.UnixMilli(), maxReviewedAtOnce)
+	for _, r := range due {
+		switch tx.standing(r.id, r.life) {
+		case living:
+			tx.exec(`UPDATE _activity_entries SET living = 1 WHERE sandbox = ? AND life = ?`, r.id, lifeKey(r.life))
+			p, _ := tx.placement(r.id)
+			tx.settle(r.id, p)
+			tx.closeReview(r)
+		case awaited:
+			tx.reviewAgain(r, tx.Now.Add(settleTime))
+		case ended:
+			tx.reviewEnded(r)
+		}
+	}
+	return tx.err
+}
+
+// reviewEnded tells of a life's totals, again if late ones have raised them, and in the end forgets it.
+func (tx *Tx) reviewEnded(r review) {
+	var in, out, changed int64
+	tx.each(`SELECT max(bytes_in), max(bytes_out), max(changed) FROM _activity_entries WHERE sandbox = ? AND life = ? GROUP BY counter`, func(s *sqlite.Stmt) {
+		in, out, changed = min(in+s.Int(0), maxValue), min(out+s.Int(1), maxValue), max(changed, s.Int(2))
+	}, r.id, lifeKey(r.life))
+	expiry := time.UnixMilli(changed).Add(afterlife)
+	if in+out > r.told {
+		tx.emit(Usage, r.id, fmt.Sprintf(`{"bytes_in":%d,"bytes_out":%d}`, in, out))
+		r.told = in + out
+	}
+	if expiry.After(tx.Now) {
+		tx.reviewAgain(r, expiry)
+		return
+	}
+	var pages []int64
+	tx.each(`DELETE FROM _activity_entries WHERE sandbox = ? AND life = ? RETURNING page`, func(s *sqlite.Stmt) { pages = append(pages, s.Int(0)) }, r.id, lifeKey(r.life))
+	for _, page := range pages {
+		tx.dropIfEmpty(page)
+	}
+	tx.closeReview(r)
+}
+
+func (tx *Tx) reviewAgain(r review, due time.Time) {
+	tx.exec(`UPDATE _activity_reviews SET due = ?, told = nullif(?, -1) WHERE sandbox = ? AND life = ?`, due.UnixMilli(), r.told, r.id, lifeKey(r.life))
+}
+
+func (tx *Tx) closeReview(r review) {
+	tx.exec(`DELETE FROM _activity_reviews WHERE sandbox = ? AND life = ?`, r.id, lifeKey(r.life))
+}
+
+// dropIfEmpty forgets a page with no entry left, and then an origin with no page.
+func (tx *Tx) dropIfEmpty(page int64) {
+	if _, used := tx.number(`SELECT 1 FROM _activity_entries WHERE page = ? LIMIT 1`, page); used {
+		return
+	}
+	var origin sqlite.Blob
+	tx.each(`DELETE FROM _activity_pages WHERE id = ? RETURNING origin`, func(s *sqlite.Stmt) { origin = sqlite.Blob(s.Text(0)) }, page)
+	tx.exec(`DELETE FROM _activity_bodies WHERE page = ?`, page)
+	tx.exec(`DELETE FROM _activity_authors WHERE origin = ?1 AND NOT EXISTS (SELECT 1 FROM _activity_pages WHERE origin = ?1)`, origin)
+	tx.reshaped = true
+}

@@ -1,0 +1,79 @@
+package activity
+
+import (
+	"time"
+
+	"github.com/sandmesh/sandmesh/catalog"
+)
+
+// A clock counts one running sandbox's silence.
+type clock struct {
+	sandbox *catalog.Sandbox
+	since   time.Time // the last byte or touch, or when it began running
+	idleAt  time.Time // zero unless it has been declared idle
+}
+
+// stir notes activity.
+func (c *clock) stir(at time.Time) {
+	if at.After(c.since) {
+		c.since = at
+	}
+}
+
+type verdict int
+
+const (
+	unchanged verdict = iota
+	fellIdle
+	stirred // an idle sandbox moved bytes again
+)
+
+// judge decides by the horizon, the time up to which every byte is known, and
+// never by the present: a late report must not look like silence. Nothing is
+// known of the time before heardFrom.
+func (c *clock) judge(heardFrom, horizon time.Time) verdict {
+	timeout := c.sandbox.Settings.IdleTimeout
+	switch {
+	case !c.idleAt.IsZero():
+		if timeout == 0 || c.since.After(c.idleAt) {
+			return stirred
+		}
+	case timeout > 0 && horizon.Sub(c.since) >= timeout && horizon.Sub(heardFrom) >= timeout:
+		return fellIdle
+	}
+	return unchanged
+}
+
+// counterTimeout is how long a forwarder process may be silent before it counts
+// as dead. Until then it holds the horizon back.
+const counterTimeout = 10 * time.Second
+
+// counters tracks the forwarder processes of this worker. Two overlap in a handover.
+type counters struct {
+	asOf map[uint64]time.Time
+	// heardFrom is the start of the time that reports cover without a gap.
+	// A forwarder that dies takes its last second of traffic with it.
+	heardFrom time.Time
+}
+
+// hear notes a report and returns the horizon.
+func (cs *counters) hear(report catalog.UsageReport) (horizon time.Time) {
+	if len(cs.asOf) == 0 {
+		cs.asOf, cs.heardFrom = map[uint64]time.Time{}, report.AsOf
+	}
+	cs.asOf[report.Counter] = report.AsOf
+	horizon = report.AsOf
+	for counter, asOf := range cs.asOf {
+		switch {
+		case report.AsOf.Sub(asOf).Abs() > counterTimeout:
+			delete(cs.asOf, counter)
+			cs.heardFrom = report.AsOf
+		case asOf.Before(horizon):
+			horizon = asOf
+		}
+	}
+	if report.Final {
+		delete(cs.asOf, report.Counter)
+	}
+	return horizon
+}
