@@ -1,0 +1,82 @@
+package edge
+
+import (
+	"context"
+	"io"
+	"log/slog"
+	"net"
+	"net/netip"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/internal/identity"
+)
+
+// Config is what an [Edge] needs. Self, Reader, Signal, Dial and Node are required.
+type Config struct {
+	Self   *identity.Self
+	Reader *catalog.Reader
+	Signal catalog.Signal
+	Node   Node
+
+	// Dial opens a connection to a worker's forwarder. The edge does the TLS.
+	Dial func(ctx context.Context, worker catalog.Node) (net.Conn, error)
+
+	// The public sockets, all plain. Nil is off. Drain and Run close them.
+	HTTPS, HTTP, SSH, DNS net.Listener
+	DNSPacket             net.PacketConn
+
+	ServeHTTP      bool           // serve sandboxes on the HTTP listener, instead of redirecting
+	TrustedProxies []netip.Prefix // peers whose forwarding headers and PROXY protocol count
+	PublicIPs      []netip.Addr   // this edge's own, for the default certificate
+	AnycastIPs     []netip.Addr   // held on the loopback device while the edge is healthy
+	AccessLog      io.Writer      // takes one JSON line a request or stream; nil is off
+
+	WakeTimeout           time.Duration // how long a request waits for a wake; 0 is 30 s
+	MaxConnections        int           // client connections to this edge; 0 is 65,536
+	MaxSandboxConnections int           // streams to a sandbox whose row names no limit; 0 is 8,192
+
+	ACME ACMEConfig
+
+	Log     *slog.Logger          // nil discards
+	Now     func() time.Time      // the wall clock; nil is time.Now
+	Metrics prometheus.Registerer // nil leaves the metrics unregistered
+}
+
+// Node is what an edge asks of the node service beside it. That service may be
+// away at any time, and the edge keeps serving without it.
+type Node interface {
+	// Live reports whether gossip takes a member to be alive. While the node
+	// service is away, every member is. It is called for each request and must not block.
+	Live(name string) bool
+
+	// RTT is the measured round trip to a member, if there is one. It must not block.
+	RTT(name string) (time.Duration, bool)
+
+	// Changed returns a channel that delivers, or is closed, when Live may next
+	// answer differently. The edge has one receiver, which asks again each time.
+	Changed() <-chan struct{}
+
+	// Wake passes on a wish. The edge repeats it for as long as a request waits.
+	Wake(ctx context.Context, wish catalog.Wish) error
+
+	// PutRecord and DeleteRecord write certificates, their orders and ACME challenges.
+	PutRecord(ctx context.Context, record catalog.Record) error
+	DeleteRecord(ctx context.Context, kind catalog.RecordKind, key string) error
+
+	// SetServing says that the edge is synced, serves TLS and is not cut off, or
+	// no longer. It is called on each change, and must not block. Drain does not
+	// call it, because in a handover the successor serves.
+	SetServing(serving bool)
+}
+
+// Status is an edge's state at one moment.
+type Status struct {
+	Ready       bool   `json:"ready"`            // synced, and has a certificate to serve
+	Healthy     bool   `json:"healthy"`          // also neither draining nor cut off: fit for new clients
+	Reason      string `json:"reason,omitempty"` // why it is not ready, or not healthy
+	Connections int    `json:"connections"`      // open, from clients
+	Streams     int    `json:"streams"`          // requests and raw streams under way
+}

@@ -1,0 +1,96 @@
+// Package pipe moves bytes between connections in large batches, and holds no
+// buffer for a connection that is silent.
+package pipe
+
+import (
+	"context"
+	"errors"
+	"io"
+	"sync"
+)
+
+const (
+	// BufferSize is how much one read may bring.
+	BufferSize = 128 << 10
+	// slack lets a buffer hold BufferSize bytes again after framing and encryption.
+	slack = 8 << 10
+)
+
+// A Buffer is borrowed for as long as bytes are in it.
+type Buffer [BufferSize + slack]byte
+
+var buffers = sync.Pool{New: func() any { return new(Buffer) }}
+
+// Borrow returns a buffer with stale contents.
+func Borrow() *Buffer { return buffers.Get().(*Buffer) }
+
+// Return gives the buffer back. Nothing may refer to it afterwards.
+func (b *Buffer) Return() { buffers.Put(b) }
+
+// A Conn is a byte stream that tells a clean end from a cut.
+type Conn interface {
+	io.ReadWriteCloser
+
+	// Wait blocks until Read would not. An error that it returns, Read returns too.
+	Wait() error
+	// CloseWrite ends this direction cleanly, and leaves the other open.
+	CloseWrite() error
+	// Abort closes at once, so that the peer sees a failure. It never blocks.
+	Abort()
+}
+
+// Relay copies both ways until both have ended, and closes both connections.
+// It passes on half-closes. An error, or the end of ctx, aborts both.
+func Relay(ctx context.Context, a, b Conn) error {
+	abort := func() { a.Abort(); b.Abort() }
+	defer context.AfterFunc(ctx, abort)()
+	var (
+		once  sync.Once
+		first error
+		back  sync.WaitGroup
+	)
+	forward := func(dst, src Conn) {
+		if err := drain(dst, src); err != nil {
+			once.Do(func() { first = err; abort() })
+		}
+	}
+	back.Go(func() { forward(a, b) })
+	forward(b, a)
+	back.Wait()
+	a.Close()
+	b.Close()
+	return first
+}
+
+func drain(dst, src Conn) error {
+	for n := 0; ; {
+		var err error
+		// A read that took exactly what Wait had peeked at is the start of something larger.
+		if _, peeks := src.(*peeking); !peeks || n != peekSize {
+			err = src.Wait()
+		}
+		if err == nil {
+			n, err = move(dst, src)
+		}
+		if errors.Is(err, io.EOF) {
+			// A peer that has already gone shows in the other direction.
+			_ = dst.CloseWrite()
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+func move(dst, src Conn) (int, error) {
+	buf := Borrow()
+	defer buf.Return()
+	n, err := src.Read(buf[:BufferSize])
+	if n > 0 {
+		if _, err := dst.Write(buf[:n]); err != nil {
+			return n, err
+		}
+	}
+	return n, err
+}
