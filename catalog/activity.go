@@ -35,6 +35,18 @@ func (r *Reader) Activity(id string) (Activity, error) {
 	})
 }
 
+// LastIdle returns when a life was last declared idle, even if bytes or a pause have ended that; zero if never.
+func (r *Reader) LastIdle(id string, life Stamp) (time.Time, error) {
+	return readSnapshot(r, func(v *view) (time.Time, error) {
+		if h := v.load(Sandboxes, id); !h.served() || Stamp(h.Life) != life {
+			return time.Time{}, nil
+		}
+		mark, err := activity.LastIdle(v.conn, id)
+		v.fail(err)
+		return timeOf(mark.At), nil
+	})
+}
+
 func timeOf(millis int64) time.Time {
 	if millis == 0 {
 		return time.Time{}

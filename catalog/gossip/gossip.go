@@ -103,6 +103,7 @@ type Mesh struct {
 	pinging   pinging
 	awaiting  awaiting
 	flooring  flooring
+	paging    paging
 	trouble   atomic.Pointer[error] // why the last attempt to reach a peer failed; nil after a success
 	warnings  rate.Sometimes
 }
@@ -146,6 +147,7 @@ func New(cfg Config) (*Mesh, error) {
 	m.setUpPinging()
 	m.setUpAwaiting()
 	m.setUpFlooring()
+	m.setUpActivity()
 	if err := m.loadMembers(); err != nil {
 		return nil, err
 	}

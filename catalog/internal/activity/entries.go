@@ -132,6 +132,15 @@ func Read(conn *sqlite.Conn, id string) (t Totals, found bool, err error) {
 	return t, found, err
 }
 
+// LastIdle returns a sandbox's latest idle mark, whether or not it still holds.
+func LastIdle(conn *sqlite.Conn, id string) (m Mark, err error) {
+	err = conn.Each(`SELECT mark FROM _activity_marks WHERE sandbox = ? AND event = 'idle'`, func(s *sqlite.Stmt) bool {
+		m = decodeMark(s.Text(0))
+		return false
+	}, id)
+	return m, err
+}
+
 // Unhandled returns the event that still holds for a sandbox and that no hook has run for, if any.
 func Unhandled(conn *sqlite.Conn, id string) (event string, m Mark, err error) {
 	err = conn.Each(`SELECT event, mark FROM _activity_marks WHERE sandbox = ? AND since IS NOT NULL AND NOT handled`, func(s *sqlite.Stmt) bool {

@@ -58,6 +58,9 @@ type counters struct {
 
 // hear notes a report and returns the horizon.
 func (cs *counters) hear(report catalog.UsageReport) (horizon time.Time) {
+	if report.AsOf.IsZero() { // left on disk by a forwarder that ended while this node was down
+		return time.Time{}
+	}
 	if len(cs.asOf) == 0 {
 		cs.asOf, cs.heardFrom = map[uint64]time.Time{}, report.AsOf
 	}
