@@ -1,0 +1,180 @@
+package enrol
+
+import (
+	"crypto/rand"
+	"crypto/subtle"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/sandmesh/sandmesh/internal/datadir"
+	"github.com/sandmesh/sandmesh/internal/durable"
+	"github.com/sandmesh/sandmesh/internal/identity"
+)
+
+// A Book is a control node's invites. It is plain files, so that invites are
+// made and revoked with the node stopped, and outlive a lost catalog:
+//
+//	invites/<id>/invite.json   the terms, and the secret's hash
+//	invites/<id>/<key>.used    one for each node that it admitted
+//	admitted/<name>.json       the key that holds a name, known before that node first runs
+//
+// Commands only add and remove invites; only the running node redeems them.
+type Book struct{ Dir datadir.Dir }
+
+// Folders of a book, in the data directory.
+const (
+	InvitesFolder  = "invites"
+	AdmittedFolder = "admitted"
+)
+
+const (
+	bookVersion = 1
+	termsFile   = "invite.json"
+	idLength    = 12 // leading hex digits of the secret's hash
+)
+
+// Terms is what an invite grants, and for how long.
+type Terms struct {
+	Roles     identity.Roles `json:"roles"`
+	ReadOnly  bool           `json:"read_only"`
+	Ephemeral time.Duration  `json:"ephemeral"`
+	Created   time.Time      `json:"created"`
+	Expires   time.Time      `json:"expires,omitzero"` // zero is never
+	Uses      int            `json:"uses"`             // 0 is no limit
+}
+
+// An Invite is one entry of the book.
+type Invite struct {
+	Terms
+	SecretSHA256 string `json:"secret_sha256"`
+	Used         int    `json:"-"`
+}
+
+// ID names the invite without giving it away.
+func (i Invite) ID() string { return i.SecretSHA256[:idLength] }
+
+// Add records an invite, and returns its token.
+func (b Book) Add(terms Terms, mesh identity.MeshID, control netip.AddrPort) (Token, error) {
+	token := Token{Mesh: mesh, Addr: control}
+	_, _ = rand.Read(token.secret[:]) // documented never to fail
+	invite := Invite{Terms: terms, SecretSHA256: token.secret.hash()}
+	return token, b.write(invite, InvitesFolder, invite.ID(), termsFile)
+}
+
+// List returns the invites, oldest first.
+func (b Book) List() ([]Invite, error) {
+	entries, err := os.ReadDir(b.Dir.Path(InvitesFolder))
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	var invites []Invite
+	for _, entry := range entries {
+		if !entry.IsDir() {
+			continue
+		}
+		invite, err := b.invite(entry.Name())
+		if errors.Is(err, fs.ErrNotExist) {
+			continue // being added or revoked
+		} else if err != nil {
+			return nil, err
+		}
+		invites = append(invites, invite)
+	}
+	slices.SortFunc(invites, func(a, b Invite) int { return a.Created.Compare(b.Created) })
+	return invites, nil
+}
+
+// Revoke removes the invite with the given id or token. The nodes that it admitted stay.
+func (b Book) Revoke(idOrToken string) error {
+	id := strings.ToLower(strings.TrimSpace(idOrToken))
+	if token, err := ParseToken(idOrToken); err == nil {
+		id = token.secret.hash()[:idLength]
+	}
+	invites, err := b.List()
+	if err != nil {
+		return err
+	}
+	if !slices.ContainsFunc(invites, func(i Invite) bool { return i.ID() == id }) {
+		return fmt.Errorf("this node has no invite %.20q: see `sandmesh invite ls` on the control node that made it", id)
+	}
+	if err := os.RemoveAll(b.Dir.Path(InvitesFolder, id)); err != nil {
+		return err
+	}
+	return durable.SyncDir(b.Dir.Path(InvitesFolder))
+}
+
+func (b Book) invite(id string) (Invite, error) {
+	var invite Invite
+	path := b.Dir.Path(InvitesFolder, id, termsFile)
+	if err := datadir.ReadJSON(path, bookVersion, &invite); err != nil {
+		return Invite{}, err
+	}
+	if len(invite.SecretSHA256) < idLength {
+		return Invite{}, fmt.Errorf("%s is damaged: delete its folder", path)
+	}
+	entries, err := os.ReadDir(filepath.Dir(path))
+	for _, entry := range entries {
+		if filepath.Ext(entry.Name()) == ".used" {
+			invite.Used++
+		}
+	}
+	return invite, err
+}
+
+// find returns the invite that a secret opens, or fs.ErrNotExist.
+func (b Book) find(s secret) (Invite, error) {
+	hash := s.hash()
+	invite, err := b.invite(hash[:idLength])
+	if err == nil && subtle.ConstantTimeCompare([]byte(invite.SecretSHA256), []byte(hash)) != 1 {
+		return Invite{}, fs.ErrNotExist
+	}
+	return invite, err
+}
+
+func (b Book) usePath(invite Invite, key identity.Key) string {
+	return b.Dir.Path(InvitesFolder, invite.ID(), key.String()+".used")
+}
+
+// usedBy returns the name under which an invite admitted a key, if it did.
+func (b Book) usedBy(invite Invite, key identity.Key) string {
+	name, _ := os.ReadFile(b.usePath(invite, key)) // unreadable counts as unused, which admits no more
+	return string(name)
+}
+
+type admission struct {
+	Key []byte `json:"key"`
+}
+
+// Holder returns the key that this control node last admitted under a valid name, or fs.ErrNotExist.
+func (b Book) Holder(name string) (key identity.Key, err error) {
+	var a admission
+	err = datadir.ReadJSON(b.Dir.Path(AdmittedFolder, name+".json"), bookVersion, &a)
+	copy(key[:], a.Key)
+	return key, err
+}
+
+// spend records a use, and then the name. A join that is repeated after a crash between them completes both.
+func (b Book) spend(invite Invite, name string, key identity.Key) error {
+	if err := durable.WriteFile(b.usePath(invite, key), []byte(name), 0o600); err != nil {
+		return err
+	}
+	return b.write(admission{key[:]}, AdmittedFolder, name+".json")
+}
+
+func (b Book) write(content any, name ...string) error {
+	path := b.Dir.Path(name...)
+	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+		return err
+	}
+	if err := datadir.WriteJSON(path, bookVersion, content); err != nil {
+		return err
+	}
+	return errors.Join(durable.SyncDir(b.Dir.Path(name[0])), b.Dir.Adopt(name[0]))
+}

@@ -1,0 +1,170 @@
+package enrol
+
+import (
+	"context"
+	"crypto/tls"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"log/slog"
+	"net/netip"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/internal/config"
+	"github.com/sandmesh/sandmesh/internal/identity"
+)
+
+// Members is what a [Desk] asks of the catalog.
+type Members interface {
+	Ready() (bool, error)
+	Node(name string) (catalog.Node, error)
+	Removed(identity.Key) (bool, error)
+}
+
+// DeskConfig is what a control node's [Desk] needs.
+type DeskConfig struct {
+	Book    Book
+	Self    *identity.Self
+	Members Members
+	Extras  func() (caPEM []byte, seeds []netip.AddrPort, err error) // for each [Welcome]
+	Now     func() time.Time
+	Log     *slog.Logger
+	Metrics prometheus.Registerer
+}
+
+// A Desk redeems invites.
+type Desk struct {
+	DeskConfig
+	turn  chan struct{} // held from judging a request until its use is on disk
+	joins *prometheus.CounterVec
+}
+
+// NewDesk returns a desk. Its node must hold the mesh key.
+func NewDesk(c DeskConfig) *Desk {
+	return &Desk{DeskConfig: c, turn: make(chan struct{}, 1), joins: promauto.With(c.Metrics).NewCounterVec(prometheus.CounterOpts{
+		Name: "sandmesh_node_joins_total", Help: "Requests to join, by outcome: admitted, or the reason for refusing.",
+	}, []string{"outcome"})}
+}
+
+// Serve answers one newcomer on a handshaken connection.
+func (d *Desk) Serve(ctx context.Context, conn *tls.Conn) {
+	ctx, cancel := context.WithTimeout(ctx, maxExchange)
+	defer cancel()
+	defer context.AfterFunc(ctx, func() { conn.NetConn().Close() })()
+
+	var answer reply
+	req, err := readRequest(conn)
+	if err == nil {
+		answer.Welcome, err = d.admit(req)
+	}
+	log := d.Log.With("name", req.Name, "from", conn.RemoteAddr())
+	if err == nil {
+		d.joins.WithLabelValues("admitted").Inc()
+		log.Info("admitted a node")
+	} else {
+		if !errors.As(err, &answer.Refusal) {
+			answer.Refusal = &Refusal{"control_failed", "the control node could not admit this one: see its log"}
+		}
+		d.joins.WithLabelValues(answer.Refusal.Reason).Inc()
+		log.Warn("refused a node", "err", err)
+	}
+	_ = json.NewEncoder(conn).Encode(answer) // a newcomer that did not hear asks again
+}
+
+func readRequest(conn *tls.Conn) (request, error) {
+	var req request
+	bad := &Refusal{"bad_request", "the request to join is malformed"}
+	if json.NewDecoder(io.LimitReader(conn, maxRequest)).Decode(&req) != nil {
+		return request{}, bad
+	}
+	if name, err := config.ParseLabel(req.Name); err != nil || name != req.Name || len(req.Secret) != secretSize || len(req.Key) != len(identity.Key{}) {
+		return request{}, bad
+	}
+	if bound, err := binding(conn); err != nil || !identity.Key(req.Key).Verify(purpose, bound, req.Proof) {
+		return request{}, bad
+	}
+	return req, nil
+}
+
+func (d *Desk) admit(req request) (*Welcome, error) {
+	d.turn <- struct{}{}
+	defer func() { <-d.turn }()
+
+	invite, err := d.Book.find(secret(req.Secret))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, &Refusal{"invite_unknown", "the invite is wrong or was revoked: make another with `sandmesh invite`"}
+	} else if err != nil {
+		return nil, err
+	}
+	key := identity.Key(req.Key)
+	if d.Book.usedBy(invite, key) != req.Name {
+		if err := usable(invite, d.Now()); err != nil {
+			return nil, err
+		}
+	}
+	if err := d.checkName(req.Name, key); err != nil {
+		return nil, err
+	}
+	welcome := new(Welcome)
+	if welcome.CAPEM, welcome.Seeds, err = d.Extras(); err != nil {
+		return nil, err
+	}
+	grant := identity.Grant{Name: req.Name, Roles: invite.Roles, ReadOnly: invite.ReadOnly, Ephemeral: invite.Ephemeral}
+	if welcome.Credentials, err = d.Self.Authority.Admit(key, grant); err != nil {
+		return nil, err
+	}
+	return welcome, d.Book.spend(invite, req.Name, key)
+}
+
+// usable says why an invite admits no further node, if it does not.
+func usable(invite Invite, now time.Time) error {
+	switch {
+	case invite.Expired(now):
+		return &Refusal{"invite_expired", fmt.Sprintf("the invite expired at %s: make another with `sandmesh invite`", invite.Expires.UTC().Format(time.RFC3339))}
+	case invite.UsedUp():
+		return &Refusal{"invite_used_up", fmt.Sprintf("the invite is used up (%d of %d): make another with `sandmesh invite`", invite.Used, invite.Uses)}
+	}
+	return nil
+}
+
+// Expired reports whether the invite's time is over.
+func (i Invite) Expired(now time.Time) bool { return !i.Expires.IsZero() && !now.Before(i.Expires) }
+
+// UsedUp reports whether the invite has admitted all the nodes that it may.
+func (i Invite) UsedUp() bool { return i.Uses > 0 && i.Used >= i.Uses }
+
+// checkName refuses a removed key, and a name that another key holds.
+func (d *Desk) checkName(name string, key identity.Key) error {
+	if ready, err := d.Members.Ready(); err != nil {
+		return err
+	} else if !ready {
+		return &Refusal{"not_ready", "the control node has not synced its catalog yet: try again when its `sandmesh status` is content"}
+	}
+	if removed, err := d.Members.Removed(key); err != nil {
+		return err
+	} else if removed {
+		return &Refusal{"key_removed", "this directory's key was removed from the mesh: join from an empty directory"}
+	}
+	taken := &Refusal{"name_taken", fmt.Sprintf("the name %s is taken: choose another, or free it with `sandmesh nodes rm %[1]s`", name)}
+	if member, err := d.Members.Node(name); err == nil && member.Key != key {
+		return taken
+	} else if err != nil && !errors.Is(err, catalog.ErrNotFound) {
+		return err
+	}
+	holder, err := d.Book.Holder(name)
+	if errors.Is(err, fs.ErrNotExist) || holder == key {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	if removed, err := d.Members.Removed(holder); err != nil || removed {
+		return err
+	}
+	return taken
+}
