@@ -34,10 +34,8 @@ type Status struct {
 
 	Members     int      `json:"members"`
 	LiveMembers int      `json:"live_members"`
-	Lag         uint64   `json:"lag"` // writes that it knows of and lacks
-	Sandboxes   int64    `json:"sandboxes"`
-	InvalidRows int64    `json:"invalid_rows"` // received and relayed, but not served
-	Tombstones  int64    `json:"tombstones"`
+	Lag         uint64   `json:"lag"`                     // writes that it knows of and lacks
+	InvalidRows int64    `json:"invalid_rows"`            // received and relayed, but not served
 	FloorHeldBy []string `json:"floor_held_by,omitempty"` // members that hold up the collection of tombstones
 	Warnings    []string `json:"warnings,omitempty"`
 }
@@ -52,6 +50,8 @@ type Service struct {
 	Withdrawn bool   `json:"withdrawn,omitempty"` // an edge that is drained or cut off, and wants no new clients
 	PID       int    `json:"pid,omitempty"`       // of its process; 0 if it did not answer
 	Version   string `json:"version,omitempty"`
+
+	Listeners map[string]string `json:"listeners,omitempty"` // the addresses bound, by config key
 }
 
 // Nodes lists the members.

@@ -11,6 +11,8 @@ import (
 	"syscall"
 
 	"github.com/spf13/cobra"
+
+	"github.com/sandmesh/sandmesh/node"
 )
 
 const (
@@ -48,7 +50,7 @@ func execute(ctx context.Context, root *cobra.Command) int {
 		return 0
 	}
 	root.PrintErrln("sandmesh:", err)
-	if started && !errors.As(err, new(usageError)) {
+	if started && !errors.As(err, new(usageError)) && !errors.As(err, new(*node.OptionError)) {
 		return exitFailure
 	}
 	root.PrintErrf("Usage: %s\nSee '%s --help'.\n", cmd.UseLine(), cmd.CommandPath())

@@ -3,6 +3,7 @@ package main
 import (
 	"encoding/json"
 	"fmt"
+	"regexp"
 	"strings"
 	"text/tabwriter"
 
@@ -36,3 +37,13 @@ func newTable(cmd *cobra.Command, headings ...string) table {
 func (t table) row(cells ...string) { fmt.Fprintln(t.out, strings.Join(cells, "\t")) }
 
 func (t table) flush() error { return t.out.Flush() }
+
+var plainWord = regexp.MustCompile(`^[\w./:@%+=,-]+$`)
+
+// shellWord quotes text, if need be, for a command line that the user will paste.
+func shellWord(text string) string {
+	if plainWord.MatchString(text) {
+		return text
+	}
+	return "'" + strings.ReplaceAll(text, "'", `'\''`) + "'"
+}

@@ -29,14 +29,14 @@ func newRoot() *cobra.Command {
 	root.PersistentFlags().StringVar(&c.dirFlag, "dir", "",
 		"data directory (default $SANDMESH_DIR, else "+string(datadir.System)+", else the running dev mesh)")
 
-	addGroup(root, "Run a mesh",
-		c.versionCommand(),
-	)
-
-	addGroup(root, "Publish sandboxes") // publish, unpublish, ls, watch, sql, link, apikey
-
-	addGroup(root, "Reach sandboxes") // cert, connect
-
+	addGroup(root, "Set up and run",
+		c.devCommand(), c.initCommand(), c.inviteCommand(), c.joinCommand(), c.runCommand())
+	addGroup(root, "Sandboxes",
+		c.publishCommand(), c.unpublishCommand(), c.lsCommand(), c.watchCommand(), c.sqlCommand(), c.linkCommand(), c.connectCommand())
+	addGroup(root, "Operate",
+		c.statusCommand(), c.nodesCommand(), c.drainCommand(), c.undrainCommand(),
+		c.certCommand(), c.apikeyCommand(), c.backupCommand(), c.restoreCommand())
+	root.AddCommand(c.versionCommand())
 	return root
 }
 

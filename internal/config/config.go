@@ -91,7 +91,7 @@ func (c *Config) settings() []setting {
 		{"edge.access_log", text(&c.Edge.AccessLog, parsePath), ""},
 
 		{"worker.hook", text(&c.Worker.Hook, parsePath), ""},
-		{"worker.hook_timeout", text(&c.Worker.HookTimeout, parseDuration), "30s"},
+		{"worker.hook_timeout", text(&c.Worker.HookTimeout, parseDuration), "1m"},
 
 		{"acme.directory", text(&c.ACME.Directory, parseHTTPSURL), ""},
 		{"acme.email", text(&c.ACME.Email, parseEmail), ""},

@@ -83,23 +83,20 @@ func (s *session) poke() {
 	}
 }
 
-// Acted returns once each of the services has a session, and all of their
-// sessions have acted on the feed up to cursor. In a handover there are several.
-func (h *Hub) Acted(ctx context.Context, cursor int64, services ...string) error {
-	for _, service := range services {
-		for {
-			done, next := h.acted(service, cursor)
-			if done {
-				break
-			}
-			select {
-			case <-next:
-			case <-ctx.Done():
-				return fmt.Errorf("wait for %s: %w", service, ctx.Err())
-			}
+// Acted returns once a service has a session, and all of its sessions have
+// acted on the feed up to cursor. In a handover there are several.
+func (h *Hub) Acted(ctx context.Context, cursor int64, service string) error {
+	for {
+		done, next := h.acted(service, cursor)
+		if done {
+			return nil
+		}
+		select {
+		case <-next:
+		case <-ctx.Done():
+			return fmt.Errorf("wait for %s: %w", service, ctx.Err())
 		}
 	}
-	return nil
 }
 
 func (h *Hub) acted(service string, cursor int64) (done bool, next <-chan struct{}) {

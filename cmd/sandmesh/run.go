@@ -1,0 +1,42 @@
+package main
+
+import (
+	"errors"
+	"os"
+
+	"github.com/spf13/cobra"
+
+	"github.com/sandmesh/sandmesh/node"
+)
+
+func (c *cli) runCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "run [node] [backhaul] [edge] [forwarder]",
+		Short: "Run the named services, or all that the roles need",
+		Long: "Run the named services, or all that the node's roles need.\n\n" +
+			"SIGTERM lets open streams end, and a second one cuts them.\n" +
+			"SIGHUP hands over to the binary and config that are now on disk.",
+		ValidArgs: []string{"node", "backhaul", "edge", "forwarder"},
+	}
+	check := cmd.Flags().Bool("check", false, "check the config and the keys, and start nothing")
+	needed := cmd.Flags().Bool("needed", false, "start nothing; exit 1 only if the node has no use for the services")
+	cmd.MarkFlagsMutuallyExclusive("check", "needed")
+	cmd.RunE = func(_ *cobra.Command, services []string) error {
+		run := node.RunProcess
+		if *check || *needed {
+			run = node.Check
+		}
+		dir, err := c.dir()
+		if err == nil {
+			err = run(node.Options{Dir: string(dir), Services: services, Environ: os.Environ()})
+		}
+		switch {
+		case errors.Is(err, node.ErrUnknownService):
+			return usageError{err}
+		case *needed && !errors.Is(err, node.ErrNotNeeded):
+			return nil // the real run reports it
+		}
+		return err
+	}
+	return cmd
+}

@@ -1,0 +1,64 @@
+package daemon
+
+import (
+	"log/slog"
+	"net/http"
+	"sync"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+	dto "github.com/prometheus/client_model/go"
+
+	"github.com/sandmesh/sandmesh/internal/link"
+	"github.com/sandmesh/sandmesh/node/internal/probe"
+)
+
+// adminRoutes is what admin.listen serves. It takes no key, so it changes nothing.
+func (d *Daemon) adminRoutes() http.Handler {
+	mux := http.NewServeMux()
+	health := probe.Health(d.services)
+	mux.Handle("GET /healthz", health)
+	mux.Handle("GET /readyz", health)
+	mux.HandleFunc("GET /metrics", d.serveMetrics)
+	return mux
+}
+
+// serveMetrics merges the metrics of all the node's services, in whichever processes they run.
+func (d *Daemon) serveMetrics(w http.ResponseWriter, r *http.Request) {
+	up := prometheus.NewGaugeVec(prometheus.GaugeOpts{
+		Name: "sandmesh_service_up", Help: "1 if a service that the node's roles need answered this scrape.",
+	}, []string{"service"})
+	ready := prometheus.NewGaugeVec(prometheus.GaugeOpts{
+		Name: "sandmesh_service_ready", Help: "1 if the service is ready, as `sandmesh status` counts it.",
+	}, []string{"service"})
+	scrape := prometheus.NewRegistry()
+	scrape.MustRegister(up, ready)
+	up.WithLabelValues(link.Node).Set(1)
+
+	all := prometheus.Gatherers{d.Metrics, scrape}
+	var asking sync.WaitGroup
+	for _, service := range d.siblings {
+		var families []*dto.MetricFamily
+		all = append(all, prometheus.GathererFunc(func() ([]*dto.MetricFamily, error) { return families, nil }))
+		asking.Go(func() {
+			var err error
+			families, err = d.prober.Metrics(r.Context(), service)
+			up.WithLabelValues(service).Set(oneIf(err == nil))
+		})
+	}
+	for _, s := range d.services(r.Context()) {
+		ready.WithLabelValues(s.Name).Set(oneIf(s.Ready))
+	}
+	asking.Wait()
+	// Builds that differ may disagree about a metric, which must not cost the others.
+	promhttp.HandlerFor(all, promhttp.HandlerOpts{
+		ErrorHandling: promhttp.ContinueOnError, ErrorLog: slog.NewLogLogger(d.Log.Handler(), slog.LevelDebug),
+	}).ServeHTTP(w, r)
+}
+
+func oneIf(b bool) float64 {
+	if b {
+		return 1
+	}
+	return 0
+}

@@ -1,0 +1,79 @@
+package daemon
+
+import (
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"net/netip"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/sandmesh/sandmesh/internal/durable"
+)
+
+// The certificate of api.listen, which its clients trust, and its key. The node
+// makes them unless the operator has put others there. A worker has no CA to ask.
+const (
+	APICertFile = "api.pem"
+	APIKeyFile  = "api.key"
+
+	ownCertOrganization = "sandmesh API"
+)
+
+func (d *Daemon) loadAPICert() (*tls.Config, error) {
+	certPath, keyPath := d.Dir.Path(APICertFile), d.Dir.Path(APIKeyFile)
+	cert, err := tls.LoadX509KeyPair(certPath, keyPath)
+	moved := err == nil && slices.Contains(cert.Leaf.Subject.Organization, ownCertOrganization) &&
+		cert.Leaf.VerifyHostname(d.Settings.Advertise.String()) != nil
+	if moved || !exists(certPath) {
+		d.Log.Info("making a certificate for api.listen; give it to the API's clients", "file", certPath)
+		if err := makeAPICert(certPath, keyPath, d.Self.Name, d.Settings.Advertise, d.Settings.API.Listen); err != nil {
+			return nil, err
+		}
+		cert, err = tls.LoadX509KeyPair(certPath, keyPath)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%s and %s: %w; delete them to have new ones made", certPath, keyPath, err)
+	}
+	return &tls.Config{Certificates: []tls.Certificate{cert}, MinVersion: tls.VersionTLS12, NextProtos: []string{"http/1.1"}}, nil
+}
+
+func makeAPICert(certPath, keyPath, name string, advertise netip.Addr, listen string) error {
+	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	if err != nil {
+		return err
+	}
+	template := &x509.Certificate{
+		Subject:   pkix.Name{CommonName: name, Organization: []string{ownCertOrganization}},
+		NotBefore: time.Unix(0, 0), NotAfter: time.Date(9999, 12, 31, 23, 59, 59, 0, time.UTC), // pinned, so it need not expire
+		KeyUsage: x509.KeyUsageDigitalSignature, ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth},
+		BasicConstraintsValid: true,
+		DNSNames:              []string{name, "localhost"},
+		IPAddresses:           []net.IP{advertise.AsSlice(), net.IPv4(127, 0, 0, 1), net.IPv6loopback},
+	}
+	if bound, err := netip.ParseAddrPort(listen); err == nil && !bound.Addr().IsUnspecified() {
+		template.IPAddresses = append(template.IPAddresses, bound.Addr().AsSlice())
+	}
+	cert, errCert := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
+	secret, errKey := x509.MarshalPKCS8PrivateKey(key)
+	if err := errors.Join(errCert, errKey); err != nil {
+		return err
+	}
+	// The old certificate goes first and the new one comes last, so a crash leaves no mismatched pair.
+	if err := os.Remove(certPath); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if err := durable.WriteFile(keyPath, pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: secret}), 0o600); err != nil {
+		return err
+	}
+	return durable.WriteFile(certPath, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: cert}), 0o644)
+}

@@ -1,0 +1,233 @@
+// Package daemon is the service called node: the catalog's one writer, gossip,
+// and the API, with the chores of membership around them.
+package daemon
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/http"
+	"os/exec"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/gossip"
+	"github.com/sandmesh/sandmesh/internal/config"
+	"github.com/sandmesh/sandmesh/internal/datadir"
+	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/link"
+	"github.com/sandmesh/sandmesh/internal/network"
+	"github.com/sandmesh/sandmesh/node/internal/activity"
+	"github.com/sandmesh/sandmesh/node/internal/api"
+	"github.com/sandmesh/sandmesh/node/internal/enrol"
+	"github.com/sandmesh/sandmesh/node/internal/hub"
+	"github.com/sandmesh/sandmesh/node/internal/probe"
+	"github.com/sandmesh/sandmesh/node/internal/serve"
+)
+
+// Config is what a [Daemon] needs. Its caller holds the service's lock.
+type Config struct {
+	Dir      datadir.Dir
+	Self     *identity.Self
+	Settings *config.Config
+
+	Socket     net.Listener      // api.sock
+	Admin, API net.Listener      // nil is off
+	Listeners  map[string]string // for the status
+
+	Network network.Network
+	Now     func() time.Time
+	Log     *slog.Logger
+	Metrics *prometheus.Registry
+
+	Opened   func(*catalog.Store) // may be nil
+	Volatile bool
+	Proofs   *catalog.ProofCache
+}
+
+// A Daemon is one run of the node service.
+type Daemon struct {
+	Config
+	store    *catalog.Store
+	reader   *catalog.Reader
+	mesh     *gossip.Mesh
+	api      *api.Server
+	watch    *activity.Watch // nil unless the node is a worker
+	apiTLS   *tls.Config     // nil unless api.listen is on
+	hub      hub.Hub
+	prober   probe.Prober
+	siblings []string // the other services that the roles need
+
+	lostCatalog string      // what became of the file, if this run began without the old one
+	announced   atomic.Bool // the node's own row is up to date
+	outnumbered atomic.Bool // dead ephemeral nodes are due, but this node sees too few members to remove them
+}
+
+// New opens the catalog and binds the gossip ports.
+func New(c Config) (*Daemon, error) {
+	d := &Daemon{
+		Config: c, prober: probe.Prober{Dir: c.Dir, Network: c.Network},
+		siblings: probe.Needed(c.Self.Roles, c.Settings.Backhaul.Mode)[1:],
+	}
+	if err := d.openStore(); err != nil {
+		return nil, err
+	}
+	if err := d.wire(); err != nil {
+		return nil, errors.Join(err, d.Close())
+	}
+	if c.Opened != nil {
+		c.Opened(d.store)
+	}
+	return d, nil
+}
+
+func (d *Daemon) wire() error {
+	seeds, err := loadSeeds(d.Dir)
+	if err != nil {
+		return err
+	}
+	c := d.Settings
+	gc := gossip.Config{
+		Self: d.Self, Store: d.store, Dir: string(d.Dir), Network: d.Network, Log: d.Log, Metrics: d.Metrics,
+		Bind: c.Bind, Advertise: c.Advertise, GossipPort: c.Gossip.Port, PeerPort: c.Gossip.PeerPort,
+		Seeds: append(seeds, c.Gossip.Seeds...), Acted: d.acted,
+	}
+	if d.Self.Authority != nil {
+		gc.Enrol = enrol.NewDesk(enrol.DeskConfig{
+			Book: enrol.Book{Dir: d.Dir}, Self: d.Self, Members: d.reader, Extras: d.welcomeExtras,
+			Now: d.Now, Log: d.Log, Metrics: d.Metrics,
+		}).Serve
+	}
+	if d.mesh, err = gossip.New(gc); err != nil {
+		return err
+	}
+	d.api = api.New(api.Config{
+		Store: d.store, Self: d.Self, Await: d.mesh.Await, Touch: d.store.Touch, Log: d.Log, Now: d.Now, Metrics: d.Metrics,
+	})
+	if d.Self.Roles.Has(identity.Worker) {
+		ac := activity.Config{
+			Store: d.store, Worker: d.Self.Name, Dir: string(d.Dir), Row: d.api.RowJSON,
+			Now: d.Now, Log: d.Log, Metrics: d.Metrics,
+		}
+		if ac.Hook, err = findHook(d.Dir, c.Worker.Hook); err != nil {
+			return err
+		}
+		d.watch = activity.New(ac)
+	}
+	if d.API != nil {
+		if d.apiTLS, err = d.loadAPICert(); err != nil {
+			return fmt.Errorf("api.listen: %w", err)
+		}
+	}
+	return nil
+}
+
+// findHook refuses a hook that cannot run now, rather than at the first idle sandbox.
+func findHook(dir datadir.Dir, hook string) (string, error) {
+	if hook == "" {
+		return "", nil
+	}
+	path, err := exec.LookPath(dir.Resolve(hook))
+	if err != nil && !strings.Contains(hook, "/") {
+		path, err = exec.LookPath(hook)
+	}
+	if err != nil {
+		return "", fmt.Errorf("worker.hook: %w; name one executable file, without arguments", err)
+	}
+	return path, nil
+}
+
+// Ports returns the gossip port and the peer port that were bound.
+func (d *Daemon) Ports() (gossip, peer uint16) { return d.mesh.Ports() }
+
+// Run serves until ctx ends. The node describes itself to the mesh by info.
+// After [catalog.ErrDamaged], a new Daemon starts afresh.
+func (d *Daemon) Run(ctx context.Context, info catalog.NodeInfo) error {
+	// The store stops last, as all else may be writing to it.
+	storeCtx, stopStore := context.WithCancel(context.WithoutCancel(ctx))
+	defer stopStore()
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return d.store.Run(storeCtx) })
+	group.Go(func() error {
+		defer stopStore()
+		return d.runOnStore(ctx, info)
+	})
+	return group.Wait()
+}
+
+func (d *Daemon) runOnStore(ctx context.Context, info catalog.NodeInfo) error {
+	group, ctx := errgroup.WithContext(ctx)
+	serveOn := func(ln net.Listener, handler http.Handler) {
+		group.Go(func() error { return serve.HTTP(ctx, ln, handler, d.Log) })
+	}
+	serveOn(d.Socket, d.socketRoutes())
+	if d.Admin != nil {
+		serveOn(d.Admin, d.adminRoutes())
+	}
+	if d.API != nil {
+		serveOn(tls.NewListener(d.API, d.apiTLS), d.api.RequireKey(d.publicRoutes()))
+	}
+	if d.watch != nil {
+		group.Go(func() error { return d.watch.Run(ctx) })
+	}
+	info.GossipPort, info.PeerPort = d.mesh.Ports()
+	group.Go(func() error { return d.mesh.Run(ctx) })
+	for _, chore := range []func(context.Context){
+		d.signalFeed, d.watchMembers, d.removeEphemerals, d.restoreCAFile,
+		func(ctx context.Context) { d.keepOwnRow(ctx, info) },
+	} {
+		group.Go(func() error {
+			chore(ctx)
+			return nil
+		})
+	}
+	return group.Wait()
+}
+
+// Close releases the catalog and the ports, once Run has returned or if it never will be called.
+func (d *Daemon) Close() error {
+	if d.mesh != nil {
+		_ = d.mesh.Close() // its Run may have done so
+	}
+	return d.store.Close()
+}
+
+// signalFeed passes the store's signal on to the other services.
+func (d *Daemon) signalFeed(ctx context.Context) {
+	for ctx.Err() == nil {
+		head := d.store.Cursor()
+		d.hub.FeedMoved()
+		d.store.Wait(ctx, head)
+	}
+}
+
+// acted returns once this node's edge and forwarder have acted on the feed up to cursor.
+func (d *Daemon) acted(ctx context.Context, cursor int64) error {
+	for _, service := range d.siblings {
+		if service == link.Backhaul {
+			continue
+		}
+		if err := d.hub.Acted(ctx, cursor, service); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// sleep reports whether it lasted the whole time.
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}

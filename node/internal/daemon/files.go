@@ -1,0 +1,99 @@
+package daemon
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io/fs"
+	"math/rand/v2"
+	"net/netip"
+	"os"
+
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/edge"
+	"github.com/sandmesh/sandmesh/internal/datadir"
+	"github.com/sandmesh/sandmesh/internal/durable"
+)
+
+// openStore opens the catalog. One that is lost or damaged gives way to an
+// empty one, which is not ready until it has refilled from a peer.
+func (d *Daemon) openStore() (err error) {
+	path := d.Dir.Path(datadir.CatalogFile)
+	info, err := os.Stat(path)
+	// Gossip writes its key at the first contact, so without that this is the first run.
+	if (errors.Is(err, fs.ErrNotExist) || err == nil && info.Size() == 0) && exists(d.Dir.Path(GossipKeyFile)) {
+		d.lostCatalog = "the catalog was lost and is refilled from the peers"
+		d.Log.Warn(d.lostCatalog, "file", path)
+	}
+	d.store, err = catalog.Open(catalog.Config{
+		Path: path, Self: d.Self, Now: d.Now, Log: d.Log, Metrics: d.Metrics, Volatile: d.Volatile, Proofs: d.Proofs,
+	})
+	if err != nil {
+		return err
+	}
+	d.reader, d.lostCatalog = d.store.Reader(), cmp.Or(d.store.Status().Recovered, d.lostCatalog)
+	return nil
+}
+
+// GossipKeyFile and PeersFile are what package gossip keeps in the data directory.
+const (
+	GossipKeyFile = "gossip.key"
+	PeersFile     = "peers.json"
+)
+
+func exists(path string) bool {
+	_, err := os.Lstat(path)
+	return err == nil
+}
+
+// SeedsFile holds the peer ports that a node was told of when it joined.
+const SeedsFile = "seeds.json"
+
+const (
+	seedsVersion = 1
+	maxSeeds     = 8
+)
+
+// SaveSeeds tells a new node where to find the mesh.
+func SaveSeeds(dir datadir.Dir, seeds []netip.AddrPort) error {
+	return datadir.WriteJSON(dir.Path(SeedsFile), seedsVersion, seeds)
+}
+
+func loadSeeds(dir datadir.Dir) (seeds []netip.AddrPort, err error) {
+	if err := datadir.ReadJSON(dir.Path(SeedsFile), seedsVersion, &seeds); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	return seeds, nil
+}
+
+// welcomeExtras gives a newcomer the CA for browsers, and a few live writers beside this node.
+func (d *Daemon) welcomeExtras() (caPEM []byte, seeds []netip.AddrPort, err error) {
+	members := d.mesh.Members()
+	for _, i := range rand.Perm(len(members)) {
+		if len(seeds) == maxSeeds {
+			break
+		}
+		if !members[i].Live || members[i].Name == d.Self.Name {
+			continue
+		}
+		if n, err := d.reader.Node(members[i].Name); err == nil && !n.ReadOnly {
+			seeds = append(seeds, netip.AddrPortFrom(n.Advertise, n.PeerPort))
+		}
+	}
+	caPEM, err = edge.CAPEM(d.reader)
+	return caPEM, seeds, err
+}
+
+// restoreCAFile writes ca.pem again if it has gone, once the catalog has it.
+func (d *Daemon) restoreCAFile(ctx context.Context) {
+	for path := d.Dir.Path(datadir.CAFile); !exists(path) && ctx.Err() == nil; {
+		head := d.store.Cursor()
+		if caPEM, err := edge.CAPEM(d.reader); err == nil {
+			if err := durable.WriteFile(path, caPEM, 0o644); err != nil {
+				d.Log.Warn("cannot write the missing "+datadir.CAFile, "err", err)
+			}
+			return
+		}
+		d.store.Wait(ctx, head)
+	}
+}

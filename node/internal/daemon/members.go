@@ -1,0 +1,163 @@
+package daemon
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/catalog/gossip"
+	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/link"
+)
+
+// Looking at the members costs time in proportion to their number, so the pause
+// after each look is too. Only an edge routes by the answer; elsewhere it feeds events.
+const (
+	edgePausePerMember  = 100 * time.Microsecond
+	otherPausePerMember = 5 * time.Millisecond
+
+	retryWrite = time.Second // after the catalog refused a write of the node's own
+)
+
+// watchMembers tells the edge who is alive, and the feed who came and went.
+func (d *Daemon) watchMembers(ctx context.Context) {
+	isEdge, pause := d.Self.Roles.Has(identity.Edge), otherPausePerMember
+	if isEdge {
+		pause = edgePausePerMember
+	}
+	unsent := make(chan []gossip.Member, 1)
+	var emitting sync.WaitGroup
+	defer emitting.Wait()
+	emitting.Go(func() { d.emitMemberEvents(ctx, unsent) }) // apart, so that a slow write delays no routing
+
+	for {
+		changed, members := d.mesh.Changed(), d.mesh.Members()
+		if isEdge {
+			d.hub.SetPeers(d.peers(members))
+		}
+		select {
+		case <-unsent:
+		default:
+		}
+		unsent <- members
+		if !sleep(ctx, time.Duration(len(members))*pause) {
+			return
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+func (d *Daemon) peers(members []gossip.Member) map[string]link.Peer {
+	peers := make(map[string]link.Peer, len(members))
+	for _, m := range members {
+		peers[m.Name] = link.Peer{Live: m.Live, RTT: m.RTT}
+	}
+	peers[d.Self.Name] = link.Peer{Live: true, RTT: time.Nanosecond} // measured, and nearer than any other
+	return peers
+}
+
+func (d *Daemon) emitMemberEvents(ctx context.Context, latest <-chan []gossip.Member) {
+	told := map[identity.Key]bool{}
+	var members []gossip.Member
+	for first, retry := true, (<-chan time.Time)(nil); ; first = false {
+		select {
+		case members = <-latest:
+		case <-retry:
+		case <-ctx.Done():
+			return
+		}
+		retry = nil
+		// The members at the start are no news.
+		if events := memberEvents(told, members); len(events) > 0 && !first {
+			if err := d.store.EmitAll(ctx, events...); err != nil {
+				d.Log.Debug("cannot record node events yet", "err", err)
+				retry = time.After(retryWrite)
+				continue
+			}
+		}
+		clear(told)
+		for _, m := range members {
+			told[m.Key] = m.Live
+		}
+	}
+}
+
+// memberEvents says who came up or went down between two views of the members.
+// The catalog reports removals itself.
+func memberEvents(wasLive map[identity.Key]bool, now []gossip.Member) (events []catalog.Change) {
+	for _, m := range now {
+		if m.Live && !wasLive[m.Key] {
+			events = append(events, catalog.Change{Event: client.EventNodeUp, Key: m.Name})
+		} else if !m.Live && wasLive[m.Key] {
+			events = append(events, catalog.Change{Event: client.EventNodeDown, Key: m.Name})
+		}
+	}
+	return events
+}
+
+const (
+	// edgeGrace is how long a restarted node keeps saying that its edge serves, while it waits to hear from it.
+	edgeGrace = 3 * time.Second
+	// edgeBlink is how long an edge may fall silent unnoticed, which covers a handover.
+	edgeBlink = 300 * time.Millisecond
+)
+
+// keepOwnRow keeps the node's row true to its config and to its edge's health.
+func (d *Daemon) keepOwnRow(ctx context.Context, info catalog.NodeInfo) {
+	if own, err := d.reader.Node(d.Self.Name); err == nil {
+		info.Serving = own.Serving
+	}
+	for grace := edgeGrace; ; grace = edgeBlink {
+		for warned := false; ; warned = true {
+			err := d.store.SetNodeInfo(ctx, info)
+			if err == nil {
+				break
+			}
+			if errors.Is(err, catalog.ErrRemoved) {
+				return
+			}
+			if !warned && ctx.Err() == nil {
+				d.Log.Warn("cannot write this node's own row yet", "err", err)
+			}
+			if !sleep(ctx, retryWrite) {
+				return
+			}
+		}
+		d.announced.Store(true)
+		if !d.awaitEdge(ctx, !info.Serving, grace) {
+			return
+		}
+		info.Serving = !info.Serving
+	}
+}
+
+// awaitEdge returns true once the edge's health is as wanted. Ill health must
+// last for the grace, or for edgeBlink after the edge has been heard from.
+func (d *Daemon) awaitEdge(ctx context.Context, healthy bool, grace time.Duration) bool {
+	var lasted <-chan time.Time
+	for {
+		serving, next := d.hub.Serving()
+		switch {
+		case serving && healthy:
+			return true
+		case serving:
+			lasted, grace = nil, edgeBlink
+		case !healthy && lasted == nil:
+			lasted = time.After(grace)
+		}
+		select {
+		case <-next:
+		case <-lasted:
+			return true
+		case <-ctx.Done():
+			return false
+		}
+	}
+}

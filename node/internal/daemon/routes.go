@@ -1,0 +1,195 @@
+package daemon
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"time"
+
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/catalog/gossip"
+	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/link"
+	"github.com/sandmesh/sandmesh/internal/typed"
+	"github.com/sandmesh/sandmesh/node/internal/api"
+)
+
+// maxSpread is how long a write of the node's own routes waits for the edges.
+const maxSpread = 5 * time.Second
+
+// publicRoutes is what an API key may reach.
+func (d *Daemon) publicRoutes() *http.ServeMux {
+	mux := http.NewServeMux()
+	mux.Handle("/", d.api)
+	mux.Handle("GET /v1/status", answer(func(r *http.Request) (client.Status, error) { return d.fullStatus(r.Context()), nil }))
+	mux.Handle("GET /v1/nodes", answer(d.listNodes))
+	mux.Handle("GET /v1/nodes/{name}", answer(d.getNode))
+	mux.Handle("PATCH /v1/nodes/{name}", exchange(d.patchNode))
+	return mux
+}
+
+// socketRoutes adds what only the host's own operator and services may do.
+func (d *Daemon) socketRoutes() http.Handler {
+	mux := d.publicRoutes()
+	mux.Handle("DELETE /v1/nodes/{name}", answer(func(r *http.Request) (client.Removal, error) {
+		return d.removeByName(r.Context(), r.PathValue("name"))
+	}))
+	mux.HandleFunc("GET /metrics", d.serveMetrics)
+	mux.Handle("GET "+link.SessionPath+"{service}", &d.hub)
+	mux.Handle("POST "+link.UsagePath, fromService(d.takeUsage))
+	mux.Handle("POST "+link.WishPath, fromService(d.store.Wish))
+	mux.Handle("POST "+link.RecordPath, fromService(d.writeRecord))
+	return mux
+}
+
+func answer[Out any](handle func(*http.Request) (Out, error)) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		if out, err := handle(r); err != nil {
+			api.WriteError(w, err)
+		} else {
+			api.WriteJSON(w, http.StatusOK, out)
+		}
+	}
+}
+
+func exchange[In, Out any](handle func(*http.Request, In) (Out, error)) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		answer(func(r *http.Request) (out Out, err error) {
+			var in In
+			if err := api.ReadJSON(w, r, &in); err != nil {
+				return out, err
+			}
+			return handle(r, in)
+		})(w, r)
+	}
+}
+
+// maxServiceBody holds a usage report of 200,000 busy sandboxes.
+const maxServiceBody = 128 << 20
+
+// fromService, unlike [exchange], ignores fields that it does not know: the service may be a newer build.
+func fromService[In any](handle func(context.Context, In) error) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		var in In
+		if err := json.NewDecoder(http.MaxBytesReader(w, r.Body, maxServiceBody)).Decode(&in); err != nil {
+			api.WriteError(w, refuse(client.CodeInvalid, "body: %v", err))
+		} else if err := handle(r.Context(), in); err != nil {
+			api.WriteError(w, err)
+		} else {
+			w.WriteHeader(http.StatusNoContent)
+		}
+	}
+}
+
+func refuse(code, format string, args ...any) error {
+	return &client.Error{Code: code, Message: fmt.Sprintf(format, args...)}
+}
+
+// awaitEdges waits until the edges act on all that this node has written so far.
+func (d *Daemon) awaitEdges(ctx context.Context) client.Spread {
+	ctx, cancel := context.WithTimeout(ctx, maxSpread)
+	defer cancel()
+	written := catalog.Result{Cursor: d.store.Cursor()}
+	if head := d.store.Replica().Head(); head.Number > 0 {
+		written.Stamps = []catalog.Stamp{head}
+	}
+	pending, unreachable := d.mesh.Await(ctx, written)
+	return client.Spread{Pending: pending, Unreachable: unreachable}
+}
+
+func (d *Daemon) takeUsage(ctx context.Context, report catalog.UsageReport) error {
+	if d.watch == nil {
+		return refuse(client.CodeForbidden, "%s is not a worker", d.Self.Name)
+	}
+	return d.watch.Report(ctx, report)
+}
+
+// writeRecord waits for the edges, as an ACME challenge must be on all of them before the CA asks.
+func (d *Daemon) writeRecord(ctx context.Context, w link.RecordWrite) (err error) {
+	if w.Delete {
+		err = d.store.DeleteRecord(ctx, w.Kind, w.Key)
+	} else {
+		err = d.store.PutRecord(ctx, catalog.Record{Kind: w.Kind, Key: w.Key, Value: w.Value})
+	}
+	if err == nil {
+		d.awaitEdges(ctx)
+	}
+	return err
+}
+
+type nodeList struct {
+	Nodes []client.Node `json:"nodes"`
+}
+
+func (d *Daemon) listNodes(r *http.Request) (nodeList, error) {
+	if !d.store.Ready() {
+		return nodeList{}, catalog.ErrNotReady
+	}
+	seen := map[string]gossip.Member{}
+	for _, m := range d.mesh.Survey(r.Context()) {
+		seen[m.Name] = m
+	}
+	rows, err := d.reader.Nodes()
+	list := nodeList{Nodes: make([]client.Node, len(rows))}
+	for i, n := range rows {
+		m := seen[n.Name]
+		list.Nodes[i] = client.Node{
+			Name: n.Name, Region: n.Region, Roles: n.Roles.Names(), Address: n.Advertise.String(), Status: "down",
+			Self: n.Name == d.Self.Name, ReadOnly: n.ReadOnly, Ephemeral: n.Ephemeral > 0, Draining: n.Draining,
+			Serving: n.Serving, RTTMillis: m.RTT.Seconds() * 1000, Lag: m.Lag, Version: n.Version,
+		}
+		if m.Live {
+			list.Nodes[i].Status = "up"
+		}
+	}
+	return list, err
+}
+
+func (d *Daemon) getNode(r *http.Request) (client.Node, error) {
+	name := r.PathValue("name")
+	list, err := d.listNodes(r)
+	if err != nil {
+		return client.Node{}, err
+	}
+	if i := slices.IndexFunc(list.Nodes, func(n client.Node) bool { return n.Name == name }); i >= 0 {
+		return list.Nodes[i], nil
+	}
+	return client.Node{}, d.noSuchNode(name)
+}
+
+func (d *Daemon) patchNode(r *http.Request, patch client.NodePatch) (client.Spread, error) {
+	name := r.PathValue("name")
+	n, err := d.reader.Node(name)
+	switch {
+	case patch.Draining == nil:
+		return client.Spread{}, &client.Error{Code: client.CodeInvalid, Field: "draining", Message: "draining: give true or false"}
+	case errors.Is(err, catalog.ErrNotFound):
+		return client.Spread{}, d.noSuchNode(name)
+	case err != nil:
+		return client.Spread{}, err
+	case !n.Roles.Has(identity.Edge):
+		return client.Spread{}, refuse(client.CodeConflict, "%s is not an edge, and only edges are drained: see `sandmesh nodes`", name)
+	}
+	if err := d.store.SetDraining(r.Context(), name, *patch.Draining); err != nil {
+		return client.Spread{}, err
+	}
+	return d.awaitEdges(r.Context()), nil
+}
+
+func (d *Daemon) noSuchNode(name string) error {
+	if !d.store.Ready() {
+		return catalog.ErrNotReady
+	}
+	var names []string
+	for _, m := range d.mesh.Members() {
+		names = append(names, m.Name)
+	}
+	if guess, edits := typed.Nearest(name, names); edits <= len(guess)/3 {
+		return refuse(client.CodeNotFound, "no node is called %q; did you mean %q?", name, guess)
+	}
+	return refuse(client.CodeNotFound, "no node is called %.70q: see `sandmesh nodes`", name)
+}

@@ -1,0 +1,84 @@
+package daemon
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/catalog/gossip"
+	"github.com/sandmesh/sandmesh/internal/link"
+	"github.com/sandmesh/sandmesh/internal/version"
+)
+
+// Status is the state of the node service alone.
+func (d *Daemon) Status() client.Service { return d.ownStatus(d.mesh.Status()) }
+
+func (d *Daemon) ownStatus(mesh gossip.Status) client.Service {
+	s := client.Service{Name: link.Node, PID: os.Getpid(), Version: version.Current().Version, Listeners: d.Listeners}
+	switch {
+	case mesh.Removed:
+		s.Detail = mesh.Problem
+	case !mesh.Ready:
+		s.Detail = d.whyNotSynced(mesh)
+	case !d.announced.Load():
+		s.Detail = "writing its own row"
+	default:
+		s.Ready, s.Detail = true, fmt.Sprintf("%d of %d members up", mesh.Live, mesh.Members)
+	}
+	return s
+}
+
+func (d *Daemon) whyNotSynced(mesh gossip.Status) string {
+	why := "waiting for its first sync"
+	switch {
+	case mesh.Sync != nil:
+		why = fmt.Sprintf("syncing from %s: %d of %d writes", mesh.Sync.Peer, mesh.Sync.Done, mesh.Sync.Total)
+	case mesh.Problem != "":
+		why += ": " + mesh.Problem
+	}
+	if d.lostCatalog != "" {
+		why = d.lostCatalog + "; " + why
+	}
+	return why
+}
+
+// services asks all that the roles need, wherever they run.
+func (d *Daemon) services(ctx context.Context) []client.Service {
+	return append([]client.Service{d.Status()}, d.prober.Statuses(ctx, d.siblings)...)
+}
+
+// maxNamed is how many members a warning lists.
+const maxNamed = 5
+
+func (d *Daemon) fullStatus(ctx context.Context) client.Status {
+	mesh, store := d.mesh.Status(), d.store.Status()
+	status := client.Status{
+		Name: d.Self.Name, Region: d.Settings.Region, Roles: d.Self.Roles.Names(), ReadOnly: d.Self.ReadOnly,
+		Version: version.Current().Version, Services: d.services(ctx),
+		Members: mesh.Members, LiveMembers: mesh.Live, FloorHeldBy: mesh.HeldUpBy,
+		InvalidRows: store.Unserved,
+	}
+	status.Ready = !slices.ContainsFunc(status.Services, func(s client.Service) bool { return !s.Ready })
+	warn := func(holds bool, format string, args ...any) {
+		if holds {
+			status.Warnings = append(status.Warnings, fmt.Sprintf(format, args...))
+		}
+	}
+	warn(mesh.Ready && d.lostCatalog != "", "%s", d.lostCatalog)
+	warn(mesh.Ready && !mesh.Removed && mesh.Problem != "", "no other member answers: %s", mesh.Problem)
+	warn(store.Fault != nil, "the last write failed: %v", store.Fault)
+	warn(store.Unserved > 0, "%d rows fail this build's checks; they are relayed but not served: upgrade this node", store.Unserved)
+	warn(len(mesh.HeldUpBy) > 0, "tombstones are not collected while %s lags: bring it back, or use `sandmesh nodes rm`", some(mesh.HeldUpBy))
+	warn(d.outnumbered.Load(), "dead ephemeral nodes stay while most members are down: use `sandmesh nodes rm` for those that are gone")
+	return status
+}
+
+func some(names []string) string {
+	if len(names) > maxNamed {
+		return fmt.Sprintf("%s and %d more", strings.Join(names[:maxNamed], ", "), len(names)-maxNamed)
+	}
+	return strings.Join(names, ", ")
+}

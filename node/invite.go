@@ -1,0 +1,137 @@
+package node
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"time"
+
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/internal/datadir"
+	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/node/internal/enrol"
+)
+
+// InviteOptions says whom an invite admits.
+type InviteOptions struct {
+	Dir       string        // of a control node, which need not be running
+	Environ   []string      // as for [Options]
+	Roles     string        // such as "edge,worker"
+	TTL       time.Duration // 0 is no limit
+	Uses      int           // 0 is no limit
+	ReadOnly  bool
+	Ephemeral time.Duration // remove the node once it has been dead this long; 0 is never
+
+	Now func() time.Time
+}
+
+// Invite returns a token for [Join]. Only the control node that made it can redeem it.
+func Invite(options InviteOptions) (token string, err error) {
+	terms, err := options.terms()
+	if err != nil {
+		return "", err
+	}
+	dir, self, c, err := load(options.Dir, options.Environ)
+	if err != nil {
+		return "", err
+	}
+	if self.Authority == nil {
+		return "", notControl(self)
+	}
+	addr := netip.AddrPortFrom(c.Advertise, c.Gossip.PeerPort)
+
+	// The node's own row has what it really bound, whatever its environment was.
+	reader := catalog.OpenReader(dir.Path(datadir.CatalogFile))
+	defer reader.Close()
+	if own, err := reader.Node(self.Name); err == nil && own.PeerPort != 0 && (addr.Port() == 0 || dir.Running(datadir.APISocket)) {
+		addr = netip.AddrPortFrom(own.Advertise, own.PeerPort)
+	}
+	if addr.Port() == 0 {
+		return "", errors.New("gossip.peer_port is 0, so it is not known yet: start the node first")
+	}
+	made, err := enrol.Book{Dir: dir}.Add(terms, self.Mesh.ID, addr)
+	if err != nil {
+		return "", fmt.Errorf("store the invite: %w", err)
+	}
+	return made.String(), nil
+}
+
+func (o InviteOptions) terms() (enrol.Terms, error) {
+	roles, err := identity.ParseRoles(o.Roles)
+	terms := enrol.Terms{Roles: roles, ReadOnly: o.ReadOnly, Ephemeral: o.Ephemeral, Uses: o.Uses, Created: clockOr(o.Now)()}
+	if o.TTL > 0 {
+		terms.Expires = terms.Created.Add(o.TTL)
+	}
+	negative := errors.New("it cannot be negative; 0 is no limit")
+	switch {
+	case err != nil:
+		return terms, &OptionError{"roles", err}
+	case o.TTL < 0:
+		return terms, &OptionError{"ttl", negative}
+	case o.Uses < 0:
+		return terms, &OptionError{"uses", negative}
+	case o.Ephemeral < 0:
+		return terms, &OptionError{"ephemeral", negative}
+	case o.ReadOnly && roles.Has(identity.Control):
+		return terms, &OptionError{"read-only", errors.New("a control node could admit writers, so it cannot be read-only")}
+	}
+	return terms, nil
+}
+
+func notControl(self *identity.Self) error {
+	return fmt.Errorf("%s is not a control node: run this on one; `sandmesh nodes` lists them", self.Name)
+}
+
+// An Invitation is an invite as its control node keeps it, without the secret.
+type Invitation struct {
+	ID        string   `json:"id"`
+	Roles     []string `json:"roles"`
+	State     string   `json:"state"` // open, expired or used_up
+	Used      int      `json:"used"`
+	Uses      int      `json:"uses"`    // 0 is no limit
+	Expires   int64    `json:"expires"` // Unix milliseconds; 0 is never
+	ReadOnly  bool     `json:"read_only"`
+	Ephemeral float64  `json:"ephemeral"` // seconds
+}
+
+// Invitations lists a control node's invites, oldest first.
+func Invitations(dir string, now time.Time) ([]Invitation, error) {
+	book, err := openBook(dir)
+	if err != nil {
+		return nil, err
+	}
+	invites, err := book.List()
+	list := make([]Invitation, len(invites))
+	for i, invite := range invites {
+		list[i] = Invitation{
+			ID: invite.ID(), Roles: invite.Roles.Names(), State: "open", Used: invite.Used, Uses: invite.Uses,
+			ReadOnly: invite.ReadOnly, Ephemeral: invite.Ephemeral.Seconds(),
+		}
+		if !invite.Expires.IsZero() {
+			list[i].Expires = invite.Expires.UnixMilli()
+		}
+		if invite.UsedUp() {
+			list[i].State = "used_up"
+		} else if invite.Expired(now) {
+			list[i].State = "expired"
+		}
+	}
+	return list, err
+}
+
+// RevokeInvite removes the invite with the given id or token. The nodes that it admitted stay.
+func RevokeInvite(dir, idOrToken string) error {
+	book, err := openBook(dir)
+	if err != nil {
+		return err
+	}
+	return book.Revoke(idOrToken)
+}
+
+func openBook(path string) (enrol.Book, error) {
+	dir, self, _, err := load(path, nil)
+	if err == nil && self.Authority == nil {
+		err = notControl(self)
+	}
+	return enrol.Book{Dir: dir}, err
+}
