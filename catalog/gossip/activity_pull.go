@@ -100,7 +100,7 @@ func (m *Mesh) verifyPulled(certified certifiedPage, from identity.Member) (_ *a
 	if err != nil {
 		return nil, dropMalformed
 	}
-	author, err := m.cfg.Self.Mesh.Member(certified.Cert)
+	author, err := m.replica.Member(certified.Cert)
 	switch {
 	case err != nil || page.Verify(author) != nil:
 		return nil, dropBadSignature

@@ -22,10 +22,11 @@ type Config struct {
 	Store  *catalog.Store
 	Worker string // this node's name
 
-	Dir      string                                                        // the hook's SANDMESH_DIR
-	Hook     string                                                        // the program of worker.hook; empty for none
-	HookFunc func(ctx context.Context, event, id string, row []byte) error // stands in for the program
-	Row      func(id string) ([]byte, error)                               // a sandbox as the API shows it
+	Dir         string                                                        // the hook's SANDMESH_DIR
+	Hook        string                                                        // the program of worker.hook; empty for none
+	HookTimeout time.Duration                                                 // for one run; 0 is a minute
+	HookFunc    func(ctx context.Context, event, id string, row []byte) error // stands in for the program
+	Row         func(id string) ([]byte, error)                               // a sandbox as the API shows it
 
 	Now     func() time.Time
 	Log     *slog.Logger

@@ -2,6 +2,7 @@ package activity
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -18,11 +19,11 @@ import (
 )
 
 const (
-	hookTimeout    = time.Minute
-	firstRetry     = time.Second
-	longestRetry   = time.Minute
-	maxHooksAtOnce = 32      // of each event, so that a wave of idles never delays a wake
-	maxHookOutput  = 2 << 10 // kept for the log when a run fails
+	defaultHookTimeout = time.Minute
+	firstRetry         = time.Second
+	longestRetry       = time.Minute
+	maxHooksAtOnce     = 32      // of each event, so that a wave of idles never delays a wake
+	maxHookOutput      = 2 << 10 // kept for the log when a run fails
 )
 
 // hooks runs the hook for whatever a sandbox is waiting for. It keeps no queue
@@ -132,7 +133,7 @@ func (h *hooks) runDue(ctx context.Context, id string) error {
 	if err != nil {
 		return unlessGone(err)
 	}
-	limited, cancel := context.WithTimeout(ctx, hookTimeout)
+	limited, cancel := context.WithTimeout(ctx, cmp.Or(h.HookTimeout, defaultHookTimeout))
 	defer cancel()
 	if err := h.HookFunc(limited, due.Event, id, row); err != nil {
 		h.runs.WithLabelValues(due.Event, "failed").Inc()
