@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/sandmesh/sandmesh/edge/internal/access"
+	"github.com/sandmesh/sandmesh/edge/internal/acme"
 	"github.com/sandmesh/sandmesh/edge/internal/dialect"
 	"github.com/sandmesh/sandmesh/edge/internal/h1"
 )
@@ -138,6 +139,14 @@ func (c *call) redirect(status int, location string) {
 // answerPlain deals with a request on the HTTP listener, and reports whether it has.
 // located is what came of its host name; every name of the mesh is redirected alike.
 func (c *call) answerPlain(located *fault) bool {
+	if answer, ok := acme.HTTP01(c.edge.cfg.Reader, hostName(c.r.Host), c.r); ok {
+		c.stamp(c.w.Header())
+		c.edge.markOwn(c.w.Header())
+		c.w.Header().Set("Content-Type", "text/plain")
+		c.begin(http.StatusOK)
+		_, _ = c.w.Write([]byte(answer)) // if the CA has left, the order says so
+		return true
+	}
 	cfg := &c.edge.cfg
 	if cfg.ServeHTTP || c.front.scheme == "https" || (located != nil && located.code == badHost) || c.target == "*" {
 		return false

@@ -20,7 +20,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/sandmesh/sandmesh/catalog"
-	"github.com/sandmesh/sandmesh/edge/internal/certs"
 	"github.com/sandmesh/sandmesh/edge/internal/front"
 	"github.com/sandmesh/sandmesh/edge/internal/routes"
 	"github.com/sandmesh/sandmesh/edge/internal/tunnel"
@@ -41,7 +40,7 @@ type Edge struct {
 	metrics   *metrics
 	accessLog slog.Handler // nil when off
 	routes    *routes.Cache
-	certs     *certs.Manager
+	outer     *outer
 	front     *front.Server
 	tunnels   *tunnel.Dialer
 	apps      *upstream.Client
@@ -73,11 +72,6 @@ func New(cfg Config) (*Edge, error) {
 	}
 
 	e := &Edge{cfg: cfg, name: []string{cfg.Self.Name}, listening: make(chan struct{})}
-	var err error
-	e.certs, err = certs.New(certs.Config{Self: cfg.Self, Catalog: cfg.Reader, IPs: cfg.PublicIPs, Now: cfg.Now, Log: cfg.Log, Metrics: cfg.Metrics})
-	if err != nil {
-		return nil, err
-	}
 	if cfg.AccessLog != nil {
 		e.accessLog = slog.NewJSONHandler(cfg.AccessLog, nil)
 	}
@@ -87,10 +81,14 @@ func New(cfg Config) (*Edge, error) {
 		Self: cfg.Self, Dial: cfg.Dial, Node: e.routes.Node, Live: cfg.Node.Live, Opened: e.metrics.opened,
 	})
 	e.apps = upstream.NewClient(e.tunnels)
+	var err error
+	if e.outer, err = newOuter(&e.cfg, e.open, e.tunnels.Reaches); err != nil {
+		return nil, err
+	}
 	e.front = front.New(front.Config{
 		Handler:        http.HandlerFunc(e.serveHTTP),
 		Refuse:         e.refuseUnparsed,
-		Certificate:    e.certs.Get,
+		Certificate:    e.outer.certificate,
 		IsRaw:          e.isRaw,
 		ServeRaw:       e.serveRaw,
 		TrustedProxies: cfg.TrustedProxies,
@@ -125,15 +123,22 @@ func (e *Edge) Run(ctx context.Context) error {
 		e.followLiveness(ctx)
 		return nil
 	})
+	group.Go(func() error { return e.outer.run(ctx) })
 	err := group.Wait()
 	return errors.Join(err, e.front.Wait(context.WithoutCancel(ctx)))
 }
+
+// Withdraw is for an edge that stops with no successor. It gives up the anycast
+// addresses and its place in DNS, and goes on serving for the few seconds that
+// clients take to learn of it. Call Drain next.
+func (e *Edge) Withdraw(ctx context.Context) { e.outer.withdraw(ctx) }
 
 // Drain stops accepting, and returns when the open streams have ended or ctx does.
 // Meanwhile Run goes on following the catalog, so revocations still take effect.
 func (e *Edge) Drain(ctx context.Context) error {
 	e.draining.Store(true)
 	e.front.Drain()
+	e.outer.stop(ctx)
 	select {
 	case <-e.listening:
 	case <-ctx.Done():
@@ -152,13 +157,18 @@ func (e *Edge) Status() Status {
 		s.Reason = "the catalog has not finished its first sync"
 		return s
 	}
-	if err := e.certs.Ready(); err != nil {
+	if err := e.outer.certs.Ready(); err != nil {
 		s.Reason = "no certificate to serve: " + err.Error()
 		return s
 	}
 	s.Ready = true
-	if s.Healthy = !e.draining.Load(); !s.Healthy {
+	switch err := e.outer.unfit(); {
+	case e.draining.Load():
 		s.Reason = "draining"
+	case err != nil:
+		s.Reason = err.Error()
+	default:
+		s.Healthy = true
 	}
 	return s
 }
@@ -173,7 +183,7 @@ func (e *Edge) noteSync() {
 // apply acts on a batch of the change feed. The cache forgets first, so that all after it reads the new rows.
 func (e *Edge) apply(changes []catalog.Change) {
 	e.routes.Apply(changes)
-	e.certs.Apply(changes)
+	e.outer.apply(changes)
 	var everything, nodes bool
 	for _, change := range changes {
 		switch change.Table {
@@ -214,6 +224,7 @@ func (e *Edge) followLiveness(ctx context.Context) {
 	for {
 		changed := e.cfg.Node.Changed()
 		e.tunnels.LivenessChanged()
+		e.outer.health.Look()
 		select {
 		case <-changed:
 		case <-ctx.Done():

@@ -4,8 +4,6 @@ import (
 	"context"
 	"crypto/tls"
 	"fmt"
-	"io"
-	"net"
 	"net/http"
 	"slices"
 	"strings"
@@ -61,28 +59,19 @@ func TXT(records sealed.Reader) (map[string][]string, error) {
 	return answers, nil
 }
 
-// ServeHTTP01 answers a request for a pending HTTP-01 challenge, and reports
-// whether it was one. Other requests under that path are left for the app.
-func ServeHTTP01(records sealed.Reader, w http.ResponseWriter, r *http.Request) bool {
+// HTTP01 returns the answer, if a request to a host is for a pending HTTP-01
+// challenge. Other requests under that path are left for the app.
+func HTTP01(records sealed.Reader, host string, r *http.Request) (answer string, ok bool) {
 	token, ok := strings.CutPrefix(r.URL.Path, httpChallengePath)
 	if !ok || r.Method != http.MethodGet {
-		return false
+		return "", false
 	}
-	host := r.Host
-	if bare, _, err := net.SplitHostPort(host); err == nil {
-		host = bare
-	}
-	record, err := records.Record(catalog.ChallengeRecord, challengeKey(acme.ChallengeTypeHTTP01, normal(host), token))
+	record, err := records.Record(catalog.ChallengeRecord, challengeKey(acme.ChallengeTypeHTTP01, host, token))
 	if err != nil {
-		return false
+		return "", false
 	}
-	answer, err := sealed.Public[string](record)
-	if err != nil {
-		return false
-	}
-	w.Header().Set("Content-Type", "text/plain")
-	_, _ = io.WriteString(w, answer) // if the CA has left, the order says so
-	return true
+	answer, err = sealed.Public[string](record)
+	return answer, err == nil
 }
 
 // IsTLSALPN01 reports whether a handshake is a CA's, for a TLS-ALPN-01 challenge.
@@ -92,7 +81,7 @@ func IsTLSALPN01(hello *tls.ClientHelloInfo) bool {
 
 // TLSALPN01 returns the certificate that answers a host's pending challenge.
 func TLSALPN01(records sealed.Reader, serverName string) (*tls.Certificate, error) {
-	host := normal(serverName)
+	host := strings.ToLower(serverName)
 	pending, err := records.Records(catalog.ChallengeRecord, challengeKey(acme.ChallengeTypeTLSALPN01, host, ""))
 	if err != nil {
 		return nil, fmt.Errorf("read the challenges of %s: %w", host, err)
@@ -107,5 +96,3 @@ func TLSALPN01(records sealed.Reader, serverName string) (*tls.Certificate, erro
 	}
 	return acmez.TLSALPN01ChallengeCert(acme.Challenge{Identifier: acme.Identifier{Type: "dns", Value: host}, KeyAuthorization: answer})
 }
-
-func normal(host string) string { return strings.TrimSuffix(strings.ToLower(host), ".") }

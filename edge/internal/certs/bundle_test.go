@@ -44,7 +44,9 @@ func block(label string, der []byte) string {
 }
 
 func (i *issued) certPEM() string { return block("CERTIFICATE", i.cert.Raw) }
-func (i *issued) keyPEM() string  { return block("PRIVATE KEY", must(x509.MarshalPKCS8PrivateKey(i.key))) }
+func (i *issued) keyPEM() string {
+	return block("PRIVATE KEY", must(x509.MarshalPKCS8PrivateKey(i.key)))
+}
 
 func pair(now time.Time, files ...string) (chain []string, err error) {
 	var b Bundle

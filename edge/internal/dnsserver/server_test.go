@@ -14,7 +14,7 @@ import (
 )
 
 func edge(name string, healthy bool, ips ...string) Edge {
-	e := Edge{Name: name, Region: name[:3], Healthy: healthy}
+	e := Edge{Name: name, Region: name[:3], Healthy: healthy, Self: name == "ams-1"}
 	for _, ip := range ips {
 		e.IPs = append(e.IPs, netip.MustParseAddr(ip))
 	}
@@ -23,7 +23,6 @@ func edge(name string, healthy bool, ips ...string) Edge {
 
 func fleet() *View {
 	return &View{
-		Region:  "ams",
 		Domains: []string{"example.com", "eu.example.com"},
 		Edges: []Edge{
 			edge("ams-1", true, "192.0.2.1"),
@@ -126,7 +125,7 @@ func TestWhichEdgesAreGivenOut(t *testing.T) {
 }
 
 func TestALargeFleetFitsADatagramAndAllGetTraffic(t *testing.T) {
-	view := &View{Region: "ams", Domains: []string{"example.com"}}
+	view := &View{Domains: []string{"example.com"}}
 	for i := range 40 {
 		view.Edges = append(view.Edges, edge(fmt.Sprintf("ams-%d", i), true, fmt.Sprintf("2001:db8::%d", i+1)))
 	}
@@ -173,7 +172,9 @@ func TestALongAnswerIsTruncatedOverUDPAndWholeOverTCP(t *testing.T) {
 	}
 	ctx, stop := context.WithCancel(t.Context())
 	ended := make(chan error)
-	go func() { ended <- New(Config{Listener: streams, Packets: packets, View: func() *View { return view }}).Run(ctx) }()
+	go func() {
+		ended <- New(Config{Listener: streams, Packets: packets, View: func() *View { return view }}).Run(ctx)
+	}()
 	defer func() {
 		if stop(); <-ended != nil {
 			t.Error("Run failed")

@@ -9,8 +9,8 @@ import (
 )
 
 const (
-	// addressTTL is how long a resolver may go on using an edge that has failed.
-	addressTTL = 5
+	// AddressTTL is how many seconds a resolver may go on using an edge that has failed.
+	AddressTTL = 5
 	// negativeTTL also serves challenges, so that a CA never sees a stale set for long.
 	negativeTTL = 1
 	// serverTTL is for SOA and NS records, which change only with the membership.
@@ -32,11 +32,11 @@ type Edge struct {
 	IPs          []netip.Addr
 	Healthy      bool
 	Draining     bool
+	Self         bool // the one that answers
 }
 
 // A View is everything that answers are made from. It is never changed.
 type View struct {
-	Region     string              // the answering edge's
 	Domains    []string            // without the trailing dot
 	Edges      []Edge              // ordered by name
 	Challenges map[string][]string // TXT values by domain
@@ -72,7 +72,7 @@ func (v *View) answer(reply *dns.Msg, q dns.Question, turn int) {
 	case isServer:
 		reply.Answer = addressRecords(q.Name, serverTTL, family(server.IPs, q.Qtype))
 	case zone == domain+".":
-		reply.Answer = addressRecords(q.Name, addressTTL, v.addresses(q.Qtype, turn))
+		reply.Answer = addressRecords(q.Name, AddressTTL, v.addresses(q.Qtype, turn))
 	case name == zone && q.Qtype == dns.TypeTXT:
 		for _, value := range v.Challenges[domain] {
 			reply.Answer = append(reply.Answer, &dns.TXT{Hdr: header(q.Name, dns.TypeTXT, negativeTTL), Txt: []string{value}})
@@ -100,13 +100,14 @@ func (v *View) domainOf(name string) (longest string, ok bool) {
 // region is preferred by leaving the others out.
 func (v *View) addresses(qtype uint16, turn int) []netip.Addr {
 	anyHealthy := slices.ContainsFunc(v.Edges, func(e Edge) bool { return e.Healthy && len(e.IPs) > 0 })
+	self := slices.IndexFunc(v.Edges, func(e Edge) bool { return e.Self })
 	var near, all []netip.Addr
 	for _, e := range v.Edges {
 		if e.Draining || (anyHealthy && !e.Healthy) {
 			continue
 		}
 		all = append(all, family(e.IPs, qtype)...)
-		if anyHealthy && e.Region == v.Region {
+		if anyHealthy && self >= 0 && e.Region == v.Edges[self].Region {
 			near = append(near, family(e.IPs, qtype)...)
 		}
 	}
