@@ -42,7 +42,7 @@ type Sandbox struct {
 	// The rest is filled in by the node, and ignored in a write.
 	URLs     map[int]string `json:"urls"`              // by listed port
 	Version  string         `json:"version,omitempty"` // for [IfMatch]
-	Activity Activity       `json:"activity,omitzero"` // in reads only
+	Activity Activity       `json:"activity,omitzero"` // zero in the answer to a write
 }
 
 // Labels is a JSON object for the orchestrator's own use.

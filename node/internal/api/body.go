@@ -170,7 +170,7 @@ func sameKey(key string, value json.RawMessage) error {
 	if err := text(&given, value); err != nil {
 		return err
 	}
-	if given != "" && !strings.EqualFold(given, key) {
+	if given != "" && !strings.EqualFold(strings.TrimSuffix(given, "."), key) {
 		return errors.New("differs from the one in the path, and cannot be changed")
 	}
 	return nil

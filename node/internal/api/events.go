@@ -13,9 +13,6 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/client"
 )
 
-// touchEvent is in the feed only to tell the worker's idle clock.
-const touchEvent = "touch"
-
 // A cursor is a position in one feed: "<feed id>-<number>". Clients treat it as opaque.
 func (s *Server) formatCursor(position int64) string {
 	return s.Store.FeedID() + "-" + strconv.FormatInt(position, 10)
@@ -114,7 +111,7 @@ func (s *Server) eventsAfter(position int64) ([]catalog.Change, int64, error) {
 				}
 				return events, position, nil
 			case catalog.Sandboxes, catalog.Events:
-				if change.Event != touchEvent {
+				if change.Event != catalog.TouchEvent { // that is for the worker's idle clock alone
 					events = append(events, change)
 				}
 			}
@@ -165,7 +162,7 @@ func (s *Server) eventLine(change catalog.Change) ([]byte, error) {
 		event.Sandbox, event.Node = "", change.Key
 	case client.EventPut, client.EventIdle, client.EventWake:
 		var err error
-		if event.Row, err = s.renderID(change.Key); err != nil && !errors.Is(err, catalog.ErrNotFound) {
+		if event.Row, err = s.read(change.Key); err != nil && !errors.Is(err, catalog.ErrNotFound) {
 			return nil, err
 		}
 	}

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
@@ -127,17 +128,40 @@ func orNull(s *string) *string {
 
 // RowJSON returns a sandbox as the API shows it, for a hook's stdin.
 func (s *Server) RowJSON(id string) ([]byte, error) {
-	answer, err := s.renderID(id)
+	answer, err := s.read(id)
 	if err != nil {
 		return nil, err
 	}
 	return json.Marshal(answer)
 }
 
-func (s *Server) renderID(id string) (*sandboxJSON, error) {
+func (s *Server) read(id string) (*sandboxJSON, error) {
 	stored, err := s.reader.Row(id)
 	if err != nil {
 		return nil, err
 	}
-	return s.render(stored)
+	return s.renderWithActivity(stored)
+}
+
+func (s *Server) renderWithActivity(r row) (*sandboxJSON, error) {
+	answer, err := s.render(r)
+	if err != nil {
+		return nil, err
+	}
+	a, err := s.reader.Activity(r.ID)
+	if err != nil && !errors.Is(err, catalog.ErrNotFound) { // deleted since r was read
+		return nil, fmt.Errorf("read the activity of %s: %w", r.ID, err)
+	}
+	answer.Activity = &client.Activity{
+		BytesIn: a.BytesIn, BytesOut: a.BytesOut,
+		LastActive: millis(a.LastActive), IdleSince: millis(a.IdleSince), WakeSince: millis(a.WakeSince),
+	}
+	return answer, nil
+}
+
+func millis(t time.Time) int64 {
+	if t.IsZero() {
+		return 0
+	}
+	return t.UnixMilli()
 }

@@ -1,10 +1,7 @@
 package api
 
 import (
-	"context"
-	"encoding/json"
 	"errors"
-	"fmt"
 	"maps"
 	"net/http"
 	"slices"
@@ -132,16 +129,12 @@ func (s *Server) touchSandbox(w http.ResponseWriter, r *http.Request) error {
 
 func (s *Server) getSandbox(w http.ResponseWriter, r *http.Request) error {
 	id := r.PathValue("id")
-	stored, err := s.reader.Row(id)
+	answer, err := s.read(id)
 	if err != nil {
 		return named(err, "sandbox", id)
 	}
-	answers, err := s.renderWithActivity(r.Context(), stored)
-	if err != nil {
-		return err
-	}
-	w.Header().Set("Etag", `"`+stored.ETag+`"`)
-	WriteJSON(w, http.StatusOK, answers[0])
+	w.Header().Set("Etag", `"`+answer.Version+`"`)
+	WriteJSON(w, http.StatusOK, answer)
 	return nil
 }
 
@@ -155,9 +148,11 @@ func (s *Server) listSandboxes(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	sandboxes, err := s.renderWithActivity(r.Context(), page.Rows...)
-	if err != nil {
-		return err
+	sandboxes := make([]*sandboxJSON, len(page.Rows))
+	for i, stored := range page.Rows {
+		if sandboxes[i], err = s.renderWithActivity(stored); err != nil {
+			return err
+		}
 	}
 	WriteJSON(w, http.StatusOK, struct {
 		Sandboxes []*sandboxJSON `json:"sandboxes"`
@@ -165,29 +160,4 @@ func (s *Server) listSandboxes(w http.ResponseWriter, r *http.Request) error {
 		Cursor    string         `json:"cursor"`
 	}{sandboxes, page.Next, s.formatCursor(page.Cursor)})
 	return nil
-}
-
-func (s *Server) renderWithActivity(ctx context.Context, rows ...row) ([]*sandboxJSON, error) {
-	answers := make([]*sandboxJSON, len(rows))
-	byID := make(map[string]*sandboxJSON, len(rows))
-	for i, r := range rows {
-		answer, err := s.render(r)
-		if err != nil {
-			return nil, err
-		}
-		answers[i], byID[r.ID] = answer, answer
-	}
-	ids, _ := json.Marshal(orEmpty(slices.Collect(maps.Keys(byID)))) // strings always marshal
-	activity, err := s.selectRows(ctx, `SELECT sandbox, bytes_in, bytes_out, last_active, idle_since, wake_since
-		FROM activity WHERE sandbox IN (SELECT value FROM json_each(?))`, string(ids))
-	if err != nil {
-		return nil, fmt.Errorf("read activity: %w", err)
-	}
-	for _, c := range activity {
-		byID[c.text(0)].Activity = &client.Activity{
-			BytesIn: uint64(c.integer(1)), BytesOut: uint64(c.integer(2)),
-			LastActive: c.integer(3), IdleSince: c.integer(4), WakeSince: c.integer(5),
-		}
-	}
-	return answers, nil
 }

@@ -2,7 +2,6 @@ package api
 
 import (
 	"bytes"
-	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -110,19 +109,6 @@ func (c cells) integer(i int) int64 {
 	return n
 }
 
-// selectRows reads from the public tables.
-func (s *Server) selectRows(ctx context.Context, query string, args ...any) ([]cells, error) {
-	result, err := s.Store.Query(ctx, catalog.Statement{SQL: query, Args: args})
-	if err != nil {
-		return nil, err
-	}
-	rows := make([]cells, len(result.Answers[0].Rows))
-	for i, row := range result.Answers[0].Rows {
-		rows[i] = row
-	}
-	return rows, nil
-}
-
 // selectPage runs a query whose first column is its sort key, and whose last
 // two parameters are the key to start after and the number of rows.
 func (s *Server) selectPage(r *http.Request, query string, args ...any) (rows []cells, next string, err error) {
@@ -131,9 +117,15 @@ func (s *Server) selectPage(r *http.Request, query string, args ...any) (rows []
 	if err != nil {
 		return nil, "", err
 	}
-	rows, err = s.selectRows(r.Context(), query, append(args, params.Get("after"), limit+1)...)
-	if len(rows) > limit {
-		return rows[:limit], rows[limit-1].text(0), nil
+	result, err := s.Store.Query(r.Context(), catalog.Statement{SQL: query, Args: append(args, params.Get("after"), limit+1)})
+	if err != nil {
+		return nil, "", err
 	}
-	return rows, "", err
+	for _, row := range result.Answers[0].Rows {
+		if len(rows) == limit {
+			return rows, rows[limit-1].text(0), nil
+		}
+		rows = append(rows, row)
+	}
+	return rows, "", nil
 }
