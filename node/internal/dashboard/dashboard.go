@@ -1,0 +1,120 @@
+// Package dashboard is the read-only web page on admin.listen: nodes, sandboxes
+// and recent errors. Its three files are embedded as they are, and load nothing else.
+package dashboard
+
+import (
+	"context"
+	"embed"
+	"net"
+	"net/http"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	dto "github.com/prometheus/client_model/go"
+
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/node/internal/api"
+)
+
+//go:embed static
+var static embed.FS
+
+// policy lets the page run its own script and nothing else, even if a label were ever taken for markup.
+const policy = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; " +
+	"base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+
+// Config is what a [Dashboard] needs.
+type Config struct {
+	Reader *catalog.Reader
+	Status func(context.Context) client.Status
+	Nodes  func(context.Context) ([]client.Node, error)
+	// EdgeMetrics scrapes this node's edge. It is nil on a node that has none.
+	EdgeMetrics func(context.Context) ([]*dto.MetricFamily, error)
+	// Hosts are the names that it answers to, beside localhost and the address that a request arrives at.
+	Hosts []string
+}
+
+// A Dashboard is an [http.Handler] for the paths "/" and "/dashboard/".
+type Dashboard struct {
+	config Config
+	mux    *http.ServeMux
+	errors errorHistory
+}
+
+// New returns a dashboard. It serves at once; [Dashboard.Run] adds the errors from when nobody was looking.
+func New(config Config) *Dashboard {
+	d := &Dashboard{config: config, mux: http.NewServeMux()}
+	for pattern, file := range map[string]string{"/{$}": "page.html", "/dashboard/page.js": "page.js", "/dashboard/page.css": "page.css"} {
+		d.mux.HandleFunc("GET "+pattern, func(w http.ResponseWriter, r *http.Request) { http.ServeFileFS(w, r, static, "static/"+file) })
+	}
+	d.mux.HandleFunc("GET /dashboard/overview", d.serveOverview)
+	d.mux.HandleFunc("GET /dashboard/sandboxes", d.serveSandboxes)
+	return d
+}
+
+// Run samples the edge's errors until ctx ends.
+func (d *Dashboard) Run(ctx context.Context) error {
+	for d.config.EdgeMetrics != nil {
+		d.sampleErrors(ctx)
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-time.After(errorGrain):
+		}
+	}
+	return nil
+}
+
+func (d *Dashboard) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if !d.isOwnHost(r) {
+		http.Error(w, "The dashboard does not answer to this host name. Use localhost, or the address in admin.listen.", http.StatusForbidden)
+		return
+	}
+	h := w.Header()
+	h.Set("Content-Security-Policy", policy)
+	h.Set("X-Content-Type-Options", "nosniff")
+	h.Set("Referrer-Policy", "no-referrer")
+	h.Set("Cache-Control", "no-store")
+	d.mux.ServeHTTP(w, r)
+}
+
+// isOwnHost keeps out a web page that points its own name at this address.
+// Names below localhost do not count: under `sandmesh dev` they are the sandboxes'.
+func (d *Dashboard) isOwnHost(r *http.Request) bool {
+	host, _, err := net.SplitHostPort(r.Host)
+	if err != nil {
+		host = strings.Trim(r.Host, "[]")
+	}
+	host = strings.ToLower(strings.TrimSuffix(host, "."))
+	if host == "localhost" || host != "" && slices.ContainsFunc(d.config.Hosts, func(own string) bool { return strings.EqualFold(own, host) }) {
+		return true
+	}
+	addr, err := netip.ParseAddr(host)
+	if err != nil {
+		return false
+	}
+	local, ok := r.Context().Value(http.LocalAddrContextKey).(*net.TCPAddr)
+	return addr.IsLoopback() || ok && local.AddrPort().Addr().Unmap() == addr.Unmap()
+}
+
+type overview struct {
+	Status    client.Status `json:"status"`
+	Nodes     []client.Node `json:"nodes"`
+	Sandboxes int64         `json:"sandboxes"`
+	Errors    []errorCount  `json:"errors"` // null without an edge
+}
+
+func (d *Dashboard) serveOverview(w http.ResponseWriter, r *http.Request) {
+	o := overview{Status: d.config.Status(r.Context())}
+	// A node that cannot read its catalog says why in its status, which is then all the more worth showing.
+	o.Nodes, _ = d.config.Nodes(r.Context())
+	o.Sandboxes, _ = d.config.Reader.Count()
+	if d.config.EdgeMetrics != nil {
+		d.sampleErrors(r.Context())
+		o.Errors = d.errors.recent()
+	}
+	api.WriteJSON(w, http.StatusOK, o)
+}
