@@ -38,7 +38,7 @@ type outer struct {
 	zones atomic.Pointer[dnsserver.View]
 	edges atomic.Pointer[[]dnsserver.Edge]
 
-	trouble  error // as last logged; owned by the health monitor's goroutine
+	trouble  error // at the last look; owned by the health monitor's goroutine
 	draining context.Context
 	drain    context.CancelFunc
 }
@@ -178,8 +178,10 @@ func (o *outer) healthChanged(state *health.State) {
 	switch {
 	case healthy && o.trouble != nil:
 		o.cfg.Log.Info("the edge is healthy")
-	case !healthy && (o.trouble == nil || o.trouble.Error() != state.Trouble.Error()):
-		o.cfg.Log.Warn("the edge is not healthy", "reason", state.Trouble)
+	case !healthy && o.trouble == nil && !errors.Is(state.Trouble, health.ErrStopping):
+		o.cfg.Log.Warn("the edge is no longer healthy", "reason", state.Trouble)
+	case !healthy && !errors.Is(state.Trouble, o.trouble):
+		o.cfg.Log.Debug("the edge is not healthy", "reason", state.Trouble)
 	}
 	o.trouble = state.Trouble
 	if o.anycast != nil {

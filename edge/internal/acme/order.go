@@ -107,7 +107,7 @@ func (i *Issuer) order(ctx context.Context, account acme.Account, subject string
 	client := acmez.Client{Client: i.client, ChallengeSolvers: i.solvers(subject)}
 	chains, err := client.ObtainCertificateForSANs(limited, account, key, names(subject))
 	if err != nil {
-		return err
+		return explain(subject, err)
 	}
 	if len(chains) == 0 {
 		return errors.New("the CA sent no certificate")
@@ -139,6 +139,18 @@ func (i *Issuer) order(ctx context.Context, account acme.Account, subject string
 		return fmt.Errorf("the new certificate is already due for renewal: check the clock of %s", i.cfg.Self.Name)
 	}
 	return nil
+}
+
+// explain shortens a failed validation to the CA's reason, and adds what to check.
+func explain(subject string, err error) error {
+	problem, ok := errors.AsType[acme.Problem](err)
+	if _, validation := problem.Resource.(acme.Authorization); !ok || !validation {
+		return err
+	}
+	if domain, ok := strings.CutPrefix(subject, "*."); ok {
+		return fmt.Errorf("validation failed (%s): delegate _acme-challenge.%s to edges that have edge.dns on port 53", problem.Detail, domain)
+	}
+	return fmt.Errorf("validation failed (%s): point %s at the edges, on ports 80 and 443", problem.Detail, subject)
 }
 
 func (i *Issuer) solvers(subject string) map[string]acmez.Solver {

@@ -31,7 +31,7 @@ const (
 // Why an edge is not healthy.
 var (
 	ErrNotSynced = errors.New("the catalog has not finished its first sync")
-	ErrRemoved   = errors.New("this node is not a member of the mesh")
+	ErrRemoved   = errors.New("the catalog does not list this node: it is still starting, or was removed")
 	ErrDraining  = errors.New("the edge is drained; `sandmesh undrain` takes it back")
 	ErrCutOff    = errors.New("the edge is cut off: it reaches no worker and no majority of the edges")
 	ErrStopping  = errors.New("the edge is stopping")
