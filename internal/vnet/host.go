@@ -3,6 +3,7 @@ package vnet
 import (
 	"net"
 	"net/netip"
+	"slices"
 	"strconv"
 	"syscall"
 )
@@ -21,7 +22,7 @@ type Host struct {
 	traffic *Traffic
 
 	dead      bool
-	local     map[netip.Addr]bool
+	local     []netip.Prefix
 	lastPort  uint16
 	listeners map[binding]*listener
 	sockets   map[binding]*packetConn
@@ -51,7 +52,6 @@ func (n *Net) Host(addr netip.Addr) *Host {
 		net:       n,
 		addr:      addr,
 		traffic:   n.traffic[addr],
-		local:     map[netip.Addr]bool{},
 		lastPort:  lastEphemeral,
 		listeners: map[binding]*listener{},
 		sockets:   map[binding]*packetConn{},
@@ -70,10 +70,13 @@ func (n *Net) Host(addr netip.Addr) *Host {
 func (h *Host) Addr() netip.Addr { return h.addr }
 
 // AddLocal gives h an address that only h can reach, like a sandbox's on a bridge.
-func (h *Host) AddLocal(addr netip.Addr) {
+func (h *Host) AddLocal(addr netip.Addr) { h.AddLocalNet(netip.PrefixFrom(addr, addr.BitLen())) }
+
+// AddLocalNet is [Host.AddLocal] for every address of a network.
+func (h *Host) AddLocalNet(prefix netip.Prefix) {
 	h.net.mu.Lock()
 	defer h.net.mu.Unlock()
-	h.local[addr] = true
+	h.local = append(h.local, prefix)
 }
 
 // Kill cuts the power. Every socket of h fails and h can open no more, so code
@@ -97,7 +100,7 @@ func (h *Host) Kill() {
 
 // owns reports whether ip is one of h's addresses.
 func (h *Host) owns(ip netip.Addr) bool {
-	return ip == h.addr || ip.IsLoopback() || h.local[ip]
+	return ip == h.addr || ip.IsLoopback() || slices.ContainsFunc(h.local, func(p netip.Prefix) bool { return p.Contains(ip) })
 }
 
 // route returns both ends of a conversation from h's port to addr.

@@ -1,0 +1,197 @@
+package play
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/sandmesh/sandmesh/sim/internal/ledger"
+	"github.com/sandmesh/sandmesh/sim/internal/scenario"
+)
+
+const (
+	// requestTimeout is longer than any wait of the edge's own.
+	requestTimeout = time.Minute
+	maxAnswer      = 4 << 10
+	// maxProbes bounds one round of probes. Pairs of edge and sandbox beyond it take turns.
+	maxProbes = 32
+)
+
+// A visit is one request of a simulated client.
+type visit struct {
+	sandbox, token string
+	post           string // a name for a POST; empty for a GET
+	pooled         bool   // share connections with requests for other sandboxes
+}
+
+// An answer is what came of a visit.
+type answer struct {
+	status       int    // 0 without one
+	code         string // the edge's name for its error
+	edge, worker string
+	took         time.Duration
+	err          error
+}
+
+// outcome names an answer, in few enough ways to count them.
+func (a answer) outcome() string {
+	switch {
+	case errors.Is(a.err, context.DeadlineExceeded):
+		return "no answer"
+	case a.err != nil:
+		return "connection failed"
+	}
+	return strings.TrimSpace(fmt.Sprint(a.status, " ", a.code))
+}
+
+func (a answer) String() string {
+	switch {
+	case a.err != nil:
+		return fmt.Sprintf("%s after %v: %v", a.outcome(), Round(a.took), a.err)
+	case a.worker != "":
+		return fmt.Sprintf("%s from %s in %v", a.outcome(), a.worker, Round(a.took))
+	}
+	return fmt.Sprintf("%s in %v", a.outcome(), Round(a.took))
+}
+
+func (p *player) send(ctx context.Context, via *http.Transport, v visit) (a answer) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	start := time.Now()
+	defer func() { a.took = time.Since(start) }()
+	method, body := http.MethodGet, io.Reader(nil)
+	if v.post != "" {
+		method, body = http.MethodPost, strings.NewReader(v.post)
+	}
+	req, err := http.NewRequestWithContext(ctx, method, fmt.Sprintf("https://%d-%s.%s/", AppPort, v.sandbox, Domain), body)
+	if err != nil {
+		return answer{err: err}
+	}
+	if v.pooled {
+		req.URL.Host = "any." + Domain
+	}
+	for name, value := range map[string]string{wantHeader: v.sandbox, postHeader: v.post, "X-Sandmesh-Token": v.token} {
+		if value != "" {
+			req.Header.Set(name, value)
+		}
+	}
+	resp, err := via.RoundTrip(req)
+	if err != nil {
+		return answer{err: err}
+	}
+	defer resp.Body.Close()
+	text, err := io.ReadAll(io.LimitReader(resp.Body, maxAnswer))
+	if err != nil {
+		return answer{err: err}
+	}
+	a = answer{status: resp.StatusCode, code: resp.Header.Get("X-Sandmesh-Error"), edge: resp.Header.Get("X-Sandmesh-Edge"), worker: resp.Header.Get(workerHeader)}
+	if a.status == http.StatusOK && string(text) != v.sandbox {
+		a.err = fmt.Errorf("the 200 came from %.60q", text)
+		p.violatef(ledger.Routing, "%s answered a request for %s with the page of %.60q", a.edge, v.sandbox, text)
+	}
+	return a
+}
+
+// ask sends a request to an edge, and keeps the outcome for the report.
+func (p *player) ask(ctx context.Context, edge *member, v visit) answer {
+	at := p.now()
+	a := p.send(ctx, edge.web, v)
+	if ctx.Err() == nil {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.requests = append(p.requests, Request{At: at, Edge: edge.node, Outcome: a.outcome()})
+	}
+	return a
+}
+
+// lastPublish returns the latest step, up to a time, that publishes an id or a count of them.
+func (p *player) lastPublish(id string, at time.Duration) *scenario.Publish {
+	for _, step := range slices.Backward(p.Steps) {
+		if step.At <= at && step.Publish != nil && step.Publish.ID == id {
+			return step.Publish
+		}
+	}
+	return &scenario.Publish{ID: id}
+}
+
+func (p *player) traffic(ctx context.Context, step scenario.Step) {
+	t := step.Traffic
+	spec := p.lastPublish(t.Sandbox, step.At)
+	ids, among := spec.IDs(), p.Edges(t.Edge)
+	var total, failed atomic.Int64
+	p.repeat(ctx, step.At, t.RequestsPerSecond, t.For, func(n int) {
+		edges := p.members(among...)
+		if len(edges) == 0 {
+			return
+		}
+		v := visit{sandbox: ids[n%len(ids)], token: spec.Token, pooled: len(ids) > 1}
+		if t.Method == http.MethodPost {
+			v.post = fmt.Sprintf("%d-%d", step.Line, n)
+		}
+		edge, at := edges[n%len(edges)], p.now()
+		total.Add(1)
+		if a := p.ask(ctx, edge, v); a.status != http.StatusOK {
+			failed.Add(1)
+			p.mu.Lock()
+			defer p.mu.Unlock()
+			p.failedTraffic = append(p.failedTraffic, incident{at, fmt.Sprintf("%s for %s: %v", edge.name, v.sandbox, a)})
+		}
+	})
+	p.note(Action, "the traffic to %s ends: %d of %d requests failed", t.Sandbox, failed.Load(), total.Load())
+}
+
+// A probe asks one edge for one sandbox, again and again.
+type probe struct {
+	edge    int
+	sandbox string
+	from    time.Duration
+	busy    atomic.Bool
+	last    string // outcome and worker; guarded by busy
+}
+
+// probe shows what a visitor would see, by noting each change in what an edge
+// answers. It leaves alone the sandboxes that a visit would keep awake.
+func (p *player) probe(ctx context.Context) {
+	var probes []*probe
+	seen := map[string]bool{}
+	for _, step := range p.Steps {
+		if s := step.Publish; s != nil && s.Count == 0 && s.IdleTimeout == 0 && !s.Wake && !seen[s.ID] {
+			seen[s.ID] = true
+			for _, edge := range p.Edges(nil) {
+				probes = append(probes, &probe{edge: edge, sandbox: s.ID, from: step.At})
+			}
+		}
+	}
+	if p.Probe == 0 || len(probes) == 0 {
+		return
+	}
+	var sent sync.WaitGroup
+	defer sent.Wait()
+	// Rounds fall between whole multiples of the interval, where most steps are.
+	for at, turn := p.Probe/2, 0; p.sleepUntil(ctx, at); at += p.Probe {
+		for range min(len(probes), maxProbes) {
+			pr := probes[turn%len(probes)]
+			turn++
+			if edge := p.member(pr.edge); edge != nil && pr.from < at && pr.busy.CompareAndSwap(false, true) {
+				sent.Go(func() { p.probeOnce(ctx, edge, pr) })
+			}
+		}
+	}
+}
+
+func (p *player) probeOnce(ctx context.Context, edge *member, pr *probe) {
+	defer pr.busy.Store(false)
+	at := p.now()
+	a := p.ask(ctx, edge, visit{sandbox: pr.sandbox, token: p.lastPublish(pr.sandbox, at).Token})
+	if now := a.outcome() + a.worker; now != pr.last && ctx.Err() == nil && edge.ctx.Err() == nil {
+		pr.last = now
+		p.record(Entry{At: at, Kind: Probe, Text: fmt.Sprintf("%s → %s: %v", edge.name, pr.sandbox, a)})
+	}
+}

@@ -1,0 +1,295 @@
+// Package virtual runs a scenario's nodes in this process, on an in-memory network.
+// Inside a synctest bubble their time is virtual too. The nodes are the real
+// ones, set up and run as the sandmesh command does, each with its own files.
+package virtual
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/internal/datadir"
+	"github.com/sandmesh/sandmesh/internal/vnet"
+	"github.com/sandmesh/sandmesh/node"
+	"github.com/sandmesh/sandmesh/sim/internal/play"
+	"github.com/sandmesh/sandmesh/sim/internal/scenario"
+)
+
+const (
+	// joiners is how many nodes enrol at once.
+	joiners = 16
+	// joinAttempts gets a node enrolled over a lossy link.
+	joinAttempts = 5
+)
+
+// settings depart from the defaults only where a virtual host has no kernel to offer.
+var settings = []string{"backhaul.mode=direct", "forwarder.ktls=off", "edge.http=", "admin.listen="}
+
+// A World is a [play.World] of virtual machines.
+type World struct {
+	scenario *scenario.Scenario
+	dir      string
+	log      *slog.Logger
+	net      *vnet.Net
+	proofs   *catalog.ProofCache // shared, so that each signature is checked once and not by every node
+	machines []*machine
+	cut      []bool // by from*len(machines)+to; replaced, never changed
+}
+
+type machine struct {
+	scenario.Node
+	index int
+	dir   datadir.Dir
+	moves atomic.Int32 // how often its address has changed
+	skew  atomic.Int64
+
+	host   *vnet.Host
+	cancel context.CancelFunc
+	ended  chan struct{}
+}
+
+// addrAt is a machine's address after some moves. Its last two bytes are the machine's number.
+func (m *machine) addrAt(moves int32) netip.Addr {
+	return netip.AddrFrom4([4]byte{100, 64 + byte(moves%64), byte((m.index + 1) >> 8), byte(m.index + 1)})
+}
+
+func (m *machine) addr() netip.Addr { return m.addrAt(m.moves.Load()) }
+
+func indexOf(addr netip.Addr) int {
+	b := addr.As4()
+	return int(b[2])<<8 + int(b[3]) - 1
+}
+
+func (m *machine) now() time.Time { return time.Now().Add(time.Duration(m.skew.Load())) }
+
+// Check refuses what only the lab can play.
+func Check(s *scenario.Scenario) error {
+	if s.Anycast {
+		return s.Refuse("anycast", "anycast needs real routers: play this with `sandmesh-sim lab`")
+	}
+	return nil
+}
+
+// New prepares a world that keeps its files below dir, and sends the nodes' logs to log.
+func New(s *scenario.Scenario, dir string, log *slog.Logger) *World {
+	w := &World{scenario: s, dir: dir, log: log, net: vnet.New(uint64(s.Seed)), proofs: catalog.NewProofCache()}
+	regions := make([]int, len(s.Nodes))
+	for i, n := range s.Nodes {
+		w.machines = append(w.machines, &machine{Node: n, index: i, dir: datadir.Dir(filepath.Join(dir, n.Name))})
+		regions[i] = slices.IndexFunc(s.Regions, func(r scenario.Region) bool { return r.Name == n.Region })
+	}
+	links := make([][]vnet.Link, len(s.Regions))
+	for i, from := range s.Regions {
+		for _, to := range s.Regions {
+			n := s.Network.Between(from.Name, to.Name)
+			links[i] = append(links[i], vnet.Link{Delay: n.Delay, Jitter: n.Jitter, Loss: n.Loss, Repeat: n.Repeat, Reorder: n.Reorder})
+		}
+	}
+	w.net.SetLinks(func(from, to netip.Addr) vnet.Link { return links[regions[indexOf(from)]][regions[indexOf(to)]] })
+	return w
+}
+
+// Close kills every node, and waits until each has ended.
+func (w *World) Close() {
+	for _, m := range w.machines {
+		m.kill()
+	}
+	for i := range w.machines {
+		w.Ended(i)
+	}
+}
+
+// Form implements [play.World].
+func (w *World) Form(ctx context.Context, progress func(string)) ([]*play.Boot, error) {
+	founder := w.machines[0]
+	_, err := node.Init(ctx, node.InitOptions{Setup: founder.setup(), Roles: "control," + founder.Role(), Domain: play.Domain})
+	if err != nil {
+		return nil, err
+	}
+	boots := make([]*play.Boot, len(w.machines))
+	if boots[0], err = w.Start(ctx, 0); err != nil {
+		return nil, err
+	}
+	if err := w.enrol(ctx, progress); err != nil {
+		return nil, err
+	}
+	for i := 1; i < len(boots); i++ {
+		progress(fmt.Sprintf("forming the mesh: %d of %d nodes started", i, len(boots)))
+		if boots[i], err = w.Start(ctx, i); err != nil {
+			return nil, err
+		}
+	}
+	return boots, nil
+}
+
+func (m *machine) setup() node.Setup {
+	return node.Setup{Dir: string(m.dir), Name: m.Name, Region: m.Region, Advertise: m.addr(), Set: settings}
+}
+
+func (w *World) enrol(ctx context.Context, progress func(string)) error {
+	tokens := map[string]string{}
+	for _, role := range []string{"edge", "worker"} {
+		token, err := node.Invite(node.InviteOptions{Dir: string(w.Dir(0)), Roles: role})
+		if err != nil {
+			return err
+		}
+		tokens[role] = token
+	}
+	var enrolled atomic.Int64
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(joiners)
+	for _, m := range w.machines[1:] {
+		group.Go(func() (err error) {
+			options := node.JoinOptions{Setup: m.setup(), Token: tokens[m.Role()], Network: w.net.Host(m.addr())}
+			for range joinAttempts {
+				if _, err = node.Join(ctx, options); err == nil {
+					progress(fmt.Sprintf("forming the mesh: %d of %d nodes enrolled", enrolled.Add(1)+1, len(w.machines)))
+					return nil
+				}
+			}
+			return fmt.Errorf("enrol %s: %w", m.Name, err)
+		})
+	}
+	return group.Wait()
+}
+
+// Dir implements [play.World].
+func (w *World) Dir(i int) datadir.Dir { return w.machines[i].dir }
+
+// Start implements [play.World].
+func (w *World) Start(ctx context.Context, i int) (*play.Boot, error) {
+	m := w.machines[i]
+	host := w.net.Host(m.addr())
+	stopped, opened, ended := make(chan error, 1), make(chan *catalog.Store, 1), make(chan struct{})
+	boot := &play.Boot{Stopped: stopped, API: client.New(client.Config{Socket: m.dir.Path(datadir.APISocket), Dial: host.DialContext})}
+	if m.Edge {
+		boot.DialEdge = func(ctx context.Context) (net.Conn, error) { return host.DialContext(ctx, "tcp", "127.0.0.1:443") }
+	} else {
+		host.AddLocalNet(scenario.Targets)
+		var err error
+		if boot.Apps, err = host.Listen(ctx, "tcp", fmt.Sprint(":", play.AppPort)); err != nil {
+			return nil, err
+		}
+	}
+	options := node.Options{
+		Dir: string(m.dir), Environ: m.environ(), Network: host, Now: m.now, Log: w.log.With("node", m.Name),
+		Volatile: true, Proofs: w.proofs, Opened: func(store *catalog.Store) { opened <- store },
+	}
+	running, cancel := context.WithCancel(context.Background())
+	m.host, m.cancel, m.ended = host, cancel, ended
+	go func() {
+		defer close(ended)
+		stopped <- node.Run(running, options)
+	}()
+	select {
+	case store := <-opened:
+		boot.Reader, boot.Signal = store.Reader(), store.Wait
+		return boot, nil
+	case err := <-stopped:
+		return nil, err
+	}
+}
+
+func (m *machine) environ() []string { return []string{"SANDMESH_ADVERTISE=" + m.addr().String()} }
+
+// Kill implements [play.World].
+func (w *World) Kill(_ context.Context, i int) error {
+	w.machines[i].kill()
+	return nil
+}
+
+func (m *machine) kill() {
+	if m.host != nil {
+		m.host.Kill()
+		m.cancel()
+	}
+}
+
+// Ended implements [play.World].
+func (w *World) Ended(i int) {
+	if ended := w.machines[i].ended; ended != nil {
+		<-ended
+	}
+}
+
+// Backup implements [play.World].
+func (w *World) Backup(ctx context.Context, i int) error {
+	m := w.machines[i]
+	next := w.backupOf(m) + ".next"
+	if err := node.Backup(ctx, node.BackupOptions{Dir: string(m.dir), File: next}); err != nil {
+		return err
+	}
+	return os.Rename(next, w.backupOf(m))
+}
+
+// Restore implements [play.World].
+func (w *World) Restore(ctx context.Context, i int) error {
+	m := w.machines[i]
+	_, err := node.Restore(ctx, node.RestoreOptions{Dir: string(m.dir), File: w.backupOf(m)})
+	return err
+}
+
+func (w *World) backupOf(m *machine) string {
+	return filepath.Join(w.dir, m.Name+".backup")
+}
+
+// Readdress implements [play.World].
+func (w *World) Readdress(_ context.Context, i int) error {
+	w.machines[i].moves.Add(1)
+	return nil
+}
+
+// Skew implements [play.World].
+func (w *World) Skew(i int, by time.Duration) { w.machines[i].skew.Store(int64(by)) }
+
+// Cut implements [play.World]. A cut is between machines, whatever addresses they take.
+func (w *World) Cut(_ context.Context, from, to []int) error {
+	n := len(w.machines)
+	cut := make([]bool, n*n)
+	copy(cut, w.cut)
+	for _, f := range from {
+		for _, t := range to {
+			cut[f*n+t] = true
+		}
+	}
+	w.cut = cut
+	w.net.SetFilter(func(_ string, from, to netip.AddrPort) bool { return !cut[indexOf(from.Addr())*n+indexOf(to.Addr())] })
+	return nil
+}
+
+// Heal implements [play.World].
+func (w *World) Heal(context.Context) error {
+	w.cut = nil
+	w.net.SetFilter(nil)
+	return nil
+}
+
+// Net is the network under the nodes, for faults that no step can express.
+func (w *World) Net() *vnet.Net { return w.net }
+
+// Traffic implements [play.World].
+func (w *World) Traffic(i int) (sent, received int64) {
+	m := w.machines[i]
+	for moves := range min(m.moves.Load()+1, 64) {
+		t := w.net.Traffic(m.addrAt(moves))
+		sent, received = sent+t.Sent, received+t.Received
+	}
+	return sent, received
+}
+
+// DialAnycast implements [play.World]. [Check] refuses the scenarios that would call it.
+func (w *World) DialAnycast(context.Context, string) (net.Conn, error) {
+	return nil, errors.ErrUnsupported
+}
