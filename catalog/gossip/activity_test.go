@@ -1,0 +1,144 @@
+package gossip
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/internal/vnet"
+)
+
+// report hands a node what its forwarder process has counted of some sandboxes so far.
+func (n *node) report(counter, bytesOut uint64, sandboxes ...*catalog.Sandbox) {
+	n.w.t.Helper()
+	report := catalog.UsageReport{Counter: counter << 1, AsOf: time.Now()}
+	for _, s := range sandboxes {
+		report.Usage = append(report.Usage, catalog.Usage{Sandbox: s.ID, Life: s.Life, BytesIn: 1, BytesOut: bytesOut, LastActive: time.Now()})
+	}
+	n.w.check(n.db.RecordUsage(context.Background(), report))
+}
+
+// shows returns a condition: on every running node, an expression over the activity table has one value.
+func (w *world) shows(expression, want string) func() bool {
+	return func() bool {
+		return !slices.ContainsFunc(w.up(), func(n *node) bool { return n.query("SELECT "+expression+" FROM activity") != "[["+want+"]]" })
+	}
+}
+
+// wantEvents checks the activity events in every running node's feed.
+func (w *world) wantEvents(want string) {
+	w.t.Helper()
+	for _, n := range w.up() {
+		var events []string
+		for _, c := range must(n.db.Changes(0, 0)) {
+			if c.Event == catalog.IdleEvent || c.Event == catalog.WakeEvent || c.Event == catalog.UsageEvent {
+				events = append(events, c.Event+c.Payload)
+			}
+		}
+		if got := strings.Join(events, " "); got != want {
+			w.t.Errorf("%s has the events %q, want %q", n.self.Name, got, want)
+		}
+	}
+}
+
+func (w *world) published(on *node, id string) *catalog.Sandbox {
+	on.publish(id)
+	w.within(5*time.Second, "the row spreads", w.everywhere(id))
+	return on.sandbox(id)
+}
+
+func TestTotalsAreExactDespiteLossPartitionsAndRestarts(t *testing.T) {
+	inWorld(t, "edge w1 w2-ro", func(w *world) {
+		w1, w2 := w.node("w1"), w.node("w2-ro")
+		web := w.published(w1, "web")
+		w1.report(1, 100, web)
+		w.within(time.Second, "the first total spreads", w.shows("bytes_out", "100"))
+
+		w.net.SetLink(vnet.Link{Delay: oneWay, Loss: 0.2, Repeat: 0.2, Reorder: 0.2})
+		w.partition("edge", "w1 w2-ro")
+		w1.report(1, 150, web)
+		w1.report(1, 200, web) // not yet signed when the node dies
+		w1.stop()
+		w1.start()
+		w1.report(1, 200, web) // the same forwarder repeats itself to the new boot
+		w1.report(2, 30, web)  // and has a successor
+		w2.report(3, 4, web)   // the sandbox has moved
+		time.Sleep(time.Minute)
+		w.net.Heal()
+		w.within(2*time.Minute, "all have the sum", w.shows("bytes_in, bytes_out", "3 234"))
+
+		w.net.SetLink(vnet.Link{Delay: oneWay})
+		w1.stop()
+		w.enrol("late").start()
+		w.converge(time.Minute)
+		w.within(time.Minute, "a newcomer learns a dead worker's totals", w.shows("bytes_out", "234"))
+	})
+}
+
+func TestUsageEventHasTheLastBytesAndActivityEndsWithItsLife(t *testing.T) {
+	inWorld(t, "edge w1", func(w *world) {
+		worker := w.node("w1")
+		web := w.published(worker, "web")
+		worker.report(1, 100, web)
+		w.node("edge").unpublish("web")
+		time.Sleep(time.Second)
+		worker.report(1, 120, web)
+		w.published(worker, "web")
+		time.Sleep(10 * time.Second)
+		w.wantEvents(`usage{"bytes_in":1,"bytes_out":120}`)
+		w.within(0, "the new life starts from nothing", w.shows("bytes_out", "0"))
+
+		time.Sleep(31 * time.Minute)
+		w.wantEvents(`usage{"bytes_in":1,"bytes_out":120}`)
+		for _, n := range w.nodes {
+			if must(n.paging.book.Digest()).Sum() != 0 {
+				t.Errorf("%s still holds pages", n.self.Name)
+			}
+		}
+	})
+}
+
+func TestManyWishesMakeOneWakeForEachPause(t *testing.T) {
+	inWorld(t, "edge1 edge2 w1", func(w *world) {
+		worker := w.node("w1")
+		w.published(worker, "web")
+		for pause := 1; pause <= 2; pause++ {
+			worker.exec("UPDATE sandboxes SET state = 'paused'")
+			time.Sleep(time.Second)
+			web := worker.sandbox("web")
+			for range 3 {
+				for _, edge := range []string{"edge1", "edge2"} {
+					w.check(w.node(edge).db.Wish(context.Background(), catalog.Wish{Sandbox: "web", Life: web.Life, Placement: web.Placement.Version}))
+				}
+				time.Sleep(oneWay + time.Millisecond)
+				w.within(0, "the wish takes one trip", w.shows("wake_since NOTNULL", "1"))
+			}
+			worker.exec("UPDATE sandboxes SET state = 'running'")
+			w.within(time.Second, "running ends the wish", w.shows("wake_since NOTNULL", "0"))
+			w.wantEvents(strings.TrimSpace(strings.Repeat("wake ", pause)))
+		}
+	})
+}
+
+func TestOnlyTheOwnerDeclaresIdle(t *testing.T) {
+	inWorld(t, "edge w1 w2-ro", func(w *world) {
+		web := w.published(w.node("w1"), "web")
+		idle := catalog.Idleness{Sandbox: web, Since: time.Now()}
+		declare := func(name string) {
+			w.check(w.node(name).db.SetIdle(context.Background(), []catalog.Idleness{idle}))
+			time.Sleep(time.Second)
+		}
+		declare("w2-ro")
+		w.wantEvents("")
+		declare("w1")
+		w.within(0, "it is idle", w.shows("idle_since", fmt.Sprint(idle.Since.UnixMilli())))
+		idle.Ended = true
+		declare("w1")
+		w.within(0, "it is busy again", w.shows("idle_since NOTNULL", "0"))
+		w.wantEvents("idle")
+	})
+}
