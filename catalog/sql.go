@@ -54,7 +54,7 @@ func (s *Store) Exec(ctx context.Context, statements ...Statement) (Result, erro
 		t.fail(t.conn.Script(`PRAGMA ignore_check_constraints = OFF`))
 		t.conn.SetTriggers(true)
 		if t.err == nil {
-			t.result.Answers, err = runScript(ctx, t.conn, statements, true)
+			t.result.Answers, err = s.runScript(ctx, t.conn, statements, true)
 		}
 		t.conn.SetTriggers(false)
 		t.fail(t.conn.Script(`PRAGMA ignore_check_constraints = ON`))
@@ -86,7 +86,7 @@ func (s *Store) query(ctx context.Context, statements []Statement) (Result, erro
 	}
 	return readSnapshot(s.reader, func(v *view) (result Result, err error) {
 		result.Cursor = v.lastCursor()
-		result.Answers, err = runScript(ctx, v.conn, statements, false)
+		result.Answers, err = s.runScript(ctx, v.conn, statements, false)
 		return result, err
 	})
 }
@@ -99,7 +99,7 @@ type script struct {
 	rows, size int
 }
 
-func runScript(ctx context.Context, conn *sqlite.Conn, statements []Statement, mayWrite bool) ([]Answer, error) {
+func (s *Store) runScript(ctx context.Context, conn *sqlite.Conn, statements []Statement, mayWrite bool) ([]Answer, error) {
 	text := 0
 	for _, st := range statements {
 		text += len(st.SQL)
@@ -122,7 +122,7 @@ func runScript(ctx context.Context, conn *sqlite.Conn, statements []Statement, m
 		Tick: func() bool {
 			steps += sqlite.StepsPerTick
 			switch {
-			case steps > maxSQLSteps || time.Since(start) > maxSQLTime:
+			case steps > maxSQLSteps || time.Since(start) > s.sqlTime:
 				stopped = ErrTimeLimit
 			case conn.TotalChanged()-changes > maxSQLChanges:
 				stopped = fmt.Errorf("%w: one request may write about %d rows; split it, or use sqlite3 on the file", ErrTooLarge, maxSQLChanges/2)

@@ -71,6 +71,7 @@ type Store struct {
 	proofs   *ProofCache
 	reader   *Reader
 	activity *activity.Book
+	sqlTime  time.Duration
 
 	origin    Origin
 	feedID    string
@@ -108,7 +109,7 @@ func Open(cfg Config) (*Store, error) {
 		return nil, errors.New("open the catalog: Path and Self are required")
 	}
 	s := &Store{
-		path: cfg.Path, self: cfg.Self, volatile: cfg.Volatile, now: cfg.Now, proofs: cfg.Proofs,
+		path: cfg.Path, self: cfg.Self, volatile: cfg.Volatile, now: cfg.Now, proofs: cfg.Proofs, sqlTime: maxSQLTime,
 		log:     cmp.Or(cfg.Log, slog.New(slog.DiscardHandler)),
 		written: make(chan struct{}, 1), damaged: make(chan error, 1), queries: make(chan struct{}, maxQueries),
 		turn: make(chan struct{}, 1), advanced: make(chan struct{}),
