@@ -18,6 +18,9 @@ const (
 	probeInterval = time.Second
 	// probeTimeout is above the longest round trip on Earth.
 	probeTimeout = 600 * time.Millisecond
+	// largeMesh is the size from which rumours are repeated half as often. memberlist
+	// scales repeats with the size, and a starting node repeats one for every member.
+	largeMesh = 100
 	// labelSize is how many hex digits of the mesh's ID label its packets.
 	labelSize = 16
 )
@@ -30,8 +33,11 @@ func (m *Mesh) memberlistConfig() *memberlist.Config {
 	c.Keyring = m.ring.Keyring()
 	c.ProbeInterval, c.ProbeTimeout = probeInterval, probeTimeout
 	c.AwarenessMaxMultiplier = 4
-	c.RetransmitMult = 3
+	if m.roster.Count(roster.Any) >= largeMesh {
+		c.RetransmitMult = 2
+	}
 	c.PushPullInterval = time.Minute // memberlist stretches it to six at 1,000 nodes
+	c.TCPTimeout = connectTimeout
 	c.QueueCheckInterval = time.Hour // it only feeds metrics that nothing reads
 	c.EnableCompression = false      // it costs far more CPU than it saves bytes
 	hooks := hooks{m}

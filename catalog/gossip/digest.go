@@ -116,8 +116,10 @@ func (m *Mesh) onDigest(from roster.ID, theirs wire.Digest) {
 		send(m, wire.KindDigest, ours, gossipAddr)
 	}
 	m.noteCount(from, theirs.Count)
-	if theirs.Key.After(ours.Key) || known && !m.roster.Listed(from) {
+	if theirs.Key.After(ours.Key) {
 		m.reunite(peerAddr)
+	} else if known {
+		m.join(from, gossipAddr)
 	}
 	if known && !member.ReadOnly && theirs.Floor > ours.Floor {
 		m.fetchFloor(peerAddr)

@@ -43,8 +43,8 @@ const JoinProtocol = "sandmesh-join/1"
 
 // The files that gossip keeps in [Config.Dir].
 const (
-	keyFile   = "gossip.key"
-	peersFile = "peers.json"
+	KeyFile   = "gossip.key"
+	PeersFile = "peers.json"
 )
 
 // Config is what a [Mesh] needs. Self, Store, Dir and Advertise are required.
@@ -120,7 +120,7 @@ func New(cfg Config) (*Mesh, error) {
 		cfg.Log = slog.New(slog.DiscardHandler)
 	}
 	cfg.Advertise = cfg.Advertise.Unmap()
-	ring, err := keyring.Open(filepath.Join(cfg.Dir, keyFile), cfg.Self)
+	ring, err := keyring.Open(filepath.Join(cfg.Dir, KeyFile), cfg.Self)
 	if err != nil {
 		return nil, err
 	}

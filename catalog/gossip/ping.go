@@ -16,12 +16,16 @@ const (
 	surveyTime = time.Second
 	// surveyBurst is how many pings a survey sends in a millisecond, so that the answers fit the socket.
 	surveyBurst = 32
+	// lagMemory is how long a writer's count stands. Its writes may have died with it.
+	lagMemory = 30 * time.Second
 )
 
-// pinging is the state of the surveys under way.
+// pinging is what is kept of answers beside the roster.
 type pinging struct {
 	mu      sync.Mutex
 	surveys map[*survey]bool
+	most    uint64 // the most writes that a writer said it holds
+	mostAt  time.Time
 }
 
 type survey struct {
@@ -64,6 +68,7 @@ func (m *Mesh) onPong(from roster.Member, pong wire.Ping) {
 	}
 	m.roster.Answered(from.ID(), max(rtt, 1))
 	m.noteCount(from.ID(), pong.Count)
+	m.join(from.ID(), from.GossipAddr())
 
 	m.pinging.mu.Lock()
 	defer m.pinging.mu.Unlock()
@@ -76,7 +81,30 @@ func (m *Mesh) onPong(from roster.Member, pong wire.Ping) {
 
 // noteCount records how many writes a member says it holds.
 func (m *Mesh) noteCount(id roster.ID, count uint64) {
-	m.roster.SetLag(id, max(m.replica.Count(), count)-count)
+	own := m.replica.Count()
+	m.roster.SetLag(id, max(own, count)-count)
+	if count <= own {
+		return
+	}
+	if member, ok := m.roster.Get(id); ok && !member.ReadOnly {
+		p := &m.pinging
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		if count >= p.most || time.Since(p.mostAt) > lagMemory {
+			p.most, p.mostAt = count, time.Now()
+		}
+	}
+}
+
+// lag is how far this node is behind the writer that was furthest ahead lately.
+func (m *Mesh) lag() uint64 {
+	own, p := m.replica.Count(), &m.pinging
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if time.Since(p.mostAt) > lagMemory {
+		return 0
+	}
+	return max(own, p.most) - own
 }
 
 // Survey pings every member and then returns [Mesh.Members], with fresh round

@@ -6,12 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"math/rand/v2"
 	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
-	"sync/atomic"
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/roster"
@@ -26,6 +24,8 @@ const (
 
 	// maxReunions bounds the attempts under way; each may spend connectTimeout on a dead address.
 	maxReunions = 6
+	// joinPause spaces a node's joins, each of which carries the whole list of members both ways.
+	joinPause = time.Second
 	// maxKnownPeers bounds the addresses kept outside the catalog, and saveInterval how often they are written.
 	maxKnownPeers = 32
 	saveInterval  = 5 * time.Second
@@ -36,7 +36,7 @@ const (
 // memberlist never looks for them itself, so without it a long partition would last for good.
 type reuniting struct {
 	attempts       task.Slots[netip.AddrPort]
-	joining        atomic.Bool
+	joins          task.Slots[netip.AddrPort]
 	membersChanged task.Signal
 	known          []netip.AddrPort // as the file had them at the start
 	beats          int              // used only by the beat
@@ -49,9 +49,9 @@ type peersRecord struct {
 
 func (m *Mesh) setUpReuniting() {
 	r := &m.reuniting
-	r.attempts.Limit, r.membersChanged = maxReunions, task.NewSignal()
+	r.attempts.Limit, r.joins.Limit, r.membersChanged = maxReunions, 1, task.NewSignal()
 	var err error
-	if r.known, err = readPeers(filepath.Join(m.cfg.Dir, peersFile)); err != nil {
+	if r.known, err = readPeers(filepath.Join(m.cfg.Dir, PeersFile)); err != nil {
 		m.log.Warn("ignoring the file of known peers", "error", err)
 	}
 	m.loops = append(m.loops, m.rememberPeers)
@@ -64,8 +64,11 @@ func (m *Mesh) setUpReuniting() {
 func (m *Mesh) seekLost() {
 	r := &m.reuniting
 	r.beats++
+	for _, member := range m.roster.Doubtful() {
+		m.ping(member, false)
+	}
 	if m.cfg.Store.Ready() && !m.roster.Lonely() {
-		if lost, ok := m.roster.Unlisted(rand.Uint64()); ok {
+		if lost, ok := m.roster.Lost(); ok {
 			m.reunite(lost.PeerAddr())
 		}
 		return
@@ -108,15 +111,22 @@ func (m *Mesh) meet(ctx context.Context, addr netip.AddrPort) error {
 	if !gossipAddr.IsValid() {
 		return fmt.Errorf("%s gave no address", l.peer.Name)
 	}
-	if m.roster.Listed(id) || !m.reuniting.joining.CompareAndSwap(false, true) {
-		return nil
-	}
-	defer m.reuniting.joining.Store(false)
-	if _, err := m.list.Load().Join([]string{gossipAddr.String()}); err != nil {
-		return fmt.Errorf("%s answers on its peer port, but not on its gossip port %s: %w", l.peer.Name, gossipAddr, errors.Unwrap(err))
-	}
+	m.join(id, gossipAddr)
 	send(m, wire.KindDigest, m.digest(), gossipAddr)
 	return nil
+}
+
+// join trades lists with a member that has been heard from, in the background, if memberlist does not know of it.
+func (m *Mesh) join(id roster.ID, addr netip.AddrPort) {
+	if m.roster.Listed(id) {
+		return
+	}
+	m.reuniting.joins.Go(&m.tasks, addr, func(ctx context.Context) {
+		if _, err := m.list.Load().Join([]string{addr.String()}); err != nil && ctx.Err() == nil {
+			m.noteTrouble(fmt.Errorf("a member's gossip port does not answer over TCP: %w", errors.Unwrap(err)))
+		}
+		task.Sleep(ctx, joinPause)
+	})
 }
 
 // rememberPeers keeps some members' addresses in a file, for the day that the catalog is lost.
@@ -128,7 +138,7 @@ func (m *Mesh) rememberPeers(ctx context.Context) {
 		if len(peers) == 0 || slices.Equal(peers, saved) {
 			continue
 		}
-		if err := writePeers(filepath.Join(m.cfg.Dir, peersFile), peers); err != nil {
+		if err := writePeers(filepath.Join(m.cfg.Dir, PeersFile), peers); err != nil {
 			m.warn("cannot save the known peers", err)
 			retry = saveRetry
 		} else {

@@ -16,6 +16,7 @@ type Status struct {
 	Sync     *Progress // nil unless a sync is under way
 	Members  int       // this node included
 	Live     int       // likewise
+	Lag      uint64    // how many writes it is behind a writer that it heard from lately
 	KeyEpoch uint32    // 1 at first, and one more for each rotation
 	HeldUpBy []string  // the members that keep tombstones from being collected
 }
@@ -32,6 +33,7 @@ func (m *Mesh) Status() Status {
 		Ready:    m.cfg.Store.Ready(),
 		Members:  m.roster.Count(roster.Any) + 1,
 		Live:     m.roster.Count(roster.Live) + 1,
+		Lag:      m.lag(),
 		KeyEpoch: m.ring.ID().Epoch,
 		HeldUpBy: m.heldUpBy(),
 	}

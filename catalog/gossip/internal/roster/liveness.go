@@ -2,6 +2,7 @@ package roster
 
 import (
 	"math"
+	"math/rand/v2"
 	"time"
 
 	"github.com/sandmesh/sandmesh/internal/identity"
@@ -76,21 +77,62 @@ func (r *Roster) List(id ID, alive bool) {
 	default:
 		delete(r.listed, id)
 	}
-	if e := r.find(id); e != nil {
-		r.judge(e, r.now())
+	e := r.find(id)
+	if e == nil {
+		return
 	}
+	if !alive {
+		e.asks, r.asking = secondOpinions, true
+	} else if !e.live {
+		r.healing = true
+	}
+	r.judge(e, r.now())
 }
 
-// Unlisted returns a member that memberlist does not hold alive, if there is one.
-// The salt chooses among them.
-func (r *Roster) Unlisted(salt uint64) (Member, bool) {
+// Lost draws one member, and returns it if memberlist does not hold it alive.
+func (r *Roster) Lost() (Member, bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if len(r.entries) == 0 {
+	e := pick(r.entries, rand.Uint64(), Any)
+	if e == nil || r.listed[e.ID()] > 0 {
 		return Member{}, false
 	}
-	e := r.entries[salt%uint64(len(r.entries))]
-	return r.view(e), r.listed[e.ID()] == 0
+	return r.view(e), true
+}
+
+const (
+	// secondOpinions is how often a member is pinged after memberlist has lost it, or not yet found it.
+	secondOpinions = 3
+	// maxDoubtful bounds the pings of one round.
+	maxDoubtful = 4
+)
+
+// Doubtful returns a few members to ping, of whom memberlist may be wrong to
+// know nothing: its rumours miss a node now and then, and it mends that only
+// after minutes. When one lost member returns, all the others are in doubt again.
+func (r *Roster) Doubtful() (doubtful []Member) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !r.asking && !r.healing || len(r.entries) == 0 {
+		return nil
+	}
+	r.asking = false
+	start := rand.N(len(r.entries))
+	for i := range r.entries {
+		e := r.entries[(start+i)%len(r.entries)]
+		if e.asks == 0 && !r.healing {
+			continue
+		}
+		if e.asks = max(e.asks, 1); r.listed[e.ID()] > 0 {
+			e.asks = 0
+		} else if len(doubtful) < maxDoubtful {
+			e.asks--
+			doubtful = append(doubtful, r.view(e))
+		}
+		r.asking = r.asking || e.asks > 0
+	}
+	r.healing = false
+	return doubtful
 }
 
 // Listed reports whether memberlist holds a member alive.
@@ -110,6 +152,9 @@ func (r *Roster) Answered(id ID, rtt time.Duration) {
 		return
 	}
 	r.contact = now
+	if r.listed[id] == 0 {
+		e.asks, r.asking = secondOpinions, true // it is there, so it is asked until memberlist knows
+	}
 	r.trust(e, now)
 	if e.Roles.Has(identity.Worker) {
 		r.watch.worker, r.watch.workerAt = id, now
@@ -126,7 +171,7 @@ func (r *Roster) measured(e *entry, rtt, now time.Duration) {
 		rtt = was + (rtt-was)/4
 	}
 	e.rtt, e.timed = rtt, now
-	if was == 0 || (rtt-was).Abs() > was/8+time.Millisecond {
+	if was == 0 || (rtt-was).Abs() > was/5+time.Millisecond {
 		r.notify()
 	}
 }

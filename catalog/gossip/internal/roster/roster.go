@@ -67,7 +67,8 @@ type Member struct {
 type entry struct {
 	Peer
 	live    bool
-	watched bool // pinged until it answers, so its silence is evidence
+	asks    uint8 // pings left to send it while memberlist has lost it
+	watched bool  // pinged until it answers, so its silence is evidence
 	since   time.Duration
 	trusted time.Duration // live until then, whatever memberlist says
 	timed   time.Duration // when rtt was measured
@@ -87,6 +88,8 @@ type Roster struct {
 	recheck time.Duration // no verdict changes by time alone before this
 	contact time.Duration // when any member last answered
 	watch   watch
+	asking  bool // some entry may have asks left
+	healing bool // memberlist has found a member again since Doubtful last ran
 }
 
 // New returns an empty roster.
@@ -144,6 +147,7 @@ func (r *Roster) Put(p Peer) {
 	e.Peer, r.names[p.Name] = p, e
 	if moved {
 		r.trust(e, r.now())
+		e.asks, r.asking = secondOpinions, true
 	}
 	r.watch.stale = true
 	r.notify()
