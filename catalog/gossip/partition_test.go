@@ -192,7 +192,7 @@ func TestUpdateDelayedPastCollectionLeavesTheRowDeleted(t *testing.T) {
 		b.exec("UPDATE sandboxes SET access = 'private'")
 		a.unpublish("web")
 		time.Sleep(time.Second)
-		delayed := b.pushing.kept[len(b.pushing.kept)-1]
+		delayed := b.lastPushed()
 		w.net.Heal()
 		w.converge(10 * time.Second)
 		w.within(2*time.Minute, "tombstones are collected", w.collected)

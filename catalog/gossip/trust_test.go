@@ -25,6 +25,12 @@ func sendPieces(from *node, pieces []wire.Piece, to *node) {
 	}
 }
 
+func (n *node) lastPushed() []wire.Piece {
+	n.pushing.mu.Lock()
+	defer n.pushing.mu.Unlock()
+	return n.pushing.kept[len(n.pushing.kept)-1]
+}
+
 // cutting is a network that ends the first stream to pass a number of bytes.
 type cutting struct {
 	network.Network
@@ -60,7 +66,7 @@ func unsentRoute(n *node, id string) (wire.Run, wire.Batch) {
 	n.w.net.Cut([]netip.Addr{n.addr}, slices.DeleteFunc(n.w.allAddrs(), func(a netip.Addr) bool { return a == n.addr }))
 	n.publish(id)
 	time.Sleep(time.Millisecond)
-	piece := n.pushing.kept[len(n.pushing.kept)-1][0]
+	piece := n.lastPushed()[0]
 	return piece.Run, must(wire.Unmarshal[wire.Batch](piece.Data))
 }
 
