@@ -123,7 +123,8 @@ func sameNames(t *testing.T, what string, inCode, inFile []string) {
 
 func TestOpenAPIListsEveryRouteAndParameter(t *testing.T) {
 	inCode := []string{ // package daemon adds these
-		"GET /v1/status []", "GET /v1/nodes []", "GET /v1/nodes/{name} []", "PATCH /v1/nodes/{name} []", "DELETE /v1/nodes/{name} []",
+		"GET /v1/status []", "POST /v1/explain []",
+		"GET /v1/nodes []", "GET /v1/nodes/{name} []", "PATCH /v1/nodes/{name} []", "DELETE /v1/nodes/{name} []",
 	}
 	for _, rt := range new(Server).routes() {
 		inCode = append(inCode, fmt.Sprint(rt.method, " ", rt.path, " ", slices.Sorted(slices.Values(rt.params))))
@@ -188,6 +189,8 @@ func TestOpenAPIMatchesTheHandlersAndTheClient(t *testing.T) {
 		{"Removal", jsonFields[client.Removal]()},
 		{"Status", jsonFields[client.Status]()},
 		{"Service", jsonFields[client.Service]()},
+		{"Explanation", jsonFields[client.Explanation]()},
+		{"Step", jsonFields[client.Step]()},
 		{"Error", jsonFields[client.Error]()},
 	} {
 		sameNames(t, tc.schema, tc.fields, namesIn(spec().get("components", "schemas", tc.schema, "properties")))
