@@ -1,0 +1,76 @@
+package edge_test
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/sandmesh/sandmesh/catalog"
+)
+
+// A fakeNode stands in for the node service: the test plays gossip and the orchestrator.
+type fakeNode struct {
+	store   *catalog.Store
+	changed chan struct{}
+	serving atomic.Bool
+
+	mu     sync.Mutex
+	dead   map[string]bool
+	rtt    map[string]time.Duration
+	wishes []catalog.Wish
+}
+
+func (n *fakeNode) Live(name string) bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return !n.dead[name]
+}
+
+func (n *fakeNode) setLive(name string, live bool) {
+	n.mu.Lock()
+	n.dead[name] = !live
+	n.mu.Unlock()
+	select {
+	case n.changed <- struct{}{}:
+	default:
+	}
+}
+
+func (n *fakeNode) RTT(name string) (time.Duration, bool) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	rtt, ok := n.rtt[name]
+	return rtt, ok
+}
+
+func (n *fakeNode) setRTT(name string, rtt time.Duration) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.rtt[name] = rtt
+}
+
+func (n *fakeNode) Wake(_ context.Context, wish catalog.Wish) error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.wishes = append(n.wishes, wish)
+	return nil
+}
+
+func (n *fakeNode) wished() []catalog.Wish {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return slices.Clone(n.wishes)
+}
+
+func (n *fakeNode) Changed() <-chan struct{} { return n.changed }
+func (n *fakeNode) SetServing(serving bool)  { n.serving.Store(serving) }
+
+func (n *fakeNode) PutRecord(ctx context.Context, r catalog.Record) error {
+	return n.store.PutRecord(ctx, r)
+}
+
+func (n *fakeNode) DeleteRecord(ctx context.Context, kind catalog.RecordKind, key string) error {
+	return n.store.DeleteRecord(ctx, kind, key)
+}
