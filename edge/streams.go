@@ -235,11 +235,10 @@ func (e *Edge) readmit(s *stream) (seat, *fault) {
 	if row.Life != was.row.Life {
 		return seat{}, errUnknown()
 	}
-	now, f := e.admit(s.visit, row)
-	if f == nil && (now.door.Port != was.door.Port || now.port.TargetPort != was.port.TargetPort) {
-		f = errNotPublished(hopEdge, was.door.Port)
-	}
-	return now, f
+	// The port stays the one it reached, also where the address left that to the row.
+	v := *s.visit
+	v.addr.Port = was.door.Port
+	return e.admit(&v, row)
 }
 
 // A fate is what a new placement means for a stream.
@@ -253,7 +252,7 @@ const (
 
 func fateOf(was, now seat) fate {
 	before, after := was.row.Placement, now.row.Placement
-	elsewhere := before.Worker != after.Worker || before.Target != after.Target
+	elsewhere := before.Worker != after.Worker || before.Target != after.Target || was.port.TargetPort != now.port.TargetPort
 	switch {
 	case before.Paused:
 		return goesOn // it has no tunnel, and waits for just such news
