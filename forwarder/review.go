@@ -194,11 +194,14 @@ func (f *Forwarder) fateOf(ctx context.Context, route preamble.Route) (view, rel
 // pause cuts the tunnels of one route, except those whose request raced with the pause.
 func (f *Forwarder) pause(ctx context.Context, v view, tunnels []*tunnel) {
 	route, m := tunnels[0].route, tunnels[0].meter
-	p := pause{at: f.config.Now(), runningSince: f.placed.runningSince(route.Sandbox), lastActive: m.LastActive(), silence: m.LastSilence()}
+	p := pause{
+		at: f.config.Now(), runningSince: f.placed.runningSince(route.Sandbox),
+		idleTimeout: v.row.Settings.IdleTimeout, lastActive: m.LastActive(), silence: m.LastSilence(),
+	}
 	port, _ := v.row.Port(route.Port)
 	wakes := port.Wake && v.samePlace(route)
 	if wakes && port.KeepsAwake {
-		p.lastIdle = p.silence.Until
+		p.lastIdle, _ = f.config.Reader.LastIdle(route.Sandbox, route.Life) // if that is unknown, the pause stands
 	}
 	var spared []*tunnel
 	for _, t := range tunnels {

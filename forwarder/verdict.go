@@ -167,6 +167,7 @@ type pause struct {
 	runningSince time.Time // zero if since before this process
 	lastIdle     time.Time // when the node last called the sandbox idle; zero if never
 	lastActive   time.Time
+	idleTimeout  time.Duration
 	silence      meter.Silence // the latest that was long enough for an idle
 }
 
@@ -176,7 +177,8 @@ func (p pause) racesWith(opened, lastByte time.Time) bool {
 	if p.lastIdle.IsZero() || p.lastIdle.Before(p.runningSince) {
 		return false
 	}
-	if p.lastActive.Before(p.lastIdle) { // still idle
+	// Bytes may have come just before the idle was declared, too late to prevent it.
+	if stillIdle := p.lastIdle.Sub(p.lastActive) >= p.idleTimeout-time.Millisecond; stillIdle {
 		return !opened.Before(p.lastIdle) && p.at.Sub(opened) <= raceWindow
 	}
 	endedIdle := !p.lastIdle.Before(p.silence.From) && p.at.Sub(p.silence.Until) <= raceWindow
