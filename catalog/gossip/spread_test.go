@@ -113,7 +113,7 @@ func TestWritesThatOutrunGossipAreSyncedAndNobodyIsDeclaredDead(t *testing.T) {
 		if w.node("a").counted("dropped_total", dropNotPushed) == 0 {
 			t.Error("the burst was pushed whole")
 		}
-		if !slices.EqualFunc(since, w.node("edge").Members(), func(a, b Member) bool { return b.Live && a.Since == b.Since }) {
+		if !slices.EqualFunc(since, w.node("edge").Members(), func(a, b Member) bool { return b.Live && a.Since.Equal(b.Since) }) {
 			t.Errorf("liveness changed: %+v", w.node("edge").Members())
 		}
 	})
