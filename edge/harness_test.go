@@ -503,3 +503,14 @@ func (b *lockedBuffer) String() string {
 	defer b.mu.Unlock()
 	return b.text.String()
 }
+
+// delay sets the one-way delay between all hosts but the client's, which is next to every edge.
+func (m *mesh) delay(d time.Duration) {
+	outside := netip.MustParseAddr("10.0.0.1")
+	m.net.SetLinks(func(from, to netip.Addr) vnet.Link {
+		if from == outside || to == outside || from == to {
+			return vnet.Link{}
+		}
+		return vnet.Link{Delay: d}
+	})
+}

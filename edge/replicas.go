@@ -39,11 +39,11 @@ type candidate struct {
 	region  string
 	fitness fitness
 	rtt     time.Duration
-	load    int // streams from this edge
+	load    int    // streams from this edge
+	lot     uint32 // random, to part equals
 }
 
 // rank orders replicas from best to worst, and drops those that the choice rules out.
-// Equals keep their order, so the caller shuffles first.
 func rank(cs []candidate, choice dialect.Choice) []candidate {
 	cs = slices.DeleteFunc(cs, func(c candidate) bool {
 		return choice.ForceRegion != "" && c.region != choice.ForceRegion || choice.ForceSandbox != "" && c.seat.row.ID != choice.ForceSandbox
@@ -61,19 +61,19 @@ func rank(cs []candidate, choice dialect.Choice) []candidate {
 			unless(a.region == choice.PreferRegion)-unless(b.region == choice.PreferRegion),
 		)
 	}
-	slices.SortStableFunc(cs, func(a, b candidate) int { return cmp.Or(merit(a, b), cmp.Compare(a.rtt, b.rtt)) })
+	slices.SortFunc(cs, func(a, b candidate) int { return cmp.Or(merit(a, b), cmp.Compare(a.rtt, b.rtt)) })
 	// Round each distance down to that of the nearest equal, so that load decides among them.
 	for i := 1; i < len(cs); i++ {
 		if near := cs[i-1].rtt; merit(cs[i-1], cs[i]) == 0 && cs[i].rtt-near < max(sameDistance, near/5) {
 			cs[i].rtt = near
 		}
 	}
-	slices.SortStableFunc(cs, func(a, b candidate) int {
+	slices.SortFunc(cs, func(a, b candidate) int {
 		order := cmp.Or(merit(a, b), cmp.Compare(a.rtt, b.rtt))
 		if a.fitness == wakeable { // all who wait should wake the same one
 			return cmp.Or(order, cmp.Compare(a.seat.row.ID, b.seat.row.ID))
 		}
-		return cmp.Or(order, cmp.Compare(a.load, b.load))
+		return cmp.Or(order, cmp.Compare(a.load, b.load), cmp.Compare(a.lot, b.lot))
 	})
 	return cs
 }
@@ -81,8 +81,8 @@ func rank(cs []candidate, choice dialect.Choice) []candidate {
 // order puts an app's replicas in the order in which to try them.
 func (e *Edge) order(seats []seat, choice dialect.Choice) []seat {
 	cs := make([]candidate, len(seats))
-	for i, at := range rand.Perm(len(seats)) {
-		cs[i] = e.describe(seats[at])
+	for i, s := range seats {
+		cs[i] = e.describe(s)
 	}
 	seats = seats[:0]
 	for _, c := range rank(cs, choice) {
@@ -94,7 +94,7 @@ func (e *Edge) order(seats []seat, choice dialect.Choice) []seat {
 func (e *Edge) describe(s seat) candidate {
 	name := s.row.Placement.Worker
 	worker, _ := e.routes.Node(name) // one that is unknown has no region, and is suspect
-	c := candidate{seat: s, region: worker.Region, load: e.streams.count(s.row.ID)}
+	c := candidate{seat: s, region: worker.Region, load: e.streams.count(s.row.ID), lot: rand.Uint32()}
 	var measured bool
 	if c.rtt, measured = e.cfg.Node.RTT(name); !measured && (worker.Region == "" || worker.Region != e.region()) {
 		c.rtt = unmeasured
