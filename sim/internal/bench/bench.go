@@ -25,5 +25,8 @@ type Benchmark struct {
 
 // All lists the benchmarks.
 func All() []Benchmark {
-	return []Benchmark{}
+	return []Benchmark{
+		{Name: "served", Summary: "time from a write until another node's edge serves it, at rest and under load", Run: runServed},
+		{Name: "writes", Summary: "durable, replicated writes through the API, against bare SQLite", Run: runWrites},
+	}
 }
