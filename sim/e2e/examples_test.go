@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -93,4 +94,37 @@ func TestOrchestratorExampleFreezesAndThaws(t *testing.T) {
 	check(t, orchestrator.Wait(t.Context()))
 	eventually(t, func() error { return answers(visitor, url, http.StatusNotFound, "unknown_sandbox") })
 	eventually(t, func() error { return isIn("XZ") })
+}
+
+// The page's sh blocks run as they stand, on other ports and with busybox for Python.
+func TestConnectYourOrchestratorPageWorks(t *testing.T) {
+	testenv.Program(t, "curl")
+	busybox := testenv.Program(t, "busybox")
+	m := onLoopback(t)
+	sandmesh, err := binary()
+	check(t, err)
+	dev, err := m.visitor.Start(sandmesh, "dev", "--dir", filepath.Join(m.Dir, "mesh"), "--port", "0")
+	check(t, err)
+	edgePort := printed(t, dev, `curl .*https://\S+:(\d+)/`)
+	appPort := strconv.Itoa(m.FreePort())
+	check(t, os.WriteFile(filepath.Join(m.Dir, "index.html"), nil, 0o644))
+
+	page, err := os.ReadFile("../../docs/orchestrator.md")
+	check(t, err)
+	script := "set -e\n"
+	for _, block := range regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllSubmatch(page, -1) {
+		script += string(block[1])
+	}
+	script = strings.NewReplacer(
+		"python3 -m http.server --bind 127.0.0.1 3000", busybox+" httpd -f -h "+m.Dir+" -p 127.0.0.1:"+appPort,
+		"/tmp/mesh", filepath.Join(m.Dir, "mesh"), "8443", edgePort, "3000", appPort, "wait=5s", "wait=1m",
+	).Replace(script)
+	shell, err := m.visitor.Start("sh", "-c", script+"echo finished\n")
+	check(t, err)
+
+	printed(t, shell, `(finished)`)
+	story := regexp.MustCompile(`(?s)sandmesh_token=.*frozen.*thawed.*visit: 200.*\["web",[1-9]`)
+	if log := shell.Log(); !story.MatchString(log) || strings.Count(log, "visit: 200") != 3 || strings.Contains(log, `"error"`) {
+		t.Errorf("the page's commands printed:\n%s", log)
+	}
 }
