@@ -130,17 +130,22 @@ func (s *Store) lead(ctx context.Context, own *job) {
 		return // the next leader tries for the others
 	}
 	group := s.nextGroup()
+	defer func() {
+		for _, j := range group {
+			if j.err = cmp.Or(err, j.err); j.err != nil {
+				j.result = Result{}
+			}
+			close(j.done)
+		}
+	}()
 	if err == nil {
+		err = errAbandoned // stands if a job panics
 		err = s.commit(group)
 	}
 	s.noteOutcome(err)
-	for _, j := range group {
-		if j.err = cmp.Or(err, j.err); j.err != nil {
-			j.result = Result{}
-		}
-		close(j.done)
-	}
 }
+
+var errAbandoned = errors.New("the write was rolled back, because one that shared its commit panicked; try again")
 
 // begin takes the write lock. It waits in Go, as SQLite's own wait would stop virtual time.
 func (s *Store) begin(ctx context.Context) error {

@@ -115,6 +115,26 @@ func TestAFailedWriteDoesNotDisturbItsGroup(t *testing.T) {
 	})
 }
 
+func TestAPanickingWriteStrandsNoOther(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ams, _ := pair(t)
+		outcomes := make(chan error)
+		ams.turn <- struct{}{}
+		for range 2 {
+			go func() {
+				var err error
+				defer func() { _ = recover(); outcomes <- err }() // as net/http does for a handler
+				_, err = ams.Update(t.Context(), func(tx *Tx) error { panic(fmt.Sprint(tx.DeleteSandbox("web"))) })
+			}()
+		}
+		synctest.Wait()
+		<-ams.turn
+		wantError(t, errors.Join(<-outcomes, <-outcomes), errAbandoned)
+		ams.publish("next")
+		ams.wantIDs("next", "web")
+	})
+}
+
 func TestALostOrCorruptFileRefillsFromAPeer(t *testing.T) {
 	overwrite := func(from int) func(*testNode) {
 		return func(n *testNode) {

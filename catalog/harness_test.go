@@ -250,12 +250,3 @@ func wantField(t testing.TB, err error, field string) {
 		t.Errorf("got the error %v, want one that names %s", err, field)
 	}
 }
-
-func eventually(t testing.TB, what string, done func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(time.Minute); !done(); time.Sleep(5 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("waited in vain until %s", what)
-		}
-	}
-}

@@ -53,11 +53,13 @@ func closeAll(conns []*sqlite.Conn) {
 // shrink gives back all but one idle connection, and that one's cache.
 func (r *Reader) shrink() {
 	r.mu.Lock()
-	defer r.mu.Unlock()
-	if len(r.idle) > 0 {
-		closeAll(r.idle[1:])
-		r.idle = r.idle[:1]
-		r.idle[0].Shrink()
+	idle, file := r.idle, r.file
+	r.idle = nil
+	r.mu.Unlock()
+	if len(idle) > 0 {
+		closeAll(idle[1:])
+		idle[0].Shrink()
+		r.give(idle[0], file)
 	}
 }
 
@@ -108,7 +110,7 @@ func (r *Reader) take() (conn *sqlite.Conn, file fs.FileInfo, err error) {
 
 func (r *Reader) give(conn *sqlite.Conn, file fs.FileInfo) {
 	r.mu.Lock()
-	keep := !r.closed && file == r.file && !conn.InTransaction()
+	keep := !r.closed && file == r.file && len(r.idle) < maxReaders && !conn.InTransaction()
 	if keep {
 		r.idle = append(r.idle, conn)
 	}

@@ -206,8 +206,10 @@ func (t *txn) merge(a arrival) (fresh bool) {
 	if shownBy(a.Row, t.has) {
 		return false
 	}
-	t.observe(max(a.Newest().Clock, a.Life.Clock))
 	table := Table(a.Table)
+	if table != Nodes { // only its author outbids a node's row, so a read-only worker needs no say in our clock
+		t.observe(max(a.Newest().Clock, a.Life.Clock))
+	}
 	was := t.load(table, a.Key)
 	now := row.Merge(was.Row, a.Row)
 	switch {
@@ -218,7 +220,7 @@ func (t *txn) merge(a arrival) (fresh bool) {
 	case table == Nodes && t.removed(a.Key):
 		return true
 	case now != a.Row:
-		// Parts of two large rows can add up to more than a row may hold. The limits of the columns rule that out.
+		// Valid parts always fit together, but those of two invalid rows may not.
 		if a.data = string(now.Append(nil)); len(a.data) > MaxWrite {
 			t.store.metrics.refused("oversize_merge")
 			return true

@@ -15,10 +15,11 @@ import (
 	"github.com/sandmesh/sandmesh/internal/identity"
 )
 
+const rowPurpose identity.Purpose = "catalog-row/1"
+
 const (
-	rowPurpose   identity.Purpose = "catalog-row/1"
-	maxRecordKey                  = 400
-	maxProofs                     = 4096
+	maxRecordKey = 400
+	maxProofs    = 4096
 )
 
 // signed reports whether a table's rows carry their author's signature.

@@ -47,7 +47,7 @@ func TestABadRowIsRefusedByItsFieldsNameEverywhere(t *testing.T) {
 		"worker": {"", "a b"},
 		"target": {"", "host", "10.0.0.256", "10.0.0.1:80", "010.0.0.1", "fe80::1%eth0", "1::2::3"},
 		"state":  {"stopped"},
-		"ports": {"3000", "[", "[0]", "[65536]", `["80"]`, `["*"]`, "[80.5]", "[80,80]", "[null]", "[{}]", `[{"port":80,"protocl":"tcp"}]`,
+		"ports": {"3000", "[", "[0]", "[65536]", `["80"]`, `["*"]`, "[80.5]", "[80,80]", "[null]", "[{}]", `[{"port":80,"scheme":"tcp"}]`,
 			`[{"port":80,"protocol":"udp"}]`, `[{"port":80,"host":"a\r\nb"}]`, `[{"port":80,"wake":"yes"}]`, `[{"port":"*","target_port":1}]`},
 		"access":       {"Public"},
 		"token_sha256": {"secret", strings.Repeat("A", 64)},

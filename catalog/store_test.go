@@ -5,6 +5,24 @@ import (
 	"testing"
 )
 
+func TestWritesBeyondTheOutboxArePulled(t *testing.T) {
+	ams, sjc := pair(t)
+	const rows = maxOutbox + 100
+	ams.fill(rows)
+	pushed := ams.take()
+	if len(pushed) != maxOutbox {
+		t.Fatalf("the outbox held %d writes", len(pushed))
+	}
+	sjc.apply(ams, pushed...)
+	head := ams.Replica().Head()
+	if sjc.Replica().Covers(head.Origin, head.Number) {
+		t.Fatal("the head shows no gap")
+	}
+	if applied := sjc.pull(ams); applied.Fresh != 100 || must(sjc.Reader().Count()) != rows+1 {
+		t.Errorf("the pull gave %+v", applied)
+	}
+}
+
 func TestARowWrittenOnOneNodeIsServedByAnother(t *testing.T) {
 	m := newMesh(t)
 	ams, sjc := m.writer("ams"), m.writer("sjc")

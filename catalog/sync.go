@@ -100,7 +100,7 @@ func parseSyncHeader(frame []byte) (h syncHeader, err error) {
 // keepOwn strips a header of all that a read-only member cannot vouch for.
 func (h *syncHeader) keepOwn(key identity.Key) {
 	maps.DeleteFunc(h.seen, func(o Origin, _ vector.Spans) bool { return !originOf(o, key) })
-	h.flags, h.floor = 0, nil
+	h.flags, h.clock, h.floor = 0, 0, nil
 }
 
 // Send answers a peer's request. Emit must not keep a frame, and may block.
@@ -115,12 +115,11 @@ func (r *Replica) Send(ctx context.Context, request []byte, emit func(frame []by
 	if err != nil {
 		return err
 	}
-	// A slow peer must not hold one of the Reader's few connections.
-	conn, err := openForReading(r.path)
+	conn, file, err := r.reader.take() // but no slot, which a slow peer would keep from other readers
 	if err != nil {
 		return err
 	}
-	defer conn.Close()
+	defer r.reader.give(conn, file)
 	out := sender{view: view{conn: conn}, ctx: ctx, emit: emit, frame: []byte{frameRows}}
 	out.exec(`BEGIN`)
 	h := out.header(has, request[1]&flagFull != 0, r.self.Member)
@@ -130,6 +129,7 @@ func (r *Replica) Send(ctx context.Context, request []byte, emit func(frame []by
 	} else {
 		out.changesSince(has, r.self.Member)
 	}
+	out.exec(`COMMIT`)
 	out.flush()
 	out.send([]byte{frameEnd})
 	(*Store)(r).noteDamage(out.err)

@@ -23,6 +23,7 @@ func TestAReadOnlyMemberChangesNoRoute(t *testing.T) {
 	wantError(t, statementError(worker.outsider().Script(`DELETE FROM sandboxes`)), ErrReadOnly)
 
 	// Its own row is taken, but not a route, whether pushed or in a sync that a writer would send.
+	worker.skew = year
 	worker.ok(worker.SetNodeInfo(t.Context(), NodeInfo{Region: "eu"}))
 	if applied := sjc.apply(worker, ams.take()...); applied.Refused != 1 {
 		t.Errorf("a push of a route gave %+v", applied)
@@ -31,6 +32,9 @@ func TestAReadOnlyMemberChangesNoRoute(t *testing.T) {
 	sjc.pull(worker)
 	sjc.wantIDs()
 	must(sjc.Reader().Node("worker"))
+	if sjc.snapshot().clock >= worker.Replica().Head().Clock {
+		t.Error("it moved a writer's clock")
+	}
 
 	sjc.pull(ams) // nor could it claim that the route had been seen
 	sjc.wantIDs("web")

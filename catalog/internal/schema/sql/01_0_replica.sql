@@ -13,7 +13,7 @@ CREATE TABLE _meta ( -- one row
 
 -- The last replicated value of every row of every table.
 CREATE TABLE _rows (
-  tbl   INTEGER NOT NULL,
+  tbl   INTEGER NOT NULL, -- a catalog.Table: 1 sandboxes, 2 domains, 3 hosts, 4 links, 5 nodes, 6 records
   key   TEXT NOT NULL,
   state INTEGER NOT NULL, -- 0 served, 1 a tombstone, 2 kept but not served
   owner TEXT,             -- a sandbox's worker and target, a link's sandbox, a node's name
