@@ -61,7 +61,12 @@ func newMesh(t *testing.T, namespaces bool) *mesh {
 	t.Helper()
 	path, err := binary()
 	check(t, err)
-	r, err := rig.New(rig.Config{Binary: path, Namespaces: namespaces})
+	return meshOf(t, rig.Config{Binary: path, Namespaces: namespaces})
+}
+
+func meshOf(t *testing.T, config rig.Config) *mesh {
+	t.Helper()
+	r, err := rig.New(config)
 	check(t, err)
 	t.Cleanup(func() {
 		if t.Failed() {

@@ -124,3 +124,22 @@ func serveEchoShell(ln net.Listener, hostKey ssh.Signer) {
 		}
 	}
 }
+
+// webSocketRoundTrip echoes one message, and returns the outcome as [post] would, with the app's Sandbox header.
+func webSocketRoundTrip(ctx context.Context, client *http.Client, url string) string {
+	ctx, cancel := context.WithTimeout(ctx, client.Timeout)
+	defer cancel()
+	socket, resp, err := websocket.Dial(ctx, url, &websocket.DialOptions{HTTPClient: client})
+	if err != nil {
+		return err.Error()
+	}
+	defer func() { _ = socket.CloseNow() }()
+	if err := socket.Write(ctx, websocket.MessageBinary, []byte("ping")); err != nil {
+		return err.Error()
+	}
+	_, echo, err := socket.Read(ctx)
+	if err != nil {
+		return err.Error()
+	}
+	return "200 OK " + resp.Header.Get("Sandbox") + " " + string(echo)
+}

@@ -30,6 +30,7 @@ func FindBinary(ctx context.Context, dir string) (string, error) {
 func Build(ctx context.Context, dir, command string) (string, error) {
 	path := filepath.Join(dir, filepath.Base(command))
 	build := exec.CommandContext(ctx, "go", "build", "-o", path, "github.com/sandmesh/sandmesh/"+command)
+	build.Env = append(os.Environ(), "CGO_ENABLED=0") // as released
 	if out, err := build.CombinedOutput(); err != nil {
 		return "", fmt.Errorf("build %s: %w\n%s", command, err, out)
 	}

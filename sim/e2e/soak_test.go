@@ -1,0 +1,269 @@
+package e2e
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net"
+	"net/http"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/internal/testenv"
+	"github.com/sandmesh/sandmesh/sim/internal/rig"
+)
+
+var soakTime = flag.Duration("soak", 10*time.Second, "how long TestSoak runs; from 5m on it also wants flat resources")
+
+// A soak is a mesh under mixed traffic and row churn, some of whose services keep being killed.
+type soak struct {
+	*mesh
+	edges, workers []*member // the first of each is never killed, so that a leak can add up
+	served, failed atomic.Int64
+}
+
+const soakSandboxes = 20
+
+func TestSoak(t *testing.T) {
+	s := &soak{mesh: inNamespaces(t)}
+	for _, region := range []string{"ams", "sjc"} {
+		s.edges = append(s.edges, s.addSplit(rig.NodeSpec{Name: region + "-edge", Region: region, Roles: "edge"}))
+		s.workers = append(s.workers, s.addSplit(rig.NodeSpec{Name: region + "-worker", Region: region, Roles: "worker"}))
+	}
+	ctx, stop := context.WithTimeout(t.Context(), *soakTime)
+	var all sync.WaitGroup
+	defer all.Wait()
+	defer stop()
+
+	ledgers := make([]ledger, len(s.workers))
+	for i := range s.workers {
+		rows := s.rows(i)
+		all.Go(func() { ledgers[i] = s.churn(ctx, s.workers[i], rows, rand.New(rand.NewPCG(1, uint64(i)))) })
+	}
+	for i := range 4 {
+		visitor := s.client(s.edges[i%2])
+		visitor.Timeout = 10 * time.Second
+		visitor.Transport.(*http.Transport).ForceAttemptHTTP2 = i < 2
+		all.Go(func() { s.visit(ctx, visitor, rand.New(rand.NewPCG(2, uint64(i)))) })
+	}
+	kills, samples := s.killAndSample(ctx, rand.New(rand.NewPCG(3, 0)))
+	all.Wait()
+
+	for _, n := range slices.Concat(s.edges, s.workers) {
+		for _, l := range ledgers {
+			eventually(t, func() error { return l.heldBy(t.Context(), s.api(n)) })
+		}
+	}
+	t.Logf("%d kills; %d requests served, %d refused or cut", kills, s.served.Load(), s.failed.Load())
+	check(t, atLeast("requests served", s.served.Load(), 1))
+	if *soakTime >= 5*time.Minute {
+		wantFlat(t, samples)
+	}
+}
+
+// rows starts one worker's apps. Each answers with its own sandbox's id and the request's body.
+func (s *soak) rows(worker int) (rows []client.Sandbox) {
+	for i := worker; i < soakSandboxes; i += len(s.workers) {
+		id := "box" + strconv.Itoa(i)
+		target, port := s.app(s.workers[worker], http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if r.Header.Get("Upgrade") != "" {
+				w.Header().Set("Sandbox", id)
+				echoSocket(w, r)
+				return
+			}
+			fmt.Fprintf(w, "%s got %s", id, summary(r.Body))
+		}))
+		rows = append(rows, client.Sandbox{
+			ID: id, Worker: s.workers[worker].Name, Target: target, Access: client.Public, Ports: []client.Port{{Port: 80, TargetPort: port}},
+		})
+	}
+	return rows
+}
+
+func (m *mesh) api(n *member) *client.Client {
+	api := client.Local(n.Dir)
+	m.t.Cleanup(api.Close)
+	return api
+}
+
+// A ledger has, for each id, the values of max_connections that its row may end
+// with: that of the last acknowledged write, or of a later one whose answer was
+// lost. Deleted is 0.
+type ledger map[string][]int64
+
+func (s *soak) churn(ctx context.Context, worker *member, rows []client.Sandbox, random *rand.Rand) ledger {
+	api, l := s.api(worker), ledger{}
+	for _, row := range rows {
+		l[row.ID] = []int64{0}
+	}
+	for write := int64(1000); ctx.Err() == nil; write++ {
+		row := rows[random.IntN(len(rows))]
+		var err error
+		if random.IntN(5) == 0 {
+			_, err = api.Delete(ctx, row.ID)
+		} else {
+			row.MaxConnections = write
+			_, err = api.Put(ctx, row)
+		}
+		if err == nil {
+			l[row.ID] = nil
+		}
+		if !slices.Contains(l[row.ID], row.MaxConnections) {
+			l[row.ID] = append(l[row.ID], row.MaxConnections)
+		}
+		time.Sleep(50 * time.Millisecond)
+	}
+	return l
+}
+
+func (l ledger) heldBy(ctx context.Context, api *client.Client) error {
+	for id, allowed := range l {
+		row, err := api.Get(ctx, id)
+		if err != nil && !client.HasCode(err, client.CodeNotFound) {
+			return err
+		}
+		if !slices.Contains(allowed, row.MaxConnections) {
+			return fmt.Errorf("%s holds write %d, want one of %d", id, row.MaxConnections, allowed)
+		}
+	}
+	return nil
+}
+
+// visit sends small requests, uploads and WebSockets. Any may fail, but none may get a wrong answer.
+func (s *soak) visit(ctx context.Context, visitor *http.Client, random *rand.Rand) {
+	for ; ctx.Err() == nil; time.Sleep(loadPause) {
+		id := "box" + strconv.Itoa(random.IntN(soakSandboxes))
+		var got, want string
+		if random.IntN(10) == 0 {
+			got, want = webSocketRoundTrip(ctx, visitor, rig.URL(id, 80)), "200 OK "+id+" ping"
+		} else {
+			size := []int64{0, 0, 100, 256 << 10}[random.IntN(4)]
+			got, want = post(visitor, rig.URL(id, 80), noise(size)), "200 OK "+id+" got "+summary(noise(size))
+		}
+		switch {
+		case got == want:
+			s.served.Add(1)
+		case strings.HasPrefix(got, "200 "):
+			s.t.Errorf("got %q, want %q", got, want)
+		default:
+			s.failed.Add(1)
+		}
+	}
+}
+
+// A sample is what one process held at one moment.
+type sample struct{ heap, resident, goroutines, descriptors float64 }
+
+func (s *soak) killAndSample(ctx context.Context, random *rand.Rand) (kills int, samples map[string][]sample) {
+	samples = map[string][]sample{}
+	for ; ctx.Err() == nil; kills++ {
+		n := []*member{s.edges[1], s.workers[1]}[random.IntN(2)]
+		service := n.Services()[random.IntN(len(n.Services()))]
+		n.process[service].Kill()
+		time.Sleep(time.Duration(random.IntN(1000)) * time.Millisecond)
+		s.start(n, service)
+		time.Sleep(2 * time.Second)
+
+		for _, n := range []*member{s.edges[0], s.workers[0]} {
+			for _, service := range n.Services() {
+				name := n.Name + " " + service
+				samples[name] = append(samples[name], s.sample(n, service))
+			}
+		}
+	}
+	return kills, samples
+}
+
+func (m *mesh) sample(n *member, service string) sample {
+	m.t.Helper()
+	usage, err := n.process[service].Usage()
+	check(m.t, err)
+	resp, err := (&http.Client{Transport: &http.Transport{DialContext: n.DialContext, DisableKeepAlives: true}}).Get("http://" + n.Set["admin.listen"] + "/metrics")
+	check(m.t, err)
+	defer resp.Body.Close()
+	text, err := io.ReadAll(resp.Body)
+	check(m.t, err)
+	metric := func(name string) float64 {
+		match := regexp.MustCompile(`(?m)^` + name + `\{[^}]*"` + service + `"[^}]*\} (\S+)`).FindSubmatch(text)
+		if match == nil {
+			m.t.Fatalf("%s has no %s for %s", n.Name, name, service)
+		}
+		value, err := strconv.ParseFloat(string(match[1]), 64)
+		check(m.t, err)
+		return value
+	}
+	return sample{metric("go_memstats_next_gc_bytes") / (1 << 20), float64(usage.Resident) / (1 << 20), metric("go_goroutines"), float64(usage.Descriptors)}
+}
+
+// wantFlat compares the medians of the second and the last quarter; the first is for warming up.
+func wantFlat(t *testing.T, samples map[string][]sample) {
+	for process, series := range samples {
+		quarter := len(series) / 4
+		for what, pick := range map[string]func(sample) float64{
+			"heap goal, MiB": func(s sample) float64 { return s.heap },
+			"resident, MiB":  func(s sample) float64 { return s.resident },
+			"goroutines":     func(s sample) float64 { return s.goroutines },
+			"descriptors":    func(s sample) float64 { return s.descriptors },
+		} {
+			early, late := median(series[quarter:2*quarter], pick), median(series[3*quarter:], pick)
+			t.Logf("%s: %s: %.0f, then %.0f", process, what, early, late)
+			if late > 1.2*early+5 {
+				t.Errorf("%s: %s grew", process, what)
+			}
+		}
+	}
+}
+
+func median(series []sample, pick func(sample) float64) float64 {
+	var values []float64
+	for _, s := range series {
+		values = append(values, pick(s))
+	}
+	slices.Sort(values)
+	return values[len(values)/2]
+}
+
+func TestRunningOutOfDescriptorsShedsLoadAndRecovers(t *testing.T) {
+	prlimit := testenv.Program(t, "prlimit")
+	m := onLoopback(t)
+	edge := m.addSplit(rig.NodeSpec{Name: "ams-edge", Region: "ams", Roles: "edge"})
+	worker := m.addSplit(rig.NodeSpec{Name: "sjc-worker", Region: "sjc", Roles: "worker"})
+	url := m.publish(worker, "web", says("hello"))
+	old := m.webSocket(m.client(edge), m.publish(worker, "term", http.HandlerFunc(echoSocket)))
+	const limit = 64
+
+	for addr, p := range map[string]*rig.Process{
+		edge.ListenAddr("edge.https"):                 edge.process["edge"],
+		"127.0.0.1:" + worker.Set["forwarder.port"]:   worker.process["forwarder"],
+		"127.0.0.1:" + worker.Set["gossip.peer_port"]: worker.process["node"],
+	} {
+		run(t, nil, prlimit, "--pid", strconv.Itoa(p.PID), fmt.Sprintf("--nofile=%d:%d", limit, limit))
+		var crowd []net.Conn
+		for range 2 * limit {
+			conn, err := net.Dial("tcp", addr)
+			check(t, err)
+			crowd = append(crowd, conn)
+		}
+		eventually(t, func() error {
+			usage, err := p.Usage()
+			check(t, err)
+			return atLeast("descriptors", int64(usage.Descriptors), limit-1)
+		})
+		check(t, old.echoes("still here"))
+		for _, conn := range crowd {
+			conn.Close()
+		}
+		eventually(t, func() error { return answers(m.client(edge), url, http.StatusOK, "hello") })
+	}
+	check(t, worker.WaitReady(t.Context()))
+	check(t, answers(m.client(edge), m.publish(worker, "later", says("later")), http.StatusOK, "later"))
+}
