@@ -56,6 +56,7 @@ type machine struct {
 	skew  atomic.Int64
 
 	host   *vnet.Host
+	store  *catalog.Store
 	cancel context.CancelFunc
 	ended  chan struct{}
 }
@@ -125,7 +126,14 @@ func (w *World) Form(ctx context.Context, progress func(string)) ([]*play.Boot, 
 	if err := w.enrol(ctx, progress); err != nil {
 		return nil, err
 	}
-	for i := 1; i < len(boots); i++ {
+	first := 1
+	if len(boots) > maxGrown {
+		if err := w.preform(ctx, progress); err != nil {
+			return nil, err
+		}
+		first = 0
+	}
+	for i := first; i < len(boots); i++ {
 		progress(fmt.Sprintf("forming the mesh: %d of %d nodes started", i, len(boots)))
 		if boots[i], err = w.Start(ctx, i); err != nil {
 			return nil, err
@@ -195,6 +203,7 @@ func (w *World) Start(ctx context.Context, i int) (*play.Boot, error) {
 	}()
 	select {
 	case store := <-opened:
+		m.store = store
 		boot.Reader, boot.Signal = store.Reader(), store.Wait
 		return boot, nil
 	case err := <-stopped:
