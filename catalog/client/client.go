@@ -108,10 +108,13 @@ func (c *Client) Do(ctx context.Context, method, path string, in, out any, opts 
 	}
 	defer body.Close()
 	data, err := io.ReadAll(body)
-	if err == nil && out != nil {
-		err = unmarshalExact(data, out)
-	}
 	if err != nil {
+		return fmt.Errorf("%w: %w", ErrNoAnswer, err)
+	}
+	if out == nil {
+		return nil
+	}
+	if err := unmarshalExact(data, out); err != nil {
 		return fmt.Errorf("read the node's answer: %w", err)
 	}
 	return nil

@@ -32,7 +32,8 @@ const (
 	CodeDiskFull           = "disk_full"           // 507
 )
 
-// An Error is a refusal by the node. Nothing was changed.
+// An Error is a refusal by the node. Nothing was changed, unless the code is
+// [CodeInternal], or [CodeBusy] from a node that is stopping.
 type Error struct {
 	Status  int    `json:"-"`
 	Code    string `json:"code"`

@@ -121,8 +121,8 @@ func (n *PortNumber) UnmarshalJSON(data []byte) error {
 		*n = OtherPorts
 		return nil
 	}
-	number, err := strconv.ParseFloat(string(data), 64) // SQL may have stored 80.0
-	if err != nil || number < 0 || number > 65535 || number != float64(int(number)) {
+	number, err := strconv.ParseUint(string(data), 10, 16)
+	if err != nil {
 		return errors.New(`a port is a number up to 65535, or "*"`)
 	}
 	*n = PortNumber(number)

@@ -35,7 +35,7 @@ func (c *cli) watchCommand() *cobra.Command {
 			case err != nil:
 				return err
 			case *asJSON:
-				err = json.NewEncoder(cmd.OutOrStdout()).Encode(event)
+				err = json.NewEncoder(cmd.OutOrStdout()).Encode(withTotals(event))
 			default:
 				_, err = fmt.Fprintln(cmd.OutOrStdout(), time.Now().Format(time.TimeOnly), describeEvent(event))
 			}
@@ -45,6 +45,18 @@ func (c *cli) watchCommand() *cobra.Command {
 		}
 	}
 	return cmd
+}
+
+// withTotals keeps a usage event's totals in its JSON even when they are zero.
+func withTotals(e client.Event) any {
+	if e.Type != client.EventUsage {
+		return e
+	}
+	return struct {
+		client.Event
+		BytesIn  uint64 `json:"bytes_in"`
+		BytesOut uint64 `json:"bytes_out"`
+	}{e, e.BytesIn, e.BytesOut}
 }
 
 func describeEvent(e client.Event) string {

@@ -68,8 +68,8 @@ func (s *Server) streamEvents(w http.ResponseWriter, r *http.Request) error {
 		if r.Context().Err() != nil {
 			return nil
 		}
-		if err = s.recheckKey(r); err == nil {
-			events, position, err = s.eventsAfter(position)
+		if events, position, err = s.eventsAfter(position); err == nil {
+			err = s.recheckKey(r) // second, so that nothing written after a revocation is sent
 		}
 	}
 	s.countDrop(r, err)

@@ -27,7 +27,7 @@ const web = `{"worker": "w1", "target": "10.8.0.2", "ports": [3000]}`
 type node struct {
 	*Server
 	*client.Client
-	t       *testing.T
+	t       testing.TB
 	ctx     context.Context
 	metrics *prometheus.Registry
 	conns   pipeListener
@@ -38,13 +38,13 @@ func story(t *testing.T, test func(*testing.T, *node)) {
 	synctest.Test(t, func(t *testing.T) { test(t, found(t)) })
 }
 
-func found(t *testing.T) *node {
+func found(t testing.TB) *node {
 	n := start(t, identity.Grant{Name: "n1", Roles: identity.Control | identity.Worker}, true)
 	n.want(200, "PUT /v1/domains/mesh.test", `{}`)
 	return n
 }
 
-func start(t *testing.T, grant identity.Grant, synced bool) *node {
+func start(t testing.TB, grant identity.Grant, synced bool) *node {
 	t.Helper()
 	authority, err := identity.NewAuthority()
 	check(t, err)
@@ -165,7 +165,7 @@ func (n *node) want(status int, request, body string, headers ...string) answer 
 	return a
 }
 
-func decodeAnswer(t *testing.T, data []byte) (a answer) {
+func decodeAnswer(t testing.TB, data []byte) (a answer) {
 	t.Helper()
 	dec := json.NewDecoder(strings.NewReader(string(data)))
 	dec.UseNumber()
@@ -193,7 +193,7 @@ func (n *node) sql(statement string, args ...any) {
 	check(n.t, err)
 }
 
-func check(t *testing.T, err error) {
+func check(t testing.TB, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)

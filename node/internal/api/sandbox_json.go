@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"regexp"
 	"strings"
 	"time"
 
@@ -112,11 +113,31 @@ func (s *Server) render(r row) (*sandboxJSON, error) {
 	}
 	return &sandboxJSON{
 		ID: r.ID, Worker: orNull(&r.Worker), Target: orNull(&r.Target), State: r.State, Generation: r.Generation,
-		Ports: json.RawMessage(cmp.Or(r.Ports, "[]")), AllPorts: r.AllPorts, Access: r.Access,
+		Ports: withBooleans(cmp.Or(r.Ports, "[]")), AllPorts: r.AllPorts, Access: r.Access,
 		TokenSHA256: orNull(&r.TokenSHA256), SSHKeys: orEmpty(r.SSHKeys), Domain: orNull(&r.Domain), App: orNull(&r.App),
 		IdleTimeout: r.IdleTimeout, Wake: r.Wake, MaxConnections: r.MaxConnections, Labels: json.RawMessage(cmp.Or(r.Labels, "{}")),
 		URLs: urls, Version: r.ETag,
 	}, nil
+}
+
+var zeroOrOne = regexp.MustCompile(`:[01][,}]`)
+
+// withBooleans respells the port options that SQL wrote as 0 or 1.
+func withBooleans(ports string) json.RawMessage {
+	var entries []any
+	if !zeroOrOne.MatchString(ports) || json.Unmarshal([]byte(ports), &entries) != nil {
+		return json.RawMessage(ports)
+	}
+	for _, entry := range entries {
+		options, _ := entry.(map[string]any)
+		for _, name := range []string{"wake", "keeps_awake"} {
+			if n, ok := options[name].(float64); ok {
+				options[name] = n != 0
+			}
+		}
+	}
+	respelled, _ := json.Marshal(entries) // it was JSON
+	return respelled
 }
 
 func orNull(s *string) *string {

@@ -97,7 +97,7 @@ func guardedRead(tx *catalog.Tx, id string, h http.Header) (row, error) {
 		return row{}, err
 	}
 	exists := err == nil
-	if tags, ok := h["If-Match"]; ok && !(exists && matches(tags, current.ETag)) {
+	if tags, ok := h["If-Match"]; ok && (!exists || !matches(tags, current.ETag)) {
 		return row{}, refuse(client.CodePreconditionFailed, "sandbox %q has changed or gone since the version in If-Match: read it again", id)
 	}
 	if exists && matches(h["If-None-Match"], current.ETag) {

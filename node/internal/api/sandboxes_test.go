@@ -4,10 +4,13 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"net/http"
+	"net/http/httptest"
 	"reflect"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -304,6 +307,24 @@ func TestNodeThatHasNotSyncedCallsNothingMissing(t *testing.T) {
 			"POST /v1/sql": `{"statements": [{"sql": "SELECT * FROM sandboxes"}]}`,
 		} {
 			equal(t, n.want(503, request, body).text("error.code"), client.CodeNotReady)
+		}
+	})
+}
+
+// BenchmarkPut covers the handler and the catalog's shared commit, without sockets or fsync.
+func BenchmarkPut(b *testing.B) {
+	n := found(b)
+	var serial atomic.Int64
+	b.ReportAllocs()
+	b.SetParallelism(32)
+	b.ResetTimer()
+	b.RunParallel(func(pb *testing.PB) {
+		for pb.Next() {
+			req, _ := http.NewRequest(http.MethodPut, fmt.Sprint("/v1/sandboxes/s", serial.Add(1)), strings.NewReader(web))
+			w := httptest.NewRecorder()
+			if n.ServeHTTP(w, req); w.Code != http.StatusOK {
+				b.Error(w.Body)
+			}
 		}
 	})
 }

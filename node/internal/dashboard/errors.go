@@ -60,8 +60,8 @@ func (h *errorHistory) add(began time.Time, totals map[string]uint64, answered b
 	if h.totals == nil {
 		h.totals, h.counts, h.minute = totals, map[string]*errorCount{}, began
 	}
-	passed := began.Sub(h.minute) / errorGrain
-	h.minute = h.minute.Add(passed * errorGrain)
+	passed := int(began.Sub(h.minute) / errorGrain)
+	h.minute = h.minute.Add(time.Duration(passed) * errorGrain)
 	for _, c := range h.counts {
 		kept := copy(c.Minutes[:], c.Minutes[min(passed, errorBuckets):])
 		clear(c.Minutes[kept:])
