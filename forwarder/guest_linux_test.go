@@ -1,0 +1,171 @@
+package forwarder
+
+import (
+	"context"
+	"crypto/tls"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"runtime"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netns"
+
+	"github.com/sandmesh/sandmesh/backhaul"
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/forwarder/ktls"
+	"github.com/sandmesh/sandmesh/internal/guest"
+	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/record"
+)
+
+// TestProductionPath proves kernel WireGuard and kernel TLS on a Debian kernel. It boots a guest, and runs again in there.
+func TestProductionPath(t *testing.T) {
+	if !guest.Inside() {
+		guest.Run(t, "^(TestProductionPath|TestKernelTLSIsRequiredUnlessTurnedOff)$")
+		return
+	}
+	t.Run("over kernel WireGuard", testOverKernelWireGuard)
+	t.Run("every cipher suite", testEverySuite)
+	t.Run("no copies", testSystemCalls)
+}
+
+func testOverKernelWireGuard(t *testing.T) {
+	home, away := linkedNamespaces()
+	w := newWorld(t)
+	announce(w.seen, w.worker, "198.18.0.1", 51820)
+	announce(w.written, w.edge, "198.18.0.2", 51820)
+	w.deliver()
+	for _, write := range w.seen.Replica().Take() {
+		must(w.written.Replica().Apply(t.Context(), w.worker.Member, [][]byte{write.Data}))
+	}
+	newBackhaul := func(self *identity.Self, store *catalog.Store) *backhaul.Backhaul {
+		return must(backhaul.New(backhaul.Config{Self: self, Port: 51820, Reader: store.Reader(), Signal: store.Wait}))
+	}
+	near, far := newBackhaul(w.worker, w.seen), newBackhaul(w.edge, w.written)
+	w.config.Listener, w.config.KTLS = must(near.Listen(t.Context(), 7443)), true // before there is a device
+	stopNear := w.runBackhaul(near, home)
+	w.runBackhaul(far, away)
+	worker := must(w.written.Reader().Node("worker"))
+	w.connect = func() (conn net.Conn) {
+		within(away, func() { conn = must(far.Dial(t.Context(), worker)) })
+		return conn
+	}
+	l := w.serveLoopback()
+
+	sent, received := tlsStat("TlsTxSw"), tlsStat("TlsRxSw")
+	testRelay(t, l, 2<<20)
+	tunnels := int(l.counted("closed_total", "clean"))
+	if tlsStat("TlsTxSw") < sent+tunnels || tlsStat("TlsRxSw") < received+tunnels || tlsStat("TlsDecryptError") != 1 {
+		t.Errorf("the kernel did not do the TLS:\n%s", must(os.ReadFile("/proc/net/tls_stat")))
+	}
+	if s := near.Status(); s.Mode != backhaul.Kernel || len(s.Peers) != 1 || !s.Peers[0].Connected(time.Now()) || s.Peers[0].Received < 2<<20 {
+		t.Errorf("the kernel did not do the WireGuard: %+v", s)
+	}
+
+	t.Run("a stream outlives the backhaul service", func(t *testing.T) {
+		p := l.openPipe(t, "")
+		stopNear()
+		must(p.edge.Write([]byte("while it is down")))
+		wantRead(t, p.app, "while it is down")
+		w.runBackhaul(newBackhaul(w.worker, w.seen), home)
+		must(p.app.Write([]byte("and after")))
+		wantRead(t, p.edge, "and after")
+	})
+	t.Run("userspace WireGuard is understood", func(t *testing.T) {
+		self := w.enrol("laptop", identity.Edge)
+		store := w.openStore(self, true)
+		announce(store, self, "127.0.0.1", 51821)
+		must(w.seen.Replica().Apply(t.Context(), self.Member, [][]byte{store.Replica().Take()[0].Data}))
+		laptop := must(backhaul.New(backhaul.Config{Self: self, Mode: backhaul.Netstack, Port: 51821, Reader: w.seen.Reader(), Signal: w.seen.Wait}))
+		t.Cleanup(func() { laptop.Close() })
+		defer w.runBackhaul(laptop, home)()
+		w.edge, w.connect = self, func() net.Conn { return must(laptop.Dial(t.Context(), worker)) }
+		defer w.open(l.route).Close()
+	})
+}
+
+func announce(store *catalog.Store, self *identity.Self, addr string, port uint16) {
+	_, key := self.WireGuard()
+	check(store.SetNodeInfo(context.Background(), catalog.NodeInfo{
+		Advertise: netip.MustParseAddr(addr), BackhaulMode: "auto", BackhaulPort: port, WireGuardKey: key, ForwarderPort: 7443,
+	}))
+}
+
+// runBackhaul relies on Run to open its device on the calling thread.
+func (w *world) runBackhaul(b *backhaul.Backhaul, ns netns.NsHandle) (stop func()) {
+	ctx, cancel := context.WithCancel(context.Background())
+	var running sync.WaitGroup
+	running.Go(func() { within(ns, func() { check(b.Run(ctx)) }) })
+	stop = func() { cancel(); running.Wait() }
+	w.t.Cleanup(stop)
+	w.eventually("the backhaul", func() bool { return b.Status().Ready })
+	return stop
+}
+
+// linkedNamespaces returns the guest's own namespace, at 198.18.0.1, and a new one at 198.18.0.2.
+func linkedNamespaces() (home, away netns.NsHandle) {
+	home = must(netns.Get())
+	within(home, func() { away = must(netns.New()) })
+	attrs := netlink.NewLinkAttrs()
+	attrs.Name = "cable"
+	cable := netlink.NewVeth(attrs)
+	cable.PeerName, cable.PeerNamespace = "eth0", netlink.NsFd(away)
+	check(netlink.LinkAdd(cable))
+	plug := func(name, addr string) {
+		link := must(netlink.LinkByName(name))
+		check(netlink.AddrAdd(link, must(netlink.ParseAddr(addr))))
+		check(netlink.LinkSetUp(link))
+		for _, limit := range []string{"tcp_rmem", "tcp_wmem"} { // some tests fill the path, which is slow here
+			check(os.WriteFile("/proc/sys/net/ipv4/"+limit, []byte("4096 65536 131072"), 0))
+		}
+	}
+	plug("cable", "198.18.0.1/24")
+	within(away, func() { plug("eth0", "198.18.0.2/24") })
+	return home, away
+}
+
+func within(ns netns.NsHandle, f func()) {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	home := must(netns.Get())
+	defer home.Close()
+	check(netns.Set(ns))
+	f()
+	check(netns.Set(home))
+}
+
+func tlsStat(name string) (n int) {
+	_, rest, _ := strings.Cut(string(must(os.ReadFile("/proc/thread-self/net/tls_stat"))), name)
+	must(fmt.Sscan(rest, &n))
+	return n
+}
+
+// testEverySuite sets keys directly, because crypto/tls cannot be told which TLS 1.3 suite to pick.
+func testEverySuite(t *testing.T) {
+	listener := listenTCP()
+	defer listener.Close()
+	for suite, size := range map[uint16]int{tls.TLS_AES_128_GCM_SHA256: 16, tls.TLS_AES_256_GCM_SHA384: 32, tls.TLS_CHACHA20_POLY1305_SHA256: 32} {
+		key := func(seed byte) record.Key {
+			secret := must(io.ReadAll(noise(seed, 44)))
+			return record.Key{Suite: suite, Key: secret[:size], IV: [12]byte(secret[32:])}
+		}
+		user := must(record.New(must(net.Dial("tcp", listener.Addr().String())), record.Keys{Read: key(1), Write: key(2)}))
+		accepted := must(listener.Accept())
+		check(ktls.Attach(accepted))
+		kernel := must(ktls.New(accepted, record.Keys{Read: key(2), Write: key(1)}))
+		for _, text := range []string{"first", "second"} {
+			must(user.Write([]byte(text)))
+			wantRead(t, kernel, text)
+			must(kernel.Write([]byte(text)))
+			wantRead(t, user, text)
+		}
+		_, _ = user.Close(), accepted.Close()
+	}
+}
