@@ -28,5 +28,8 @@ func All() []Benchmark {
 	return []Benchmark{
 		{Name: "served", Summary: "time from a write until another node's edge serves it, at rest and under load", Run: runServed},
 		{Name: "writes", Summary: "durable, replicated writes through the API, against bare SQLite", Run: runWrites},
+		{Name: "hop", Summary: "bulk transfers through the last hop, beside HAProxy and an L7 proxy", Run: benchHop},
+		{Name: "hop-l7", Run: serveL7Hop},
+		{Name: "tunnels", Summary: "what idle tunnels cost the forwarder", Run: benchTunnels},
 	}
 }
