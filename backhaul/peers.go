@@ -73,6 +73,10 @@ func plan(want, last peerSet, have []wgtypes.Peer, mayRemove, secondPass bool) (
 	}
 	for key, p := range want {
 		now, change := present[key], wgtypes.PeerConfig{PublicKey: key}
+		if was, known := last[key]; known && was.endpoint != p.endpoint && now.Endpoint != nil && endpointOf(now) != p.endpoint {
+			// Starting afresh shakes hands at once. A peer that has tried the old address would wait 5 s or more.
+			changes, now = append(changes, wgtypes.PeerConfig{PublicKey: key, Remove: true}), wgtypes.Peer{}
+		}
 		if now.Endpoint == nil || last[key].endpoint != p.endpoint {
 			change.Endpoint = net.UDPAddrFromAddrPort(p.endpoint)
 		}
@@ -102,4 +106,9 @@ func allowsExactly(p wgtypes.Peer, addrs []netip.Addr) bool {
 		ones, _ := allowed.Mask.Size()
 		return ones != 128 || !slices.Contains(addrs, addr)
 	})
+}
+
+func endpointOf(p wgtypes.Peer) netip.AddrPort {
+	at := p.Endpoint.AddrPort() // zero if there is none
+	return netip.AddrPortFrom(at.Addr().Unmap(), at.Port())
 }

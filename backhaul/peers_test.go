@@ -23,6 +23,7 @@ func TestPlanTouchesOnlyWhatDiffers(t *testing.T) {
 		want, last           peerSet
 		have                 []wgtypes.Peer
 		unsynced, secondPass bool
+		removes              bool
 		change               *wgtypes.PeerConfig
 		waiting              bool
 	}{
@@ -31,12 +32,17 @@ func TestPlanTouchesOnlyWhatDiffers(t *testing.T) {
 		"then this side has one": {want: at(old), last: at(old), have: added, secondPass: true,
 			change: &wgtypes.PeerConfig{PersistentKeepaliveInterval: new(keepalive)}},
 		"a peer behind NAT is left where its packets come from": {want: at(old), last: at(old), have: roamed},
-		"a new address is followed": {want: at(moved), last: at(old), have: roamed,
-			change: &wgtypes.PeerConfig{Endpoint: net.UDPAddrFromAddrPort(moved)}},
-		"a removed node goes":                        {last: at(old), have: roamed, change: &wgtypes.PeerConfig{Remove: true}},
+		"a peer at a new address starts afresh": {want: at(moved), last: at(old), have: roamed, removes: true, waiting: true,
+			change: &wgtypes.PeerConfig{Endpoint: net.UDPAddrFromAddrPort(moved), ReplaceAllowedIPs: true, AllowedIPs: allowed}},
+		"a restart keeps the kernel's sessions": {want: at(old), have: roamed,
+			change: &wgtypes.PeerConfig{Endpoint: net.UDPAddrFromAddrPort(old)}},
+		"a removed node goes":                        {last: at(old), have: roamed, removes: true},
 		"a catalog that is refilling removes nobody": {last: at(old), have: roamed, unsynced: true},
 	} {
 		var want []wgtypes.PeerConfig
+		if c.removes {
+			want = append(want, wgtypes.PeerConfig{PublicKey: key, Remove: true})
+		}
 		if c.change != nil {
 			c.change.PublicKey = key
 			want = append(want, *c.change)

@@ -51,10 +51,9 @@ func (b *Backhaul) Status() Status {
 		status.Ready, status.Reason = false, "cannot read the device: "+err.Error()
 	}
 	for _, p := range peers {
-		peer := Peer{Name: cmp.Or(known[p.PublicKey].name, p.PublicKey.String()), Received: p.ReceiveBytes, Sent: p.TransmitBytes}
-		if p.Endpoint != nil {
-			at := p.Endpoint.AddrPort()
-			peer.Endpoint = netip.AddrPortFrom(at.Addr().Unmap(), at.Port())
+		peer := Peer{
+			Name:     cmp.Or(known[p.PublicKey].name, p.PublicKey.String()),
+			Endpoint: endpointOf(p), Received: p.ReceiveBytes, Sent: p.TransmitBytes,
 		}
 		if p.LastHandshakeTime.Unix() > 0 {
 			peer.LastHandshake = p.LastHandshakeTime
