@@ -11,7 +11,6 @@ import (
 	"io"
 	"log/slog"
 	"os"
-	"sync/atomic"
 	"time"
 
 	"github.com/sandmesh/sandmesh/sim/internal/bench"
@@ -94,33 +93,17 @@ func (s *Scenario) Run(ctx context.Context, options Options) (*Result, error) {
 	if options.Logs != nil {
 		log = slog.New(slog.NewTextHandler(options.Logs, &slog.HandlerOptions{Level: slog.LevelDebug}))
 	}
-	type outcome struct {
-		result *play.Result
-		err    error
-	}
-	var played atomic.Pointer[outcome]
-	progress, ended := new(play.Progress), make(chan error, 1)
+	progress := new(play.Progress)
 	defer options.tell(progress)()
-	go func() {
-		ended <- bubble.Run(progress, func() {
-			world := virtual.New(s.file, dir, log)
-			defer world.Close()
-			result, err := play.Run(context.Background(), s.file, world, progress)
-			played.Store(&outcome{result, err})
-		})
-	}()
-	select {
-	case <-ctx.Done():
-		return nil, context.Cause(ctx) // a bubble cannot be told from outside, and is left to the process's end
-	case err := <-ended:
-		if err != nil {
-			return nil, err
-		}
+	result, err := bubble.Run(ctx, progress, func(ctx context.Context) (*play.Result, error) {
+		world := virtual.New(s.file, dir, log)
+		defer world.Close()
+		return play.Run(ctx, s.file, world, progress)
+	})
+	if err != nil {
+		return nil, err
 	}
-	if o := played.Load(); o.err != nil {
-		return nil, o.err
-	}
-	return &Result{played.Load().result}, nil
+	return &Result{result}, nil
 }
 
 // removeBusy removes a directory in which abandoned nodes may still be making files.

@@ -19,6 +19,7 @@ func runCommand() *cobra.Command {
 			"Exits 0 if every expectation and check held, 1 if one failed, and 2 for a bad file.",
 		Example: "  sandmesh-sim run partition\n  sandmesh-sim run mine.toml --report mine.html",
 	}, func(cmd *cobra.Command, s *sim.Scenario, options sim.Options) (*sim.Result, error) {
+		tuneCollector()
 		return s.Run(cmd.Context(), options)
 	})
 }
@@ -45,6 +46,8 @@ func playCommand(cmd *cobra.Command, play func(*cobra.Command, *sim.Scenario, si
 	page := cmd.Flags().String("report", "", "also write the result as an HTML page to this `file`")
 	logs := cmd.Flags().Bool("logs", false, "print the nodes' logs to stderr")
 	quiet := cmd.Flags().BoolP("quiet", "q", false, "show no progress")
+	cpuProfile := cmd.Flags().String("cpuprofile", "", "write a CPU profile of this process to a `file`")
+	memProfile := cmd.Flags().String("memprofile", "", "write a profile of its allocations to a `file`")
 	cmd.Args = oneScenario
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		s, err := sim.Open(args[0])
@@ -61,7 +64,12 @@ func playCommand(cmd *cobra.Command, play func(*cobra.Command, *sim.Scenario, si
 		} else if !*quiet {
 			options.Progress = line.show
 		}
+		stopProfiles, err := startProfiles(*cpuProfile, *memProfile)
+		if err != nil {
+			return err
+		}
 		result, err := play(cmd, s, options)
+		err = errors.Join(err, stopProfiles())
 		if line.clear(); err != nil {
 			return err
 		}

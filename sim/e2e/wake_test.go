@@ -59,7 +59,9 @@ func TestCrowdWakesASandboxOnce(t *testing.T) {
 		m.sees(edge, "web", "state = 'paused'")
 		m.sees(edge, "secret", "state = 'paused'")
 		clients[i] = m.client(edge)
-		eventually(t, func() error { return answers(clients[i], rig.URL("secret", 80), http.StatusUnauthorized, "token_required") })
+		eventually(t, func() error {
+			return answers(clients[i], rig.URL("secret", 80), http.StatusUnauthorized, "token_required")
+		})
 	}
 
 	var crowd sync.WaitGroup

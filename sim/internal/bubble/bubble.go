@@ -4,11 +4,13 @@ package bubble
 
 import (
 	"bytes"
+	"context"
 	"flag"
 	"fmt"
 	"regexp"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -25,40 +27,75 @@ var host = sync.OnceValue(func() *testing.T {
 	return <-started
 })
 
-// stallCheck is how long, in real time, a bubble may show no progress before it is examined.
-const stallCheck = 20 * time.Second
+const (
+	// stallCheck is how long, in real time, a bubble may show no progress before it is examined.
+	stallCheck = 20 * time.Second
+	// cancelPoll is how often, in virtual time, a bubble looks whether it should end.
+	cancelPoll = 250 * time.Millisecond
+	// cancelGrace is how long, in real time, it then has to do so.
+	cancelGrace = 10 * time.Second
+)
 
 // Run calls f in a bubble and waits until all its goroutines have ended. Nothing
-// but atomics may be shared with f: no channel, and no context that can end.
+// but atomics may be shared with f: no channel, and no context but the one it is given.
 //
 // Virtual time stops for good when a goroutine waits for a mutex whose holder is
 // asleep. If progress stays the same and nothing in the bubble can run, Run
 // returns an error with the goroutines at fault, and abandons the bubble.
-func Run(progress fmt.Stringer, f func()) error {
-	done := make(chan error, 1)
+func Run[T any](ctx context.Context, progress fmt.Stringer, f func(context.Context) (T, error)) (result T, _ error) {
+	type outcome struct {
+		result T
+		err    error
+	}
+	var cancelled atomic.Bool
+	done := make(chan outcome, 1)
 	go func() {
+		var o outcome
 		defer func() {
 			if deadlock := recover(); deadlock != nil {
-				done <- fmt.Errorf("%v\n\n%s", deadlock, excerpt(goroutines(inBubble)))
+				o.err = fmt.Errorf("%v\n\n%s", deadlock, excerpt(goroutines(inBubble)))
 			}
-			close(done)
+			done <- o
 		}()
-		synctest.Test(host(), func(*testing.T) { f() })
+		synctest.Test(host(), func(t *testing.T) { o.result, o.err = f(until(t.Context(), &cancelled)) })
 	}()
 	for {
 		before := progress.String()
 		select {
-		case err := <-done:
-			return err
+		case o := <-done:
+			return o.result, o.err
+		case <-ctx.Done():
+			cancelled.Store(true)
+			select {
+			case <-done:
+			case <-time.After(cancelGrace):
+			}
+			return result, context.Cause(ctx)
 		case <-time.After(stallCheck):
 		}
 		if progress.String() != before {
 			continue
 		}
 		if stuck := goroutines(notDurable); len(stuck) > 0 && allLocked(stuck) {
-			return fmt.Errorf("virtual time has stopped while %s, as these goroutines wait for a lock whose holder sleeps:\n\n%s", before, excerpt(stuck))
+			return result, fmt.Errorf("virtual time has stopped while %s, as these goroutines wait for a lock whose holder sleeps:\n\n%s", before, excerpt(stuck))
 		}
 	}
+}
+
+// until returns a context that also ends soon after the flag is set.
+func until(ctx context.Context, set *atomic.Bool) context.Context {
+	ctx, cancel := context.WithCancel(ctx)
+	go func() {
+		defer cancel()
+		for tick := time.Tick(cancelPoll); !set.Load(); {
+			select {
+			case <-tick:
+			case <-ctx.Done():
+				return
+			}
+		}
+	}()
+	return ctx
 }
 
 func inBubble(header []byte) bool { return bytes.Contains(header, []byte("synctest bubble")) }

@@ -93,6 +93,12 @@ func (l *Ledger) See(at time.Duration, node int, id string, s State) *Violation 
 		l.noteWrites(at, node, h, s)
 	}
 	h.views[node], h.merged = h.states[s], merge(h.merged, s)
+	h.arrive(at, node, s)
+	return wrong
+}
+
+// arrive notes that the writes which s covers show on a node.
+func (h *history) arrive(at time.Duration, node int, s State) {
 	h.open = slices.DeleteFunc(h.open, func(w *write) bool {
 		if w.arrived[node] == never && s.covers(w.state) {
 			w.arrived[node] = at
@@ -100,7 +106,6 @@ func (l *Ledger) See(at time.Duration, node int, id string, s State) *Violation 
 		}
 		return w.missing == 0
 	})
-	return wrong
 }
 
 func (h *history) view(node int) State {
@@ -113,13 +118,8 @@ func (h *history) view(node int) State {
 // tombstoneOver returns the delete that explains why a node that held before now
 // holds nothing, or the zero State if there was none.
 func (h *history) tombstoneOver(before State) (earliest State) {
-	switch {
-	case before.Ended:
+	if !before.Live() {
 		return before
-	case h.merged.Ended:
-		return h.merged
-	case !before.Live():
-		return State{}
 	}
 	for s := range h.states {
 		if s.Ended && s.covers(before) && (!earliest.Ended || earliest.covers(s)) {
@@ -157,6 +157,11 @@ func (l *Ledger) noteWrites(at time.Duration, origin int, h *history, s State) {
 		}
 		h.writes[name] = true
 		h.open, l.writes = append(h.open, w), append(l.writes, w)
+	}
+	for node := range h.views {
+		if s.Ended && h.view(node) == (State{}) {
+			h.arrive(at, node, s) // a node that never had the row already looks as it should
+		}
 	}
 }
 

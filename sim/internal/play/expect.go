@@ -37,7 +37,9 @@ func (p *player) expect(ctx context.Context, step scenario.Step) {
 	var want string
 	var v verdict
 	_ = eventually(ctx, e.Within, func() error { // v keeps the outcome
-		tried = p.now() - start
+		if want != "" {
+			tried = p.now() - start
+		}
 		if want, v = p.try(ctx, e, since); !v.held {
 			return errors.New(v.saw)
 		}
@@ -47,13 +49,14 @@ func (p *player) expect(ctx context.Context, step scenario.Step) {
 	if !v.held {
 		text = "expected " + want
 	}
-	if e.Within > 0 && v.held {
-		text += fmt.Sprintf(" after %v", Round(tried))
-	} else if e.Within > 0 {
+	if e.Within > 0 && !v.held {
 		text += fmt.Sprintf(" within %v", e.Within)
 	}
 	if v.saw != "" {
 		text += "; saw " + v.saw
+	}
+	if tried > 0 && v.held {
+		text += fmt.Sprintf(", after %v of trying", Round(tried))
 	}
 	p.record(Entry{At: start, Kind: Expectation, Line: step.Line, Text: text, Failed: !v.held})
 }

@@ -106,7 +106,7 @@ func (p *player) ask(ctx context.Context, edge *member, v visit) answer {
 	if ctx.Err() == nil {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		p.requests = append(p.requests, Request{At: at, Edge: edge.node, Outcome: a.outcome()})
+		p.requests = append(p.requests, Request{At: at, Took: a.took, Edge: edge.node, Outcome: a.outcome()})
 	}
 	return a
 }

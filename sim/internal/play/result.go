@@ -75,9 +75,9 @@ type Heal struct {
 
 // A Request is one HTTPS request to an edge.
 type Request struct {
-	At      time.Duration
-	Edge    int
-	Outcome string // "200", or such as "503 worker_unreachable"
+	At, Took time.Duration
+	Edge     int
+	Outcome  string // "200", or such as "503 worker_unreachable"
 }
 
 // Failed reports whether anything but the app's page came back.

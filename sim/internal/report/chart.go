@@ -143,7 +143,7 @@ func (c *chart) lanes() {
 	for node, bars := range c.bars(func(q play.Request) int { return q.Edge }) {
 		for _, b := range bars {
 			if b.failed > 0 {
-				c.span(b.from, b.to, y(node)+inner*0.65, inner*0.25, "failed", b.String())
+				c.span(b.from, max(b.to, b.lastFailure), y(node)+inner*0.65, inner*0.25, "failed", b.String())
 			}
 		}
 	}
@@ -184,7 +184,7 @@ func (c *chart) lag() {
 	fmt.Fprintf(&points, "%d,%.1f", plotLeft, bottom)
 	for b, lag := range worst {
 		y := bottom - panelHeight*float64(lag)/float64(peak)
-		fmt.Fprintf(&points, " %.1f,%.1f %.1f,%[2].1f", c.x(c.bucketTime(b)), y, c.x(c.bucketTime(b+1)))
+		fmt.Fprintf(&points, " %.1f,%.1f %.1f,%.1[2]f", c.x(c.bucketTime(b)), y, c.x(c.bucketTime(b+1)))
 	}
 	c.LagArea = fmt.Sprintf("%s %d,%.1f", &points, plotLeft+plotWidth, bottom)
 }
@@ -202,7 +202,8 @@ func (c *chart) frame(heading, peak string) float64 {
 type bar struct {
 	from, to      time.Duration
 	total, failed int
-	example       string // an outcome of those that failed
+	lastFailure   time.Duration // when the slowest of those that failed ended
+	example       string        // an outcome of those that failed
 }
 
 func (b bar) String() string {
@@ -228,7 +229,7 @@ func (c *chart) bars(group func(play.Request) int) map[int][]bar {
 		b := &groups[group(q)][i]
 		b.from, b.to, b.total = i*width, (i+1)*width, b.total+1
 		if q.Failed() {
-			b.failed, b.example = b.failed+1, q.Outcome
+			b.failed, b.example, b.lastFailure = b.failed+1, q.Outcome, max(b.lastFailure, q.At+q.Took)
 		}
 	}
 	return groups

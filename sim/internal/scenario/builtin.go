@@ -7,6 +7,7 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"slices"
 	"strings"
 )
 
@@ -20,6 +21,7 @@ func Builtins() []string {
 	for i, entry := range entries {
 		names[i] = strings.TrimSuffix(entry.Name(), ".toml")
 	}
+	slices.Sort(names)
 	return names
 }
 
