@@ -31,5 +31,9 @@ func All() []Benchmark {
 		{Name: "hop", Summary: "bulk transfers through the last hop, beside HAProxy and an L7 proxy", Run: benchHop},
 		{Name: "hop-l7", Run: serveL7Hop},
 		{Name: "tunnels", Summary: "what idle tunnels cost the forwarder", Run: benchTunnels},
+		{Name: "requests", Summary: "small requests through edge and forwarder, beside nginx, HAProxy and Caddy", Run: benchRequests},
+		{Name: "spread", Summary: "small requests to many sandboxes of a large catalog (argument: its rows)", Run: benchSpread},
+		{Name: "path", Summary: "a download along the whole path on tun, beside nginx and the bare link (root)", Run: benchPath},
+		{Name: "sockets", Summary: "what idle WebSockets cost the edge", Run: benchSockets},
 	}
 }
