@@ -3,6 +3,7 @@ package backhaul
 import (
 	"bytes"
 	"context"
+	"errors"
 	"io"
 	"math/rand/v2"
 	"net"
@@ -211,5 +212,20 @@ func TestBadSettingsAreNamed(t *testing.T) {
 		if _, err := New(config); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("New = %v, which does not name %s", err, want)
 		}
+	}
+}
+
+func TestANetstackListenerActsAsTheKernels(t *testing.T) {
+	n := newMesh(t).netstack("both", identity.Edge|identity.Worker)
+	listener := must(n.Listen(t.Context(), forwarderPort))
+	dialled, accepted := n.dial("both"), must(listener.Accept())
+	check(accepted.(interface{ SetLinger(int) error }).SetLinger(0))
+	accepted.Close()
+	if _, err := io.ReadAll(dialled); err == nil {
+		t.Error("a reset was read as a clean end")
+	}
+	time.AfterFunc(10*time.Millisecond, func() { listener.Close() })
+	if _, err := listener.Accept(); !errors.Is(err, net.ErrClosed) {
+		t.Errorf("Accept on a closed listener = %v", err)
 	}
 }

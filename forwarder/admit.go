@@ -76,7 +76,7 @@ func (f *Forwarder) handshake(ctx context.Context, conn net.Conn) (edge peer, er
 	edge.key = identity.Key(state.PeerCertificates[0].PublicKey.(ed25519.PublicKey)) // admitEdge has checked it
 	if !f.config.KTLS {
 		edge.Link, err = record.New(conn, keys)
-	} else if edge.Link, err = ktls.New(conn, keys); err != nil {
+	} else if edge.Link, err = ktls.New(conn, keys, func(n int) { f.metrics.copied.Add(float64(n)) }); err != nil {
 		err = fmt.Errorf("%w: %w", refusedKernel, err)
 	}
 	return edge, err

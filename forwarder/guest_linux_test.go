@@ -11,6 +11,7 @@ import (
 	"runtime"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -77,6 +78,23 @@ func testOverKernelWireGuard(t *testing.T) {
 		w.runBackhaul(newBackhaul(w.worker, w.seen), home)
 		must(p.app.Write([]byte("and after")))
 		wantRead(t, p.edge, "and after")
+	})
+	t.Run("a stream outlives a lack of descriptors", func(t *testing.T) {
+		p := l.openPipe(t, "")
+		var limit syscall.Rlimit
+		check(syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit))
+		check(syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 3, Max: limit.Max}))
+		defer func() { check(syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit)) }()
+		l.eventually("both directions to copy", func() bool {
+			runtime.GC() // drops the pooled pipes
+			runtime.GC()
+			before := l.counted("ktls_copied_bytes_total", "")
+			must(p.edge.Write([]byte("ping")))
+			wantRead(t, p.app, "ping")
+			must(p.app.Write([]byte("pong")))
+			wantRead(t, p.edge, "pong")
+			return l.counted("ktls_copied_bytes_total", "") == before+8
+		})
 	})
 	t.Run("userspace WireGuard is understood", func(t *testing.T) {
 		self := w.enrol("laptop", identity.Edge)
@@ -159,7 +177,7 @@ func testEverySuite(t *testing.T) {
 		user := must(record.New(must(net.Dial("tcp", listener.Addr().String())), record.Keys{Read: key(1), Write: key(2)}))
 		accepted := must(listener.Accept())
 		check(ktls.Attach(accepted))
-		kernel := must(ktls.New(accepted, record.Keys{Read: key(2), Write: key(1)}))
+		kernel := must(ktls.New(accepted, record.Keys{Read: key(2), Write: key(1)}, nil))
 		for _, text := range []string{"first", "second"} {
 			must(user.Write([]byte(text)))
 			wantRead(t, kernel, text)

@@ -265,7 +265,7 @@ func (w *world) eventually(what string, holds func() bool) {
 func (w *world) counted(name, label string) (total float64) {
 	for _, family := range must(w.config.Metrics.(*prometheus.Registry).Gather()) {
 		for _, m := range family.GetMetric() {
-			if family.GetName() == "sandmesh_forwarder_"+name && m.GetLabel()[0].GetValue() == label {
+			if family.GetName() == "sandmesh_forwarder_"+name && (label == "" || m.GetLabel()[0].GetValue() == label) {
 				total += m.GetCounter().GetValue()
 			}
 		}

@@ -9,6 +9,7 @@ type metrics struct {
 	opened            prometheus.Counter
 	refused, closed   *prometheus.CounterVec
 	bytesIn, bytesOut prometheus.Counter
+	copied            prometheus.Counter
 	reportsFailed     prometheus.Counter
 }
 
@@ -32,6 +33,7 @@ func newMetrics(registerer prometheus.Registerer, path string, tunnels func() in
 		closed:        counters("closed_total", "Tunnels that ended, by reason.", "reason"),
 		bytesIn:       bytes.WithLabelValues("in"),
 		bytesOut:      bytes.WithLabelValues("out"),
+		copied:        counter("ktls_copied_bytes_total", "Payload that the kTLS relay copied, for want of a descriptor for a pipe."),
 		reportsFailed: counter("reports_failed_total", "Usage reports that the node did not take, and that will be sent again."),
 	}
 }

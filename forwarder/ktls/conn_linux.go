@@ -15,7 +15,8 @@ import (
 // A Conn is a socket whose records the kernel seals and opens.
 // One goroutine may read while another writes.
 type Conn struct {
-	sock *socket.Conn
+	sock   *socket.Conn
+	copied func(n int)
 	// readErr is how the peer's stream ended. The kernel does not remember a close_notify.
 	readErr error
 }

@@ -41,14 +41,15 @@ func Attach(conn net.Conn) error {
 }
 
 // New gives the kernel the keys of an attached connection whose handshake has just ended.
-func New(conn net.Conn, keys record.Keys) (*Conn, error) {
+// Should the process run out of descriptors for pipes, payload is copied after all, and copied is told.
+func New(conn net.Conn, keys record.Keys, copied func(n int)) (*Conn, error) {
 	if err := install(conn, optionTX, keys.Write); err != nil {
 		return nil, err
 	}
 	if err := install(conn, optionRX, keys.Read); err != nil {
 		return nil, err
 	}
-	return &Conn{sock: socket.New(conn)}, nil
+	return &Conn{sock: socket.New(conn), copied: copied}, nil
 }
 
 func install(conn net.Conn, direction int, key record.Key) error {
@@ -116,6 +117,6 @@ func probeKey(listener net.Addr, key record.Key) error {
 	if err := Attach(conn); err != nil {
 		return err
 	}
-	_, err = New(conn, record.Keys{Read: key, Write: key})
+	_, err = New(conn, record.Keys{Read: key, Write: key}, nil)
 	return err
 }

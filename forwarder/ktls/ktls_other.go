@@ -21,4 +21,4 @@ func Probe() error { return errNotLinux }
 func Attach(net.Conn) error { return errNotLinux }
 
 // New needs Linux.
-func New(net.Conn, record.Keys) (*Conn, error) { return nil, errNotLinux }
+func New(net.Conn, record.Keys, func(int)) (*Conn, error) { return nil, errNotLinux }

@@ -22,13 +22,20 @@ func (c *Conn) SendFrom(src *socket.Conn, moved func(n int)) error {
 	h := new(hop)
 	defer h.release()
 	for {
-		if _, err := src.ReadWith((*fill)(h)); errors.Is(err, io.EOF) {
-			return nil
-		} else if err != nil {
-			return record.PlainError{Err: err}
+		var errWrite error
+		_, errRead := src.ReadWith((*fill)(h))
+		if errRead == nil {
+			errWrite = h.drainTo(c.sock, moved)
+		} else if lacksPipe(errRead) {
+			errRead, errWrite = c.copyOnce(src.ReadOnce, c.sock, moved)
 		}
-		if err := h.drainTo(c.sock, moved); err != nil {
-			return err
+		switch {
+		case errors.Is(errRead, io.EOF):
+			return nil
+		case errRead != nil:
+			return record.PlainError{Err: errRead}
+		case errWrite != nil:
+			return errWrite
 		}
 	}
 }
@@ -44,6 +51,11 @@ func (c *Conn) ReceiveTo(dst *socket.Conn, moved func(n int)) error {
 			c.readErr = c.takeControl()
 		case socket.IsTimeout(err):
 			return err
+		case lacksPipe(err):
+			// Read remembers an end, and a timeout comes again.
+			if _, err := c.copyOnce(c.Read, dst, moved); err != nil {
+				return record.PlainError{Err: err}
+			}
 		case err != nil:
 			c.readErr = streamError(err)
 		default:
@@ -56,6 +68,19 @@ func (c *Conn) ReceiveTo(dst *socket.Conn, moved func(n int)) error {
 		return nil
 	}
 	return c.readErr
+}
+
+func lacksPipe(err error) bool { return errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE) }
+
+// copyOnce moves one read through this process. It keeps a tunnel open while there is no descriptor for a pipe.
+func (c *Conn) copyOnce(read func([]byte) (int, error), dst *socket.Conn, moved func(n int)) (errRead, errWrite error) {
+	buf := make([]byte, record.MaxPayload)
+	n, err := read(buf)
+	if err != nil {
+		return err, nil
+	}
+	c.copied(n)
+	return nil, dst.WriteAll([][]byte{buf[:n]}, moved)
 }
 
 // takeControl reads the record that splice refused, which holds no data.

@@ -171,6 +171,14 @@ func (c *Conn) ReadInto(room Room) (int, error) {
 	return 0, err
 }
 
+// ReadOnce is ReadInto for one buffer that the caller holds.
+func (c *Conn) ReadOnce(p []byte) (int, error) { return c.ReadInto(held{p}) }
+
+type held [][]byte
+
+func (h held) Lend() [][]byte { return h }
+func (held) Unused()          {}
+
 // PollInto is ReadInto that returns 0 where it would wait. It may clear the read deadline.
 func (c *Conn) PollInto(room Room) (int, error) {
 	if c.Native() {

@@ -53,11 +53,7 @@ func (n *Netstack) Dial(ctx context.Context, to netip.AddrPort) (net.Conn, error
 
 // Listen listens on the overlay.
 func (n *Netstack) Listen(at netip.AddrPort) (net.Listener, error) {
-	listener, err := gonet.ListenTCP(n.link.stack, fullAddress(at), ipv6.ProtocolNumber)
-	if err != nil {
-		return nil, err
-	}
-	return listener, nil
+	return listen(n.link.stack, at)
 }
 
 func fullAddress(at netip.AddrPort) tcpip.FullAddress {

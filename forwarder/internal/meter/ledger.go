@@ -15,7 +15,8 @@ import (
 const (
 	reportEvery   = time.Second
 	reportTimeout = 3 * time.Second
-	maxReport     = 2048 // lives in one report
+	spoolEvery    = time.Minute // a predecessor may end long after the handover
+	maxReport     = 2048        // lives in one report
 )
 
 // Config is what a Ledger needs. Only Dir may be left out.
@@ -118,7 +119,7 @@ func (l *Ledger) SetHeartbeat(on bool) {
 func (l *Ledger) Run(ctx context.Context) {
 	defer l.finish(context.WithoutCancel(ctx))
 	leftovers, failing := l.config.Dir != "", false
-	for {
+	for lastLook := time.Now(); ; {
 		if !leftovers && l.atRest() {
 			select {
 			case <-ctx.Done():
@@ -138,8 +139,8 @@ func (l *Ledger) Run(ctx context.Context) {
 		case <-time.After(reportEvery):
 		}
 		err := l.report(ctx, false)
-		if err == nil && (leftovers || failing) {
-			err = l.sendSpooled(ctx)
+		if err == nil && (leftovers || failing || time.Since(lastLook) > spoolEvery) {
+			err, lastLook = l.sendSpooled(ctx), time.Now()
 			leftovers = err != nil
 		}
 		if err != nil && ctx.Err() == nil {
