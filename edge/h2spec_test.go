@@ -84,16 +84,17 @@ func TestH2specFindsNothingThatNetHTTPDoesNotHave(t *testing.T) {
 	const tries = 5
 	shared := 0
 	for c, trouble := range results {
-		if trouble != "" && baseline[c] != "" {
-			shared++
-			continue
-		}
-		for try := 1; trouble != "" && try < tries; try++ {
+		for try := 1; trouble != "" && baseline[c] == "" && try < tries; try++ {
 			if again, ok := h2spec(t, addr, c.section)[c]; ok {
 				trouble = again
 			}
+			baseline[c] = h2spec(t, bare.Listener.Addr().String(), c.section)[c]
 		}
-		if trouble != "" {
+		switch {
+		case trouble == "":
+		case baseline[c] != "":
+			shared++
+		default:
 			t.Errorf("%s, %s: %s", c.section, c.name, trouble)
 		}
 	}

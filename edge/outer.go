@@ -5,10 +5,14 @@ import (
 	"crypto/tls"
 	"errors"
 	"net"
+	"net/netip"
 	"slices"
 	"sync/atomic"
 	"time"
 
+	"github.com/pires/go-proxyproto"
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/sandmesh/sandmesh/catalog"
@@ -76,10 +80,30 @@ func newOuter(
 	}
 	if cfg.SSH != nil {
 		o.ssh = sshgw.New(sshgw.Config{
-			Listener: cfg.SSH, Vault: cfg.Self.Vault, Catalog: cfg.Reader, Open: open, Now: cfg.Now, Log: cfg.Log, Metrics: cfg.Metrics,
+			Listener: behindProxies(cfg.SSH, cfg.TrustedProxies), Vault: cfg.Self.Vault, Catalog: cfg.Reader, Open: open, Now: cfg.Now, Log: cfg.Log, Metrics: cfg.Metrics,
 		})
 	}
+	promauto.With(cfg.Metrics).NewGaugeFunc(prometheus.GaugeOpts{
+		Name: "sandmesh_edge_healthy",
+		Help: "1 while the edge attracts clients; 0 while it is starting, drained, cut off or stopping.",
+	}, func() float64 {
+		if o.unfit() != nil || o.draining.Err() != nil {
+			return 0
+		}
+		return 1
+	})
 	return o, nil
+}
+
+// behindProxies lets trusted peers open a connection with the PROXY protocol.
+func behindProxies(l net.Listener, trusted []netip.Prefix) net.Listener {
+	return &proxyproto.Listener{Listener: l, ConnPolicy: func(conn proxyproto.ConnPolicyOptions) (proxyproto.Policy, error) {
+		peer, _ := netip.ParseAddrPort(conn.Upstream.String()) // no prefix holds the zero address
+		if slices.ContainsFunc(trusted, func(p netip.Prefix) bool { return p.Contains(peer.Addr().Unmap()) }) {
+			return proxyproto.USE, nil
+		}
+		return proxyproto.SKIP, nil
+	}}
 }
 
 // run returns when ctx ends, or when a drain has ended every part.

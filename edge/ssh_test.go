@@ -8,7 +8,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"net"
+	"net/netip"
 	"os"
 	"os/exec"
 	"os/user"
@@ -19,6 +21,9 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/pires/go-proxyproto"
+	"golang.org/x/crypto/ssh"
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/edge"
@@ -237,6 +242,26 @@ func TestSSHSessionsEndWithWhatAdmittedThem(t *testing.T) {
 	s.eventually("nothing is left open", func() bool {
 		return s.edge.metric("ssh_connections", "") == 0 && s.edge.Status().Streams == 0 && s.worker.Status().Tunnels == 0
 	})
+}
+
+func TestSSHBehindAProxyLogsTheClientAndNoToken(t *testing.T) {
+	s := newSSHMesh(t)
+	var log lockedBuffer
+	s.startEdge(s.listenSSH, func(_ *mesh, cfg *edge.Config) {
+		cfg.TrustedProxies, cfg.Log = []netip.Prefix{netip.PrefixFrom(loopback, 32)}, slog.New(slog.NewTextHandler(&log, &slog.HandlerOptions{Level: slog.LevelDebug}))
+	})
+	conn := must(net.Dial("tcp", s.gateway.String()))
+	defer conn.Close()
+	must(proxyproto.HeaderProxyFromAddrs(2, &net.TCPAddr{IP: net.IPv4(192, 0, 2, 7), Port: 1}, s.gateway).WriteTo(conn))
+	_, _, _, err := ssh.NewClientConn(conn, "", &ssh.ClientConfig{User: "secret", HostKeyCallback: ssh.InsecureIgnoreHostKey()})
+	s.ok(err)
+	s.expect(s.client("ssh", "mallory", "secret-misspelt", "edge"), 255, "Permission denied")
+	s.eventually("both are logged", func() bool {
+		return strings.Contains(log.String(), "client=192.0.2.7:1 by=token") && strings.Contains(log.String(), "login_failed")
+	})
+	if strings.Contains(log.String(), "secret") {
+		t.Errorf("the log holds a token:\n%s", log.String())
+	}
 }
 
 func TestSSHWakesASandboxAndOutlivesADrain(t *testing.T) {

@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"errors"
 	"fmt"
 	"net/http"
 	"strings"
@@ -91,6 +92,15 @@ func TestAnycastFollowsTheHealthyEdges(t *testing.T) {
 	home("syd")
 	m.start(syd, "node")
 
+	within(t, "failover after SIGTERM", time.Second, func() time.Duration {
+		check(t, sjc.process["edge"].Signal(syscall.SIGTERM))
+		took := elsewhere("sjc")
+		check(t, sjc.process["edge"].Wait(t.Context()))
+		m.start(sjc, "edge")
+		home("sjc")
+		return took
+	})
+
 	m.sandmesh(ams, "drain", "sjc")
 	elsewhere("sjc")
 	m.sandmesh(ams, "undrain", "sjc")
@@ -112,5 +122,30 @@ func TestAnycastFollowsTheHealthyEdges(t *testing.T) {
 	served("syd")
 	if log := ams.process["edge"].Log(); strings.Contains(log, "cut off") {
 		t.Errorf("ams withdrew while it reached a worker:\n%s", log)
+	}
+}
+
+func TestAnUpgradeKeepsTheAnycastAddress(t *testing.T) {
+	m := inNamespaces(t)
+	ams := m.setUp(rig.NodeSpec{Name: "ams", Region: "ams", Roles: "edge", Set: map[string]string{"edge.anycast_ips": rig.Anycast4}})
+	monitor, err := ams.Start(testenv.Program(t, "ip"), "monitor", "address", "dev", "lo")
+	check(t, err)
+	m.start(ams, ams.Services()...)
+	renewed := func(times int) {
+		t.Helper()
+		before := strings.Count(monitor.Log(), rig.Anycast4)
+		eventually(t, func() error {
+			if strings.Count(monitor.Log(), rig.Anycast4) < before+times {
+				return errors.New("the lease is not being renewed")
+			}
+			return nil
+		})
+	}
+	renewed(1)
+	check(t, ams.process["edge"].Signal(syscall.SIGHUP))
+	check(t, ams.process["edge"].Wait(t.Context()))
+	renewed(3)
+	if log := monitor.Log(); strings.Contains(log, "Deleted") {
+		t.Errorf("the address went away:\n%s", log)
 	}
 }

@@ -73,7 +73,7 @@ type Issuer struct {
 
 	// Owned by Run.
 	due  map[string]time.Time // by subject
-	left map[string]bool      // names that are no subject and may still have records
+	left map[string]time.Time // when to delete the records of a name that is no longer a subject
 	turn turn
 
 	mu       sync.Mutex
@@ -109,7 +109,7 @@ func New(cfg Config) (*Issuer, error) {
 		}, []string{"result"}),
 		wake:     make(chan struct{}, 1),
 		due:      map[string]time.Time{},
-		left:     map[string]bool{},
+		left:     map[string]time.Time{},
 		dirty:    map[string]bool{},
 		allDirty: true,
 	}, nil
@@ -163,16 +163,17 @@ func (i *Issuer) step(ctx context.Context) (rest time.Duration, err error) {
 	if err := i.refresh(); err != nil {
 		return 0, err
 	}
-	subjects, rest := i.urgent(i.cfg.Now())
-	if len(subjects) == 0 && len(i.left) == 0 {
+	subjects, untilOrder := urgent(i.due, i.cfg.Now())
+	former, untilSweep := urgent(i.left, i.cfg.Now())
+	if len(subjects)+len(former) == 0 {
 		i.turn = turn{}
-		return rest, nil
+		return min(untilOrder, untilSweep), nil
 	}
 	holder, stamp, err := i.holder()
 	if err != nil || !i.turn.mayClaim(i.cfg.Self.Name, holder, stamp, i.cfg.Healthy(), time.Now()) {
 		return pollEvery, err
 	}
-	return 0, i.withLease(ctx, func(ctx context.Context) error { return i.round(ctx, subjects) })
+	return 0, i.withLease(ctx, func(ctx context.Context) error { return i.round(ctx, subjects, former) })
 }
 
 // refresh reads again the names that have changed.
@@ -218,17 +219,19 @@ func (i *Issuer) plan(name string) error {
 		i.cfg.Log.Warn("not renewing a certificate", "name", name, "err", err)
 	case wanted:
 		i.due[name] = state.Due(i.cfg.Now())
-	case !state.Attempt.At.IsZero() && (state.Source != certs.ACME || !i.cfg.Now().Before(certs.RenewAt(state.Leaf))):
-		// Until then the certificate stays, so that a row that comes back needs no new order.
-		i.left[name] = true
+	case state.Attempt.At.IsZero():
+	case state.Source == certs.ACME: // it stays while it is young, so that a row that comes back needs no new order
+		i.left[name] = certs.RenewAt(state.Leaf)
+	default:
+		i.left[name] = time.Time{}
 	}
 	return nil
 }
 
-// urgent returns the subjects to order now, wildcards first, and the time until the next is due.
-func (i *Issuer) urgent(now time.Time) (subjects []string, rest time.Duration) {
+// urgent returns a round's worth of the subjects whose time has come, wildcards first, and the time until the next one's.
+func urgent(times map[string]time.Time, now time.Time) (subjects []string, rest time.Duration) {
 	rest = maxRest
-	for subject, due := range i.due {
+	for subject, due := range times {
 		if due.After(now) {
 			rest = min(rest, due.Sub(now))
 		} else {
@@ -239,9 +242,9 @@ func (i *Issuer) urgent(now time.Time) (subjects []string, rest time.Duration) {
 	return subjects[:min(len(subjects), maxRound)], rest
 }
 
-func (i *Issuer) round(ctx context.Context, subjects []string) error {
+func (i *Issuer) round(ctx context.Context, subjects, former []string) error {
 	defer i.client.HTTPClient.CloseIdleConnections()
-	if err := i.sweep(ctx); err != nil {
+	if err := i.sweep(ctx, former); err != nil {
 		return err
 	}
 	account := sync.OnceValues(func() (acme.Account, error) { return i.account(ctx) })
@@ -258,20 +261,20 @@ func (i *Issuer) round(ctx context.Context, subjects []string) error {
 }
 
 // sweep deletes the challenges that a dead issuer left, and the records of names that no row has.
-func (i *Issuer) sweep(ctx context.Context) error {
+func (i *Issuer) sweep(ctx context.Context, former []string) error {
 	stale, err := i.cfg.Catalog.Records(catalog.ChallengeRecord, "")
 	if err != nil {
 		return fmt.Errorf("read the challenges: %w", err)
 	}
-	for _, name := range slices.Sorted(maps.Keys(i.left)) {
+	for _, name := range former {
 		if err := i.plan(name); err != nil { // its row may have come back
 			return err
 		}
-		if i.left[name] {
+		if _, still := i.left[name]; still {
 			stale = append(stale, i.remains(name)...)
+			delete(i.left, name)
 		}
 	}
-	clear(i.left)
 	for _, record := range stale {
 		if err := i.cfg.Records.DeleteRecord(ctx, record.Kind, record.Key); ignoreMissing(err) != nil {
 			return fmt.Errorf("delete %s: %w", record.Key, err)

@@ -7,12 +7,16 @@ import (
 	"cmp"
 	"crypto"
 	"crypto/tls"
+	"crypto/x509"
+	"crypto/x509/pkix"
 	"errors"
 	"fmt"
 	"log/slog"
+	"math"
 	"net/netip"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -48,12 +52,14 @@ type Config struct {
 // A Manager is safe for concurrent use. It has no goroutine: a leaf is issued
 // or renewed by the handshake that needs it, at the cost of one signature.
 type Manager struct {
-	cfg      Config
-	leafKey  crypto.Signer // for every leaf of this process
-	failures *prometheus.CounterVec
+	cfg         Config
+	leafKey     crypto.Signer // for every leaf of this process
+	placeholder func() (*tls.Certificate, error)
+	failures    *prometheus.CounterVec
 
 	authority atomic.Pointer[authority]
-	epoch     atomic.Uint64                        // rises with each change that may alter a choice
+	epoch     atomic.Uint64 // rises with each change that may alter a choice
+	expiry    atomic.Pointer[expiry]
 	choices   *lru.Cache[string, choice]           // by server name
 	public    *lru.Cache[string, opened]           // by record key
 	leaves    *lru.Cache[string, *tls.Certificate] // by their names, joined
@@ -64,6 +70,11 @@ type choice struct {
 	cert  *tls.Certificate
 	epoch uint64
 	until time.Time // zero is for ever
+}
+
+type expiry struct {
+	seconds float64
+	epoch   uint64
 }
 
 type opened struct {
@@ -85,10 +96,18 @@ func New(cfg Config) (*Manager, error) {
 		return nil, fmt.Errorf("make the edge's TLS key: %w", err)
 	}
 	m := &Manager{cfg: cfg, leafKey: key}
+	m.placeholder = sync.OnceValues(func() (*tls.Certificate, error) {
+		self := &authority{cert: &x509.Certificate{Subject: pkix.Name{CommonName: "sandmesh edge, not ready"}}, key: key}
+		return self.issue(key, []string{"not-ready.invalid"}, nil, cfg.Now())
+	})
 	m.failures = promauto.With(cfg.Metrics).NewCounterVec(prometheus.CounterOpts{
 		Name: "sandmesh_edge_certificate_failures_total",
 		Help: "Certificates that could not be served, by reason.",
 	}, []string{"reason"})
+	promauto.With(cfg.Metrics).NewGaugeFunc(prometheus.GaugeOpts{
+		Name: "sandmesh_edge_certificate_expiry_timestamp_seconds",
+		Help: "When the first of the stored public certificates expires; +Inf with none.",
+	}, m.firstExpiry)
 	// lru.New fails only for a size below 1.
 	m.choices, _ = lru.New[string, choice](maxCached)
 	m.public, _ = lru.New[string, opened](maxCached)
@@ -117,13 +136,16 @@ func (m *Manager) Ready() error {
 	return err
 }
 
-// Get is a [tls.Config.GetCertificate].
+// Get is a [tls.Config.GetCertificate]. Before the CA has arrived it returns a
+// certificate that nobody trusts, so that a probe which does not verify can be told not_ready.
 func (m *Manager) Get(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
 	cert, err := m.For(hello.ServerName)
 	if err != nil {
 		m.failures.WithLabelValues("unavailable").Inc()
+		m.cfg.Log.Debug("no certificate to serve", "err", err)
+		return m.placeholder()
 	}
-	return cert, err
+	return cert, nil
 }
 
 // For returns the certificate for a server name. One that is unknown or empty gets the default.
@@ -231,6 +253,26 @@ func (m *Manager) chooseLeaf(now time.Time, ips []netip.Addr, names ...string) (
 		m.leaves.Add(key, cert)
 	}
 	return choice{cert: cert, until: RenewAt(cert.Leaf)}, nil
+}
+
+// firstExpiry reads every public certificate, so it does so only after a change.
+func (m *Manager) firstExpiry() float64 {
+	first := expiry{seconds: math.Inf(1), epoch: m.epoch.Load()}
+	if known := m.expiry.Load(); known != nil && known.epoch == first.epoch {
+		return known.seconds
+	}
+	records, err := m.cfg.Catalog.Records(catalog.CertRecord, PublicPrefix)
+	if err != nil {
+		return math.NaN()
+	}
+	for _, record := range records {
+		public, _ := sealed.Public[Public](record) // an unreadable one has no leaf, and is not served
+		if leaf, err := public.Leaf(); err == nil {
+			first.seconds = min(first.seconds, float64(leaf.NotAfter.Unix()))
+		}
+	}
+	m.expiry.Store(&first)
+	return first.seconds
 }
 
 func (m *Manager) ca() (*authority, error) {

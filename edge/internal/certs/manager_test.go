@@ -2,9 +2,11 @@ package certs
 
 import (
 	"bytes"
+	"crypto/tls"
 	"crypto/x509"
 	"encoding/json"
 	"errors"
+	"math"
 	"net/netip"
 	"path/filepath"
 	"strings"
@@ -34,8 +36,8 @@ func newFixture(t *testing.T) *fixture {
 	f.Manager = must(New(Config{
 		Self: f.self, Catalog: f.store.Reader(), IPs: []netip.Addr{netip.MustParseAddr("192.0.2.1")}, Now: func() time.Time { return f.now },
 	}))
-	if f.Ready() == nil {
-		t.Error("ready without a CA")
+	if cert, err := f.Get(new(tls.ClientHelloInfo)); cert == nil || f.Ready() == nil {
+		t.Errorf("without a CA: ready, or no certificate to say not_ready with: %v", err)
 	}
 	record, caPEM, err := Found(f.self, f.now)
 	f.put(must(record, err))
@@ -116,7 +118,11 @@ func TestPublicCertificatesComeFirst(t *testing.T) {
 	}
 	const meshLeaf = ""
 	serves("a.first.test", meshLeaf)
+	none := f.firstExpiry()
 	store("wild", "*.first.test")
+	if got, want := f.firstExpiry(), must(f.For("")).Leaf.NotAfter.Unix(); !math.IsInf(none, 1) || got != float64(want) {
+		t.Errorf("the expiry gauge went from %v to %v, want +Inf and %d", none, got, want)
+	}
 	store("exact", "b.first.test")
 	serves("a.first.test", "wild")
 	serves("b.first.test", "exact")

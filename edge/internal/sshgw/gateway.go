@@ -147,6 +147,7 @@ func (g *Gateway) serve(ctx context.Context, conn net.Conn) {
 		g.refuse("login_failed", err)
 		return
 	}
+	g.cfg.Log.Info("ssh login", "sandbox", admitted.sandbox.ID, "client", conn.RemoteAddr(), "by", admitted.credential())
 	s := &session{grant: admitted, cancel: cancel}
 	defer g.track(s)()
 	defer client.discard()
@@ -157,7 +158,6 @@ func (g *Gateway) serve(ctx context.Context, conn net.Conn) {
 		explain(ctx, client, err)
 		return
 	}
-	g.cfg.Log.Debug("ssh session", "sandbox", admitted.sandbox.ID, "client", conn.RemoteAddr())
 	g.bridge(client, sandbox)
 }
 

@@ -34,6 +34,17 @@ type grant struct {
 
 func (g *grant) user() string { return cmp.Or(g.port.User, "root") }
 
+// credential names what admitted the client, without giving it away.
+func (g *grant) credential() string {
+	switch {
+	case g.key != nil:
+		return ssh.FingerprintSHA256(g.key)
+	case g.link != "":
+		return "link"
+	}
+	return "token"
+}
+
 // enter counts a connection among those that are logging in.
 func (g *Gateway) enter(conn net.Conn) {
 	var oldest net.Conn
