@@ -74,11 +74,16 @@ func (c Certificates) List() ([]Certificate, error) {
 	for _, record := range stored {
 		name := strings.TrimPrefix(record.Key, certs.PublicPrefix)
 		// An order for a domain stores one certificate under two names. Once is enough.
-		if public, _ := sealed.Public[certs.Public](record); public.Source != certs.ACME || !names["*."+name] {
+		if public, _ := sealed.Public[certs.Public](record); public.Source != certs.ACME || !c.isOrdered("*."+name) {
 			names[name] = true
 		}
 	}
 	return c.describe(slices.Sorted(maps.Keys(names)))
+}
+
+func (c Certificates) isOrdered(name string) bool {
+	public, _, _ := certs.ReadPublic(c.Reader, name) // a missing one has no source
+	return public.Source == certs.ACME
 }
 
 func (c Certificates) describe(names []string) ([]Certificate, error) {
@@ -152,10 +157,8 @@ func (c Certificates) Remove(ctx context.Context, name string) error {
 	if _, err := c.Reader.Record(catalog.CertRecord, certs.PublicPrefix+names[0]); errors.Is(err, catalog.ErrNotFound) {
 		return fmt.Errorf("no certificate is stored for %s: `sandmesh cert ls` lists them", name)
 	}
-	if base, ok := strings.CutPrefix(names[0], "*."); ok { // the name that List leaves out
-		if public, _, _ := certs.ReadPublic(c.Reader, base); public.Source == certs.ACME {
-			names = append(names, base)
-		}
+	if base, ok := strings.CutPrefix(names[0], "*."); ok && c.isOrdered(names[0]) && c.isOrdered(base) {
+		names = append(names, base) // the name that List leaves out
 	}
 	for _, name := range names {
 		if err := c.Node.DeleteRecord(ctx, catalog.CertRecord, certs.PublicPrefix+name); err != nil {
@@ -198,6 +201,9 @@ func (c Certificates) Renew(ctx context.Context, names ...string) ([]Certificate
 		case acme.Ordering(c.Reader):
 			lastSign = time.Now()
 		case time.Since(lastSign) > renewPatience:
+			for _, subject := range waiting { // or it would fire whenever ACME is turned on
+				_ = acme.Retract(ctx, c.Node, subject) // the error below is the one to act on
+			}
 			return nil, fmt.Errorf("no edge has taken up the order for %s: set acme.directory on the edges, and see that one is healthy", waiting[0])
 		}
 		select {

@@ -1,6 +1,7 @@
 package acme
 
 import (
+	"context"
 	"crypto/x509"
 	"errors"
 	"fmt"
@@ -149,6 +150,11 @@ func (s State) Answered(id string) bool {
 // Request makes the record that asks for an order now. The [Attempt] that answers it repeats the id.
 func Request(subject, id string) (catalog.Record, error) {
 	return sealed.Plain(catalog.CertRecord, requestPrefix+subject, id)
+}
+
+// Retract deletes a subject's [Request].
+func Retract(ctx context.Context, records sealed.Writer, subject string) error {
+	return records.DeleteRecord(ctx, catalog.CertRecord, requestPrefix+subject)
 }
 
 // Ordering reports whether an edge has claimed the right to order.

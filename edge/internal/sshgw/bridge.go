@@ -27,14 +27,14 @@ func (p peer) discard() {
 	queues.Wait()
 }
 
-// bridge passes channels and requests both ways until either connection ends.
-func (g *Gateway) bridge(client, sandbox peer) {
+// bridge passes channels and requests both ways until either connection ends. The end of ctx closes both.
+func (g *Gateway) bridge(ctx context.Context, client, sandbox peer) {
 	var tasks sync.WaitGroup
 	defer tasks.Wait()
 	slots := semaphore.NewWeighted(maxChannels)
 	for _, way := range [][2]peer{{client, sandbox}, {sandbox, client}} {
 		from, to := way[0], way[1]
-		tasks.Go(func() { passRequests(from, to) })
+		tasks.Go(func() { passRequests(ctx, from, to) })
 		tasks.Go(func() {
 			defer to.Close()
 			defer flush(slots)
@@ -46,7 +46,7 @@ func (g *Gateway) bridge(client, sandbox peer) {
 				}
 				tasks.Go(func() {
 					defer slots.Release(1)
-					passChannel(opening, to)
+					passChannel(ctx, opening, to)
 				})
 			}
 		})
@@ -75,14 +75,29 @@ func hopByHop(request string) bool {
 	return false
 }
 
-func passRequests(from, to peer) {
+func passRequests(ctx context.Context, from, to peer) {
 	for r := range from.requests {
-		var ok bool
-		var answer []byte
-		if !hopByHop(r.Type) {
-			ok, answer, _ = to.SendRequest(r.Type, r.WantReply, r.Payload) // a failure is a refusal
-		}
-		_ = r.Reply(ok, answer) // fails only if the peer has left
+		pass(ctx, r, func() (bool, []byte, error) { return to.SendRequest(r.Type, r.WantReply, r.Payload) })
+	}
+}
+
+// pass sends a request on, and its answer back. It stops waiting when ctx ends: if
+// both peers flood requests and neither answers, each connection's reader blocks on
+// its full queue and never notices being closed, until that queue is emptied.
+func pass(ctx context.Context, r *ssh.Request, send func() (ok bool, answer []byte, err error)) {
+	if hopByHop(r.Type) || ctx.Err() != nil {
+		_ = r.Reply(false, nil) // fails only if the peer has left
+		return
+	}
+	answered := make(chan struct{})
+	go func() { // ends with the connection at the latest
+		defer close(answered)
+		ok, answer, _ := send() // a failure is a refusal
+		_ = r.Reply(ok, answer)
+	}()
+	select {
+	case <-answered:
+	case <-ctx.Done():
 	}
 }
 
@@ -94,7 +109,7 @@ type end struct {
 	asking chan struct{}
 }
 
-func passChannel(opening ssh.NewChannel, to peer) {
+func passChannel(ctx context.Context, opening ssh.NewChannel, to peer) {
 	far, farRequests, err := to.OpenChannel(opening.ChannelType(), opening.ExtraData())
 	if err != nil {
 		refusal := &ssh.OpenChannelError{Reason: ssh.ConnectionFailed, Message: "sandmesh: the other end has gone"}
@@ -110,8 +125,8 @@ func passChannel(opening ssh.NewChannel, to peer) {
 	}
 	a, b := end{near, nearRequests, make(chan struct{}, 1)}, end{far, farRequests, make(chan struct{}, 1)}
 	var back sync.WaitGroup
-	back.Go(func() { b.passTo(a) })
-	a.passTo(b)
+	back.Go(func() { b.passTo(ctx, a) })
+	a.passTo(ctx, b)
 	back.Wait()
 }
 
@@ -119,7 +134,7 @@ func passChannel(opening ssh.NewChannel, to peer) {
 // delivers data and requests apart, so this restores the two orders that matter:
 // the end of input follows the requests before it, such as "exec", and the close
 // follows all data and the answer to a pending request.
-func (from end) passTo(to end) {
+func (from end) passTo(ctx context.Context, to end) {
 	copied := make(chan struct{})
 	go func() {
 		defer close(copied)
@@ -135,11 +150,11 @@ func (from end) passTo(to end) {
 				requests = nil
 				continue
 			}
-			from.ask(to, r)
+			from.ask(ctx, to, r)
 		case <-copied:
 			copied = nil
 			for range len(requests) {
-				from.ask(to, <-requests)
+				from.ask(ctx, to, <-requests)
 			}
 			_ = to.CloseWrite() // as above
 		}
@@ -149,12 +164,11 @@ func (from end) passTo(to end) {
 	<-to.asking
 }
 
-func (from end) ask(to end, r *ssh.Request) {
+func (from end) ask(ctx context.Context, to end, r *ssh.Request) {
 	from.asking <- struct{}{}
 	defer func() { <-from.asking }()
-	var ok bool
-	if !hopByHop(r.Type) {
-		ok, _ = to.SendRequest(r.Type, r.WantReply, r.Payload) // a failure is a refusal
-	}
-	_ = r.Reply(ok, nil) // fails only if the peer has left
+	pass(ctx, r, func() (bool, []byte, error) {
+		ok, err := to.SendRequest(r.Type, r.WantReply, r.Payload)
+		return ok, nil, err
+	})
 }

@@ -158,7 +158,7 @@ func (g *Gateway) serve(ctx context.Context, conn net.Conn) {
 		explain(ctx, client, err)
 		return
 	}
-	g.bridge(client, sandbox)
+	g.bridge(ctx, client, sandbox)
 }
 
 // connect logs in to the sandbox's own server.
