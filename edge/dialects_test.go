@@ -186,7 +186,7 @@ func TestDaytonaAnswersCORSUnlessToldNotTo(t *testing.T) {
 		preflight := func(headers ...string) reply {
 			return m.do(m.client, m.request("OPTIONS", url, nil, append(headers, "Origin", site, "Access-Control-Request-Method", "PUT")...))
 		}
-		if r := preflight(); r.StatusCode != 204 || r.Header.Get(allow) == "" {
+		if r := preflight(); r.StatusCode != http.StatusNoContent || r.Header.Get(allow) == "" {
 			t.Errorf("the preflight got %d %v", r.StatusCode, r.Header)
 		}
 		if r := m.get(url, "Origin", site).wantHeader("Access-Control-Allow-Credentials"); len(r.Header.Values(allow)) != 1 {
@@ -335,7 +335,7 @@ func TestNoDialectOpensADoorInAnother(t *testing.T) {
 				{owner: "daytona", query: "DAYTONA_SANDBOX_AUTH_KEY=secret"},
 			} {
 				r := m.get("https://"+cmp.Or(c.port, "3000")+"-"+home+"."+home+".test/?"+c.query, cmp.Or(c.header, "X-Other"), "secret")
-				if (r.StatusCode == 200) != (c.owner == home) {
+				if (r.StatusCode == http.StatusOK) != (c.owner == home) {
 					t.Errorf("%+v under %s: %d", c, home, r.StatusCode)
 				}
 			}

@@ -71,7 +71,7 @@ func (c *Conn) Read(p []byte) (int, error) {
 			continue
 		}
 		n, err := c.message.Read(p)
-		if err == io.EOF { //nolint:errorlint // a wrapped EOF is a cut, not the end of the message
+		if err == io.EOF { // a wrapped EOF is a cut, not the end of the message
 			c.message, err = nil, nil
 		}
 		if n > 0 || err != nil || len(p) == 0 {
