@@ -131,23 +131,27 @@ func (t *txn) memberSaved(table Table, key string, r *row.Row) {
 		}
 	}
 	n, err := t.node(name)
-	var wasPort, port int64
-	t.each(`DELETE FROM nodes WHERE name = ? RETURNING https_port`, func(s *sqlite.Stmt) { wasPort = s.Int(0) }, name)
 	if err == nil {
-		var address sqlite.Nullable
-		if n.Advertise.IsValid() {
-			address = sqlite.Nullable(n.Advertise.String())
-		}
-		if n.Roles.Has(identity.Edge) {
-			port = int64(n.HTTPSPort)
-		}
-		t.exec(`INSERT INTO nodes (name, region, roles, read_only, draining, address, https_port, version) VALUES (?, ?, ?, ?, ?, ?, nullif(?, 0), ?)`,
-			name, n.Region, n.Roles.String(), n.ReadOnly, n.Draining, address, port, n.Version)
+		t.showNode(n)
+	} else {
+		t.exec(`DELETE FROM nodes WHERE name = ?`, name)
 	}
-	if port != wasPort {
+	if grant := r.Fields(0); table == Nodes && identity.Roles(grant.Int(nodeRoles)).Has(identity.Edge) {
 		t.chooseURLPort()
 	}
 	t.feed(Change{Table: Nodes, Key: name, Deleted: err != nil})
+}
+
+func (t *txn) showNode(n Node) {
+	var address sqlite.Nullable
+	if n.Advertise.IsValid() {
+		address = sqlite.Nullable(n.Advertise.String())
+	}
+	if !n.Roles.Has(identity.Edge) {
+		n.HTTPSPort = 0
+	}
+	t.exec(`REPLACE INTO nodes (name, region, roles, read_only, draining, address, https_port, version) VALUES (?, ?, ?, ?, ?, ?, ?, ?)`,
+		n.Name, n.Region, n.Roles.String(), n.ReadOnly, n.Draining, address, int(n.HTTPSPort), n.Version)
 }
 
 // chooseURLPort picks the port that URLs name: none if any edge is on 443, else the lowest.

@@ -4,8 +4,10 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"path/filepath"
+	"slices"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -13,7 +15,7 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/internal/vector"
 )
 
-var seeds = flag.Int("seeds", 6, "how many random histories to check")
+var seeds = flag.Int("seeds", 16, "how many random histories to check")
 
 // TestMergeOutcomes runs random writes on real stores, while pushes are lost,
 // repeated and reordered, syncs are cut or overtaken, clocks jump, tombstones
@@ -27,6 +29,7 @@ func TestMergeOutcomes(t *testing.T) {
 				for range 200 {
 					h.step()
 					h.checkNoLifeReturns()
+					h.checkAgreement()
 				}
 				converge(h.nodes...)
 				h.checkOutcome()
@@ -42,7 +45,7 @@ func TestMergeOutcomes(t *testing.T) {
 	}
 }
 
-var historyIDs = []string{"a", "b", "c"}
+var historyIDs = []string{"a", "a", "a", "b", "b", "c", "d", "e"} // some are fought over, others rarely written
 
 type history struct {
 	t      *testing.T
@@ -105,14 +108,17 @@ func (h *history) step() {
 	case roll < 76 && len(h.syncs) > 0:
 		h.syncs[0]()
 		h.syncs = h.syncs[1:]
-	case roll < 86 && n.Ready():
+	case roll < 83 && n.Ready():
 		h.report(n)
-	case roll < 93 && len(h.floors) > 0:
+	case roll < 87 && len(h.floors) > 0:
 		floor := pick(h, h.floors[len(h.floors)/2:])
 		must(n.Replica().Collect(h.t.Context(), floor[0], floor[1]))
-	case roll < 96:
+	case roll < 90 && n.Ready(): // a quiet moment, in which all tombstones go
+		converge(append([]*testNode{n}, slices.Delete(slices.Clone(h.nodes), i, i+1)...)...)
+		collect(h.nodes...)
+	case roll < 93:
 		n.skew = time.Duration(h.random.IntN(3)-1) * year
-	case roll < 98:
+	case roll < 95:
 		h.backups[n] = filepath.Join(h.t.TempDir(), "backup")
 		n.ok(Backup(n.path, h.backups[n]))
 	case h.backups[n] != "" && peer.Ready():
@@ -142,7 +148,7 @@ func (h *history) write(n *testNode, id string) {
 	switch c, err := n.Reader().Row(id); {
 	case errors.Is(err, ErrNotFound):
 		n.publish(id)
-	case mark%5 == 0:
+	case mark%3 == 0:
 		life := n.sandbox(id).Life
 		n.unpublish(id)
 		if model := h.lives[id]; model.life == life {
@@ -204,9 +210,27 @@ func (h *history) checkNoLifeReturns() {
 	}
 }
 
+// checkAgreement checks that the nodes which have seen every write so far serve the same lives.
+func (h *history) checkAgreement() {
+	for _, a := range h.nodes {
+		for _, b := range h.nodes {
+			if !a.Ready() || a.Replica().Digest() != b.Replica().Digest() || !h.sawAll(a) {
+				continue
+			}
+			if !maps.Equal(h.showing[a], h.showing[b]) {
+				h.t.Fatalf("%s serves %v and %s serves %v", a.self.Name, h.showing[a], b.self.Name, h.showing[b])
+			}
+		}
+	}
+}
+
+func (h *history) sawAll(n *testNode) bool {
+	return !slices.ContainsFunc(h.nodes, func(m *testNode) bool { return !n.Replica().Vector().Covers(m.Replica().Vector()) })
+}
+
 func (h *history) checkOutcome() {
 	var ids []string
-	for _, id := range historyIDs {
+	for _, id := range slices.Compact(slices.Clone(historyIDs)) {
 		model := h.lives[id]
 		if model == nil || model.deleted {
 			continue

@@ -26,6 +26,7 @@ type Benchmark struct {
 // All lists the benchmarks.
 func All() []Benchmark {
 	return []Benchmark{
+		{Name: "catalog", Summary: "a million sandboxes, a million deletes, and one large transaction: [bulk] [size] [churn]", Run: runCatalog},
 		{Name: "served", Summary: "time from a write until another node's edge serves it, at rest and under load", Run: runServed},
 		{Name: "writes", Summary: "durable, replicated writes through the API, against bare SQLite", Run: runWrites},
 		{Name: "hop", Summary: "bulk transfers through the last hop, beside HAProxy and an L7 proxy", Run: benchHop},
