@@ -70,14 +70,14 @@ func TestALinkOpensOnePortOfOneLifeForAWhile(t *testing.T) {
 		both := row{"ports": fmt.Sprintf(`[{"port": 80, "target_port": %d}, {"port": 81, "target_port": %[1]d}]`, app)}
 		m.publish("web", 0, private("secret"), both)
 		m.publish("other", 1, private("secret2"))
-		m.link("l1nk", "web", time.Hour)
+		m.link("l1nk", "web", time.Minute)
 		m.get(urlOf("l1nk")).wantBody("hi")
 		m.get("https://81-l1nk.mesh.test").wantError(403, "token_invalid")
 		m.get("https://81-web.mesh.test?sandmesh_token=l1nk").wantError(403, "token_invalid")
 		m.get(urlOf("other")+"?sandmesh_token=l1nk").wantError(403, "token_invalid")
 		m.get(urlOf("secret")).wantError(404, "unknown_sandbox")
 
-		time.Sleep(time.Hour)
+		time.Sleep(time.Minute)
 		m.get(urlOf("l1nk")).wantError(403, "link_expired")
 		m.get(urlOf("web")+"?sandmesh_token=l1nk").wantError(403, "link_expired")
 

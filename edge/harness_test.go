@@ -37,6 +37,8 @@ const (
 	testDomain = "mesh.test"
 	// patience bounds every wait for something that should happen.
 	patience = time.Minute
+	// ages is longer than any timeout of the edge's.
+	ages = 3 * time.Minute
 )
 
 // A mesh is a real edge and real forwarders on one real catalog. In place of gossip, the test says who is live.

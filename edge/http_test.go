@@ -128,7 +128,7 @@ func TestEachPieceArrivesWhenItIsWritten(t *testing.T) {
 			w.Header().Set("Content-Type", "text/event-stream")
 			flush(w, "")
 			for i := range 3 {
-				time.Sleep(time.Hour) // longer than any timeout
+				time.Sleep(ages)
 				flush(w, fmt.Sprintf("data: %d\n\n", i))
 			}
 		})
@@ -136,7 +136,7 @@ func TestEachPieceArrivesWhenItIsWritten(t *testing.T) {
 		response := must(client.Do(m.request("GET", urlOf("web"), nil)))
 		defer response.Body.Close()
 		for i := range 3 {
-			if late := time.Since(began) - time.Duration(i)*time.Hour; late > time.Second {
+			if late := time.Since(began) - time.Duration(i)*ages; late > time.Second {
 				t.Errorf("piece %d came %s late", i, late)
 			}
 			wantText(t, response.Body, fmt.Sprintf("data: %d\n\n", i))
@@ -159,7 +159,7 @@ func TestFullDuplexWithTrailersBothWays(t *testing.T) {
 		go func() { _, _ = io.WriteString(send, "first") }()
 		response := must(client.Do(r))
 		wantText(t, response.Body, "first")
-		time.Sleep(time.Hour)
+		time.Sleep(ages)
 		must(io.WriteString(send, "second"))
 		wantText(t, response.Body, "second")
 		send.Close()

@@ -69,7 +69,7 @@ func wantEcho(t testing.TB, conn io.ReadWriter) {
 // answersAtTheEnd answers only when the client has finished, and takes its time.
 func answersAtTheEnd(conn net.Conn, in io.Reader) {
 	got, err := io.ReadAll(in)
-	time.Sleep(time.Hour)
+	time.Sleep(ages)
 	fmt.Fprintf(conn, "got %s, %v", got, err)
 }
 
@@ -110,7 +110,7 @@ func TestABrowsersWebSocketToAPrivatePort(t *testing.T) {
 			ws, _, err := dial(way[0], way[1])
 			m.ok(err)
 			conn := websocket.NetConn(t.Context(), ws, websocket.MessageText)
-			time.Sleep(time.Hour)
+			time.Sleep(ages)
 			wantEcho(t, conn)
 			m.ok(conn.Close())
 		}

@@ -53,13 +53,9 @@ func CookieCounts(r *http.Request, origins []string, sameSandbox func(host strin
 	return Listed(origins, page.Scheme+"://"+page.Host) || sameSandbox(page.Host)
 }
 
-// Listed reports whether an origin is among a domain's. An entry without a scheme means https.
+// Listed reports whether an origin is among a domain's. A browser leaves out the default port.
 func Listed(origins []string, origin string) bool {
 	return origin != "" && slices.ContainsFunc(origins, func(entry string) bool {
-		if !strings.Contains(entry, "://") {
-			entry = "https://" + entry
-		}
-		entry = strings.TrimSuffix(entry, "/")
 		if strings.HasPrefix(entry, "https:") {
 			entry = strings.TrimSuffix(entry, ":443")
 		}

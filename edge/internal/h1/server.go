@@ -90,7 +90,7 @@ func (s *Server) Serve(ctx context.Context, stream *pipe.Stream) {
 	defer context.AfterFunc(s.Draining, c.hurry)()
 	defer func() {
 		if p := recover(); p != nil {
-			stream.Abort()
+			c.breakOff()
 			if err, _ := p.(error); !errors.Is(err, http.ErrAbortHandler) {
 				panic(p)
 			}
@@ -101,6 +101,16 @@ func (s *Server) Serve(ctx context.Context, stream *pipe.Stream) {
 	for first := true; c.await(first) && c.serveOne(ctx); first = false {
 	}
 	stream.Close()
+}
+
+// breakOff ends the connection so that the client cannot take the response for whole.
+// A reset may discard what was sent, so it is spared where the framing shows the lack.
+func (c *conn) breakOff() {
+	if w := &c.w; w.err == nil && (w.chunked || w.owed > 0) {
+		c.stream.Close()
+	} else {
+		c.stream.Abort()
+	}
 }
 
 // await waits for the first byte of a request.
