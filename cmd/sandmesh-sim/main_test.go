@@ -141,13 +141,13 @@ func TestAnycastAndNodeFaultsInTheLab(t *testing.T) {
 }
 
 func TestInterruptLeavesNothing(t *testing.T) {
-	for _, args := range [][]string{{"run", "hundred-split"}, {"lab", "partition"}} {
-		t.Run(args[0], func(t *testing.T) {
-			if args[0] == "lab" {
+	for _, name := range []string{"run", "lab"} {
+		t.Run(name, func(t *testing.T) {
+			if name == "lab" {
 				needLab(t)
 			}
 			scratch := t.TempDir()
-			cmd := command(t, args...)
+			cmd := command(t, name, "testdata/week.toml")
 			cmd.Env = append(os.Environ(), "TMPDIR="+scratch)
 			if err := cmd.Start(); err != nil {
 				t.Fatal(err)

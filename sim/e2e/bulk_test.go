@@ -73,7 +73,9 @@ func TestBulkTransactionReplicatesWhileTheEdgeAnswers(t *testing.T) {
 		})
 	}
 	for _, i := range []int{1, *bulkRows / 2, *bulkRows} {
-		eventually(t, func() error { return answers(visitor, rig.URL("bulk-"+strconv.Itoa(i), 80), http.StatusServiceUnavailable, "paused") })
+		eventually(t, func() error {
+			return answers(visitor, rig.URL("bulk-"+strconv.Itoa(i), 80), http.StatusServiceUnavailable, "paused")
+		})
 	}
 	replicated := time.Since(start)
 	stop()

@@ -57,6 +57,7 @@ func Scenario(seed int) []byte {
 		}
 	}
 	g.step("expect = { converged = true, within = \"1m\" }")
+	g.step("expect = { served = true, within = \"30s\" }")
 	g.step("expect = { tombstones = 0, within = %q }", collectWithin)
 	return g.text.Bytes()
 }

@@ -66,8 +66,8 @@ func (l *Ledger) Lag(node int, end time.Duration, buckets int) []time.Duration {
 		if arrived <= w.committed || !w.counts() {
 			continue
 		}
-		for b := max(w.committed, 0) / width; b <= arrived/width; b++ {
-			lag[b] = max(lag[b], min(arrived, (b+1)*width)-w.committed)
+		for from := w.committed.Truncate(width); from <= arrived; from += width {
+			lag[from/width] = max(lag[from/width], min(arrived, from+width)-w.committed)
 		}
 	}
 	return lag

@@ -132,7 +132,7 @@ func TestEveryKindOfExpectationCanFail(t *testing.T) {
 	expectations := []string{
 		`edge = "ams-edge-1", sandbox = "web", status = 200`,
 		`edge = "ams-edge-1", sandbox = "web", status = 503, error = "paused"`,
-		`converged = true`, `query = "SELECT count(*) FROM sandboxes", rows = [[2]]`, `ready = false`, `tombstones = 1`,
+		`converged = true`, `served = true`, `query = "SELECT count(*) FROM sandboxes", rows = [[2]]`, `ready = false`, `tombstones = 1`,
 		`propagation_p99 = "1s"`, `edge_propagation_p99 = "1s"`, `bytes_per_second = 1`, `failed_requests = 0`, `declared_dead = 0`,
 		`wakes = 1, sandbox = "web"`, `idle_within = "1ns", sandbox = "late"`, `activity_within = "1s"`, `totals_exact = true`,
 	}

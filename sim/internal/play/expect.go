@@ -6,7 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/http"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
@@ -74,6 +76,8 @@ func (p *player) try(ctx context.Context, e *scenario.Expect, since mark) (want 
 			return "the nodes disagree", verdict{saw: "the same rows on all"}
 		}
 		return "the nodes disagree", verdict{true, err.Error()}
+	case "served":
+		return "every edge answers for every sandbox as its catalog says", p.served(ctx)
 	case "query":
 		return fmt.Sprintf("%.80s gives %v on %s", e.Query, e.Rows, where(e.On)), p.onEach(e.On, func(m *member) error {
 			rows, err := m.query(ctx, e.Query)
@@ -171,6 +175,33 @@ func (p *player) tryRequest(ctx context.Context, e *scenario.Expect) (string, ve
 	is := func(got, want string) bool { return want == "" || got == want }
 	return want, verdict{saw: saw, held: a.err == nil && a.status == e.Status &&
 		is(a.code, e.Error) && is(a.worker, e.Worker) && is(a.edge, e.Edge) && (e.FasterThan == 0 || a.took < e.FasterThan)}
+}
+
+// served asks every running edge for every sandbox that there has been, without a token.
+func (p *player) served(ctx context.Context) verdict {
+	asked := 0
+	for _, edge := range slices.DeleteFunc(p.members(), func(m *member) bool { return m.web == nil }) {
+		for _, id := range p.ledger.IDs() {
+			want := answer{status: http.StatusOK}
+			switch row, err := edge.Reader.Sandbox(id); {
+			case errors.Is(err, catalog.ErrNotFound):
+				want.status, want.code = http.StatusNotFound, "unknown_sandbox"
+			case err != nil:
+				return verdictOf(fmt.Errorf("on %s: %w", edge.name, err))
+			case !row.Access.Public:
+				want.status, want.code = http.StatusUnauthorized, "token_required"
+			case row.Placement.Paused && !row.Settings.Wake:
+				want.status, want.code = http.StatusServiceUnavailable, "paused"
+			default:
+				want.worker = row.Placement.Worker
+			}
+			if a := p.ask(ctx, edge, visit{sandbox: id, pooled: true}); a.outcome() != want.outcome() || a.worker != want.worker {
+				return verdict{saw: fmt.Sprintf("%v for %s on %s, not %s", a, id, edge.name, strings.TrimSpace(want.outcome()+" "+want.worker))}
+			}
+			asked++
+		}
+	}
+	return verdict{asked > 0, fmt.Sprintf("%d answers", asked)}
 }
 
 // roundTrips is an answer's time in round trips between its edge and its worker, or 0.

@@ -78,7 +78,7 @@ func (c *chart) panel(heading string, height float64) float64 {
 	return c.Height - height
 }
 
-// faults flags each fault and repair, in the first row with room for its text.
+// faults flags each fault and repair, in the first row with room for its text, or else below them without it.
 func (c *chart) faults() {
 	const rowHeight, maxRows, maxLetters = 16, 4, 48
 	var rowEnds []float64
@@ -102,14 +102,14 @@ func (c *chart) faults() {
 		if row < 0 && len(rowEnds) < maxRows {
 			row, rowEnds = len(rowEnds), append(rowEnds, 0)
 		}
-		y := float64(max(row, 0) * rowHeight)
-		c.Boxes = append(c.Boxes, box{x, y + 2, 2.5, rowHeight - 2, class, clock(e.At) + " " + e.Text})
+		y := float64(maxRows * rowHeight)
 		if row >= 0 {
-			rowEnds[row] = left + width
+			y, rowEnds[row] = float64(row*rowHeight), left+width
 			c.label(textX, y+13, anchor, string(text))
 		}
+		c.Boxes = append(c.Boxes, box{x, y + 2, 2.5, rowHeight - 2, class, clock(e.At) + " " + e.Text})
+		c.Height = max(c.Height, y+rowHeight)
 	}
-	c.Height = float64(len(rowEnds) * rowHeight)
 }
 
 func (c *chart) lanes() {
@@ -213,7 +213,7 @@ func (b bar) String() string {
 // barWidth is a whole number of probe intervals, so that steady probes make level bars.
 func (c *chart) barWidth() time.Duration {
 	if probe := c.result.Scenario.Probe; probe > 0 {
-		return (c.end/maxBars/probe + 1) * probe
+		return (c.end / maxBars).Truncate(probe) + probe
 	}
 	return roundUp(c.end / maxBars)
 }
@@ -225,9 +225,9 @@ func (c *chart) bars(group func(play.Request) int) map[int][]bar {
 		if groups[group(q)] == nil {
 			groups[group(q)] = make([]bar, c.end/width+1)
 		}
-		i := min(q.At, c.end) / width
-		b := &groups[group(q)][i]
-		b.from, b.to, b.total = i*width, (i+1)*width, b.total+1
+		from := min(q.At, c.end).Truncate(width)
+		b := &groups[group(q)][from/width]
+		b.from, b.to, b.total = from, from+width, b.total+1
 		if q.Failed() {
 			b.failed, b.example, b.lastFailure = b.failed+1, q.Outcome, max(b.lastFailure, q.At+q.Took)
 		}
@@ -267,11 +267,11 @@ func (c *chart) axis() {
 // roundUp returns a round length of time that is at least d.
 func roundUp(d time.Duration) time.Duration {
 	for _, unit := range []time.Duration{10 * time.Millisecond, time.Second, time.Minute} {
-		for _, n := range []time.Duration{1, 2, 5, 10, 20, 30} {
-			if n*unit >= d {
-				return n * unit
+		for _, n := range []int{1, 2, 5, 10, 20, 30} {
+			if round := time.Duration(n) * unit; round >= d {
+				return round
 			}
 		}
 	}
-	return (d/time.Hour + 1) * time.Hour
+	return d.Truncate(time.Hour) + time.Hour
 }

@@ -226,8 +226,8 @@ func (r *rehearsal) expect(path string, e *Expect) {
 		r.request(path, e)
 	case e.Kind == "query" && e.Rows == nil:
 		r.add(path, "expect lacks rows: give the query's result, or [] for none")
-	case e.Kind == "totals_exact" && !e.TotalsExact:
-		r.add(path, "totals_exact can only be true")
+	case e.Kind == "totals_exact" && !e.TotalsExact, e.Kind == "served" && !e.Served:
+		r.add(path, "%s can only be true", e.Kind)
 	case e.Sandbox != "":
 		r.sandbox(join(path, "sandbox"), e.Sandbox)
 	}

@@ -57,6 +57,9 @@ func syntaxError(name string, file []byte, err error) error {
 	text := bytes.Split(file, []byte("\n"))
 	line, _ := syntax.Position()
 	line = min(max(line, 1), len(text))
+	if bytes.ContainsRune(text[line-1], '\u00a0') {
+		return fmt.Errorf("%s:%d: %.80q has a non-breaking space: type a plain one in its place", name, line, text[line-1])
+	}
 	return fmt.Errorf(`%s:%d: %s, in %.80q: a scenario is TOML, with text and times in straight quotes, as in at = "5s"`,
 		name, line, message, text[line-1])
 }

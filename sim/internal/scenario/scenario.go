@@ -284,6 +284,7 @@ type Expect struct {
 	FasterThan time.Duration `toml:"faster_than"`
 
 	Converged  *bool    `toml:"converged,action"`
+	Served     bool     `toml:"served,action"`
 	Query      string   `toml:"query,action"`
 	Rows       [][]Cell `toml:"rows"`
 	Ready      *bool    `toml:"ready,action"`
