@@ -41,7 +41,7 @@ func (f *Forwarder) serve(ctx context.Context, conn net.Conn, handshaken func())
 	edge, err := f.handshake(ctx, conn)
 	handshaken()
 	if err != nil {
-		f.count(err, "from", conn.RemoteAddr())
+		f.refuse(err, "from", conn.RemoteAddr())
 	} else if f.admit(ctx, edge, stop) {
 		return // the relay has the connection now
 	}
@@ -49,14 +49,15 @@ func (f *Forwarder) serve(ctx context.Context, conn net.Conn, handshaken func())
 	f.conns.Done()
 }
 
-func (f *Forwarder) count(err error, details ...any) *refusal {
+// refuse counts a refusal, and returns the status for it.
+func (f *Forwarder) refuse(err error, details ...any) preamble.Status {
 	why, ok := errors.AsType[*refusal](err)
 	if !ok {
 		why = refusedHandshake
 	}
 	f.metrics.refused.WithLabelValues(why.reason).Inc()
 	f.config.Log.Debug("refused a tunnel", append(details, "err", err)...)
-	return why
+	return why.status
 }
 
 func (f *Forwarder) handshake(ctx context.Context, conn net.Conn) (edge peer, err error) {
@@ -99,8 +100,7 @@ func (f *Forwarder) admit(ctx context.Context, edge peer, takeOver func() bool) 
 	route, err := f.awaitPreamble(edge)
 	if err != nil {
 		if why := frameRefusal(err); why != nil {
-			f.count(fmt.Errorf("%w: %w", why, err), "edge", edge.key)
-			farewell(edge, why.status)
+			farewell(edge, f.refuse(fmt.Errorf("%w: %w", why, err), "edge", edge.key))
 		} else if socket.IsTimeout(err) {
 			farewell(edge) // a spare that was never used
 		}
@@ -112,7 +112,7 @@ func (f *Forwarder) admit(ctx context.Context, edge peer, takeOver func() bool) 
 	switch {
 	case err != nil:
 		f.tunnels.remove(t)
-		farewell(edge, f.count(err, "sandbox", route.Sandbox, "port", route.Port).status)
+		farewell(edge, f.refuse(err, "sandbox", route.Sandbox, "port", route.Port))
 		return false
 	case route.Probe:
 		f.tunnels.remove(t)

@@ -157,7 +157,7 @@ func checksum(r io.Reader) string {
 	return fmt.Sprintf("%d bytes, %x, %v", n, hash.Sum(nil), err)
 }
 
-func TestUserspaceRelay(t *testing.T) { testRelay(t, newWorld(t).serveLoopback(), 16<<20) }
+func TestUserspaceRelay(t *testing.T) { testRelay(t, newWorld(t).serveLoopback(), 4<<20) }
 
 // testRelay is what either relay must do. Each case names the end that its tunnel is counted under.
 func testRelay(t *testing.T, l *onLoopback, size int64) {

@@ -25,9 +25,10 @@ const (
 	headerSize = len(magic) + 1 + 2
 	maxBody    = 1024
 
-	purpose       identity.Purpose = "preamble/1"
-	exporterLabel                  = "EXPORTER-sandmesh-preamble"
+	exporterLabel = "EXPORTER-sandmesh-preamble"
 )
+
+const purpose identity.Purpose = "preamble/1"
 
 // The ways in which [Read] refuses a frame.
 var (

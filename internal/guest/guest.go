@@ -20,6 +20,8 @@ import (
 
 const (
 	timeout = 10 * time.Minute
+	// commandLine skips what only costs time under emulation, and a check of the timer that panics on a busy host.
+	commandLine = "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests no_timer_check"
 	// passed is printed only if the tests pass. QEMU's own exit status is 0 either way.
 	passed = "guest: the tests passed"
 )
@@ -57,7 +59,7 @@ func Run(t *testing.T, pattern string) {
 	out, err := exec.CommandContext(ctx, qemu,
 		"-accel", "tcg", "-cpu", "max", "-smp", "1", "-m", "768",
 		"-nodefaults", "-display", "none", "-serial", "stdio", "-nic", "none", "-no-reboot",
-		"-kernel", kernel, "-initrd", initramfs, "-append", "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests",
+		"-kernel", kernel, "-initrd", initramfs, "-append", commandLine,
 	).CombinedOutput()
 	// The prefix keeps tools that read test output from taking these lines for the host's.
 	console := strings.ReplaceAll(strings.ReplaceAll(string(out), "\r", ""), "\n", "\n| ")
