@@ -72,6 +72,10 @@ func unlessMissing(err error) error {
 
 func (s *Store) connect(founder bool) (err error) {
 	if info, err := os.Stat(s.path); errors.Is(err, fs.ErrNotExist) || err == nil && info.Size() == 0 {
+		if _, err := os.Stat(s.path + "-wal"); err == nil && !founder && s.recovered == "" {
+			s.recovered = "the catalog file was lost and is refilled from the peers"
+			s.log.Error(s.recovered)
+		}
 		// Readers in other processes may hold a lost file's WAL open; the new file must not share it.
 		err = errors.Join(unlessMissing(os.Remove(s.path)), unlessMissing(os.Remove(s.path+"-wal")), unlessMissing(os.Remove(s.path+"-shm")))
 		if err != nil {

@@ -279,7 +279,7 @@ type Status struct {
 	Sync      Progress // of a full copy that is under way; otherwise zero
 	Unserved  int64    // rows that are kept and relayed, but fail a check of this build
 	Fault     error    // why the latest commit failed, if it did
-	Recovered string   // set if the file was corrupt at the start, and is being or was refilled
+	Recovered string   // set if the file was lost or corrupt at the start, and is being or was refilled
 }
 
 // Progress counts the rows of a full copy.

@@ -356,6 +356,9 @@ func (in *receiver) dropMissing(t *txn) {
 	var gone []place
 	t.each(`SELECT tbl, key, data FROM _rows WHERE (tbl, key) > (?, ?) AND (tbl, key) <= (?, ?) AND state <> 1`, func(s *sqlite.Stmt) {
 		at := place{int(s.Int(0)), s.Text(1)}
+		if table := Table(at.table); table == Nodes || table == removals {
+			return // a member goes only by a signed removal, and that never goes
+		}
 		i, sent := slices.BinarySearchFunc(in.pending, at, func(a arrival, p place) int { return placeOf(a.Row).compare(p) })
 		r := t.parse(s.Text(2))
 		if r != nil && (!sent || r.Life.After(in.pending[i].Life)) && in.header.seen.Has(r.Life.Origin, r.Life.Number) {

@@ -115,6 +115,18 @@ func TestARemovedKeyStaysOutAndItsNameIsFree(t *testing.T) {
 	}
 }
 
+func TestAFullCopyCannotTakeBackARemoval(t *testing.T) {
+	m := newMesh(t)
+	ams, sjc, old := m.writer("ams"), m.writer("sjc"), m.writer("old")
+	ams.ok(ams.SetNodeInfo(t.Context(), NodeInfo{}))
+	ams.ok(ams.RemoveKey(t.Context(), "old", old.self.Key))
+	empty := syncHeader{flags: flagFull, seen: ams.Replica().Vector()}
+	must(ams.receive(sjc, [][]byte{empty.encode(), {frameEnd}}))
+	if !must(ams.Reader().Removed(old.self.Key)) || len(must(ams.Reader().Nodes())) != 1 {
+		t.Error("a writer's word changed who is a member")
+	}
+}
+
 func TestANodeCorrectsItsOwnRowFromAnEarlierBoot(t *testing.T) {
 	ams, sjc := pair(t)
 	sjc.skew = year

@@ -84,13 +84,13 @@ CREATE TABLE nodes (
 ) WITHOUT ROWID;
 
 CREATE VIEW routes (sandbox, port, url, worker, region, access, state) AS
-SELECT s.id, iif(p.type = 'object', p.value ->> 'port', p.value) AS number,
+SELECT s.id, iif(p.type = 'object', json_extract(p.value, '$.port'), p.value) AS number,
   'https://' || iif(d.dialect = 'fly' AND p.key = (
-      SELECT min(key) FROM json_each(s.ports) WHERE iif(type = 'object', value ->> 'port', 0) <> '*'
-    ), '', iif(p.type = 'object', p.value ->> 'port', p.value) || '-')
+      SELECT min(key) FROM json_each(s.ports) WHERE iif(type = 'object', json_extract(value, '$.port'), 0) <> '*'
+    ), '', iif(p.type = 'object', json_extract(p.value, '$.port'), p.value) || '-')
     || s.id || '.' || d.name || (SELECT url_port FROM _meta),
   s.worker, (SELECT region FROM nodes WHERE name = s.worker),
-  coalesce(iif(p.type = 'object', p.value ->> 'access', NULL), s.access), s.state
+  coalesce(iif(p.type = 'object', json_extract(p.value, '$.access'), NULL), s.access), s.state
 FROM sandboxes s JOIN json_each(s.ports) p
 LEFT JOIN domains d ON d.name = coalesce(s.domain, (SELECT first_domain FROM _meta))
 WHERE number <> '*';

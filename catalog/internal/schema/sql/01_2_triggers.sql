@@ -8,7 +8,7 @@ CREATE TRIGGER _check_sandbox_entries INSTEAD OF INSERT ON _check_sandbox BEGIN
   SELECT RAISE(ABORT, 'ports: each entry must be a number from 1 to 65535, or an object with a port')
   FROM json_each(new.ports) WHERE NOT CASE type
     WHEN 'integer' THEN atom BETWEEN 1 AND 65535
-    WHEN 'object' THEN value ->> 'port' IS NOT NULL AND (value ->> 'port' <> '*' OR value -> 'target_port' IS NULL)
+    WHEN 'object' THEN json_extract(value, '$.port') IS NOT NULL AND (json_extract(value, '$.port') <> '*' OR json_type(value, '$.target_port') IS NULL)
     ELSE 0 END;
   SELECT RAISE(ABORT, 'ports: an entry has an unknown option or a bad value')
   FROM json_each(new.ports) e, json_each(iif(e.type = 'object', e.value, '{}')) o WHERE NOT coalesce(CASE
@@ -21,7 +21,7 @@ CREATE TRIGGER _check_sandbox_entries INSTEAD OF INSERT ON _check_sandbox BEGIN
     END, 0);
   SELECT RAISE(ABORT, 'ports: must list at most 256 ports, and none twice')
   WHERE json_array_length(new.ports) > 1 AND json_array_length(new.ports) >
-    (SELECT min(256, count(DISTINCT iif(type = 'object', value ->> 'port', value))) FROM json_each(new.ports));
+    (SELECT min(256, count(DISTINCT iif(type = 'object', json_extract(value, '$.port'), value))) FROM json_each(new.ports));
   SELECT RAISE(ABORT, 'ssh_keys: must be a JSON array of strings, one line each')
   FROM json_each(new.ssh_keys) WHERE type <> 'text' OR atom = '' OR atom GLOB '*[' || char(10, 13) || ']*';
   SELECT CASE
