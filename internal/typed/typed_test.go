@@ -1,0 +1,20 @@
+package typed
+
+import "testing"
+
+func TestTextKeepsLinesWhateverTheEditor(t *testing.T) {
+	for _, file := range []string{
+		"é\n\nb", "\ufeffé\r\n\r\nb", "é\r\rb", "é\r\r\n\r\r\nb",
+		"\xff\xfe\xe9\x00\n\x00\n\x00b\x00", "\xfe\xff\x00\xe9\x00\n\x00\n\x00b",
+	} {
+		if got := string(Text([]byte(file))); got != "é\n\nb" {
+			t.Errorf("Text(%q) = %q", file, got)
+		}
+	}
+}
+
+func TestNearest(t *testing.T) {
+	if word, edits := Nearest("egde", []string{"forwarder", "edge", "backhaul"}); word != "edge" || edits != 2 {
+		t.Errorf("got %q at %d edits", word, edits)
+	}
+}

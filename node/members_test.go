@@ -1,0 +1,147 @@
+package node_test
+
+import (
+	"net/netip"
+	"testing"
+	"time"
+
+	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/node"
+)
+
+func TestRemovedNodeIsOutAndItsNameIsFree(t *testing.T) {
+	inMesh(t, "control,edge", func(t *testing.T, _ *mesh, home *member) {
+		worker, absent := home.admit("worker", "worker").up(), home.admit("absent", "edge").up()
+		worker.publish("web")
+		wantText(t, home.visit("web"), "200 web")
+		absent.down()
+		oldKey := string(home.read("gossip.key"))
+
+		removal, err := home.RemoveNode(t.Context(), "worker")
+		check(t, err)
+		if removal.Paused != 1 || string(home.read("gossip.key")) == oldKey {
+			t.Errorf("got %+v, want one sandbox paused and a new gossip key", removal)
+		}
+		wantText(t, home.visit("web"), "paused")
+		within(t, time.Minute, "the worker knows", func() bool { return !worker.status(0).Ready })
+		wantText(t, worker.status(0), "removed from the mesh")
+		_, _ = worker.Put(t.Context(), client.Sandbox{ID: "from-outside", State: client.Paused}) // it may refuse, or keep it to itself
+
+		// A member that missed the rotation comes back, and a new node takes the name.
+		absent.up()
+		home.admit("worker", "worker").up().publish("again")
+		within(t, time.Minute, "the new worker is served", func() bool { return absent.visit("again") == "200 again" })
+		if home.holds("from-outside") || absent.holds("from-outside") {
+			t.Error("a removed node's write spread")
+		}
+	})
+}
+
+func TestNodeThatNeverRanCanBeRemoved(t *testing.T) {
+	inMesh(t, "control", func(t *testing.T, _ *mesh, home *member) {
+		ghost := home.admit("worker", "worker")
+		_, err := home.RemoveNode(t.Context(), "worker")
+		check(t, err)
+		home.admit("worker", "worker").up()
+
+		ghost.start()
+		wantText(t, ghost.status(10*time.Second), "removed from the mesh")
+	})
+}
+
+func TestEphemeralNodeIsRemovedWhenDeadButNotWhenOutOfSight(t *testing.T) {
+	inMesh(t, "control", func(t *testing.T, m *mesh, home *member) {
+		const lifetime = 20 * time.Second
+		token := home.invite(node.InviteOptions{Roles: "worker", Ephemeral: lifetime})
+		doomed, other := m.newMember("doomed"), m.newMember("other")
+		check(t, doomed.join(token))
+		check(t, other.join(token))
+		other.up()
+		doomed.up().publish("web")
+		oldKey := string(home.read("gossip.key"))
+
+		m.net.Partition([]netip.Addr{home.Advertise}, []netip.Addr{doomed.Advertise, other.Advertise})
+		time.Sleep(3 * lifetime)
+		wantText(t, home.status(0).Warnings, "most members are down")
+		m.net.Heal()
+		within(t, lifetime, "both are back", func() bool { return home.sees("doomed").Status == "up" && home.sees("other").Status == "up" })
+
+		doomed.down()
+		time.Sleep(lifetime - 5*time.Second)
+		wantText(t, home.sees("doomed").Status, "down")
+		within(t, lifetime, "it is removed", func() bool { return other.sees("doomed").Status == "" })
+		web, err := other.Get(t.Context(), "web")
+		check(t, err)
+		wantText(t, web.State, client.Paused)
+		if string(home.read("gossip.key")) != oldKey {
+			t.Error("the gossip key was rotated")
+		}
+	})
+}
+
+func TestFeedTellsOfMembers(t *testing.T) {
+	inMesh(t, "control", func(t *testing.T, _ *mesh, home *member) {
+		events, err := home.Events(t.Context(), "")
+		check(t, err)
+		defer events.Close()
+		next := func(want string) {
+			t.Helper()
+			defer time.AfterFunc(time.Minute, func() { events.Close() }).Stop()
+			event, err := events.Next()
+			check(t, err)
+			wantText(t, event.Type+" "+event.Node, want)
+		}
+		worker := home.admit("worker", "worker").up()
+		next("node_up worker")
+		worker.down()
+		next("node_down worker")
+		_, err = home.RemoveNode(t.Context(), "worker")
+		check(t, err)
+		next("node_removed worker")
+	})
+}
+
+func TestDrainedEdgeIsNotReadyButStillServes(t *testing.T) {
+	inMesh(t, "control,worker", func(t *testing.T, _ *mesh, home *member) {
+		edge := home.admit("edge", "edge", "edge.health=:8081").up()
+		health := func(path string) string { return edge.fetch("http://edge"+path, "127.0.0.1:8081") }
+		home.publish("web")
+		within(t, 10*time.Second, "ready", func() bool { return health("/readyz") == "200 ok\n" })
+
+		spread, err := home.SetDraining(t.Context(), "edge", true)
+		if err != nil || len(spread.Pending) > 0 {
+			t.Fatal(spread, err)
+		}
+		wantText(t, health("/readyz"), "503 edge: ")
+		wantText(t, edge.admin("/readyz"), "503 edge: ")
+		wantText(t, health("/healthz"), "200 ok")
+		wantText(t, edge.visit("web"), "200 web")
+
+		_, err = edge.SetDraining(t.Context(), "edge", false)
+		check(t, err)
+		wantText(t, edge.admin("/readyz"), "200 ok")
+		_, err = edge.SetDraining(t.Context(), "home", true)
+		wantText(t, err, "home is not an edge")
+	})
+}
+
+func TestNodeVouchesForItsEdgeOnlyWhileItRuns(t *testing.T) {
+	inMesh(t, "control,worker", func(t *testing.T, _ *mesh, home *member) {
+		edge := home.admit("edge", "edge", "edge.health=:8081")
+		edge.start("node")
+		edge.start("edge")
+		within(t, 10*time.Second, "serving", func() bool { return home.sees("edge").Serving })
+
+		edge.stop("node")
+		wantText(t, edge.fetch("http://edge/readyz", "127.0.0.1:8081"), "200 ok")
+		edge.start("node")
+		for range 50 {
+			if time.Sleep(100 * time.Millisecond); !edge.sees("edge").Serving {
+				t.Fatal("a restart of the node withdrew its edge")
+			}
+		}
+
+		edge.stop("edge")
+		within(t, time.Second, "withdrawn", func() bool { return !home.sees("edge").Serving })
+	})
+}
