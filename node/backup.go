@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/gossip"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/durable"
 	"github.com/sandmesh/sandmesh/internal/identity"
@@ -24,7 +25,7 @@ import (
 // restore would bring back those that were used up or revoked.
 var backedUp = []string{
 	datadir.ConfigFile, datadir.CAFile, receiptFile,
-	daemon.SeedsFile, daemon.PeersFile, daemon.GossipKeyFile, daemon.APIKeyFile, daemon.APICertFile,
+	daemon.SeedsFile, gossip.PeersFile, gossip.KeyFile, daemon.APIKeyFile, daemon.APICertFile,
 	"node.key", "mesh.key", "vault.key", "mesh.crt", "node.crt",
 }
 

@@ -105,6 +105,7 @@ func TestLostOrCorruptCatalogSaysSoAndRefills(t *testing.T) {
 	inMesh(t, "control,worker", func(t *testing.T, _ *mesh, home *member) {
 		edge := home.admit("edge", "edge").up()
 		home.publish("web")
+		edge.durable = true
 		remove := func(names ...string) {
 			for _, name := range names {
 				check(t, os.RemoveAll(edge.path(name)))

@@ -76,9 +76,11 @@ func inMesh(t *testing.T, roles string, story func(t *testing.T, m *mesh, home *
 type member struct {
 	node.Setup
 	*client.Client
-	mesh  *mesh
-	host  *vnet.Host
-	stops map[string]func() // by the services that they stop
+	mesh    *mesh
+	host    *vnet.Host
+	skew    time.Duration     // of its wall clock
+	durable bool              // runs as in production, which is slower
+	stops   map[string]func() // by the services that they stop
 }
 
 func (m *mesh) newMember(name string, set ...string) *member {
@@ -116,7 +118,9 @@ func (n *member) admit(name, roles string, set ...string) *member {
 
 func (n *member) options(services ...string) node.Options {
 	log := slog.New(slog.NewTextHandler(&n.mesh.log, nil)).With("node", n.Name)
-	return node.Options{Dir: n.Dir, Services: services, Network: n.host, Log: log, Volatile: true}
+	skew := n.skew
+	now := func() time.Time { return time.Now().Add(skew) }
+	return node.Options{Dir: n.Dir, Services: services, Network: n.host, Log: log, Now: now, Volatile: !n.durable}
 }
 
 // start runs the services, or all of them, as one process would.

@@ -7,6 +7,7 @@ import (
 	"io"
 	"log/slog"
 	"net"
+	"net/http"
 	"os"
 	"slices"
 	"strings"
@@ -33,6 +34,10 @@ var allServices = []string{link.Node, link.Backhaul, link.Forwarder, link.Edge}
 
 // overlaps reports whether two processes may run a service at once, in a handover.
 func overlaps(service string) bool { return service == link.Edge || service == link.Forwarder }
+
+func only(name string) func(string) bool { return func(service string) bool { return service == name } }
+
+func every(string) bool { return true }
 
 // A process is the services that run together. One goroutine drives it.
 type process struct {
@@ -63,7 +68,8 @@ type service struct {
 	link    *link.Client // nil for node
 
 	lock    *os.File
-	probe   net.Listener // nil for node
+	probe   net.Listener  // nil for node
+	routes  http.ServeMux // of the probe
 	closers []io.Closer
 	bound   map[string]string // listeners' addresses, by config key
 
@@ -159,14 +165,28 @@ func (p *process) start(ctx context.Context) error {
 		if err := p.handover.AwaitTurn(); err != nil {
 			return err
 		}
+		if err := p.resumeBackhaul(ctx); err != nil {
+			return err
+		}
 	}
-	if err := p.openAll(ctx, func(string) bool { return true }); err != nil {
+	if err := p.openAll(ctx, every); err != nil {
 		return err
 	}
 	for _, name := range p.Services {
 		if s := p.running[name]; s.stop == nil {
 			p.launch(ctx, s)
 		}
+	}
+	return nil
+}
+
+// resumeBackhaul ends the gap that a handover makes in the overlay, without waiting for the catalog to open.
+func (p *process) resumeBackhaul(ctx context.Context) error {
+	if err := p.openAll(ctx, only(link.Backhaul)); err != nil {
+		return err
+	}
+	if s := p.running[link.Backhaul]; s != nil && s.stop == nil {
+		p.launch(ctx, s)
 	}
 	return nil
 }
@@ -219,7 +239,7 @@ func (p *process) launch(ctx context.Context, s *service) {
 
 // restartNode leaves the other services, and their streams, alone.
 func (p *process) restartNode(ctx context.Context) {
-	p.stop(func(service string) bool { return service == link.Node })
+	p.stop(only(link.Node))
 	if err := p.start(ctx); err != nil {
 		p.fail(err)
 	}
@@ -284,7 +304,7 @@ func (s *service) release() {
 }
 
 func (p *process) close() {
-	p.stop(func(string) bool { return true })
+	p.stop(every)
 	p.reader.Close()
 	p.fail(nil)
 }

@@ -27,6 +27,8 @@ import (
 	"github.com/sandmesh/sandmesh/internal/link"
 	"github.com/sandmesh/sandmesh/internal/version"
 	"github.com/sandmesh/sandmesh/node/internal/daemon"
+	"github.com/sandmesh/sandmesh/node/internal/doctor"
+	"github.com/sandmesh/sandmesh/node/internal/explain"
 	"github.com/sandmesh/sandmesh/node/internal/probe"
 	"github.com/sandmesh/sandmesh/node/internal/serve"
 )
@@ -147,7 +149,10 @@ func (p *process) openBackhaul(s *service) error {
 	}
 	s.closers = append(s.closers, b)
 	p.overlay, p.bound.backhaul = b, b.Port()
+	s.bound["backhaul.port"] = fmt.Sprintf(":%d", b.Port())
 	s.run = b.Run
+	s.routes.Handle("GET "+doctor.DevicePath, doctor.DeviceHandler(b))
+	s.routes.Handle("POST "+explain.Path, explain.ForBackhaul(b))
 	s.status = func() client.Service {
 		status := b.Status()
 		service := client.Service{Ready: status.Ready, Path: string(status.Mode), Detail: status.Reason}
@@ -271,7 +276,9 @@ func (p *process) openEdge(ctx context.Context, s *service) error {
 	if err != nil {
 		return err
 	}
-	s.run, s.drain = e.Run, e.Drain
+	s.routes.Handle("GET "+doctor.ReachPath, doctor.ReachHandler(p.self, p.reader, overlay, p.config.Backhaul.MTU))
+	s.routes.Handle("POST "+explain.Path, explain.ForEdge(e.Explain))
+	s.run, s.withdraw, s.drain = e.Run, e.Withdraw, e.Drain
 	s.status = func() client.Service {
 		status := e.Status()
 		return client.Service{

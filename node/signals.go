@@ -11,6 +11,7 @@ import (
 
 	"github.com/coreos/go-systemd/v22/daemon"
 
+	"github.com/sandmesh/sandmesh/internal/link"
 	"github.com/sandmesh/sandmesh/node/internal/handover"
 )
 
@@ -102,7 +103,9 @@ func (p *process) handOver() bool {
 	p.Log.Info("handing over to a new process")
 	p.notify(daemon.SdNotifyReloading + "\n" + daemon.SdNotifyMonotonicUsec())
 	pid, err := p.handover.Pass(context.Background(), p.ready(), func() {
-		p.stop(func(service string) bool { return !overlaps(service) })
+		// Streams stall while a tun backhaul is down, so it is the last to stop and the first to start.
+		p.stop(only(link.Node))
+		p.stop(only(link.Backhaul))
 	})
 	if err != nil {
 		p.Log.Error("the handover failed, so this process keeps serving; the lines above say why", "err", err)

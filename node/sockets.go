@@ -94,7 +94,8 @@ func (p *process) listenUnix(ctx context.Context, s *service) (net.Listener, err
 }
 
 func (p *process) serveProbe(ctx context.Context, s *service) {
-	if err := serve.HTTP(ctx, s.probe, probe.Handler(s.status, s.metrics), s.log); err != nil {
+	probe.Route(&s.routes, s.status, s.metrics)
+	if err := serve.HTTP(ctx, s.probe, &s.routes, s.log); err != nil {
 		s.log.Warn("status and metrics are no longer served", "err", err)
 	}
 }

@@ -20,6 +20,8 @@ type Node struct {
 	RTTMillis float64  `json:"rtt_ms"`  // 0 until measured
 	Lag       uint64   `json:"lag"`     // in writes
 	Version   string   `json:"version"`
+
+	ClockOffsetMillis int64 `json:"clock_offset_ms"` // its clock minus the answering node's
 }
 
 // Status is a node's account of itself.

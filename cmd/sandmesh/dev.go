@@ -54,12 +54,12 @@ func (c *cli) printDev(out io.Writer, mesh dev.Mesh) {
 	}
 	fmt.Fprintf(out, `A mesh of two regions is up, in %s.
 
-  edges     %s on %s, %s on %s
-  workers   ams-worker, sjc-worker
-  backhaul  WireGuard (%s)
-  last hop  %s relay, as kernel TLS needs a kernel socket
-  metrics   http://%s/metrics
-  log       %s
+  edges      %s on %s, %s on %s
+  workers    ams-worker, sjc-worker
+  backhaul   WireGuard in userspace (%s), which needs no root
+  last hop   %s relay, without kTLS
+  dashboard  http://%s/
+  log        %s
 
 Fetch the demo on sjc-worker through the edge in ams:
 
@@ -78,7 +78,7 @@ Publish a server of your own, from another terminal:
   %s
 
 Ctrl-C stops the mesh, and keeps its rows and its CA.
-`, mesh.Dir, far.Name, far.HTTPS, near.Name, near.HTTPS, mesh.Backhaul, mesh.Relay, mesh.Admin, mesh.LogFile,
+`, mesh.Dir, far.Name, far.HTTPS, near.Name, near.HTTPS, mesh.Backhaul, mesh.Relay, far.Admin, mesh.LogFile,
 		curlLine(mesh.CAFile, mesh.DemoHost, far.HTTPS), browse(mesh.DemoHost), mesh.SleepAfter, browse(mesh.SleepyHost), publish)
 }
 

@@ -37,7 +37,13 @@ func usagef(format string, args ...any) error { return usageError{fmt.Errorf(for
 func execute(ctx context.Context, root *cobra.Command) int {
 	// Whatever cobra refuses before a command's own code runs is wrong usage.
 	started := false
+	root.InitDefaultCompletionCmd()
 	walk(root, func(cmd *cobra.Command) {
+		if cmd.HasParent() && !cmd.Runnable() { // cobra would print help and succeed
+			cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+				return usagef("%s needs one of its subcommands", cmd.Name())
+			}
+		}
 		if run := cmd.RunE; run != nil {
 			cmd.RunE = func(cmd *cobra.Command, args []string) error {
 				started = true

@@ -68,7 +68,6 @@ type Options struct {
 type Mesh struct {
 	Dir, CAFile, LogFile string
 	Edges                []Edge // ams-edge, then sjc-edge
-	Admin                string // sjc-worker's admin.listen
 	Backhaul, Relay      string // the paths in use
 	DemoHost, SleepyHost string
 	SleepAfter           time.Duration
@@ -78,6 +77,7 @@ type Mesh struct {
 type Edge struct {
 	Name        string
 	HTTPS, HTTP netip.AddrPort
+	Admin       string // of the dashboard
 }
 
 // maxStart is how long the mesh has to come up, on a machine that may be very busy.
@@ -209,7 +209,7 @@ func (r *run) start(ctx context.Context, mesh *Mesh) error {
 	if err != nil {
 		return err
 	}
-	mesh.Admin, mesh.Backhaul, mesh.Relay = home[link.Node].Listeners["admin.listen"], home[link.Backhaul].Path, home[link.Forwarder].Path
+	mesh.Backhaul, mesh.Relay = home[link.Backhaul].Path, home[link.Forwarder].Path
 
 	// Every port is new at each start, so the others are told where the founder is now.
 	seed := config.EnvName("gossip.seeds") + "=" + home[link.Node].Listeners["gossip.peer_port"]
@@ -224,7 +224,7 @@ func (r *run) start(ctx context.Context, mesh *Mesh) error {
 			if edge, ok := services[link.Edge]; ok {
 				https, _ := netip.ParseAddrPort(edge.Listeners["edge.https"])
 				http, _ := netip.ParseAddrPort(edge.Listeners["edge.http"]) // invalid if the user turned it off
-				edges[m.portOffset] = Edge{m.name, https, http}
+				edges[m.portOffset] = Edge{m.name, https, http, services[link.Node].Listeners["admin.listen"]}
 			}
 			return err
 		})

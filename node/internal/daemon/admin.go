@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"context"
 	"log/slog"
 	"net/http"
 	"sync"
@@ -9,18 +10,29 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	dto "github.com/prometheus/client_model/go"
 
+	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/link"
+	"github.com/sandmesh/sandmesh/node/internal/dashboard"
 	"github.com/sandmesh/sandmesh/node/internal/probe"
 )
 
 // adminRoutes is what admin.listen serves. It takes no key, so it changes nothing.
-func (d *Daemon) adminRoutes() http.Handler {
+func (d *Daemon) adminRoutes(board http.Handler) http.Handler {
 	mux := http.NewServeMux()
+	mux.Handle("/", board)
 	health := probe.Health(d.services)
 	mux.Handle("GET /healthz", health)
 	mux.Handle("GET /readyz", health)
 	mux.HandleFunc("GET /metrics", d.serveMetrics)
 	return mux
+}
+
+func (d *Daemon) newDashboard() *dashboard.Dashboard {
+	c := dashboard.Config{Reader: d.reader, Status: d.fullStatus, Nodes: d.nodes, Hosts: []string{d.Self.Name, d.Settings.Advertise.String()}}
+	if d.Self.Roles.Has(identity.Edge) {
+		c.EdgeMetrics = func(ctx context.Context) ([]*dto.MetricFamily, error) { return d.prober.Metrics(ctx, link.Edge) }
+	}
+	return dashboard.New(c)
 }
 
 // serveMetrics merges the metrics of all the node's services, in whichever processes they run.

@@ -28,6 +28,7 @@ import (
 	"github.com/sandmesh/sandmesh/node/internal/activity"
 	"github.com/sandmesh/sandmesh/node/internal/api"
 	"github.com/sandmesh/sandmesh/node/internal/enrol"
+	"github.com/sandmesh/sandmesh/node/internal/explain"
 	"github.com/sandmesh/sandmesh/node/internal/hub"
 	"github.com/sandmesh/sandmesh/node/internal/probe"
 	"github.com/sandmesh/sandmesh/node/internal/serve"
@@ -60,6 +61,7 @@ type Daemon struct {
 	reader   *catalog.Reader
 	mesh     *gossip.Mesh
 	api      *api.Server
+	explain  *explain.Explainer
 	watch    *activity.Watch // nil unless the node is a worker
 	apiTLS   *tls.Config     // nil unless api.listen is on
 	hub      hub.Hub
@@ -112,10 +114,11 @@ func (d *Daemon) wire() error {
 	d.api = api.New(api.Config{
 		Store: d.store, Self: d.Self, Await: d.mesh.Await, Touch: d.store.Touch, Log: d.Log, Now: d.Now, Metrics: d.Metrics,
 	})
+	d.explain = explain.New(explain.Config{Self: d.Self, Reader: d.reader, Mesh: d.mesh, Dir: d.Dir, Network: d.Network})
 	if d.Self.Roles.Has(identity.Worker) {
 		ac := activity.Config{
 			Store: d.store, Worker: d.Self.Name, Dir: string(d.Dir), Row: d.api.RowJSON,
-			Now: d.Now, Log: d.Log, Metrics: d.Metrics,
+			HookTimeout: c.Worker.HookTimeout, Now: d.Now, Log: d.Log, Metrics: d.Metrics,
 		}
 		if ac.Hook, err = findHook(d.Dir, c.Worker.Hook); err != nil {
 			return err
@@ -170,7 +173,9 @@ func (d *Daemon) runOnStore(ctx context.Context, info catalog.NodeInfo) error {
 	}
 	serveOn(d.Socket, d.socketRoutes())
 	if d.Admin != nil {
-		serveOn(d.Admin, d.adminRoutes())
+		board := d.newDashboard()
+		group.Go(func() error { return board.Run(ctx) })
+		serveOn(d.Admin, d.adminRoutes(board))
 	}
 	if d.API != nil {
 		serveOn(tls.NewListener(d.API, d.apiTLS), d.api.RequireKey(d.publicRoutes()))

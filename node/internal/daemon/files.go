@@ -10,6 +10,7 @@ import (
 	"os"
 
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/gossip"
 	"github.com/sandmesh/sandmesh/edge"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/durable"
@@ -21,7 +22,7 @@ func (d *Daemon) openStore() (err error) {
 	path := d.Dir.Path(datadir.CatalogFile)
 	info, err := os.Stat(path)
 	// Gossip writes its key at the first contact, so without that this is the first run.
-	if (errors.Is(err, fs.ErrNotExist) || err == nil && info.Size() == 0) && exists(d.Dir.Path(GossipKeyFile)) {
+	if (errors.Is(err, fs.ErrNotExist) || err == nil && info.Size() == 0) && exists(d.Dir.Path(gossip.KeyFile)) {
 		d.lostCatalog = "the catalog was lost and is refilled from the peers"
 		d.Log.Warn(d.lostCatalog, "file", path)
 	}
@@ -34,12 +35,6 @@ func (d *Daemon) openStore() (err error) {
 	d.reader, d.lostCatalog = d.store.Reader(), cmp.Or(d.store.Status().Recovered, d.lostCatalog)
 	return nil
 }
-
-// GossipKeyFile and PeersFile are what package gossip keeps in the data directory.
-const (
-	GossipKeyFile = "gossip.key"
-	PeersFile     = "peers.json"
-)
 
 func exists(path string) bool {
 	_, err := os.Lstat(path)

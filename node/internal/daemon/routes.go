@@ -16,6 +16,7 @@ import (
 	"github.com/sandmesh/sandmesh/internal/link"
 	"github.com/sandmesh/sandmesh/internal/typed"
 	"github.com/sandmesh/sandmesh/node/internal/api"
+	"github.com/sandmesh/sandmesh/node/internal/explain"
 )
 
 // maxSpread is how long a write of the node's own routes waits for the edges.
@@ -38,6 +39,7 @@ func (d *Daemon) socketRoutes() http.Handler {
 	mux.Handle("DELETE /v1/nodes/{name}", answer(func(r *http.Request) (client.Removal, error) {
 		return d.removeByName(r.Context(), r.PathValue("name"))
 	}))
+	mux.Handle("POST "+explain.Path, d.explain)
 	mux.HandleFunc("GET /metrics", d.serveMetrics)
 	mux.Handle("GET "+link.SessionPath+"{service}", &d.hub)
 	mux.Handle("POST "+link.UsagePath, fromService(d.takeUsage))
@@ -126,37 +128,43 @@ type nodeList struct {
 }
 
 func (d *Daemon) listNodes(r *http.Request) (nodeList, error) {
+	nodes, err := d.nodes(r.Context())
+	return nodeList{nodes}, err
+}
+
+// nodes pings the members, so that their round trips and lag are fresh.
+func (d *Daemon) nodes(ctx context.Context) ([]client.Node, error) {
 	if !d.store.Ready() {
-		return nodeList{}, catalog.ErrNotReady
+		return nil, catalog.ErrNotReady
 	}
 	seen := map[string]gossip.Member{}
-	for _, m := range d.mesh.Survey(r.Context()) {
+	for _, m := range d.mesh.Survey(ctx) {
 		seen[m.Name] = m
 	}
 	rows, err := d.reader.Nodes()
-	list := nodeList{Nodes: make([]client.Node, len(rows))}
+	nodes := make([]client.Node, len(rows))
 	for i, n := range rows {
 		m := seen[n.Name]
-		list.Nodes[i] = client.Node{
+		nodes[i] = client.Node{
 			Name: n.Name, Region: n.Region, Roles: n.Roles.Names(), Address: n.Advertise.String(), Status: "down",
 			Self: n.Name == d.Self.Name, ReadOnly: n.ReadOnly, Ephemeral: n.Ephemeral > 0, Draining: n.Draining,
 			Serving: n.Serving, RTTMillis: m.RTT.Seconds() * 1000, Lag: m.Lag, Version: n.Version,
 		}
 		if m.Live {
-			list.Nodes[i].Status = "up"
+			nodes[i].Status = "up"
 		}
 	}
-	return list, err
+	return nodes, err
 }
 
 func (d *Daemon) getNode(r *http.Request) (client.Node, error) {
 	name := r.PathValue("name")
-	list, err := d.listNodes(r)
+	nodes, err := d.nodes(r.Context())
 	if err != nil {
 		return client.Node{}, err
 	}
-	if i := slices.IndexFunc(list.Nodes, func(n client.Node) bool { return n.Name == name }); i >= 0 {
-		return list.Nodes[i], nil
+	if i := slices.IndexFunc(nodes, func(n client.Node) bool { return n.Name == name }); i >= 0 {
+		return nodes[i], nil
 	}
 	return client.Node{}, d.noSuchNode(name)
 }

@@ -59,7 +59,7 @@ func (d *Daemon) fullStatus(ctx context.Context) client.Status {
 		Name: d.Self.Name, Region: d.Settings.Region, Roles: d.Self.Roles.Names(), ReadOnly: d.Self.ReadOnly,
 		Version: version.Current().Version, Services: d.services(ctx),
 		Members: mesh.Members, LiveMembers: mesh.Live, FloorHeldBy: mesh.HeldUpBy,
-		InvalidRows: store.Unserved,
+		Lag: mesh.Lag, InvalidRows: store.Unserved,
 	}
 	status.Ready = !slices.ContainsFunc(status.Services, func(s client.Service) bool { return !s.Ready })
 	warn := func(holds bool, format string, args ...any) {

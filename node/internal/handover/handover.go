@@ -77,13 +77,15 @@ func Inherit() (*Process, error) {
 // ownPath is the name that the binary was started by, so that an upgrade may
 // replace either the file or a link to it.
 func ownPath() string {
-	if path, err := exec.LookPath(os.Args[0]); err == nil {
-		if abs, err := filepath.Abs(path); err == nil {
-			return abs
-		}
+	running, _ := os.Executable() // without one, a handover fails and says so
+	named, errFind := exec.LookPath(os.Args[0])
+	named, errAbs := filepath.Abs(named)
+	a, errNamed := os.Stat(named)
+	b, errRunning := os.Stat(running)
+	if errors.Join(errFind, errAbs, errNamed, errRunning) != nil || !os.SameFile(a, b) {
+		return running
 	}
-	path, _ := os.Executable() // without one, a handover fails and says so
-	return path
+	return named
 }
 
 func fileConn(fd int) (net.Conn, error) {

@@ -50,14 +50,12 @@ func Socket(service string) string {
 	return service + ".sock"
 }
 
-// Handler serves a service's socket.
-func Handler(status func() client.Service, metrics prometheus.Gatherer) http.Handler {
-	mux := http.NewServeMux()
+// Route adds what every service serves on its socket.
+func Route(mux *http.ServeMux, status func() client.Service, metrics prometheus.Gatherer) {
 	mux.HandleFunc("GET /v1/status", func(w http.ResponseWriter, _ *http.Request) {
 		_ = json.NewEncoder(w).Encode(status()) // the asker has gone
 	})
 	mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{}))
-	return mux
 }
 
 // A Prober asks the services of one directory.
@@ -92,7 +90,7 @@ func Silent(service string, err error) client.Service {
 	return client.Service{Name: service, Detail: "does not answer: " + err.Error()}
 }
 
-// Metrics fetches the metrics of a service other than node.
+// Metrics fetches the metrics of a service. The node's include the others'.
 func (p Prober) Metrics(ctx context.Context, service string) (families []*dto.MetricFamily, err error) {
 	format := expfmt.NewFormat(expfmt.TypeProtoDelim)
 	err = p.get(ctx, service, "/metrics", string(format), func(body io.Reader) error {

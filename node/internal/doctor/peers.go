@@ -1,0 +1,246 @@
+package doctor
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/sandmesh/sandmesh/backhaul"
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/link"
+	"github.com/sandmesh/sandmesh/node/internal/probe"
+)
+
+// Routes on the services' sockets. Only their own processes can see the device and the overlay.
+const (
+	DevicePath = "/v1/doctor/device" // the backhaul's
+	ReachPath  = "/v1/doctor/reach"  // the edge's
+)
+
+const (
+	maxAttempt  = 4 * time.Second // for one handshake
+	maxReaching = 128             // workers at once
+	maxAsk      = 90 * time.Second
+)
+
+func (e *exam) ask(ctx context.Context, service, path string, out any) error {
+	ctx, cancel := context.WithTimeout(ctx, maxAsk)
+	defer cancel()
+	api := client.New(client.Config{Socket: probe.Socket(service), Dial: link.Dialer(e.Dir, e.Network, probe.Socket(service))})
+	defer api.Close()
+	return api.Do(ctx, http.MethodGet, path, nil, out)
+}
+
+func (e *exam) checkGossip(ctx context.Context) {
+	const check = "gossip"
+	var list struct{ Nodes []client.Node }
+	if s, _ := e.service(link.Node); !s.Ready || e.ask(ctx, link.Node, "/v1/nodes", &list) != nil {
+		return // the node's own finding says why
+	}
+	var findings []Finding
+	for _, n := range list.Nodes {
+		if row, err := e.reader.Node(n.Name); err != nil || n.Self {
+			continue
+		} else if n.Status == "up" {
+			findings = append(findings, ok(check, "%s answers in %.1f ms, and is %d writes behind", n.Name, n.RTTMillis, n.Lag))
+		} else {
+			findings = append(findings, fail(check, fmt.Sprintf("%s does not answer at %s", n.Name, n.Address), fmt.Sprintf(
+				"start its node, open UDP and TCP port %d and TCP port %d both ways, or use `sandmesh nodes rm %s` if it is gone",
+				row.GossipPort, row.PeerPort, n.Name)))
+		}
+	}
+	e.noteEach(findings)
+}
+
+// Replication takes no notice of clocks, but links expire and certificates begin by them.
+const (
+	clockWarning = 2 * time.Second
+	clockFailure = time.Minute
+)
+
+func judgeClocks(nodes []client.Node) []Finding {
+	const check = "clock"
+	nodes = slices.DeleteFunc(slices.Clone(nodes), func(n client.Node) bool { return n.Self || n.Status != "up" })
+	if len(nodes) == 0 {
+		return nil
+	}
+	offset := func(n client.Node) time.Duration { return time.Duration(n.ClockOffsetMillis) * time.Millisecond }
+	worst := slices.MaxFunc(nodes, func(a, b client.Node) int { return cmp.Compare(offset(a).Abs(), offset(b).Abs()) })
+	apart, side := offset(worst).Abs(), "ahead of"
+	if offset(worst) < 0 {
+		side = "behind"
+	}
+	detail := fmt.Sprintf("%s is %s %s this node", worst.Name, apart, side)
+	fix := `run an NTP client on both ("timedatectl set-ntp true"): links expire by each edge's clock`
+	switch {
+	case apart >= clockFailure:
+		return []Finding{fail(check, detail, fix)}
+	case apart >= clockWarning:
+		return []Finding{warn(check, detail, fix)}
+	}
+	return []Finding{ok(check, "every peer is within %s of this node", apart)}
+}
+
+// A reach is how far an edge got towards one worker's forwarder.
+type reach struct {
+	Worker string        `json:"worker"`
+	Err    string        `json:"err,omitempty"`
+	Took   time.Duration `json:"took"`
+	Stalls bool          `json:"stalls"` // small packets pass, and full ones do not
+}
+
+// DeviceHandler serves [DevicePath].
+func DeviceHandler(b *backhaul.Backhaul) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		_ = json.NewEncoder(w).Encode(b.Status()) // the asker has gone
+	})
+}
+
+// ReachHandler serves [ReachPath]: it shakes hands with every worker's forwarder, and opens no tunnel.
+func ReachHandler(self *identity.Self, reader *catalog.Reader, b *backhaul.Backhaul, mtu int) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		workers, _ := reader.Nodes() // the edge's status names an unreadable catalog
+		workers = slices.DeleteFunc(workers, func(n catalog.Node) bool { return !n.Roles.Has(identity.Worker) })
+		reaches := make([]reach, len(workers))
+		var group errgroup.Group
+		group.SetLimit(maxReaching)
+		for i, worker := range workers {
+			shake := func(padding int) error {
+				return shakeHands(r.Context(), func(ctx context.Context) (net.Conn, error) { return b.Dial(ctx, worker) }, self.PinnedTLS(worker.Key), padding)
+			}
+			group.Go(func() error {
+				start, err := time.Now(), shake(0)
+				if reaches[i] = (reach{Worker: worker.Name, Took: time.Since(start)}); err != nil {
+					reaches[i].Err = err.Error()
+				} else {
+					reaches[i].Stalls = errors.Is(shake(min(2*max(mtu, ethernetMTU), maxPadding)), context.DeadlineExceeded)
+				}
+				return nil
+			})
+		}
+		_ = group.Wait()                       // none fails
+		_ = json.NewEncoder(w).Encode(reaches) // the asker has gone
+	})
+}
+
+const (
+	ethernetMTU = 1500
+	maxPadding  = 32 << 10
+)
+
+// shakeHands pads its first message, with names of protocols, so that it fills whole packets.
+func shakeHands(ctx context.Context, dial func(context.Context) (net.Conn, error), config *tls.Config, padding int) error {
+	ctx, cancel := context.WithTimeout(ctx, maxAttempt)
+	defer cancel()
+	conn, err := dial(ctx)
+	if err != nil {
+		return err
+	}
+	const longestName = 255
+	config.NextProtos = slices.Repeat([]string{strings.Repeat("x", longestName)}, padding/longestName)
+	secured := tls.Client(conn, config)
+	defer secured.Close()
+	return secured.HandshakeContext(ctx)
+}
+
+func (e *exam) checkBackhaul(ctx context.Context) {
+	var reaches []reach
+	if s, _ := e.service(link.Edge); running(s) {
+		if err := e.ask(ctx, link.Edge, ReachPath, &reaches); err != nil {
+			e.note(fail("backhaul", "the edge could not try its workers: "+err.Error(), "read the edge's log, and reload it if it is an older build"))
+		}
+	}
+	var device backhaul.Status
+	if s, _ := e.service(link.Backhaul); running(s) {
+		if err := e.ask(ctx, link.Backhaul, DevicePath, &device); err != nil {
+			e.note(fail("backhaul", "cannot read the device: "+err.Error(), "read the backhaul's log, and restart it if it is an older build"))
+		}
+	}
+	e.noteEach(judgeBackhaul(device.Peers, reaches, e.Now))
+
+	narrowest, least := backhaul.Peer{}, 0
+	for _, peer := range device.Peers {
+		if mtu := innerMTU(peer.Endpoint); mtu > 0 && (least == 0 || mtu < least) {
+			narrowest, least = peer, mtu
+		}
+	}
+	e.note(judgeMTU(device.MTU, narrowest.Name, least, reaches)...)
+}
+
+func judgeBackhaul(peers []backhaul.Peer, reaches []reach, now time.Time) (findings []Finding) {
+	const check = "backhaul"
+	tried := map[string]reach{}
+	for _, r := range reaches {
+		tried[r.Worker] = r
+	}
+	for _, peer := range peers {
+		r, wasTried := tried[peer.Name]
+		switch {
+		case wasTried && (r.Err == "" || peer.Connected(now)):
+			continue
+		case peer.Connected(now):
+			findings = append(findings, ok(check, "%s shook hands %s ago", peer.Name, max(now.Sub(peer.LastHandshake), 0).Round(time.Second)))
+		default:
+			findings = append(findings, fail(check, fmt.Sprintf("no WireGuard handshake with %s at %s", peer.Name, peer.Endpoint),
+				fmt.Sprintf("open UDP port %d to it and backhaul.port from it, and check that its backhaul runs", peer.Endpoint.Port())))
+		}
+		delete(tried, peer.Name)
+	}
+	for _, r := range reaches {
+		if _, untold := tried[r.Worker]; untold && r.Err == "" {
+			findings = append(findings, ok(check, "the forwarder of %s shakes hands in %s", r.Worker, r.Took.Round(100*time.Microsecond)))
+		} else if untold {
+			findings = append(findings, fail(check, fmt.Sprintf("the forwarder of %s does not answer: %s", r.Worker, r.Err),
+				"run `sandmesh doctor` there, and let backhaul.port and forwarder.port through its firewall"))
+		}
+	}
+	return findings
+}
+
+// innerMTU is the largest overlay packet that reaches an endpoint in one piece, as far as this host knows; 0 if it does not.
+func innerMTU(endpoint netip.AddrPort) int {
+	overhead := 40 + 8 + 32 // IPv6, UDP, WireGuard
+	if endpoint.Addr().Is4() {
+		overhead = 20 + 8 + 32
+	}
+	return max(routeMTU(endpoint)-overhead, 0)
+}
+
+func judgeMTU(mtu int, narrowest string, least int, reaches []reach) []Finding {
+	const check = "path MTU"
+	var stalled []string
+	passed := 0
+	for _, r := range reaches {
+		if r.Stalls {
+			stalled = append(stalled, r.Worker)
+		} else if r.Err == "" {
+			passed++
+		}
+	}
+	switch {
+	case len(stalled) > 0:
+		return []Finding{fail(check, "small packets reach "+strings.Join(stalled, ", ")+", but full ones are lost",
+			"set backhaul.mtu on all nodes to 80 below the path's MTU (1280 is the least), or let ICMP and fragments through")}
+	case least > 0 && least < mtu:
+		return []Finding{warn(check, fmt.Sprintf("the path to %s carries %d bytes inside WireGuard, so packets of %d are fragmented", narrowest, least, mtu),
+			fmt.Sprintf("set backhaul.mtu = %d on all nodes", max(least, 1280)))}
+	case passed > 0:
+		return []Finding{ok(check, "full packets reach each of the %d workers that answer", passed)}
+	case least > 0:
+		return []Finding{ok(check, "the routes to all peers carry %d bytes or more inside WireGuard, and %d are used", least, mtu)}
+	}
+	return nil
+}
