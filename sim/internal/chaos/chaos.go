@@ -28,14 +28,14 @@ type generator struct {
 	regions, nodes, workers []string
 	// anchor keeps its catalog and its address. Without one such node a mesh
 	// needs an operator: to restore with --alone, or to name a new seed.
-	anchor         string
-	dead, backedUp map[string]bool
-	targets        int
+	anchor                 string
+	dead, backedUp, skewed map[string]bool
+	targets                int
 }
 
 // Scenario returns the scenario file of a seed. A seed always gives the same file.
 func Scenario(seed int) []byte {
-	g := &generator{Rand: rand.New(rand.NewPCG(uint64(seed), 2)), dead: map[string]bool{}, backedUp: map[string]bool{}}
+	g := &generator{Rand: rand.New(rand.NewPCG(uint64(seed), 2)), dead: map[string]bool{}, backedUp: map[string]bool{}, skewed: map[string]bool{}}
 	fmt.Fprintf(&g.text, "description = \"Chaos seed %d\"\nseed = %[1]d\nprobe = \"3s\"\n", seed)
 	g.mesh()
 	for _, id := range sandboxes {
@@ -54,6 +54,10 @@ func Scenario(seed int) []byte {
 	for _, node := range g.nodes {
 		if g.dead[node] {
 			g.step("restart = %q", node)
+		}
+		// An edge that is a year ahead makes certificates that no client takes yet.
+		if g.skewed[node] && !slices.Contains(g.workers, node) {
+			g.step("skew = { node = %q, by = \"0s\" }", node)
 		}
 	}
 	g.step("expect = { converged = true, within = \"1m\" }")
@@ -150,6 +154,7 @@ func (g *generator) fault() {
 	case choice < 7:
 		g.step("heal = true")
 	case choice < 8:
+		g.skewed[node] = true
 		g.step("skew = { node = %q, by = %q }", node, pick(g, []string{"-1h", "-3s", "0s", "3s", "1h", "365d"}))
 	case g.dead[node] || choice < 9:
 		g.revive("restart = %q", node)
