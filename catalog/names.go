@@ -2,6 +2,7 @@ package catalog
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"math"
 	"slices"
@@ -11,6 +12,7 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/internal/check"
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
 	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
+	"github.com/sandmesh/sandmesh/internal/identity"
 )
 
 // Domains, hosts and links have one part each. The positions of its fields are stored.
@@ -132,13 +134,60 @@ func (v *view) link(tokenSHA256 string) (Link, error) {
 	return Link{}, ErrNotFound
 }
 
-// get reads one served row.
-func get[T any](v *view, table Table, key string, decode func(*row.Row) T) (value T, err error) {
-	h := v.load(table, key)
-	if !h.served() {
-		return value, cmp.Or(v.err, ErrNotFound)
+const (
+	// linkGrace is how long an expired link stays, so that its bearer learns why it fails.
+	linkGrace = time.Hour
+	maxSweep  = 4096
+)
+
+// sweepLinks deletes links that expired a while ago. Each is deleted by the
+// node that wrote it, by whose clock it expires; so a node whose clock is ahead
+// harms no other's links. The first writer by name acts for those who have left.
+func (s *Store) sweepLinks(ctx context.Context) {
+	if st := s.snapshot(); !st.hasLinks || !st.ready || s.self.ReadOnly {
+		return
 	}
-	return decode(h.Row), nil
+	cutoff := expiryTag(s.now().Add(-linkGrace))
+	due, err := read(s.reader, func(v *view) (due []string, _ error) {
+		var ours func(Origin) bool
+		v.while(`SELECT data FROM _rows INDEXED BY _rows_by_tag WHERE tbl = 4 AND tag < ?`, func(st *sqlite.Stmt) bool {
+			if ours == nil {
+				ours = answersFor(s.self.Key, v.nodes())
+			}
+			if r := v.parse(st.Text(0)); r != nil && ours(r.Newest().Origin) {
+				due = append(due, r.Key)
+			}
+			return len(due) < maxSweep
+		}, cutoff)
+		return due, nil
+	})
+	if err != nil || len(due) == 0 {
+		return
+	}
+	_, _ = s.submit(ctx, &job{run: func(t *txn) error { // faults are logged, and it is tried again
+		for _, key := range due {
+			if h := t.load(Links, key); h.served() && expiryTag(linkOf(h.Row).Expires) < cutoff {
+				if err := t.delete(Links, key); err != nil {
+					return err
+				}
+			}
+		}
+		return nil
+	}})
+}
+
+// answersFor returns a test of whether the node with the given key looks after an origin's rows.
+func answersFor(self identity.Key, nodes []Node) func(Origin) bool {
+	members, heir := map[[originKeyBytes]byte]bool{}, identity.Key{}
+	for _, n := range nodes {
+		members[[originKeyBytes]byte(n.Key[:])] = true
+		if heir == (identity.Key{}) && !n.ReadOnly {
+			heir = n.Key
+		}
+	}
+	return func(o Origin) bool {
+		return originOf(o, self) || heir == self && !members[[originKeyBytes]byte(o[:])]
+	}
 }
 
 // naming is what it takes to spell a URL. It is never changed in place.

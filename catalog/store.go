@@ -35,10 +35,6 @@ const (
 	idleAfter     = time.Second // without a commit, before a volatile store gives its cache back
 	checkInterval = 2 * time.Second
 	sweepInterval = time.Minute
-
-	// linkGrace is how long an expired link stays, so that its bearer learns why it fails.
-	linkGrace = time.Hour
-	maxSweep  = 4096
 )
 
 // Config is what a [Store] needs. Path and Self are required.
@@ -221,56 +217,6 @@ func (s *Store) logged(interval time.Duration) bool {
 	logged := v.number(`SELECT 1 FROM _log LIMIT 1`) != 0
 	s.noteDamage(v.err)
 	return logged
-}
-
-// sweepLinks deletes links that expired a while ago. Each is deleted by the
-// node that wrote it, by whose clock it expires; so a node whose clock is ahead
-// harms no other's links. The first writer by name acts for those who have left.
-func (s *Store) sweepLinks(ctx context.Context) {
-	if st := s.snapshot(); !st.hasLinks || !st.ready || s.self.ReadOnly {
-		return
-	}
-	cutoff := expiryTag(s.now().Add(-linkGrace))
-	due, err := read(s.reader, func(v *view) (due []string, _ error) {
-		var ours func(Origin) bool
-		v.while(`SELECT data FROM _rows INDEXED BY _rows_by_tag WHERE tbl = 4 AND tag < ?`, func(st *sqlite.Stmt) bool {
-			if ours == nil {
-				ours = answersFor(s.self.Key, v.nodes())
-			}
-			if r := v.parse(st.Text(0)); r != nil && ours(r.Newest().Origin) {
-				due = append(due, r.Key)
-			}
-			return len(due) < maxSweep
-		}, cutoff)
-		return due, nil
-	})
-	if err != nil || len(due) == 0 {
-		return
-	}
-	_, _ = s.submit(ctx, &job{run: func(t *txn) error { // faults are logged, and it is tried again
-		for _, key := range due {
-			if h := t.load(Links, key); h.served() && expiryTag(linkOf(h.Row).Expires) < cutoff {
-				if err := t.delete(Links, key); err != nil {
-					return err
-				}
-			}
-		}
-		return nil
-	}})
-}
-
-// answersFor returns a test of whether the node with the given key looks after an origin's rows.
-func answersFor(self identity.Key, nodes []Node) func(Origin) bool {
-	members, heir := map[[originKeyBytes]byte]bool{}, identity.Key{}
-	for _, n := range nodes {
-		members[[originKeyBytes]byte(n.Key[:])] = true
-		if heir == (identity.Key{}) && !n.ReadOnly {
-			heir = n.Key
-		}
-	}
-	return func(o Origin) bool {
-		return originOf(o, self) || heir == self && !members[[originKeyBytes]byte(o[:])]
-	}
 }
 
 // Status is the health of a store.

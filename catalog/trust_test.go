@@ -2,6 +2,7 @@ package catalog
 
 import (
 	"fmt"
+	"math/rand/v2"
 	"net/netip"
 	"reflect"
 	"testing"
@@ -142,15 +143,61 @@ func TestANodeCorrectsItsOwnRowFromAnEarlierBoot(t *testing.T) {
 	}
 }
 
-// FuzzReceive sends a node any bytes as a push, a sync and a request, and then reads all that it holds.
-func FuzzReceive(f *testing.F) {
-	m := newMesh(f)
+// writeEveryTable returns a node with writes to each table waiting in its outbox.
+func writeEveryTable(m *testMesh) *testNode {
 	ams := m.writer("ams")
-	ams.ok(ams.SetNodeInfo(f.Context(), NodeInfo{}))
+	ams.ok(ams.SetNodeInfo(m.t.Context(), NodeInfo{}))
 	ams.sql(`INSERT INTO sandboxes (id, worker, target, ports, app) VALUES ('web', 'w1', '::1', '[{"port":80}]', 'app');
-		INSERT INTO hosts VALUES ('a.test', 'web', NULL, 80); INSERT INTO links VALUES (?, 'web', 80, 5)`, someHash)
+		INSERT INTO hosts VALUES ('a.test', 'web', NULL, 80); INSERT INTO links VALUES (?, 'web', 80, 5);
+		INSERT INTO domains VALUES ('b.test', 'fly', '["https://a.test"]')`, someHash)
 	ams.edit("web", func(c *SandboxRow) { c.Worker, c.Ports = "w2", "[81]" })
 	ams.sql(`DELETE FROM hosts`)
+	return ams
+}
+
+// useEveryRow reads all that a node holds, and writes over some of it.
+func (n *testNode) useEveryRow() {
+	for _, c := range must(n.Reader().List(Query{})).Rows {
+		must(n.Reader().Routes(c))
+		n.sandbox(c.ID)
+	}
+	must(n.Reader().Links(""))
+	must(n.Reader().Nodes())
+	n.sql(`SELECT * FROM routes`)
+	n.answer([]byte{syncVersion, 0})
+	_ = n.tryPut(sample("web")) // a row stamped at the end of time refuses
+	n.ok(n.Status().Fault)
+}
+
+func TestNoRowCrashesTheNodeThatReceivesIt(t *testing.T) {
+	m := newMesh(t)
+	ams := writeEveryTable(m)
+	sjc := m.writer("sjc")
+	writes, random := ams.take(), rand.New(rand.NewPCG(1, 1))
+	for i := range uint64(1000) {
+		r := must(row.Parse(string(writes[random.IntN(len(writes))])))
+		if r.Life.Number = 1000 + i; random.IntN(2) == 0 {
+			r.Life.Clock += i << 16
+		}
+		for j := range r.Parts {
+			r.Parts[j].Stamp = r.Life
+		}
+		r.Parts = r.Parts[:max(0, len(r.Parts)-random.IntN(8)/7)]
+		data := r.Append(nil)
+		data[len(data)-1-random.IntN(len(data)-1)/(1+random.IntN(2))] ^= 1 << random.IntN(8)
+		if sjc.apply(ams, data); i%20 == 0 {
+			sjc.useEveryRow()
+		}
+	}
+	if sjc.Status().Unserved == 0 {
+		t.Error("no damaged row got as far as the checks")
+	}
+}
+
+// FuzzReceive sends a node any bytes as a push, a sync and a request. Run it with -fuzzminimizetime 0.
+func FuzzReceive(f *testing.F) {
+	m := newMesh(f)
+	ams := writeEveryTable(m)
 	frames := ams.answer([]byte{syncVersion, flagFull})
 	for _, write := range ams.take() {
 		f.Add(write, frames[0], frames[1])
@@ -163,16 +210,6 @@ func FuzzReceive(f *testing.F) {
 		n.apply(ams, write)
 		_, _ = n.receive(ams, [][]byte{header, rows, {frameEnd}})
 		_ = n.Replica().Send(t.Context(), header, func([]byte) error { return nil })
-
-		for _, c := range must(n.Reader().List(Query{})).Rows {
-			must(n.Reader().Routes(c))
-			n.sandbox(c.ID)
-		}
-		must(n.Reader().Links(""))
-		must(n.Reader().Nodes())
-		n.sql(`SELECT * FROM routes`)
-		n.answer([]byte{syncVersion, 0})
-		_ = n.tryPut(sample("web"))
-		n.ok(n.Status().Fault)
+		n.useEveryRow()
 	})
 }

@@ -1,6 +1,7 @@
 package catalog
 
 import (
+	"cmp"
 	"fmt"
 
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
@@ -72,6 +73,15 @@ func (v *view) load(table Table, key string) (h held) {
 		return false
 	}, int(table), key)
 	return h
+}
+
+// get reads one served row.
+func get[T any](v *view, table Table, key string, decode func(*row.Row) T) (value T, err error) {
+	h := v.load(table, key)
+	if !h.served() {
+		return value, cmp.Or(v.err, ErrNotFound)
+	}
+	return decode(h.Row), nil
 }
 
 // rows runs a query whose first column is the data of _rows.
