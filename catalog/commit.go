@@ -30,6 +30,7 @@ type state struct {
 	cursor   int64
 	naming   *naming
 	hasLinks bool // false spares every new sandbox a search for its links
+	deletes  int  // tombstones stored since the start
 }
 
 // A job is one caller's share of a transaction.

@@ -225,6 +225,9 @@ func TestAnUpdateDelayedBeyondCollectionLeavesTheRowDeleted(t *testing.T) {
 	ams, sjc := pair(t)
 	sjc.edit("web", func(c *SandboxRow) { c.Wake = true })
 	delayed := sjc.take()
+	if must(ams.Replica().Tombstones(t.Context())) {
+		t.Fatal("there is a tombstone before any delete")
+	}
 	ams.unpublish("web")
 	sjc.pull(ams)
 

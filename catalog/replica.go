@@ -90,9 +90,21 @@ func (r *Replica) Count() uint64 {
 
 // Tombstones reports whether any tombstone awaits collection.
 func (r *Replica) Tombstones(context.Context) (bool, error) {
-	return read(r.reader, func(v *view) (bool, error) {
+	r.mu.Lock()
+	deletes, none := r.deletes, r.deletes == r.noneAt
+	r.mu.Unlock()
+	if none { // finding none means reading all of _writes, so that is done once
+		return false, nil
+	}
+	some, err := read(r.reader, func(v *view) (bool, error) {
 		return v.number(`SELECT 1 FROM _writes WHERE tombstone LIMIT 1`) != 0, nil
 	})
+	if err == nil && !some {
+		r.mu.Lock()
+		r.noneAt = deletes
+		r.mu.Unlock()
+	}
+	return some, err
 }
 
 // Vector returns the writes that this node has seen.

@@ -86,6 +86,9 @@ func workersOf(rows ...*row.Row) (workers []string) {
 func (t *txn) save(was held, now *row.Row, data string) {
 	t.reindex(was.Row, now)
 	e := t.show(was, now)
+	if e.state == tombstone {
+		t.deletes++
+	}
 	t.exec(`REPLACE INTO _rows (tbl, key, state, owner, tag, login, data) VALUES (?, ?, ?, ?, ?, ?, ?)`,
 		int(now.Table), now.Key, int(e.state), e.owner, e.tag, e.login, sqlite.Blob(data))
 	t.saved(Table(now.Table), now.Key, was, held{now, e.state})

@@ -96,6 +96,7 @@ type Store struct {
 	outbox   []Write
 	fault    error
 	progress Progress
+	noneAt   int // the value of deletes at which a search last found no tombstone; -1 if none has
 }
 
 // Open opens a catalog, or creates it. A file that is corrupt is moved aside,
@@ -108,7 +109,7 @@ func Open(cfg Config) (*Store, error) {
 		path: cfg.Path, self: cfg.Self, volatile: cfg.Volatile, now: cfg.Now, proofs: cfg.Proofs, sqlTime: maxSQLTime,
 		log:     cmp.Or(cfg.Log, slog.New(slog.DiscardHandler)),
 		written: make(chan struct{}, 1), damaged: make(chan error, 1), queries: make(chan struct{}, maxQueries),
-		turn: make(chan struct{}, 1), advanced: make(chan struct{}),
+		turn: make(chan struct{}, 1), advanced: make(chan struct{}), noneAt: -1,
 	}
 	if s.now == nil {
 		s.now = time.Now
