@@ -180,7 +180,7 @@ func TestASandboxAtItsLimitDoesNotHinderAnother(t *testing.T) {
 		m.stream(m.client2, urlOf("full"))
 		m.get(urlOf("full")).wantError(429, "too_many_connections").wantHeader("Retry-After", "1")
 		m.get(urlOf("other")).wantBody("hi")
-		first.close()
+		m.ok(first.close())
 		time.Sleep(time.Second)
 		m.stream(m.client, urlOf("full"))
 	})

@@ -98,7 +98,7 @@ func TestABrowsersWebSocketToAPrivatePort(t *testing.T) {
 		m.publish("web", m.worker.serve(func(w http.ResponseWriter, r *http.Request) {
 			if ws, err := websocket.Accept(w, r, nil); err == nil {
 				conn := websocket.NetConn(t.Context(), ws, websocket.MessageText)
-				defer ws.CloseNow()
+				defer conn.Close()
 				echo(conn, conn)
 			}
 		}), private("secret"))

@@ -26,6 +26,7 @@ func (c *cli) runCommand() *cobra.Command {
 		if *check || *needed {
 			run = node.Check
 		}
+		defer raiseHeapFloor(services)()
 		dir, err := c.dir()
 		if err == nil {
 			err = run(node.Options{Dir: string(dir), Services: services, Environ: os.Environ()})

@@ -5,7 +5,7 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
-	"sync"
+	"runtime"
 	"time"
 
 	"github.com/sandmesh/sandmesh/edge/internal/h1"
@@ -21,16 +21,19 @@ const (
 	connWindow = 16 * streamWindow
 	// goodbyeEvery is how often a draining connection is told to go away, in case it had not begun before.
 	goodbyeEvery = time.Second
+	// handlerStack is about what serving a request needs.
+	handlerStack = 10 << 10
 )
 
 // serveHTTP2 hands a connection, with its TLS already ended, to net/http. Each
 // gets a server of its own, as that is the only way to drain one that arrives late.
 func (s *Server) serveHTTP2(ctx context.Context, stream *pipe.Stream) {
 	defer stream.Close()
-	conn := &lentConn{Conn: stream, used: make(chan struct{})}
+	conn := lend(stream)
 	ended := make(chan struct{})
 	server := &http.Server{
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			growStack()
 			s.busy.Add(1)
 			defer s.busy.Add(-1)
 			s.cfg.Handler.ServeHTTP(w, r)
@@ -77,16 +80,12 @@ func (s *Server) serveHTTP2(ctx context.Context, stream *pipe.Stream) {
 	}
 }
 
-// A lentConn tells when the HTTP/2 server has begun to speak.
-type lentConn struct {
-	net.Conn
-	once sync.Once
-	used chan struct{}
-}
-
-func (c *lentConn) Write(p []byte) (int, error) {
-	c.once.Do(func() { close(c.used) })
-	return c.Conn.Write(p)
+// growStack has a new goroutine's stack grown once, while it is shallow, instead of three times on the way down.
+//
+//go:noinline
+func growStack() {
+	var room [handlerStack]byte
+	runtime.KeepAlive(&room)
 }
 
 // oneConn is a listener that yields one connection.

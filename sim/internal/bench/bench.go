@@ -36,5 +36,6 @@ func All() []Benchmark {
 		{Name: "spread", Summary: "small requests to many sandboxes of a large catalog (argument: its rows)", Run: benchSpread},
 		{Name: "path", Summary: "a download along the whole path on tun, beside nginx and the bare link (root)", Run: benchPath},
 		{Name: "sockets", Summary: "what idle WebSockets cost the edge", Run: benchSockets},
+		{Name: "chart", Summary: "draw an SVG chart from files that --json wrote", Run: drawChart},
 	}
 }

@@ -238,6 +238,6 @@ func (l smallRequests) besideBulk(ctx context.Context, c *chain.Chain) (Sample, 
 	default:
 	}
 	stop()
-	<-ended
+	<-ended //nolint:errcheck // it was cut on purpose
 	return Sample{requestP99: alone[requestP99], p99Beside: beside[requestP99], p99Growth: beside[requestP99] / alone[requestP99]}, err
 }

@@ -1,0 +1,21 @@
+package main
+
+import (
+	"os"
+	"runtime"
+	"slices"
+)
+
+// heapFloor is how much garbage an edge may make between two collections, however small its heap.
+// At Go's own 4 MiB a busy edge collects every thousand requests, and loses its pooled buffers to that.
+const heapFloor = 32 << 20
+
+// raiseHeapFloor makes the collector count heapFloor as live until release, in a process that may
+// run an edge. The block is never touched, so it takes no memory. An operator's own tuning wins.
+func raiseHeapFloor(services []string) (release func()) {
+	var block []byte
+	if (len(services) == 0 || slices.Contains(services, "edge")) && os.Getenv("GOGC") == "" && os.Getenv("GOMEMLIMIT") == "" {
+		block = make([]byte, heapFloor)
+	}
+	return func() { runtime.KeepAlive(block) }
+}
