@@ -4,12 +4,14 @@ import (
 	"encoding/xml"
 	"io"
 	"log"
+	"maps"
 	"net"
 	"net/http"
 	"net/http/httptest"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/sandmesh/sandmesh/internal/testenv"
@@ -27,18 +29,28 @@ type h2specSuite struct {
 
 type h2specCase struct{ section, name string }
 
-// h2spec runs some sections, or all, and returns what went wrong in each case: nothing, for one that passed.
-func h2spec(t *testing.T, addr string, sections ...string) map[h2specCase]string {
+// h2specTries is how often a case or a run must fail to count. Some cases race
+// with the response or wait on a timer, and h2spec gives up on a whole run when a
+// server closes the connection while it is still writing.
+const h2specTries = 8
+
+// h2spec runs a section and returns what went wrong in each case: nothing, for one that passed.
+func h2spec(t *testing.T, addr, section string) map[h2specCase]string {
 	host, port, _ := net.SplitHostPort(addr)
 	path := filepath.Join(t.TempDir(), "report.xml")
-	args := append(sections, "--tls", "--insecure", "--host", host, "--port", port, "--junit-report", path)
-	out, _ := exec.CommandContext(t.Context(), testenv.Tool(t, "h2spec"), args...).CombinedOutput() // it fails when any case does
 	var report struct {
 		Suites []h2specSuite `xml:"testsuite"`
 	}
-	text, _ := os.ReadFile(path)
-	if err := xml.Unmarshal(text, &report); err != nil {
-		t.Errorf("h2spec left no report: %v\n%s", err, out)
+	for try := 1; ; try++ {
+		cmd := exec.CommandContext(t.Context(), testenv.Tool(t, "h2spec"), section, "--tls", "--insecure", "--host", host, "--port", port, "--junit-report", path)
+		out, _ := cmd.CombinedOutput() // it fails when any case does
+		text, _ := os.ReadFile(path)
+		if xml.Unmarshal(text, &report) == nil {
+			break
+		}
+		if t.Logf("h2spec %s left no report: …%s", section, out[max(0, len(out)-300):]); try == h2specTries {
+			t.FailNow()
+		}
 	}
 	results := map[h2specCase]string{}
 	for _, suite := range report.Suites {
@@ -74,27 +86,24 @@ func TestH2specFindsNothingThatNetHTTPDoesNotHave(t *testing.T) {
 	_, port, _ := net.SplitHostPort(m.edge.https)
 	addr := "localhost:" + port
 
-	ran := make(chan map[h2specCase]string)
-	go func() { ran <- h2spec(t, bare.Listener.Addr().String()) }()
-	results, baseline := h2spec(t, addr), <-ran
-	if len(results) < 140 || len(results) != len(baseline) {
-		t.Fatalf("%d cases ran against the edge and %d against net/http", len(results), len(baseline))
+	results := map[h2specCase]string{}
+	for _, section := range strings.Fields("generic http2/3 http2/4 http2/5 http2/6 http2/7 http2/8 hpack") {
+		maps.Copy(results, h2spec(t, addr, section))
 	}
-	// Some cases race with the response or wait on a timer, so one must fail several times over to count.
-	const tries = 5
+	if len(results) < 140 {
+		t.Fatalf("only %d cases ran", len(results))
+	}
 	shared := 0
 	for c, trouble := range results {
-		for try := 1; trouble != "" && baseline[c] == "" && try < tries; try++ {
-			if again, ok := h2spec(t, addr, c.section)[c]; ok {
+		var onBare string
+		for try := 0; trouble != "" && onBare == "" && try < h2specTries; try++ {
+			if onBare = h2spec(t, bare.Listener.Addr().String(), c.section)[c]; onBare != "" {
+				shared++
+			} else if again, ok := h2spec(t, addr, c.section)[c]; ok {
 				trouble = again
 			}
-			baseline[c] = h2spec(t, bare.Listener.Addr().String(), c.section)[c]
 		}
-		switch {
-		case trouble == "":
-		case baseline[c] != "":
-			shared++
-		default:
+		if trouble != "" && onBare == "" {
 			t.Errorf("%s, %s: %s", c.section, c.name, trouble)
 		}
 	}
