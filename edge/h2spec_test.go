@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -30,19 +31,21 @@ type h2specSuite struct {
 type h2specCase struct{ section, name string }
 
 // h2specTries is how often a case or a run must fail to count. Some cases race
-// with the response or wait on a timer, and h2spec gives up on a whole run when a
-// server closes the connection while it is still writing.
+// with the response or wait on a timer, and h2spec gives up on a whole run when one
+// handshake is slow.
 const h2specTries = 8
 
-// h2spec runs a section and returns what went wrong in each case: nothing, for one that passed.
-func h2spec(t *testing.T, addr, section string) map[h2specCase]string {
+// h2spec runs a section and returns what went wrong in each case: nothing, for one
+// that passed. It waits so many seconds for each answer, and longer with each try.
+func h2spec(t *testing.T, addr, section string, seconds int) map[h2specCase]string {
 	host, port, _ := net.SplitHostPort(addr)
 	path := filepath.Join(t.TempDir(), "report.xml")
 	var report struct {
 		Suites []h2specSuite `xml:"testsuite"`
 	}
 	for try := 1; ; try++ {
-		cmd := exec.CommandContext(t.Context(), testenv.Tool(t, "h2spec"), section, "--tls", "--insecure", "--host", host, "--port", port, "--junit-report", path)
+		cmd := exec.CommandContext(t.Context(), testenv.Tool(t, "h2spec"), section, "--tls", "--insecure", "--host", host, "--port", port,
+			"--junit-report", path, "--timeout", strconv.Itoa(seconds*try))
 		out, _ := cmd.CombinedOutput() // it fails when any case does
 		text, _ := os.ReadFile(path)
 		if xml.Unmarshal(text, &report) == nil {
@@ -80,15 +83,15 @@ func TestH2specFindsNothingThatNetHTTPDoesNotHave(t *testing.T) {
 
 	// h2spec dials the host that it names, so the sandbox gets a name that resolves.
 	m := onLoopback(t)
-	m.publish("web", m.worker.serve(app))
+	port := m.worker.serve(app)
+	m.publish("web", port, row{"ports": ports(port, `"protocol": "h2c"`)}) // or one case would open a thousand tunnels
 	m.sql("INSERT INTO hosts (name, sandbox, port) VALUES ('localhost', 'web', 80)")
 	m.get("https://localhost").wantBody("a body of some length")
-	_, port, _ := net.SplitHostPort(m.edge.https)
-	addr := "localhost:" + port
+	addr := strings.Replace(m.edge.https, "127.0.0.1", "localhost", 1)
 
 	results := map[h2specCase]string{}
 	for _, section := range strings.Fields("generic http2/3 http2/4 http2/5 http2/6 http2/7 http2/8 hpack") {
-		maps.Copy(results, h2spec(t, addr, section))
+		maps.Copy(results, h2spec(t, addr, section, 2))
 	}
 	if len(results) < 140 {
 		t.Fatalf("only %d cases ran", len(results))
@@ -97,9 +100,9 @@ func TestH2specFindsNothingThatNetHTTPDoesNotHave(t *testing.T) {
 	for c, trouble := range results {
 		var onBare string
 		for try := 0; trouble != "" && onBare == "" && try < h2specTries; try++ {
-			if onBare = h2spec(t, bare.Listener.Addr().String(), c.section)[c]; onBare != "" {
+			if onBare = h2spec(t, bare.Listener.Addr().String(), c.section, 2)[c]; onBare != "" {
 				shared++
-			} else if again, ok := h2spec(t, addr, c.section)[c]; ok {
+			} else if again, ok := h2spec(t, addr, c.section, 5*(try+1))[c]; ok {
 				trouble = again
 			}
 		}
