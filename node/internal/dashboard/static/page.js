@@ -4,6 +4,7 @@ const overviewEvery = 5000; // ms; each one pings the members
 const sandboxesEvery = 2000;
 const trafficWindow = 6000; // totals from other nodes arrive in steps of up to 3 s
 const typingPause = 150;
+const restFactor = 10; // a slow answer is followed by a longer rest, up to trafficWindow, to spare the node
 
 const byID = (id) => document.getElementById(id);
 const count = (n) => n.toLocaleString("en");
@@ -42,6 +43,7 @@ function poll(url, every, show) {
     clearTimeout(timer);
     request?.abort();
     const { signal } = (request = new AbortController());
+    const began = performance.now();
     try {
       const response = await fetch(url(), { signal });
       const answer = await response.json();
@@ -52,7 +54,7 @@ function poll(url, every, show) {
       if (signal.aborted) return;
       setAlerts(show, [`The node does not answer, so this page is out of date: ${error.message}`]);
     }
-    if (!document.hidden) timer = setTimeout(refresh, every);
+    if (!document.hidden) timer = setTimeout(refresh, Math.max(every, Math.min(restFactor * (performance.now() - began), trafficWindow)));
   }
   document.addEventListener("visibilitychange", () => document.hidden || refresh());
   refresh();
