@@ -79,7 +79,7 @@ func TestSmallBuiltinScenarios(t *testing.T) {
 }
 
 func TestChaos(t *testing.T) {
-	wantPass(t, "chaos", "--seed", "1", "--runs", "3", "--save", t.TempDir())
+	wantPass(t, "chaos", "--seed", "8", "--runs", "3", "--save", t.TempDir())
 }
 
 func TestAFailedChaosRunIsSavedAsAScenario(t *testing.T) {

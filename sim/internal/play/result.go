@@ -136,9 +136,7 @@ func (p *player) result() *Result {
 			continue
 		}
 		r.Heals = append(r.Heals, Heal{h.at, true, done - h.at})
-		if done > h.at {
-			r.Timeline = append(r.Timeline, Entry{At: done, Kind: Repair, Text: fmt.Sprintf("converged, %v after the heal", Round(done-h.at))})
-		}
+		r.Timeline = append(r.Timeline, Entry{At: done, Kind: Repair, Text: fmt.Sprintf("converged, %v after the heal", Round(done-h.at))})
 	}
 	for _, check := range ledger.Checks() {
 		if p.violations[check] > 0 {
