@@ -53,18 +53,23 @@ func (b *lockedBuffer) String() string {
 	return b.text.String()
 }
 
+func newMesh(t *testing.T) *mesh {
+	m := &mesh{t: t, net: vnet.New(1)}
+	m.net.SetLink(vnet.Link{Delay: 10 * time.Millisecond})
+	t.Cleanup(func() {
+		if t.Failed() {
+			t.Log(m.log.String())
+		}
+		time.Sleep(5 * time.Minute) // for the network's last timers
+	})
+	return m
+}
+
 // inMesh tells a story that begins with one running control node, called home.
 func inMesh(t *testing.T, roles string, story func(t *testing.T, m *mesh, home *member), set ...string) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
-		m := &mesh{t: t, net: vnet.New(1)}
-		m.net.SetLink(vnet.Link{Delay: 10 * time.Millisecond})
-		t.Cleanup(func() {
-			if t.Failed() {
-				t.Log(m.log.String())
-			}
-			time.Sleep(5 * time.Minute) // for the network's last timers
-		})
+		m := newMesh(t)
 		home := m.newMember("home", set...)
 		_, err := node.Init(t.Context(), node.InitOptions{Setup: home.Setup, Roles: roles, Domain: domain})
 		check(t, err)
@@ -189,17 +194,24 @@ func (n *member) holds(id string) bool {
 	return err == nil
 }
 
+// serve runs an app on this host that answers with the text, and returns its port.
+func (n *member) serve(text, addr string) int {
+	t := n.mesh.t
+	t.Helper()
+	ln, err := n.host.Listen(t.Context(), "tcp", addr)
+	check(t, err)
+	app := &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, text) })}
+	go func() { _ = app.Serve(ln) }() // ends at Close
+	t.Cleanup(func() { app.Close() })
+	return ln.Addr().(*net.TCPAddr).Port
+}
+
 // publish runs a public sandbox on this worker, which answers with its id.
 func (n *member) publish(id string) {
 	t := n.mesh.t
 	t.Helper()
-	ln, err := n.host.Listen(t.Context(), "tcp", "127.0.0.1:0")
-	check(t, err)
-	app := &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, id) })}
-	go func() { _ = app.Serve(ln) }() // ends at Close
-	t.Cleanup(func() { app.Close() })
-	ports := []client.Port{{Port: 80, TargetPort: ln.Addr().(*net.TCPAddr).Port}}
-	_, err = n.Put(t.Context(), client.Sandbox{ID: id, Worker: n.Name, Target: "127.0.0.1", Access: client.Public, Ports: ports}, client.Wait(5*time.Second))
+	ports := []client.Port{{Port: 80, TargetPort: n.serve(id, "127.0.0.1:0")}}
+	_, err := n.Put(t.Context(), client.Sandbox{ID: id, Worker: n.Name, Target: "127.0.0.1", Access: client.Public, Ports: ports}, client.Wait(5*time.Second))
 	check(t, err)
 }
 

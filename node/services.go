@@ -211,7 +211,7 @@ func (p *process) openForwarder(ctx context.Context, s *service) error {
 	s.run, s.drain = f.Run, f.Drain
 	s.status = func() client.Service {
 		status := f.Status()
-		return client.Service{Ready: status.Ready, Path: string(status.Path), Detail: cmp.Or(status.Reason, fmt.Sprintf("%d tunnels", status.Tunnels))}
+		return client.Service{Ready: status.Ready, Path: status.Path, Detail: cmp.Or(status.Reason, fmt.Sprintf("%d tunnels", status.Tunnels))}
 	}
 	return nil
 }

@@ -62,6 +62,7 @@ func TestFilesAsPeopleSaveThem(t *testing.T) {
 		"upper case":       strings.ToUpper(sample),
 		"hyphens":          strings.ReplaceAll(sample, "_", "-"),
 		"stray spaces":     strings.NewReplacer("\n", " \t\n  ", `= "`, `=  " `, "[e", "[ e").Replace(sample),
+		"no-break spaces":  strings.ReplaceAll(sample, " = ", "\u00a0=\u00a0"),
 		"no final newline": strings.TrimSpace(sample),
 		"other spellings": head + `edge = { https = ":8443", http = "off", wake_timeout = "45 s" }
 forwarder.networks = "10.8.0.0/16, 127.0.0.1"

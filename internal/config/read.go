@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -30,7 +31,7 @@ func Load(path string, environ []string) (*Config, error) {
 func Parse(name string, file []byte, environ []string) (*Config, error) {
 	c := defaults()
 	r := reader{name: name, settings: c.settings(), lines: map[string]int{}}
-	if err := r.read(typed.Text(file)); err != nil {
+	if err := r.read(plainSpaces(typed.Text(file))); err != nil {
 		return nil, err
 	}
 	if err := override(r.settings, environ); err != nil {
@@ -40,6 +41,13 @@ func Parse(name string, file []byte, environ []string) (*Config, error) {
 		return nil, fmt.Errorf("%s: %w", name, err)
 	}
 	return c, nil
+}
+
+var beforeQuotes = regexp.MustCompile(`(?m)^[^"'\n]+`)
+
+// plainSpaces replaces the no-break spaces that a copy from a web page brings, up to each line's first quote.
+func plainSpaces(file []byte) []byte {
+	return beforeQuotes.ReplaceAllFunc(file, func(text []byte) []byte { return bytes.ReplaceAll(text, []byte("\u00a0"), []byte(" ")) })
 }
 
 // A reader walks the syntax tree, as only that knows each key's line.
