@@ -45,7 +45,9 @@ func (m *Mesh) memberlistConfig() *memberlist.Config {
 	return c
 }
 
-// outwait sleeps until a stopped memberlist's last probe has timed out, since it offers no way to wait for that.
+// outwait sleeps until a stopped memberlist's last probe has timed out, since it
+// offers no way to wait for that. The probe touches nothing any more, but a
+// synctest bubble may not end under it; on a real network the wait would only be downtime.
 func outwait(list *memberlist.Memberlist) {
 	time.Sleep(time.Duration(list.GetHealthScore()+1) * probeInterval)
 }

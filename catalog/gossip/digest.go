@@ -82,8 +82,9 @@ func (m *Mesh) digest() wire.Digest {
 }
 
 // sendDigest goes to a writer whether or not it seems live: that is how two halves of a mesh find that they can talk again.
+// A node in its first sync sends none, since it has nothing to offer.
 func (m *Mesh) sendDigest() {
-	if writer, ok := m.roster.Pick(roster.Writers); ok {
+	if writer, ok := m.roster.Pick(roster.Writers); ok && m.cfg.Store.Ready() {
 		send(m, wire.KindDigest, m.digest(), writer.GossipAddr())
 	}
 }

@@ -67,6 +67,7 @@ type Config struct {
 	// feed up to cursor. With nil, a write counts as acted on once it is stored.
 	Acted func(ctx context.Context, cursor int64) error
 
+	Now     func() time.Time // the wall clock, which is only reported; nil is time.Now
 	Log     *slog.Logger
 	Metrics prometheus.Registerer
 }
@@ -118,6 +119,9 @@ func New(cfg Config) (*Mesh, error) {
 	}
 	if cfg.Log == nil {
 		cfg.Log = slog.New(slog.DiscardHandler)
+	}
+	if cfg.Now == nil {
+		cfg.Now = time.Now
 	}
 	cfg.Advertise = cfg.Advertise.Unmap()
 	ring, err := keyring.Open(filepath.Join(cfg.Dir, KeyFile), cfg.Self)
@@ -205,7 +209,9 @@ func (m *Mesh) Run(ctx context.Context) error {
 	<-ctx.Done()
 	err = errors.Join(list.Shutdown(), m.Close())
 	m.tasks.Wait()
-	outwait(list)
+	if _, native := m.cfg.Network.(*network.System); !native {
+		outwait(list)
+	}
 	return err
 }
 

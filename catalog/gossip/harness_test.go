@@ -133,14 +133,15 @@ func (n *node) start() *node {
 	if os.Getenv("SANDMESH_TEST_LOG") != "" {
 		log = slog.New(slog.NewTextHandler(w.t.Output(), &slog.HandlerOptions{Level: slog.LevelDebug})).With("node", n.self.Name)
 	}
+	now := func() time.Time { return time.Now().Add(n.skew) }
 	n.db = must(catalog.Open(catalog.Config{
 		Path: n.dbPath(), Self: n.self, Log: log, Volatile: true, Proofs: w.proofs, Founder: first && n == w.nodes[0],
-		Now: func() time.Time { return time.Now().Add(n.skew) },
+		Now: now,
 	}))
 	n.metered = prometheus.NewRegistry()
 	host := w.net.Host(n.addr)
 	cfg := Config{
-		Self: n.self, Store: n.db, Dir: n.dir, Network: host, Log: log, Metrics: n.metered,
+		Self: n.self, Store: n.db, Dir: n.dir, Network: host, Log: log, Metrics: n.metered, Now: now,
 		Advertise: n.addr, GossipPort: 7946, PeerPort: 7947,
 	}
 	if first && n != w.nodes[0] {

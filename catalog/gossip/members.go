@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -23,6 +24,9 @@ type Member struct {
 	Since time.Time     // when Live last changed, or the member was first seen
 	RTT   time.Duration // 0 until measured, and for this node
 	Lag   uint64        // how many writes it was behind this node, when it last said
+
+	// ClockOffset is how far its wall clock is ahead of this node's. Only [Mesh.Survey] sets it.
+	ClockOffset time.Duration
 }
 
 // Members returns the current members in order of name, this node among them.
@@ -126,7 +130,7 @@ func (m *Mesh) putMember(node catalog.Node) {
 	}
 	m.roster.Put(roster.Peer{
 		Key:        node.Key,
-		Name:       node.Name,
+		Name:       strings.Clone(node.Name), // or it would keep the whole row in memory
 		Addr:       node.Advertise,
 		GossipPort: node.GossipPort,
 		PeerPort:   node.PeerPort,

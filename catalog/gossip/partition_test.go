@@ -64,6 +64,9 @@ func TestRowFromAClockAYearAheadCanStillBeChanged(t *testing.T) {
 		b.skew = 365 * 24 * time.Hour
 		b.start().publish("web")
 		w.converge(5 * time.Second)
+		if offset := a.Survey(context.Background())[1].ClockOffset; (offset - b.skew).Abs() > time.Millisecond {
+			t.Errorf("a finds b's clock %s ahead", offset)
+		}
 		a.exec("UPDATE sandboxes SET access = 'private'")
 		w.converge(5 * time.Second)
 		if b.sandbox("web").Access.Public {

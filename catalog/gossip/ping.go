@@ -30,6 +30,7 @@ type pinging struct {
 
 type survey struct {
 	silent   map[roster.ID]bool
+	offsets  map[identity.Key]time.Duration
 	complete task.Signal
 }
 
@@ -58,7 +59,7 @@ func (m *Mesh) onPing(from roster.Member, ping wire.Ping) {
 		m.roster.Answered(from.ID(), 0) // which spares this node a ping of its own
 	}
 	m.noteCount(from.ID(), ping.Count)
-	send(m, wire.KindPong, wire.Ping{Sent: ping.Sent, Count: m.replica.Count()}, from.GossipAddr())
+	send(m, wire.KindPong, wire.Ping{Sent: ping.Sent, Count: m.replica.Count(), Clock: m.cfg.Now().UnixMilli()}, from.GossipAddr())
 }
 
 func (m *Mesh) onPong(from roster.Member, pong wire.Ping) {
@@ -73,6 +74,7 @@ func (m *Mesh) onPong(from roster.Member, pong wire.Ping) {
 	m.pinging.mu.Lock()
 	defer m.pinging.mu.Unlock()
 	for s := range m.pinging.surveys {
+		s.offsets[from.Key] = time.UnixMilli(pong.Clock).Add(rtt / 2).Sub(m.cfg.Now()).Round(time.Millisecond)
 		if delete(s.silent, from.ID()); len(s.silent) == 0 {
 			s.complete.Raise()
 		}
@@ -108,10 +110,10 @@ func (m *Mesh) lag() uint64 {
 }
 
 // Survey pings every member and then returns [Mesh.Members], with fresh round
-// trips and lag. It waits until the live ones have answered, or for a second.
+// trips, lag and clock offsets. It waits until the live ones have answered, or for a second.
 func (m *Mesh) Survey(ctx context.Context) []Member {
 	members := m.roster.Select(roster.Any)
-	s := &survey{silent: map[roster.ID]bool{}, complete: task.NewSignal()}
+	s := &survey{silent: map[roster.ID]bool{}, offsets: map[identity.Key]time.Duration{}, complete: task.NewSignal()}
 	for _, member := range members {
 		if member.Live {
 			s.silent[member.ID()] = true
@@ -134,5 +136,9 @@ func (m *Mesh) Survey(ctx context.Context) []Member {
 	m.pinging.mu.Lock()
 	delete(m.pinging.surveys, s)
 	m.pinging.mu.Unlock()
-	return m.Members()
+	surveyed := m.Members()
+	for i, member := range surveyed {
+		surveyed[i].ClockOffset = s.offsets[member.Key]
+	}
+	return surveyed
 }

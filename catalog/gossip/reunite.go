@@ -112,7 +112,9 @@ func (m *Mesh) meet(ctx context.Context, addr netip.AddrPort) error {
 		return fmt.Errorf("%s gave no address", l.peer.Name)
 	}
 	m.join(id, gossipAddr)
-	send(m, wire.KindDigest, m.digest(), gossipAddr)
+	if m.cfg.Store.Ready() {
+		send(m, wire.KindDigest, m.digest(), gossipAddr)
+	}
 	return nil
 }
 

@@ -213,7 +213,15 @@ func (r *Ring) Take(offer Offer, now time.Time) (bool, error) {
 	if !offer.Key.id().After(r.id) {
 		return false, nil
 	}
-	return true, r.install(offer.Key, offer.Old, now.Add(min(offer.UseIn, SpreadTime)), now)
+	barred := r.key.Barred
+	if err := r.install(offer.Key, offer.Old, now.Add(min(offer.UseIn, SpreadTime)), now); err != nil {
+		return true, err
+	}
+	// When two control nodes each remove a member, the winning key may have reached the other's.
+	if last := len(barred) - 1; last >= 0 && r.self.Authority != nil && !slices.Contains(r.key.Barred, barred[last]) {
+		return true, r.rotate(barred, now)
+	}
+	return true, nil
 }
 
 // Rotate draws the next epoch's key, to be kept from the members named. It needs a control node.
@@ -223,7 +231,12 @@ func (r *Ring) Rotate(barred []identity.Key, now time.Time) error {
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	barred = slices.Concat(r.key.Barred, barred)
+	return r.rotate(barred, now)
+}
+
+func (r *Ring) rotate(barred []identity.Key, now time.Time) error {
+	earlier := slices.DeleteFunc(slices.Clone(r.key.Barred), func(k identity.Key) bool { return slices.Contains(barred, k) })
+	barred = append(earlier, barred...)
 	key := Key{Epoch: r.key.Epoch + 1, Secret: newSecret(), Barred: barred[max(0, len(barred)-maxBarred):]}
 	key.Signature = r.self.Authority.Sign(purpose, key.signed())
 	if r.key.Epoch == 0 {

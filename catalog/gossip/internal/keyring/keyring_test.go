@@ -72,15 +72,22 @@ func TestMembersHearEachOtherThroughoutARotation(t *testing.T) {
 	}
 }
 
-func TestRotationsAtOnceEndWithOneKey(t *testing.T) {
+func TestRotationsAtOnceEndWithOneKeyThatBarsBoth(t *testing.T) {
 	ca, now := must(identity.NewAuthority()), time.Now()
 	a, b := newRing(t, ca, identity.Control), newRing(t, ca, identity.Control)
 	rotate(t, a, now)
 	pass(a, b, now)
-	rotate(t, a, now)
-	rotate(t, b, now)
-	if pass(a, b, now) == pass(b, a, now) || a.ID() != b.ID() || !hears(a, b) || !hears(b, a) {
+	rotate(t, a, now, identity.Key{1})
+	rotate(t, b, now, identity.Key{2})
+	for range 2 {
+		pass(a, b, now)
+		pass(b, a, now)
+	}
+	if a.ID() != b.ID() || a.ID().Epoch != 3 || !hears(a, b) || !hears(b, a) {
 		t.Errorf("keys %v and %v", a.ID(), b.ID())
+	}
+	if !a.Bars(identity.Key{1}) || !a.Bars(identity.Key{2}) {
+		t.Errorf("the key bars only %v", a.key.Barred)
 	}
 }
 

@@ -114,6 +114,7 @@ type Ping struct {
 	Sent  time.Duration // on the pinger's own clock
 	Count uint64        // of the writes that the sender holds
 	Hears bool          // the sender has had an answer from the receiver lately
+	Clock int64         // in a pong, the sender's wall clock in Unix milliseconds
 }
 
 // An Await asks for an [Acted] once the receiver's services act on some writes.

@@ -41,7 +41,7 @@ func TestVersion1KeepsItsBytes(t *testing.T) {
 	recorded(t, Head{Origin: someRun.Origin, Number: 9, Route: someRoute, Pull: true}, "94c4100100000000000000000000000000000209929204cf000001000000000005c3")
 	recorded(t, Want{Runs: []Run{someRun}}, "919193c4100100000000000000000000000000000203cd012c")
 	recorded(t, Digest{Hash: [16]byte{9}, Count: 1, Floor: 2, Key: keyring.ID{Epoch: 3, Hash: 4}, Contact: someContact, News: true}, "97c41009000000000000000000000000000000010292030493c4040a000001cd1f0acd1f0bc2c3")
-	recorded(t, Ping{Sent: time.Second, Count: 2, Hears: true}, "93d23b9aca0002c3")
+	recorded(t, Ping{Sent: time.Second, Count: 2, Hears: true, Clock: 5}, "94d23b9aca0002c305")
 	recorded(t, Await{ID: 1, Runs: []Run{someRun}}, "92019193c4100100000000000000000000000000000203cd012c")
 	recorded(t, Acted{ID: 1}, "9101")
 	recorded(t, Call{Name: "sync", Key: someOffer, Request: []byte{1}}, "93a473796e63939402c4010691c4200700000000000000000000000000000000000000000000000000000000000000c40108c0d2c4653600c40101")
