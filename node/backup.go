@@ -157,7 +157,7 @@ func Restore(ctx context.Context, options RestoreOptions) (done Restored, err er
 		return done, err
 	}
 	defer lock.Close()
-	defer func() { err = errors.Join(err, dir.Adopt(".")) }()
+	defer func() { err = errors.Join(err, adoptAll(dir)) }()
 
 	staged := datadir.Dir(dir.Path(".restore"))
 	if err := errors.Join(os.RemoveAll(string(staged)), os.Mkdir(string(staged), 0o700)); err != nil {

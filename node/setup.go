@@ -114,7 +114,7 @@ func (s *site) build(enrol func() (self *identity.Self, caPEM []byte, err error)
 	if exists, err := s.inspect(); exists || err != nil {
 		return false, err
 	}
-	defer func() { err = errors.Join(err, s.dir.Adopt(".")) }()
+	defer func() { err = errors.Join(err, adoptAll(s.dir)) }()
 	if err := datadir.WriteJSON(s.dir.Path(receiptFile), receiptVersion, s.receipt); err != nil {
 		return false, err
 	}
@@ -136,6 +136,15 @@ func (s *site) build(enrol func() (self *identity.Self, caPEM []byte, err error)
 	}
 	s.receipt.Done = true
 	return true, datadir.WriteJSON(s.dir.Path(receiptFile), receiptVersion, s.receipt)
+}
+
+// adoptAll gives what a setup or a restore may have made, and nothing else, to the directory's owner.
+func adoptAll(dir datadir.Dir) (err error) {
+	db := datadir.CatalogFile
+	for _, name := range append([]string{db, db + "-wal", db + "-shm", "setup.lock", "node.lock"}, backedUp...) {
+		err = errors.Join(err, dir.Adopt(name))
+	}
+	return err
 }
 
 // claim makes the directory if need be, and keeps other setups out of it.

@@ -3,6 +3,7 @@ package node
 import (
 	"context"
 	"errors"
+	"io/fs"
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog/client"
@@ -19,7 +20,7 @@ const (
 
 // StatusOptions says whose status is wanted.
 type StatusOptions struct {
-	Dir     string
+	Dir     string // empty is the installed node, or else the running dev mesh
 	Environ []string        // as for [Options]
 	Wait    time.Duration   // how long to keep asking a node that is not ready
 	Network network.Network // nil is the host's
@@ -27,18 +28,13 @@ type StatusOptions struct {
 
 // Status reports on a node's services. Unlike the API, it also works while the node service is down.
 func Status(ctx context.Context, options StatusOptions) (client.Status, error) {
-	dir, err := datadir.Open(options.Dir)
-	if err != nil {
-		return client.Status{}, err
-	}
-	nw := networkOr(options.Network)
-	api := client.New(client.Config{Socket: datadir.APISocket, Dial: link.Dialer(dir, nw, datadir.APISocket)})
-	defer api.Close()
 	for deadline := time.Now().Add(options.Wait); ; {
-		askCtx, cancel := context.WithTimeout(ctx, maxStatusWait)
-		status, err := api.Status(askCtx)
-		cancel()
-		if !status.Ready && time.Now().Before(deadline) {
+		dir, err := datadir.Find(options.Dir) // each time, as a dev mesh may still be setting it up
+		var status client.Status
+		if err == nil {
+			status, err = askNode(ctx, dir, networkOr(options.Network))
+		}
+		if !status.Ready && time.Now().Before(deadline) && !errors.Is(err, fs.ErrPermission) {
 			select {
 			case <-time.After(statusPoll):
 				continue
@@ -46,10 +42,19 @@ func Status(ctx context.Context, options StatusOptions) (client.Status, error) {
 			}
 		}
 		if errors.Is(err, client.ErrNoAnswer) && ctx.Err() == nil {
+			options.Dir = string(dir)
 			return statusWithoutNode(ctx, options, err)
 		}
 		return status, err
 	}
+}
+
+func askNode(ctx context.Context, dir datadir.Dir, nw network.Network) (client.Status, error) {
+	ctx, cancel := context.WithTimeout(ctx, maxStatusWait)
+	defer cancel()
+	api := client.New(client.Config{Socket: datadir.APISocket, Dial: link.Dialer(dir, nw, datadir.APISocket)})
+	defer api.Close()
+	return api.Status(ctx)
 }
 
 func statusWithoutNode(ctx context.Context, options StatusOptions, why error) (client.Status, error) {

@@ -22,6 +22,7 @@ const (
 
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop) // a second Ctrl-C ends even a command that waits on stdin
 	code := execute(ctx, newRoot())
 	stop()
 	os.Exit(code)

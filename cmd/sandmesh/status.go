@@ -22,11 +22,7 @@ func (c *cli) statusCommand() *cobra.Command {
 	asJSON := jsonFlag(cmd)
 	wait := cmd.Flags().Duration("wait", 0, "how long to wait for the node to be ready")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		dir, err := c.dir()
-		if err != nil {
-			return err
-		}
-		status, err := node.Status(cmd.Context(), node.StatusOptions{Dir: string(dir), Environ: os.Environ(), Wait: *wait})
+		status, err := node.Status(cmd.Context(), node.StatusOptions{Dir: c.namedDir(), Environ: os.Environ(), Wait: *wait})
 		if err != nil {
 			return err
 		}

@@ -72,7 +72,7 @@ func (d Dir) Adopt(name string) error {
 			err = root.Lchown(path, int(owner.Uid), int(owner.Gid))
 		}
 		if errors.Is(err, fs.ErrNotExist) {
-			return nil // a running service's draft
+			return nil // never made, or a running service's draft
 		}
 		return err
 	})
