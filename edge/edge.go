@@ -79,6 +79,7 @@ func New(cfg Config) (*Edge, error) {
 	e.routes = routes.New(cfg.Reader, e.metrics.cacheMisses.Inc)
 	e.tunnels = tunnel.NewDialer(tunnel.Config{
 		Self: cfg.Self, Dial: cfg.Dial, Node: e.routes.Node, Live: cfg.Node.Live, Opened: e.metrics.opened,
+		Outdated: func() { e.apps.CloseOutdated() },
 	})
 	e.apps = upstream.NewClient(e.tunnels)
 	var err error

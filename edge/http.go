@@ -232,6 +232,9 @@ func (c *call) interim(status int) {
 func (c *call) respond(s *stream) {
 	h := c.w.Header()
 	c.returnHeaders(s.seat, h)
+	if c.response.Status() == http.StatusNotModified {
+		delete(h, "Content-Length") // some HTTP/2 clients would wait for that body
+	}
 	c.begin(c.response.Status())
 	body := &sink{call: c, stream: s}
 	defer body.close()

@@ -104,6 +104,10 @@ func TestResponsesWithoutABodyLeaveTheConnectionUsable(t *testing.T) {
 		publish(func(w http.ResponseWriter, r *http.Request) {
 			var status int
 			_, _ = fmt.Sscanf(r.URL.Path, "/%d", &status)
+			w.Header().Set("Content-Length", "4")
+			if status == http.StatusNoContent {
+				w.Header().Del("Content-Length")
+			}
 			w.WriteHeader(status)
 			_, _ = io.WriteString(w, "body")
 		})
@@ -325,6 +329,19 @@ func TestTheNextRequestSucceedsAfterTheAppClosesAnIdleConnection(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestOccasionalPostsDoNotPileUpConnections(t *testing.T) {
+	simulate(t, func(t *testing.T, m *mesh) {
+		m.publish("web", m.worker.serve(echoBody))
+		for range 5 {
+			m.post(urlOf("web"), "body").wantBody("body")
+			time.Sleep(time.Second)
+		}
+		if n := m.worker.Status().Tunnels; n != 1 {
+			t.Errorf("the app has %d connections", n)
+		}
+	})
 }
 
 func TestAPostThatMayHaveReachedTheAppIsNotSentAgain(t *testing.T) {

@@ -256,10 +256,9 @@ func fateOf(was, now seat) fate {
 	switch {
 	case before.Paused:
 		return goesOn // it has no tunnel, and waits for just such news
-	case after.Paused && (elsewhere || !now.port.Wake):
+	case after.Paused && !now.port.Wake:
+		// With wake the forwarder cuts: only it knows whether this tunnel is the one that raced the pause.
 		return endsNow
-	case after.Paused:
-		return goesOn // only the forwarder knows whether this tunnel is the one to wake the sandbox
 	case elsewhere:
 		return endsSoon
 	}

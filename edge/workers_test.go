@@ -1,11 +1,17 @@
 package edge_test
 
 import (
+	"context"
+	"net"
 	"net/http"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
+
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/edge"
 )
 
 func (m *mesh) cutOff(w *testWorker) {
@@ -117,4 +123,44 @@ func TestAForwarderThatRestartsFailsNoLaterRequest(t *testing.T) {
 		m.worker.start()
 		m.post(urlOf("web"), "after").wantBody("after")
 	})
+}
+
+func TestADrainingForwarderGetsItsTunnelsBack(t *testing.T) {
+	simulate(t, func(t *testing.T, m *mesh) {
+		m.delay(20 * time.Millisecond)
+		for _, protocol := range []string{"http", "h2c"} {
+			m.publish(protocol, 0, row{"ports": ports(m.worker.serve(func(w http.ResponseWriter, r *http.Request) {
+				if r.URL.Path == "/slow" {
+					time.Sleep(2 * time.Second)
+				}
+			}), `"protocol": "`+protocol+`"`)})
+		}
+		var visits sync.WaitGroup
+		for _, id := range []string{"http", "h2c"} {
+			visits.Go(func() { m.get(urlOf(id) + "/slow").wantBody("") })
+			m.get(urlOf(id)).wantBody("")
+		}
+		time.Sleep(time.Second)
+		took(t, 500*time.Millisecond, 1500*time.Millisecond, func() { m.ok(m.worker.Drain(t.Context())) })
+		visits.Wait()
+	})
+}
+
+func TestAConnectionThatAForwarderDropsInAHandoverIsMadeAgain(t *testing.T) {
+	var dials atomic.Int32
+	dropsTheFirst := func(_ *mesh, cfg *edge.Config) {
+		dial := cfg.Dial
+		cfg.Dial = func(ctx context.Context, worker catalog.Node) (net.Conn, error) {
+			if dials.Add(1) > 1 {
+				return dial(ctx, worker)
+			}
+			near, far := net.Pipe()
+			return near, far.Close()
+		}
+	}
+	simulate(t, func(t *testing.T, m *mesh) {
+		m.publish("web", m.worker.serve(echoBody))
+		dials.Store(0)
+		m.post(urlOf("web"), "body").wantBody("body")
+	}, dropsTheFirst)
 }

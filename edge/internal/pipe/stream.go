@@ -8,6 +8,7 @@ import (
 	"os"
 	"sync"
 	"syscall"
+	"time"
 )
 
 const (
@@ -141,7 +142,10 @@ type halfCloser interface{ CloseWrite() error }
 // CloseWrite implements [Conn].
 func (s *Stream) CloseWrite() error {
 	if conn, ok := s.Conn.(*tls.Conn); ok {
-		if err := conn.CloseWrite(); err != nil {
+		// crypto/tls gives its alert five seconds, and a slow reader may take longer.
+		s.sock.cork()
+		err := errors.Join(conn.CloseWrite(), s.SetWriteDeadline(time.Time{}))
+		if err := errors.Join(err, s.sock.uncork()); err != nil {
 			return err
 		}
 	}

@@ -111,7 +111,7 @@ func (c *Conn) settle() {
 func (c *Conn) Quiet() bool { return c.Current() && c.records.Quiet() }
 
 // Current reports whether the tunnel may take new requests: it is not too old, and
-// its worker has neither fallen silent nor changed its address since it was made.
+// its worker has not drained, fallen silent or changed its address since it was made.
 func (c *Conn) Current() bool {
 	return c.era == c.worker.era.Load() && c.worker.d.now()-c.born < maxReuse
 }

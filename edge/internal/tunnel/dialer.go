@@ -11,6 +11,7 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
@@ -21,12 +22,14 @@ import (
 const (
 	// maxSpares is how many handshaken connections wait for each worker in use.
 	maxSpares = 4
+	// maxTries is how many connections one tunnel may try.
+	maxTries = 3
 	// warmFor is how long after its last tunnel a worker counts as in use.
 	warmFor = 15 * time.Minute
 	// spareAge is when a spare is replaced: before the forwarder would close it.
 	spareAge = preamble.MaxSpareAge * 3 / 4
-	// maxReuse is how long a tunnel takes new requests. A forwarder that has handed
-	// over cannot see where requests end, and waits for the edges to let go.
+	// maxReuse is how long a tunnel takes new requests. It frees a forwarder
+	// that has handed over even if the canary missed that.
 	maxReuse = 2 * time.Minute
 
 	// A worker is dead when it has sent nothing, on any connection, for
@@ -66,6 +69,8 @@ type Config struct {
 	Live func(name string) bool                  // gossip's opinion
 	// Opened is told of each tunnel, and whether a spare connection served it.
 	Opened func(warm bool)
+	// Outdated is told when a forwarder wants its tunnels back. They are no longer [Conn.Current].
+	Outdated func()
 }
 
 // A Dialer is safe for concurrent use.
@@ -106,27 +111,25 @@ func (d *Dialer) Open(ctx context.Context, route preamble.Route, early []byte, r
 		return nil, err
 	}
 	defer w.keepWarm()
-	if c := w.takeSpare(); c != nil {
-		err := c.open(ctx, route, early)
-		if err == nil {
-			d.cfg.Opened(true)
-			return c, nil
+	c := w.takeSpare()
+	for try := 1; ; try++ {
+		warm := c != nil
+		if !warm {
+			c, err = w.connect(ctx, maxSilence)
 		}
-		// A forwarder that restarts closes its spares, and a new connection reaches its successor.
-		closed := errors.Is(err, ErrUnreachable) && !errors.Is(err, errSilent)
-		if !closed || (errors.Is(err, ErrUnconfirmed) && !repeatable) {
+		if c != nil {
+			if err = c.open(ctx, route, early); err == nil {
+				d.cfg.Opened(warm)
+				return c, nil
+			}
+		}
+		// A forwarder that hands over closes what has no preamble yet, and a new connection reaches its successor.
+		closed := errors.Is(err, ErrUnreachable) && !errors.Is(err, errSilent) && !errors.Is(err, syscall.ECONNREFUSED)
+		if !closed || try == maxTries || (errors.Is(err, ErrUnconfirmed) && !repeatable) {
 			return nil, err
 		}
+		c = nil
 	}
-	c, err := w.connect(ctx, maxSilence)
-	if err != nil {
-		return nil, err
-	}
-	if err := c.open(ctx, route, early); err != nil {
-		return nil, err
-	}
-	d.cfg.Opened(false)
-	return c, nil
 }
 
 // open sends the preamble and reads the status. On an error the connection is closed.

@@ -2,6 +2,8 @@ package tunnel
 
 import (
 	"slices"
+	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -51,28 +53,40 @@ func (w *worker) keepWarm() {
 
 // warm owns the spares until the worker falls out of use.
 func (w *worker) warm() {
-	for w.d.ctx.Err() == nil {
+	var canary *canary
+	defer func() { canary.close() }()
+	// A forwarder that closes every connection is not dialled again until there is a new reason.
+	for era := w.era.Load(); w.d.ctx.Err() == nil; {
 		missing, next, inUse := w.prune()
 		if !inUse {
 			return
 		}
-		if state := w.state(); missing && (state == presumed || state == vouched) {
+		if state := w.state(); (missing > 0 || canary.left() <= 0) && (state == presumed || state == vouched) && w.era.Load() == era {
 			if c, err := w.connect(w.d.ctx, maxSilence); err == nil {
-				w.addSpare(c)
+				if missing == maxSpares || canary.left() > 0 {
+					w.addSpare(c)
+				} else {
+					canary.close()
+					canary = w.watchOver(c)
+				}
 				continue
 			}
+		}
+		if left := canary.left(); left > 0 {
+			next = min(next, left)
 		}
 		select {
 		case <-w.refill:
 		case <-time.After(next):
 		case <-w.d.ctx.Done():
 		}
+		era = w.era.Load()
 	}
 }
 
 // prune closes the spares that are too old, or all when the worker is out of use.
-// It says whether one is missing, and when to look again.
-func (w *worker) prune() (missing bool, next time.Duration, inUse bool) {
+// It says how many are missing, and when to look again.
+func (w *worker) prune() (missing int, next time.Duration, inUse bool) {
 	now := w.d.now()
 	var old []*Conn
 	w.mu.Lock()
@@ -87,10 +101,45 @@ func (w *worker) prune() (missing bool, next time.Duration, inUse bool) {
 		next = min(next, left)
 		return false
 	})
-	missing = len(w.spares) < maxSpares
+	missing = maxSpares - len(w.spares)
 	w.mu.Unlock()
 	for _, c := range old {
 		c.Close()
 	}
 	return missing, next, inUse
+}
+
+// A canary is a spare that is never used, only watched. A forwarder that drains closes its
+// spares, and waits for the edges to let go of their tunnels: it cannot see where requests end.
+type canary struct {
+	conn    *Conn
+	closed  atomic.Bool // by the edge
+	watcher sync.WaitGroup
+}
+
+func (w *worker) watchOver(conn *Conn) *canary {
+	c := &canary{conn: conn}
+	c.watcher.Go(func() {
+		_ = conn.Wait() // a forwarder sends nothing before a preamble, so this is its end
+		if !c.closed.Load() {
+			w.outdate()
+		}
+	})
+	return c
+}
+
+// left is how much longer the canary serves. A nil one does not.
+func (c *canary) left() time.Duration {
+	if c == nil || !c.conn.Current() {
+		return 0
+	}
+	return c.conn.born + spareAge - c.conn.worker.d.now()
+}
+
+func (c *canary) close() {
+	if c != nil {
+		c.closed.Store(true)
+		c.conn.Close()
+		c.watcher.Wait()
+	}
 }

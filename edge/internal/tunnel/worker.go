@@ -9,6 +9,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
@@ -69,6 +70,12 @@ func (w *worker) state() state             { return state(w.verdict.Load()) }
 func (w *worker) lastHeard() time.Duration { return time.Duration(w.heard.Load()) }
 func (w *worker) hear()                    { w.heard.Store(int64(w.d.now())) }
 
+// outdate lets no connection made so far take another request.
+func (w *worker) outdate() {
+	w.era.Add(1)
+	w.d.cfg.Outdated()
+}
+
 // connect does one handshake. It gives up once the worker has been silent, on all connections, for patience.
 func (w *worker) connect(ctx context.Context, patience time.Duration) (*Conn, error) {
 	attempt, cancel := context.WithCancelCause(ctx)
@@ -91,6 +98,9 @@ func (w *worker) connect(ctx context.Context, patience time.Duration) (*Conn, er
 		w.era.Add(1)
 		verdict, err = silent, unreachable(errSilent)
 	default:
+		if errors.Is(err, syscall.ECONNREFUSED) && w.state() != refusing { // it drains, with no successor
+			w.outdate()
+		}
 		verdict, err = refusing, unreachable(err)
 	}
 	w.verdict.Store(int32(verdict))

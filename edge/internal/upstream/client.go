@@ -116,6 +116,13 @@ func (c *Client) Idle() int { return c.pool.count() }
 // Retire closes a sandbox's idle tunnels that do not lead where its row does. A nil row closes all.
 func (c *Client) Retire(id string, row *catalog.Sandbox) { c.pool.retire(id, row) }
 
+// CloseOutdated closes the idle tunnels that may take no more requests.
+func (c *Client) CloseOutdated() {
+	for _, id := range c.pool.sandboxes() {
+		closeAll(c.pool.remove(id, func(l *link) bool { return !l.tunnel.Current() }, (*session).spent))
+	}
+}
+
 // Do sends a request and returns once the response's headers have arrived.
 // The end of ctx cuts the exchange, until the response is closed.
 func (c *Client) Do(ctx context.Context, dest *Dest, r *Request) (Response, error) {

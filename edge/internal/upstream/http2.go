@@ -51,6 +51,9 @@ func (s *session) unused(d time.Duration) bool {
 	return s.users == 0 && s.conn != nil && time.Since(s.lastUsed) >= d
 }
 
+// spent reports whether the session has no request and will take none.
+func (s *session) spent() bool { return s.unused(0) && !s.tunnel.Current() }
+
 func (s *session) close() {
 	if s.conn != nil {
 		s.conn.Close()
@@ -80,8 +83,8 @@ func (p *pool) leave(id string, s *session, used bool) {
 	p.mu.Unlock()
 	select {
 	case <-s.ready:
-		if s.conn == nil || s.conn.Err() != nil {
-			closeAll(p.remove(id, func(*link) bool { return false }, func(other *session) bool { return other == s }))
+		if broken := s.conn == nil || s.conn.Err() != nil; broken || !s.tunnel.Current() {
+			closeAll(p.remove(id, func(*link) bool { return false }, func(other *session) bool { return other == s && (broken || s.spent()) }))
 		}
 	default:
 	}
@@ -275,6 +278,9 @@ func (st *stream) Status() int         { return st.response.StatusCode }
 func (st *stream) Switched() pipe.Conn { return nil }
 
 func (st *stream) CopyBody(dst Sink) (http.Header, error) {
+	if st.Status() == http.StatusNotModified {
+		return nil, nil // the transport would miss the length that it may declare
+	}
 	// Headers that end the stream must still do so for the client: that is a gRPC error.
 	ended := st.response.ContentLength == 0
 	small := make([]byte, smallRead)

@@ -66,15 +66,22 @@ func newPool() *pool { return &pool{done: make(chan struct{}), shelves: make(map
 // take returns a tunnel that is fit for use and has been idle for less than limit, or nil.
 func (p *pool) take(id string, k key, limit time.Duration) *link {
 	for {
-		l := p.pop(id, k, limit)
-		if l == nil || (time.Since(l.idleSince) < l.idleLimit && l.quiet()) {
+		l := p.pop(id, k)
+		if l == nil {
+			return nil
+		}
+		idle := time.Since(l.idleSince)
+		if idle < min(limit, l.idleLimit) && l.quiet() {
 			return l
 		}
-		l.tunnel.Close()
+		// A new tunnel takes the place of one that is too old, or they would pile up at the app.
+		if l.tunnel.Close(); idle >= limit {
+			return nil
+		}
 	}
 }
 
-func (p *pool) pop(id string, k key, limit time.Duration) *link {
+func (p *pool) pop(id string, k key) *link {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	s := p.shelves[id]
@@ -82,15 +89,11 @@ func (p *pool) pop(id string, k key, limit time.Duration) *link {
 		return nil
 	}
 	for i, l := range slices.Backward(s.links) {
-		if l.key != k {
-			continue
+		if l.key == k {
+			s.links = slices.Delete(s.links, i, i+1)
+			p.idle--
+			return l
 		}
-		if limit < idleTimeout && time.Since(l.idleSince) >= limit {
-			break
-		}
-		s.links = slices.Delete(s.links, i, i+1)
-		p.idle--
-		return l
 	}
 	return nil
 }
@@ -99,7 +102,7 @@ func (p *pool) put(l *link) {
 	l.idleSince = time.Now()
 	p.mu.Lock()
 	s := p.shelf(l.sandbox)
-	kept := !p.closed && p.idle < maxIdle && len(s.links) < maxIdlePerSandbox
+	kept := !p.closed && l.tunnel.Current() && p.idle < maxIdle && len(s.links) < maxIdlePerSandbox
 	if kept {
 		s.links = append(s.links, l)
 		p.idle++
@@ -147,7 +150,7 @@ func (p *pool) sweep() {
 func (p *pool) tidy(id string) {
 	links, sessions := p.remove(id,
 		func(l *link) bool { return time.Since(l.idleSince) > sweepEvery },
-		func(s *session) bool { return s.unused(idleTimeout) || s.unused(0) && !s.tunnel.Current() })
+		func(s *session) bool { return s.unused(idleTimeout) || s.spent() })
 	links = slices.DeleteFunc(links, func(l *link) bool {
 		stale := time.Since(l.idleSince) >= l.idleLimit || !l.quiet()
 		if stale {
