@@ -20,6 +20,10 @@ import (
 // costs a transaction for each pair of nodes: a million at 1,000 nodes.
 const maxGrown = 64
 
+// startGap lies between the starts of a larger mesh's nodes. Each reads every
+// node's row, and gives SQLite's cache back only once time has passed.
+const startGap = 10 * time.Millisecond
+
 // preform leaves the enrolled nodes as if they had met before and then all been
 // shut down. Each runs once, alone, to write its own row. The rows are merged in
 // the founder's catalog, and every node is given a copy, with the gossip key.

@@ -138,6 +138,9 @@ func (w *World) Form(ctx context.Context, progress func(string)) ([]*play.Boot, 
 		if boots[i], err = w.Start(ctx, i); err != nil {
 			return nil, err
 		}
+		if len(boots) > maxGrown {
+			time.Sleep(startGap)
+		}
 	}
 	return boots, nil
 }

@@ -8,12 +8,17 @@ import (
 	"github.com/sandmesh/sandmesh/internal/identity"
 )
 
+// maxFinding bounds the time after a node's start in which memberlist may still be
+// finding members. It needs that long only when a large mesh starts all at once.
+const maxFinding = time.Minute
+
 // evidence is all that is known about one member's health.
 type evidence struct {
 	answered bool // within Silence
 	watched  bool // it was asked throughout
 	cutOff   bool // no member of its kind answers, though many were asked
 	listed   bool // memberlist holds it alive
+	expected bool // memberlist is still finding members, and has not come to this one
 }
 
 // live puts first-hand evidence before memberlist's, which takes tens of
@@ -25,18 +30,25 @@ func (e evidence) live() bool {
 	case e.watched, e.cutOff:
 		return false
 	}
-	return e.listed
+	return e.listed || e.expected
 }
 
 func (r *Roster) judge(e *entry, now time.Duration) {
 	if now < e.trusted {
 		r.recheck = min(r.recheck, e.trusted)
 	}
+	listed := r.listed[e.ID()] > 0
+	e.found = e.found || listed
+	expected := e.live && !e.found && now < r.finding
+	if expected {
+		r.recheck = min(r.recheck, r.finding)
+	}
 	live := evidence{
 		answered: now < e.trusted,
 		watched:  e.watched,
 		cutOff:   r.watch.noWorker && e.Roles.Has(identity.Worker),
-		listed:   r.listed[e.ID()] > 0,
+		listed:   listed,
+		expected: expected,
 	}.live()
 	if live != e.live {
 		e.live, e.since = live, now
@@ -80,6 +92,9 @@ func (r *Roster) List(id ID, alive bool) {
 	e := r.find(id)
 	if e == nil {
 		return
+	}
+	if alive && !e.found {
+		r.finding = min(r.now()+Silence, maxFinding)
 	}
 	if !alive {
 		e.asks, r.asking = secondOpinions, true

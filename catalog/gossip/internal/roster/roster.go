@@ -68,6 +68,7 @@ type entry struct {
 	Peer
 	live    bool
 	asks    uint8 // pings left to send it while memberlist has lost it
+	found   bool  // memberlist has held it alive at some time
 	watched bool  // pinged until it answers, so its silence is evidence
 	since   time.Duration
 	trusted time.Duration // live until then, whatever memberlist says
@@ -87,6 +88,7 @@ type Roster struct {
 	changed chan struct{}
 	recheck time.Duration // no verdict changes by time alone before this
 	contact time.Duration // when any member last answered
+	finding time.Duration // until then memberlist is taken to be still finding members
 	watch   watch
 	asking  bool // some entry may have asks left
 	healing bool // memberlist has found a member again since Doubtful last ran

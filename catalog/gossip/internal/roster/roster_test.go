@@ -121,3 +121,23 @@ func TestNameReusedByAnotherKeyReplacesTheMember(t *testing.T) {
 		t.Errorf("%d members, and the name is held by %v", r.Count(Any), m.Key)
 	}
 }
+
+func TestNobodyIsGivenUpWhileMemberlistIsStillFindingMembers(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		peers, r := fleet(10, identity.Worker), New()
+		for _, p := range peers {
+			r.Put(p)
+		}
+		for _, p := range peers[1:] {
+			time.Sleep(Silence / 2)
+			r.List(p.ID(), true)
+			if r.Age(); r.Count(NotLive) > 0 {
+				t.Fatalf("%v were given up", r.Select(NotLive))
+			}
+		}
+		time.Sleep(Silence)
+		if r.Age(); r.Count(NotLive) != 1 {
+			t.Errorf("%d are given up, want the one that was never found", r.Count(NotLive))
+		}
+	})
+}
