@@ -53,8 +53,8 @@ func (m *Mesh) RTT(name string) (time.Duration, bool) {
 	return member.RTT, member.RTT > 0 || name == m.cfg.Self.Name
 }
 
-// Changed returns a channel that is closed when the members, their liveness or
-// their round trips next change. Take it before reading them.
+// Changed returns a channel that is closed when the members or their liveness
+// next change, or on an edge their round trips. Take it before reading them.
 func (m *Mesh) Changed() <-chan struct{} { return m.roster.Changed() }
 
 const (

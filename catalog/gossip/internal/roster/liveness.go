@@ -186,7 +186,8 @@ func (r *Roster) measured(e *entry, rtt, now time.Duration) {
 		rtt = was + (rtt-was)/4
 	}
 	e.rtt, e.timed = rtt, now
-	if was == 0 || (rtt-was).Abs() > was/5+time.Millisecond {
+	// Only an edge acts on distance. Elsewhere each probe of a large mesh would be news.
+	if r.watch.on && (was == 0 || (rtt-was).Abs() > was/5+time.Millisecond) {
 		r.notify()
 	}
 }

@@ -26,6 +26,7 @@ const (
 // watch is what an edge keeps in order to notice within seconds that another
 // edge has died, or that it is cut off itself.
 type watch struct {
+	on       bool
 	stale    bool // the watched members must be chosen again
 	chosen   time.Duration
 	sweep    int // index of the next entry to sweep
@@ -40,7 +41,7 @@ func (r *Roster) Due() []Member {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	now := r.now()
-	if r.watch.stale || now-r.watch.chosen > remeasure {
+	if r.watch.on = true; r.watch.stale || now-r.watch.chosen > remeasure {
 		r.chooseWatched(now)
 	}
 	quiet := now - r.watch.workerAt
