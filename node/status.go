@@ -20,7 +20,7 @@ const (
 
 // StatusOptions says whose status is wanted.
 type StatusOptions struct {
-	Dir     string // empty is the installed node, or else the running dev mesh
+	Dir     string          // empty is the installed node, or else the running dev mesh
 	Environ []string        // as for [Options]
 	Wait    time.Duration   // how long to keep asking a node that is not ready
 	Network network.Network // nil is the host's

@@ -100,7 +100,7 @@ func (d *Daemon) wire() error {
 	gc := gossip.Config{
 		Self: d.Self, Store: d.store, Dir: string(d.Dir), Network: d.Network, Log: d.Log, Metrics: d.Metrics,
 		Bind: c.Bind, Advertise: c.Advertise, GossipPort: c.Gossip.Port, PeerPort: c.Gossip.PeerPort,
-		Seeds: append(seeds, c.Gossip.Seeds...), Acted: d.acted,
+		Seeds: append(seeds, c.Gossip.Seeds...), Acted: d.acted, Now: d.Now,
 	}
 	if d.Self.Authority != nil {
 		gc.Enrol = enrol.NewDesk(enrol.DeskConfig{

@@ -149,6 +149,7 @@ func (d *Daemon) nodes(ctx context.Context) ([]client.Node, error) {
 			Name: n.Name, Region: n.Region, Roles: n.Roles.Names(), Address: n.Advertise.String(), Status: "down",
 			Self: n.Name == d.Self.Name, ReadOnly: n.ReadOnly, Ephemeral: n.Ephemeral > 0, Draining: n.Draining,
 			Serving: n.Serving, RTTMillis: m.RTT.Seconds() * 1000, Lag: m.Lag, Version: n.Version,
+			ClockOffsetMillis: m.ClockOffset.Round(time.Millisecond).Milliseconds(),
 		}
 		if m.Live {
 			nodes[i].Status = "up"

@@ -63,6 +63,7 @@ func (e *exam) checkGossip(ctx context.Context) {
 		}
 	}
 	e.noteEach(findings)
+	e.note(judgeClocks(list.Nodes)...)
 }
 
 // Replication takes no notice of clocks, but links expire and certificates begin by them.
