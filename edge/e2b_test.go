@@ -111,6 +111,7 @@ func TestE2BManagementPathsStayBlocked(t *testing.T) {
 			"/init", "/upgrade", "/freeze", "/unfreeze", "/fsfreeze", "/fsthaw", "/collapse",
 			"/%69nit", "/%2569nit", "/%25252525252569nit", "//init", "/./init", "/init/", "/init/.", "/init?x", "/init;x", "/init%00", "/init#x", "/INIT",
 			"/files/../init", "/files/%2e%2e/init", "/files%2F..%2Finit", "/%2Finit", "/../../init", `/files\..\init`, "https://" + host + "/init",
+			"/%2569nit/%25zz", "/%2569nit/%25", "/init/../files", "/files/..;/init", "/;x/init", "/;x/../init", "/a/..;/../init",
 		} {
 			ask(host, target).wantError(404, "path_reserved")
 		}
@@ -140,6 +141,8 @@ func TestE2BPassingFaultsAreNotTakenForAStoppedSandbox(t *testing.T) {
 		m.get(health).wantError(503, "port_closed")
 		daemonAt(m.worker.serveConns(func(conn net.Conn) { _, _ = io.WriteString(conn, "garbage\r\n\r\n") }))
 		m.get(health).wantError(503, "app_failed")
+		m.sql("UPDATE sandboxes SET target = '192.0.2.1'") // outside the forwarder's networks
+		m.get(health).wantError(503, "target_not_allowed")
 		m.worker.stop()
 		m.get(health).wantError(503, "worker_unreachable")
 	})

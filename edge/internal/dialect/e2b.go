@@ -3,8 +3,7 @@ package dialect
 import (
 	"encoding/json"
 	"net/http"
-	"net/url"
-	"path"
+	"strconv"
 	"strings"
 
 	"github.com/sandmesh/sandmesh/catalog"
@@ -69,8 +68,8 @@ func forOrchestrator(escaped string) bool {
 		if isManagementRoute(escaped) || isManagementRoute(strings.ReplaceAll(escaped, `\`, "/")) {
 			return true
 		}
-		decoded, err := url.PathUnescape(escaped)
-		if err != nil || decoded == escaped {
+		decoded := unescapeLeniently(escaped)
+		if decoded == escaped {
 			return false
 		}
 		escaped = decoded
@@ -78,12 +77,55 @@ func forOrchestrator(escaped string) bool {
 	return true
 }
 
-func isManagementRoute(p string) bool {
-	first := strings.TrimPrefix(path.Clean("/"+p), "/")
-	if end := strings.IndexAny(first, "/;?#\x00 "); end >= 0 {
-		first = first[:end]
+// unescapeLeniently keeps a percent sign that starts no escape, so that it cannot hide the escapes around it.
+func unescapeLeniently(s string) string {
+	if !strings.Contains(s, "%") {
+		return s
 	}
-	switch strings.ToLower(first) {
+	plain := make([]byte, 0, len(s))
+	for i := 0; i < len(s); i++ {
+		c := s[i]
+		if c == '%' && i+2 < len(s) {
+			if n, err := strconv.ParseUint(s[i+1:i+3], 16, 8); err == nil {
+				c, i = byte(n), i+2
+			}
+		}
+		plain = append(plain, c)
+	}
+	return string(plain)
+}
+
+// isManagementRoute reports whether a path passes through a management route on
+// its way, since not every server resolves ".." before it routes. Some drop a
+// segment's ";parameters" first and some do not, so both readings count.
+func isManagementRoute(p string) bool {
+	var depth, depthWithoutParameters int
+	for segment := range strings.SplitSeq(p, "/") {
+		name := segment
+		if end := strings.IndexAny(segment, ";?#\x00 "); end >= 0 {
+			name = segment[:end]
+		}
+		if (depth == 0 || depthWithoutParameters == 0) && isManagementName(name) {
+			return true
+		}
+		depth, depthWithoutParameters = descend(depth, segment), descend(depthWithoutParameters, name)
+	}
+	return false
+}
+
+// descend returns how far below the root a path is after one more segment.
+func descend(depth int, segment string) int {
+	switch segment {
+	case "", ".":
+		return depth
+	case "..":
+		return max(0, depth-1)
+	}
+	return depth + 1
+}
+
+func isManagementName(name string) bool {
+	switch strings.ToLower(name) {
 	case "init", "upgrade", "freeze", "unfreeze", "fsfreeze", "fsthaw", "collapse":
 		return true
 	}
@@ -110,11 +152,10 @@ func e2bStatus(f Failure) int {
 		return http.StatusBadGateway
 	case "token_required":
 		return http.StatusForbidden
-	case "port_closed", "app_failed":
-		// To the SDK, 502 from the daemon's port means that the sandbox is gone.
-		if f.Port == e2bDaemonPort {
-			return http.StatusServiceUnavailable
-		}
+	}
+	// To the SDK, 502 from the daemon's port means that the sandbox is gone.
+	if f.Status == http.StatusBadGateway && f.Port == e2bDaemonPort {
+		return http.StatusServiceUnavailable
 	}
 	return f.Status
 }
