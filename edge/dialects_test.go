@@ -258,6 +258,8 @@ func TestFlyHostsAndHeaders(t *testing.T) {
 		r := m.get("https://2048-game.fly.test", "Fly-Client-IP", "192.0.2.1", "Fly-Region", "forged")
 		r.reaches("5000-2048-game").want(t, "2048-game.fly.test", "/",
 			"Fly-Client-IP", "10.0.0.1", "Fly-Region", "ams", "Fly-Request-Id", r.Header.Get("X-Request-Id"), "X-Forwarded-For", "10.0.0.1")
+		m.get("https://2048-game.fly.test", "Fly_Client_IP", "192.0.2.1", "Fly-Request_Id", "forged", "Fly_Other", "kept").reaches("5000-2048-game").
+			want(t, "2048-game.fly.test", "/", "Fly_Client_IP", "", "Fly-Request_Id", "", "Fly_Other", "kept")
 		m.get("https://arcade.fly.test").reaches("5000-2048-game")
 		m.get("https://3000-arcade.fly.test").reaches("3000-2048-game")
 		m.get("https://gone.fly.test").wantError(404, "unknown_sandbox").wantFields(map[string]string{"error": "*"})
@@ -340,5 +342,35 @@ func TestNoDialectOpensADoorInAnother(t *testing.T) {
 				}
 			}
 		}
+	})
+}
+
+func TestRoutingWithoutAPortReachesNoUnpublishedOne(t *testing.T) {
+	speakingDialects(t, func(t *testing.T, m *mesh) {
+		m.under("daytona.test", "dy", []int{3000}, private("secret"))
+		m.under("tensorlake.test", "tl", []int{3000}, private("secret"))
+		m.publish("fl", 0, private("secret"), row{"domain": "fly.test", "ports": "[]"})
+		for _, door := range []string{"daytona.test/toolbox/dy/", "tensorlake.test", "tl.tensorlake.test", "fl.fly.test"} {
+			m.get("https://"+door, "X-Tensorlake-Sandbox-Id", "tl").wantError(401, "token_required")
+			m.get("https://"+door, "X-Tensorlake-Sandbox-Id", "tl", "Authorization", "Bearer secret").wantError(404, "port_not_published")
+		}
+	})
+}
+
+func TestLinksAndCustomHostsWorkInEveryDialect(t *testing.T) {
+	speakingDialects(t, func(t *testing.T, m *mesh) {
+		for name, refusal := range map[string]int{"e2b": 403, "daytona": 401, "tensorlake": 401, "fly": 401} {
+			app, link, custom := "3000-"+name, name+"link", name+".example"
+			m.under(name+".test", name, []int{3000}, private("secret"))
+			m.linkTo(link, name, 3000, time.Hour)
+			m.get("https://" + app + "." + name + ".test/?sandmesh_token=" + link).reaches(app)
+			m.get("https://3000-" + link + "." + name + ".test").reaches(app)
+
+			m.sql("INSERT INTO hosts (name, sandbox, port) VALUES (?, ?, 3000)", custom, name)
+			m.get(urlOf("any"), "Host", custom).wantError(refusal, "token_required")
+			m.get(urlOf("any"), "Host", custom, "X-Sandmesh-Token", "secret").reaches(app)
+		}
+		m.get(urlOf("any"), "Host", "daytona.example", "X-Daytona-Preview-Token", "secret").reaches("3000-daytona").
+			want(t, "localhost:3000", "/", "X-Forwarded-Host", "daytona.example")
 	})
 }

@@ -3,6 +3,7 @@ package dialect
 import (
 	"cmp"
 	"net/http"
+	"strings"
 )
 
 type fly struct{ native }
@@ -28,6 +29,15 @@ func (f fly) choice(r *http.Request) Choice {
 }
 
 func (fly) Annotate(h http.Header, v Visit) {
+	// Servers in the manner of CGI read an underscore as a hyphen, so a client could forge these with one.
+	for name := range h {
+		if strings.Contains(name, "_") {
+			switch strings.ToLower(strings.ReplaceAll(name, "_", "-")) {
+			case "fly-client-ip", "fly-region", "fly-request-id":
+				delete(h, name)
+			}
+		}
+	}
 	h.Set("Fly-Client-Ip", v.Client.String())
 	h.Set("Fly-Region", v.Region)
 	h.Set("Fly-Request-Id", v.RequestID)
