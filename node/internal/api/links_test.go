@@ -1,6 +1,7 @@
 package api
 
 import (
+	"fmt"
 	"regexp"
 	"testing"
 	"time"
@@ -72,8 +73,21 @@ func TestLinksFollowDaytonasRules(t *testing.T) {
 		equal(t, regexp.MustCompile(`^https://3000-[a-z0-9]{16}\.daytona\.test$`).MatchString(link.HostURL), true)
 		equal(t, time.Until(time.UnixMilli(link.Expires)).Round(time.Second), time.Minute)
 
-		_, err = n.ExtendLink(n.ctx, link.TokenSHA256, 24*time.Hour+time.Second)
-		wantCode(t, err, client.CodeInvalid)
+		for _, write := range []struct{ route, fields string }{
+			{"POST /v1/links", `"sandbox": "web", "port": 3000, `},
+			{"PATCH /v1/links/" + link.TokenSHA256, ""},
+		} {
+			ask := func(status int, field string, value int64) {
+				t.Helper()
+				n.want(status, write.route, fmt.Sprintf(`{%s%q: %d}`, write.fields, field, value))
+			}
+			ask(400, "ttl", 0)
+			ask(200, "ttl", 1)
+			ask(200, "ttl", 86400)
+			ask(400, "ttl", 86401)
+			ask(200, "expires", time.Now().Add(24*time.Hour).UnixMilli())
+			ask(400, "expires", time.Now().Add(25*time.Hour).UnixMilli())
+		}
 		for _, reserved := range []int{2280, 22222, 33333} {
 			_, err = n.CreateLink(n.ctx, "web", reserved, time.Minute)
 			wantCode(t, err, client.CodeInvalid)
