@@ -25,15 +25,14 @@ func TestRemovedNodeIsOutAndItsNameIsFree(t *testing.T) {
 		wantText(t, home.visit("web"), "paused")
 		within(t, time.Minute, "the worker knows", func() bool { return !worker.status(0).Ready })
 		wantText(t, worker.status(0), "removed from the mesh")
-		_, _ = worker.Put(t.Context(), client.Sandbox{ID: "from-outside", State: client.Paused}) // it may refuse, or keep it to itself
+		time.Sleep(time.Second)
+		_, err = worker.Put(t.Context(), client.Sandbox{ID: "from-outside", State: client.Paused})
+		wantText(t, err, "removed from the mesh")
 
 		// A member that missed the rotation comes back, and a new node takes the name.
 		absent.up()
 		home.admit("worker", "worker").up().publish("again")
 		within(t, time.Minute, "the new worker is served", func() bool { return absent.visit("again") == "200 again" })
-		if home.holds("from-outside") || absent.holds("from-outside") {
-			t.Error("a removed node's write spread")
-		}
 	})
 }
 

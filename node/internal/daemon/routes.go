@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
@@ -25,7 +26,7 @@ const maxSpread = 5 * time.Second
 // publicRoutes is what an API key may reach.
 func (d *Daemon) publicRoutes() *http.ServeMux {
 	mux := http.NewServeMux()
-	mux.Handle("/", d.api)
+	mux.Handle("/", d.unlessRemoved(d.api))
 	mux.Handle("GET /v1/status", answer(func(r *http.Request) (client.Status, error) { return d.fullStatus(r.Context()), nil }))
 	mux.Handle("GET /v1/nodes", answer(d.listNodes))
 	mux.Handle("GET /v1/nodes/{name}", answer(d.getNode))
@@ -46,6 +47,29 @@ func (d *Daemon) socketRoutes() http.Handler {
 	mux.Handle("POST "+link.WishPath, fromService(d.store.Wish))
 	mux.Handle("POST "+link.RecordPath, fromService(d.writeRecord))
 	return mux
+}
+
+// removalCheck is how often writes make the node ask whether it is still a member.
+const removalCheck = time.Second
+
+// unlessRemoved keeps a node that was told of its removal from acknowledging writes that no peer will take.
+func (d *Daemon) unlessRemoved(next http.Handler) http.HandlerFunc {
+	var removed atomic.Bool
+	var checked atomic.Int64 // since start
+	start := time.Now().Add(-removalCheck)
+	return func(w http.ResponseWriter, r *http.Request) {
+		if r.Method != http.MethodGet && r.Method != http.MethodHead {
+			if now := time.Since(start); now-time.Duration(checked.Load()) >= removalCheck {
+				checked.Store(int64(now))
+				removed.Store(d.mesh.Status().Removed)
+			}
+			if removed.Load() {
+				api.WriteError(w, refuse(client.CodeForbidden, "%s was removed from the mesh: write through a member", d.Self.Name))
+				return
+			}
+		}
+		next.ServeHTTP(w, r)
+	}
 }
 
 func answer[Out any](handle func(*http.Request) (Out, error)) http.HandlerFunc {
