@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
+	neturl "net/url"
 	"slices"
 	"strings"
 	"testing"
@@ -341,6 +342,24 @@ func TestNoDialectOpensADoorInAnother(t *testing.T) {
 					t.Errorf("%+v under %s: %d", c, home, r.StatusCode)
 				}
 			}
+		}
+	})
+}
+
+func TestANameUnderOneDomainHidesNothingUnderAnother(t *testing.T) {
+	speakingDialects(t, func(t *testing.T, m *mesh) {
+		m.under("fly.test", "box", []int{3000, 3001}, row{"app": "shop"})
+		m.sql("INSERT INTO hosts (name, sandbox, port) VALUES ('www.fly.test', 'box', 3000)")
+		for _, name := range []string{"3001-box", "shop", "www"} {
+			m.under("daytona.test", name, []int{3000}, row{"app": name})
+		}
+		m.get("https://3001-box.fly.test").reaches("3001-box")
+		m.get("https://shop.fly.test").reaches("3000-box")
+		m.get("https://www.fly.test").reaches("3000-box")
+
+		steps := m.edge.Explain(t.Context(), must(neturl.Parse("https://3000-box.daytona.test"))).Steps
+		if got := steps[len(steps)-1].Detail; got != "box is served only under fly.test" {
+			t.Errorf("explain says %q", got)
 		}
 	})
 }

@@ -90,6 +90,10 @@ func (w *walk) host(context.Context) (string, *fault) {
 // row picks the sandbox, or the replica that a visitor with the right token would get.
 func (w *walk) row(context.Context) (string, *fault) {
 	e, v := w.edge, &w.visit
+	if v.id == "" && v.app == "" {
+		// The name may be in use under another domain. If it is not, rows says so.
+		_ = e.identify(v, v.addr.Name, func(*catalog.Sandbox) bool { return true })
+	}
 	rows, f := e.rows(v)
 	if f != nil {
 		return "this edge's catalog has no such sandbox, app or link", f

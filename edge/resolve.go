@@ -3,6 +3,7 @@ package edge
 import (
 	"errors"
 	"net/http"
+	"slices"
 	"strings"
 	"time"
 
@@ -56,7 +57,8 @@ func (e *Edge) locate(v *visit, host string, r *http.Request) *fault {
 	}
 	if spelled {
 		for a := &addr; a != nil; a = a.Else {
-			if err := e.identify(v, a.Name); !errors.Is(err, catalog.ErrNotFound) {
+			atHome := func(row *catalog.Sandbox) bool { _, ok := domains.Home(a, row); return ok }
+			if err := e.identify(v, a.Name, atHome); !errors.Is(err, catalog.ErrNotFound) {
 				v.addr = *a
 				return e.lookupFault(err)
 			}
@@ -83,19 +85,21 @@ func (e *Edge) locate(v *visit, host string, r *http.Request) *fault {
 	return nil
 }
 
-// identify finds what has a name: a sandbox, else an app, else a link.
-func (e *Edge) identify(v *visit, name string) error {
-	_, err := e.routes.Sandbox(name)
-	if err == nil {
+// identify finds what has a name: a sandbox, else an app, else a link. It passes
+// over rows that do not count, so that a name under one domain hides nothing under another.
+func (e *Edge) identify(v *visit, name string, counts func(*catalog.Sandbox) bool) error {
+	switch row, err := e.routes.Sandbox(name); {
+	case err == nil && counts(row):
 		v.id = name
-	}
-	if !errors.Is(err, catalog.ErrNotFound) {
+		return nil
+	case err != nil && !errors.Is(err, catalog.ErrNotFound):
 		return err
 	}
-	if _, err = e.routes.Replicas(name); err == nil {
+	switch rows, err := e.routes.Replicas(name); {
+	case err == nil && slices.ContainsFunc(rows, counts):
 		v.app = name
-	}
-	if !errors.Is(err, catalog.ErrNotFound) {
+		return nil
+	case err != nil && !errors.Is(err, catalog.ErrNotFound):
 		return err
 	}
 	cred := access.NewCredential(access.Host, name)
