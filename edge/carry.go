@@ -93,11 +93,11 @@ func (j *journey) travel(ctx context.Context) (*stream, *fault) {
 // board takes the best seat that has room, and says whether it is the last that could answer.
 func (j *journey) board(ctx context.Context, last *fault) (s *stream, alone bool, f *fault) {
 	e, seats := j.edge, j.seats
-	if j.visit.app != "" {
+	if j.visit.app != "" || j.visit.addr.Choice.Forces() {
 		seats = e.order(slices.DeleteFunc(seats, func(s seat) bool { return slices.Contains(j.failed, s.row.ID) }), j.visit.addr.Choice)
 	}
 	if len(seats) == 0 && last == nil {
-		return nil, false, unknownSandbox.at(hopEdge, "no replica of the app is in the region, or has the id, that the request demands")
+		return nil, false, unknownSandbox.at(hopEdge, "no sandbox of this name is in the region, or has the id, that the request demands")
 	}
 	for i, at := range seats {
 		if j.at = at; !at.answers() && i > 0 {

@@ -292,6 +292,10 @@ func TestFlyHeadersChooseAReplica(t *testing.T) {
 		}
 		m.get(url, "fly-prefer-instance-id", "stranger").wantBody("near")
 		m.get(url, "fly-force-instance-id", "stranger").wantError(404, "unknown_sandbox")
+		for name, value := range force {
+			m.get("https://far.fly.test", name, value).wantBody("far")
+			m.get("https://near.fly.test", name, value).wantError(404, "unknown_sandbox")
+		}
 
 		far.stop()
 		for name, value := range prefer {

@@ -43,6 +43,9 @@ type Choice struct {
 	PreferSandbox, ForceSandbox string
 }
 
+// Forces reports whether the choice may rule a sandbox out, even one that is asked for by its id.
+func (c Choice) Forces() bool { return c.ForceRegion != "" || c.ForceSandbox != "" }
+
 // PortOf returns the port that the address means on a sandbox.
 func (a *Address) PortOf(s *catalog.Sandbox) uint16 {
 	switch {
