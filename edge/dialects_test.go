@@ -49,6 +49,9 @@ func (m *mesh) under(domain, id string, numbers []int, rows ...row) {
 			if origin := r.URL.Query().Get("allow"); origin != "" {
 				w.Header().Set("Access-Control-Allow-Origin", origin)
 			}
+			if location := r.URL.Query().Get("to"); location != "" {
+				w.Header().Set("Location", location)
+			}
 			_ = json.NewEncoder(w).Encode(sighting{fmt.Sprintf("%d-%s", number, id), r.Host, r.RequestURI, r.Header})
 		})
 		entries = append(entries, fmt.Sprintf(`{"port": %d, "target_port": %d}`, number, app))
@@ -122,6 +125,15 @@ func TestDaytonaHostsAndToolbox(t *testing.T) {
 		m.get("https://daytona.test/toolbox/"+id+"/files").wantError(401, "token_required")
 		m.get("https://daytona.test/toolbox/").wantError(400, "bad_host")
 		m.get("https://3000-"+id+".daytona.test/toolbox/other/x", "Authorization", "Bearer secret").reaches("3000-" + id)
+
+		for sent, public := range map[string]string{
+			"/files/":                      "/toolbox/" + id + "/files/",
+			"http://localhost:2280/files/": "https://daytona.test/toolbox/" + id + "/files/",
+			"files/":                       "files/",
+			"//site.example/":              "//site.example/",
+		} {
+			m.get("https://daytona.test/toolbox/"+id+"/?to="+sent, "Authorization", "Bearer secret").wantHeader("Location", public)
+		}
 
 		// All toolboxes are one origin, so a cookie there would serve every sandbox's pages.
 		m.get("https://daytona.test/toolbox/" + id + "/?DAYTONA_SANDBOX_AUTH_KEY=secret").wantHeader("Set-Cookie").reaches("2280-" + id)

@@ -172,7 +172,12 @@ func (c *call) returnHeaders(at seat, h http.Header) {
 }
 
 // publicURL mends a redirect to a name that only the inside knows: the Host that the edge sent, or the app's own address.
+// It also puts back what the dialect took off the path.
 func (c *call) publicURL(at seat, location string) string {
+	prefix := c.visit.addr.Prefix
+	if strings.HasPrefix(location, "/") && !strings.HasPrefix(location, "//") {
+		return prefix + location
+	}
 	u, err := url.Parse(location)
 	if err != nil || u.Host == "" || u.User != nil || (u.Scheme != "" && u.Scheme != "http" && u.Scheme != "https") {
 		return location
@@ -183,9 +188,9 @@ func (c *call) publicURL(at seat, location string) string {
 	}
 	_, rest, _ := strings.Cut(location, "//")
 	if i := strings.IndexAny(rest, "/?#"); i >= 0 {
-		return c.front.scheme + "://" + c.front.host + rest[i:]
+		return c.front.scheme + "://" + c.front.host + prefix + rest[i:]
 	}
-	return c.front.scheme + "://" + c.front.host + "/"
+	return c.front.scheme + "://" + c.front.host + prefix + "/"
 }
 
 func (s seat) isOwnAddress(u *url.URL) bool {

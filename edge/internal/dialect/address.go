@@ -24,6 +24,8 @@ type Address struct {
 
 	// Target replaces the request's path and query, unless it is empty.
 	Target string
+	// Prefix is the start of the path that Target lacks. The app's redirects get it back.
+	Prefix string
 	// Shared means that the host name serves many sandboxes. They are one origin
 	// to a browser, so the mesh's cookie is neither set nor honoured.
 	Shared bool

@@ -17,6 +17,9 @@ const (
 	daytonaRecordingPort = 33333
 )
 
+// daytonaToolboxPath, followed by an id, leads from the bare domain to the toolbox's port.
+const daytonaToolboxPath = "/toolbox/"
+
 var daytonaTokens = &Tokens{
 	Headers: []string{"X-Daytona-Preview-Token", meshHeader},
 	Bearer:  true,
@@ -30,7 +33,7 @@ func (daytona) locate(label string, r *http.Request) (Address, bool) {
 		return portAndName(label)
 	}
 	// The target is cut as text, so that the rest reaches the app byte for byte.
-	rest, ok := strings.CutPrefix(r.RequestURI, "/toolbox/")
+	rest, ok := strings.CutPrefix(r.RequestURI, daytonaToolboxPath)
 	if !ok {
 		return Address{}, false
 	}
@@ -42,7 +45,7 @@ func (daytona) locate(label string, r *http.Request) (Address, bool) {
 		target = "/" + target
 	}
 	id = strings.ToLower(id)
-	return Address{Name: id, Port: daytonaToolboxPort, Target: target, Shared: true}, isName(id)
+	return Address{Name: id, Port: daytonaToolboxPort, Target: target, Prefix: daytonaToolboxPath + id, Shared: true}, isName(id)
 }
 
 func (daytona) Tokens() *Tokens { return daytonaTokens }
