@@ -327,3 +327,12 @@ func TestKernelTLSIsRequiredUnlessTurnedOff(t *testing.T) {
 		t.Errorf("on a kernel without TLS, New = %v", err)
 	}
 }
+
+func TestKernelTLSNeedsTheKernelsSockets(t *testing.T) {
+	virtually(t, func(t *testing.T, w *world) {
+		w.config.KTLS = true
+		if _, err := New(w.config); err == nil || !strings.Contains(err.Error(), "netstack") {
+			t.Errorf("New = %v", err)
+		}
+	})
+}

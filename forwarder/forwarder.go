@@ -80,6 +80,9 @@ func New(config Config) (*Forwarder, error) {
 		return nil, errors.New("a forwarder needs Self, Reader and Listener")
 	}
 	if config.KTLS {
+		if _, kernel := config.Listener.(syscall.Conn); !kernel {
+			return nil, errors.New(`kernel TLS needs the kernel's sockets, which backhaul.mode netstack does not use: choose another mode, or set forwarder.ktls = "off"`)
+		}
 		if err := ktls.Probe(); err != nil {
 			return nil, fmt.Errorf("%w: load it with `modprobe tls`, or set forwarder.ktls = \"off\" to relay in userspace", err)
 		}

@@ -32,9 +32,9 @@ func TestProductionPath(t *testing.T) {
 		guest.Run(t, "^(TestProductionPath|TestKernelTLSIsRequiredUnlessTurnedOff)$")
 		return
 	}
-	t.Run("over kernel WireGuard", testOverKernelWireGuard)
-	t.Run("every cipher suite", testEverySuite)
 	t.Run("no copies", testSystemCalls)
+	t.Run("every cipher suite", testEverySuite)
+	t.Run("over kernel WireGuard", testOverKernelWireGuard) // last, because it shrinks the socket buffers
 }
 
 func testOverKernelWireGuard(t *testing.T) {

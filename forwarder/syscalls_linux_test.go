@@ -23,7 +23,7 @@ func testSystemCalls(t *testing.T) {
 	for _, kernelTLS := range []bool{true, false} {
 		w, sockets := newWorld(t), new(socketSet)
 		listener := listenTCP()
-		w.config.KTLS, w.config.Listener = kernelTLS, notingListener{listener, sockets}
+		w.config.KTLS, w.config.Listener = kernelTLS, notingListener{listener.(*net.TCPListener), sockets}
 		w.connect = func() net.Conn { return must(net.Dial("tcp", listener.Addr().String())) }
 		w.config.Dial = func(ctx context.Context, kind, addr string) (net.Conn, error) {
 			return sockets.note(new(net.Dialer).DialContext(ctx, kind, addr))
@@ -95,11 +95,11 @@ func (s *socketSet) has(fd string) bool {
 }
 
 type notingListener struct {
-	net.Listener
+	*net.TCPListener
 	sockets *socketSet
 }
 
-func (l notingListener) Accept() (net.Conn, error) { return l.sockets.note(l.Listener.Accept()) }
+func (l notingListener) Accept() (net.Conn, error) { return l.sockets.note(l.TCPListener.Accept()) }
 
 type systemCalls struct{ count, copied, spliced int }
 
