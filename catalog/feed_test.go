@@ -2,6 +2,7 @@ package catalog
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"path/filepath"
 	"slices"
@@ -93,6 +94,23 @@ func TestAReaderStartsBeforeItsFileAndFollowsItsReplacement(t *testing.T) {
 		want("1 next false")
 		must(edge.Sandbox("web"))
 	})
+}
+
+func TestAReaderBesideANewStoreIsOnlyEverNotReady(t *testing.T) {
+	self := newMesh(t).writer("ams").self
+	for range 10 {
+		path := filepath.Join(t.TempDir(), "catalog.db")
+		opened := make(chan *Store)
+		go func() { opened <- must(Open(Config{Path: path, Self: self, Founder: true, Volatile: true})) }()
+		edge := OpenReader(path)
+		var err error
+		for ready := false; !ready && err == nil; {
+			ready, err = edge.Ready()
+		}
+		if err = errors.Join(err, edge.Close(), (<-opened).Close()); err != nil {
+			t.Fatal(err)
+		}
+	}
 }
 
 func TestTheFeedIsBoundedAndAnOldCursorIsRefused(t *testing.T) {

@@ -109,6 +109,8 @@ func TestURLsAndIDsFollowTheDialect(t *testing.T) {
 
 	// A row does not turn invalid because its domain changes dialect elsewhere.
 	sjc.publish("a-b")
+	_, err := sjc.trySQL(`UPDATE domains SET dialect = 'e2b'`)
+	wantField(t, err, "dialect")
 	ams.sql(`UPDATE domains SET dialect = 'e2b' WHERE name = 'example.test'`)
 	ams.pull(sjc)
 	ams.sql(`UPDATE sandboxes SET wake = 1 WHERE id = 'a-b'`)

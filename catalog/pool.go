@@ -64,6 +64,9 @@ func (r *Reader) shrink() {
 }
 
 func openForReading(path string) (*sqlite.Conn, error) {
+	if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) {
+		return nil, ErrNotReady // asked after a failed open alone, the file might have appeared since
+	}
 	conn, err := sqlite.Open(path, sqlite.ReadOnly)
 	if err == nil {
 		// A reader waits only while another process recovers or removes the WAL.

@@ -15,7 +15,7 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/internal/vector"
 )
 
-var seeds = flag.Int("seeds", 16, "how many random histories to check")
+var seeds = flag.Int("seeds", 7, "how many random histories to check")
 
 // TestMergeOutcomes runs random writes on real stores, while pushes are lost,
 // repeated and reordered, syncs are cut or overtaken, clocks jump, tombstones

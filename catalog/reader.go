@@ -236,7 +236,8 @@ func (r *Reader) List(q Query) (Page, error) {
 // hasLabel compares a label that is no string by its JSON text.
 func hasLabel(labels, selector string) bool {
 	key, want, exact := strings.Cut(selector, "=")
-	if !strings.Contains(labels, `"`+key+`"`) && !strings.Contains(labels, `\`) {
+	mentioned := strings.Contains(labels, `"`+key+`"`) && strings.Contains(labels, want)
+	if !mentioned && !strings.Contains(labels, `\`) { // without escapes, the text tells
 		return false
 	}
 	var values map[string]json.RawMessage

@@ -10,6 +10,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog/internal/check"
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
+	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
 )
 
 // A Result says what a transaction did.
@@ -158,7 +159,25 @@ func (t *txn) putDomain(d Domain) error {
 	if err := d.check(); err != nil {
 		return err
 	}
+	if err := t.checkDialect(d); err != nil {
+		return err
+	}
 	return t.putFields(Domains, d.Name, d.encode)
+}
+
+// checkDialect refuses a new dialect that cannot spell a sandbox which the domain already serves.
+func (t *txn) checkDialect(d Domain) (err error) {
+	if was, _ := t.naming.domain(d.Name); was.Dialect == d.Dialect || t.lenient || check.Spelling(d.Dialect, "1-a") == "" {
+		return nil // no dialect refuses other names and takes that one
+	}
+	first, _ := t.naming.domain("")
+	t.while(`SELECT id, app FROM sandboxes WHERE coalesce(domain, ?) = ? AND (id GLOB '*-*' OR app GLOB '*-*')`, func(s *sqlite.Stmt) bool {
+		if id := s.Text(0); check.Spelling(d.Dialect, id)+check.Spelling(d.Dialect, s.Text(1)) != "" {
+			err = &FieldError{"dialect", fmt.Sprintf("%s cannot spell the id or app of the sandbox %s; delete it, or move it to another domain", d.Dialect, id)}
+		}
+		return err == nil
+	}, cmp.Or(first.Name, d.Name), d.Name)
+	return err
 }
 
 func (t *txn) putHost(h Host) error {

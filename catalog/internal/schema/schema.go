@@ -33,6 +33,11 @@ var (
 
 // Check returns the version of a catalog that this build can use.
 func Check(conn *sqlite.Conn) (version int64, err error) {
+	// One snapshot, or the commit that creates the schema could land between two reads.
+	if err := conn.Script("BEGIN"); err != nil {
+		return 0, err
+	}
+	defer conn.Script("ROLLBACK") //nolint:errcheck // it fails only if an error has ended the transaction
 	number := func(query string) (n int64) {
 		if err == nil {
 			err = conn.Statements(query, func(s *sqlite.Stmt) error {

@@ -52,7 +52,7 @@ func fullRunTarget(o Options, target float64) float64 {
 // catalogScale shrinks a count for a quick run.
 func catalogScale(o Options, full int) int {
 	if o.Quick {
-		return full / 200
+		return full / 1000
 	}
 	return full
 }
