@@ -27,6 +27,8 @@ type Options struct {
 	Log     *slog.Logger     // nil logs to stderr as the config says
 
 	Ready func() // called once, when all the services are ready
+	// Pending says what else the program has yet to start, or "". Until then the node's status is not ready.
+	Pending func() string
 
 	// For simulations.
 	Opened   func(*catalog.Store) // called before gossip starts

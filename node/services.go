@@ -77,7 +77,7 @@ func (p *process) openFollower(ctx context.Context, s *service) (err error) {
 func (p *process) openNode(ctx context.Context, s *service) (err error) {
 	c := daemon.Config{
 		Dir: p.dir, Self: p.self, Settings: p.config, Network: p.Network, Now: p.Now, Log: s.log, Metrics: s.metrics,
-		Listeners: s.bound, Opened: p.Opened, Volatile: p.Volatile, Proofs: p.Proofs,
+		Listeners: s.bound, Pending: p.Pending, Opened: p.Opened, Volatile: p.Volatile, Proofs: p.Proofs,
 	}
 	if c.Socket, err = p.listenUnix(ctx, s); err != nil {
 		return err

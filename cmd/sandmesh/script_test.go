@@ -130,7 +130,10 @@ func spawn(cmd *exec.Cmd, logPath string) (*process, error) {
 		return nil, err
 	}
 	defer log.Close()
-	cmd.Stdout, cmd.Stderr, cmd.SysProcAttr = log, log, &syscall.SysProcAttr{Setpgid: true}
+	if cmd.SysProcAttr == nil {
+		cmd.SysProcAttr = new(syscall.SysProcAttr)
+	}
+	cmd.Stdout, cmd.Stderr, cmd.SysProcAttr.Setpgid = log, log, true
 	if err := cmd.Start(); err != nil {
 		return nil, err
 	}

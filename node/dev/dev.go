@@ -15,6 +15,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -90,6 +91,15 @@ type run struct {
 	log   *slog.Logger
 	tasks *errgroup.Group
 	ctx   context.Context // of the tasks
+	up    atomic.Bool     // the demo has answered through both edges
+}
+
+// pending keeps a script's `status --wait` from returning when the first node is ready and no edge is.
+func (r *run) pending() string {
+	if r.up.Load() {
+		return ""
+	}
+	return "the rest of the dev mesh is still starting"
 }
 
 // Run starts the mesh, making it first if need be, and stops it when ctx ends.
@@ -124,6 +134,7 @@ func Run(ctx context.Context, options Options) (err error) {
 		if err := datadir.MarkDev(string(r.root)); err != nil {
 			r.log.Error("other commands need --dir to find this mesh", "err", err)
 		}
+		r.up.Store(true)
 		if r.Ready != nil {
 			r.Ready(mesh)
 		}
@@ -267,7 +278,7 @@ func (r *run) join(ctx context.Context, m member) error {
 func (r *run) launch(ctx context.Context, m member, environ ...string) (map[string]client.Service, error) {
 	ready := make(chan struct{})
 	options := node.Options{
-		Dir: r.root.Path(m.name), Log: r.log.With("node", m.name), Ready: func() { close(ready) },
+		Dir: r.root.Path(m.name), Log: r.log.With("node", m.name), Ready: func() { close(ready) }, Pending: r.pending,
 		Environ: slices.Concat(r.Environ, environ, []string{config.EnvName("edge.https") + "=" + r.httpsAddr(m)}),
 	}
 	r.tasks.Go(func() error {

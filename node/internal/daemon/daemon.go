@@ -43,6 +43,7 @@ type Config struct {
 	Socket     net.Listener      // api.sock
 	Admin, API net.Listener      // nil is off
 	Listeners  map[string]string // for the status
+	Pending    func() string     // likewise: what else has yet to start; may be nil
 
 	Network network.Network
 	Now     func() time.Time

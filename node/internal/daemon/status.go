@@ -61,6 +61,11 @@ func (d *Daemon) fullStatus(ctx context.Context) client.Status {
 		Members: mesh.Members, LiveMembers: mesh.Live, FloorHeldBy: mesh.HeldUpBy,
 		Lag: mesh.Lag, InvalidRows: store.Unserved,
 	}
+	if own := &status.Services[0]; own.Ready && d.Pending != nil {
+		if why := d.Pending(); why != "" {
+			own.Ready, own.Detail = false, why
+		}
+	}
 	status.Ready = !slices.ContainsFunc(status.Services, func(s client.Service) bool { return !s.Ready })
 	warn := func(holds bool, format string, args ...any) {
 		if holds {
