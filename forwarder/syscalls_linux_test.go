@@ -28,9 +28,11 @@ func testSystemCalls(t *testing.T) {
 		w.config.Dial = func(ctx context.Context, kind, addr string) (net.Conn, error) {
 			return sockets.note(new(net.Dialer).DialContext(ctx, kind, addr))
 		}
-		w.config.Report = nil // the test's own would allocate
 		l := w.serveLoopback()
-		edge := w.open(l.route)
+		var edge *client
+		if relayAllocations(func() { edge = w.open(l.route) }) == 0 {
+			t.Error("the profile missed the making of a relay, so it would miss all else")
+		}
 		app := must(l.apps.Accept())
 		var total float64
 		awaitCounted := func() {
@@ -41,10 +43,10 @@ func testSystemCalls(t *testing.T) {
 			transfer(ends[0], ends[1], 1<<20) // fills the pools
 			total += 1 << 20
 			awaitCounted()
-			var allocations uint64
 			total += size
+			var allocations int64
 			calls := trace(sockets, func() {
-				allocations = transfer(ends[0], ends[1], size)
+				allocations = relayAllocations(func() { transfer(ends[0], ends[1], size) })
 				awaitCounted() // the relay's last call may return after its bytes have been read
 			})
 			t.Logf("%s %s: %d bytes copied, %d spliced, %d allocations for %d records, %d system calls per GB",
@@ -52,7 +54,7 @@ func testSystemCalls(t *testing.T) {
 			if kernelTLS && (calls.copied != 0 || calls.spliced != 2*size) || !kernelTLS && calls.copied < 2*size {
 				t.Error("the bytes did not take the path that they should")
 			}
-			if allocations > records*3/4 { // the rest of the process makes a few each second
+			if allocations > records/4 {
 				t.Error("that is allocation by the record")
 			}
 		}
@@ -60,12 +62,38 @@ func testSystemCalls(t *testing.T) {
 	}
 }
 
-// transfer returns how many allocations the whole process made meanwhile.
-func transfer(from io.Writer, to io.Reader, size int) uint64 {
+// relayAllocations counts what relays allocate while f runs. The rest of the process
+// allocates by the second, so a count of all would depend on how busy the host is.
+func relayAllocations(f func()) int64 {
+	sofar := func() (total int64) {
+		runtime.GC() // the profile is as of the last collection
+		var profile []runtime.MemProfileRecord
+		n, whole := 0, false
+		for !whole {
+			profile = make([]runtime.MemProfileRecord, n+64)
+			n, whole = runtime.MemProfile(profile, true)
+		}
+		for _, site := range profile[:n] {
+			for frames, more := runtime.CallersFrames(site.Stack()), true; more; {
+				var frame runtime.Frame
+				if frame, more = frames.Next(); strings.Contains(frame.Function, "/internal/relay.") {
+					total += site.AllocObjects
+					break
+				}
+			}
+		}
+		return total
+	}
+	before, rate := sofar(), runtime.MemProfileRate
+	runtime.MemProfileRate = 1
+	f()
+	runtime.MemProfileRate = rate
+	return sofar() - before
+}
+
+func transfer(from io.Writer, to io.Reader, size int) {
 	out, in := make([]byte, 256<<10), make([]byte, 256<<10)
-	var before, after runtime.MemStats
 	var sender sync.WaitGroup
-	runtime.ReadMemStats(&before)
 	sender.Go(func() {
 		for range size / len(out) {
 			must(from.Write(out))
@@ -75,8 +103,6 @@ func transfer(from io.Writer, to io.Reader, size int) uint64 {
 		must(io.ReadFull(to, in))
 	}
 	sender.Wait()
-	runtime.ReadMemStats(&after)
-	return after.Mallocs - before.Mallocs
 }
 
 // A socketSet holds the forwarder's descriptors, in hex as the trace shows them.
