@@ -8,6 +8,7 @@ import (
 	"io"
 	"net/http"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -41,6 +42,9 @@ func TestRowFromSQLite3IsServedAcrossRegionsAndNeverInTheClear(t *testing.T) {
 	for i, n := range []*member{worker, bystander} {
 		m.sendCanary(n)
 		packets := captures[i]()
+		if n == worker {
+			m.wantOnlyWireGuard(n)
+		}
 		for _, secret := range []string{id, payload} {
 			if bytes.Contains(packets, []byte(secret)) {
 				t.Errorf("the underlay of %s shows %q", n.Name, secret)
@@ -48,6 +52,22 @@ func TestRowFromSQLite3IsServedAcrossRegionsAndNeverInTheClear(t *testing.T) {
 		}
 	}
 }
+
+// wantOnlyWireGuard checks in a worker's capture that its tunnels came by WireGuard. TLS alone would hide the payload too.
+func (m *mesh) wantOnlyWireGuard(n *member) {
+	m.t.Helper()
+	seen := func(filter string) bool {
+		// The file is still being written, so it may end inside a packet, which tcpdump calls a failure.
+		out, _ := exec.Command(testenv.Program(m.t, "tcpdump"), "-n", "-c", "1", "-Z", "root", "-r", m.pcap(n), filter).Output()
+		return len(out) > 0
+	}
+	const data = "udp port 51820 and udp[8] = 4 and udp[4:2] > 40" // longer than a keepalive
+	if inside, outside := seen(data), seen("tcp port 7443"); !inside || outside {
+		m.t.Errorf("on the underlay of %s: data in WireGuard %t, the forwarder's port %t", n.Name, inside, outside)
+	}
+}
+
+func (m *mesh) pcap(n *member) string { return filepath.Join(m.Dir, n.Name+".pcap") }
 
 const canary = "canary-in-the-clear"
 
@@ -61,7 +81,7 @@ func (m *mesh) sendCanary(to *member) {
 
 // capture records a node's underlay. The function returns the packets once a canary is among them.
 func (m *mesh) capture(n *member) func() []byte {
-	file := filepath.Join(m.Dir, n.Name+".pcap")
+	file := m.pcap(n)
 	tcpdump, err := n.Start(testenv.Program(m.t, "tcpdump"), "-i", "eth0", "-Z", "root", "--immediate-mode", "-U", "-w", file)
 	check(m.t, err)
 	eventually(m.t, func() error { return holds(tcpdump.Log(), "listening on") })
@@ -92,6 +112,9 @@ func TestDownloadOutlivesNodeOnBothEnds(t *testing.T) {
 	halfway := make(gate)
 	url := m.publish(worker, "web", transfers(size, halfway))
 	unseen := m.publish(worker, "unseen", says("never asked for before"))
+	// Publishing gives up its wait after a few seconds, which a busy machine may need.
+	eventually(t, func() error { return holds(m.sandmesh(edge, "ls"), "unseen") })
+	eventually(t, func() error { return answers(m.client(edge), url, http.StatusOK, "hello") })
 	got := m.download(m.client(edge), url+"/down")
 
 	edge.process["node"].Kill()
@@ -121,6 +144,7 @@ func TestGibibyteCrossesEachWayInFlatMemory(t *testing.T) {
 	down, up := make(gate), make(gate)
 	url, client := m.publish(worker, "bulk", transfers(size, down)), m.client(edge)
 	want := summary(noise(size))
+	eventually(t, func() error { return answers(client, url, http.StatusOK, "hello") })
 
 	got := m.download(client, url+"/down")
 	eventually(t, func() error { return atLeast("bytes_out", m.activity(edge, "bulk").BytesOut, size/4) })
