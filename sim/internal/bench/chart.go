@@ -12,8 +12,8 @@ import (
 
 // The chart's layout, in pixels.
 const (
-	chartWidth  = 900
-	chartLabels = 490 // left of the bars
+	chartWidth  = 990
+	chartLabels = 580 // left of the bars
 	chartBars   = 360
 	chartRow    = 22
 )
@@ -66,7 +66,7 @@ func drawChart(_ context.Context, o Options) error {
 	_, err := fmt.Fprintf(o.Out, `<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 %d %d" font-family="sans-serif" font-size="12" fill="#111">
 <rect width="100%%" height="100%%" fill="#fff"/>
 <text x="10" y="%d" font-size="14">The speed of sandmesh, as a multiple of another's. The tick is the goal; orange misses it.</text>
-<text x="%.1f" y="%d" text-anchor="middle" fill="#666">level</text><path d="M%[4].1f %[6]dV%d" stroke="#999" stroke-dasharray="3"/>
+<text x="%.1f" y="%d" text-anchor="middle" fill="#666">level</text><path d="M%.1[4]f %[6]dV%d" stroke="#999" stroke-dasharray="3"/>
 %s</svg>
 `, chartWidth, y+chartRow, chartRow, x(1), 2*chartRow+4, 2*chartRow+10, y+10, body.String())
 	return err
