@@ -2,9 +2,13 @@ package edge_test
 
 import (
 	"bufio"
+	"context"
+	"fmt"
 	"io"
 	"net"
 	"net/http"
+	"net/http/httptrace"
+	"net/textproto"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -247,4 +251,28 @@ func TestRevocationEndsAStreamWhoseClientDoesNotRead(t *testing.T) {
 		}
 		response.Body.Close()
 	}
+}
+
+// The failure is a report of the race detector, or the runtime's own about a map.
+func TestAResetDuringEarlyHintsHarmsNoOneElse(t *testing.T) {
+	var fields strings.Builder
+	for i := range 500 {
+		fmt.Fprintf(&fields, "X-%d: a\n", i)
+	}
+	hints := strings.Repeat("HTTP/1.1 103 Early Hints\n"+fields.String()+"\n", 16)
+	m := onLoopback(t)
+	m.publish("web", m.worker.serveConns(scripted(func(conn net.Conn, _ string) bool { return write(conn, hints) })))
+	m.publish("other", m.worker.serve(says("hi")))
+	for range 30 {
+		ctx, cancel := context.WithCancel(t.Context())
+		ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{Got1xxResponse: func(int, textproto.MIMEHeader) error {
+			cancel()
+			return nil
+		}})
+		if response, err := m.client2.Do(m.request("GET", urlOf("web"), nil).WithContext(ctx)); err == nil {
+			t.Errorf("the request was not reset, but got %s", m.read(response, nil).body)
+		}
+		cancel()
+	}
+	m.do(m.client2, m.request("GET", urlOf("other"), nil)).wantBody("hi")
 }

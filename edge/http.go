@@ -225,7 +225,11 @@ func (c *call) interim(status int) {
 		}
 		c.continued = true
 	}
-	c.scrub(c.w.Header())
+	h := c.w.Header()
+	c.scrub(h)
+	// net/http's HTTP/2 server may still be reading these headers when a reset ends WriteHeader, and
+	// our next write to the map would then end the process. It reads a copy only if it finds this key.
+	h["Content-Length"] = nil
 	c.w.WriteHeader(status)
 }
 
