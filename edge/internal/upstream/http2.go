@@ -11,7 +11,7 @@ import (
 	"net/http/httptrace"
 	"net/textproto"
 	"net/url"
-	"slices"
+	"sort"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -36,6 +36,7 @@ const (
 // A session is a tunnel that speaks HTTP/2, shared by many requests.
 type session struct {
 	key    key
+	serial uint64        // rises along a shelf
 	ready  chan struct{} // closed once conn and tunnel are set, or opening has failed
 	conn   *http.ClientConn
 	tunnel *tunnel.Conn
@@ -60,15 +61,19 @@ func (s *session) close() {
 	}
 }
 
-// join returns a session with the key that is not among those tried. If it is a new one, the caller must open it.
-func (p *pool) join(id string, k key, tried []*session) (s *session, isNew bool) {
+// join returns the first session with the key and a serial above tried. If it is a new one, the caller must open it.
+// An app decides how many sessions it takes, and the mutex is every sandbox's, so those tried are not walked again.
+func (p *pool) join(id string, k key, tried uint64) (s *session, isNew bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	shelf := p.shelf(id)
-	i := slices.IndexFunc(shelf.sessions, func(s *session) bool { return s.key == k && !slices.Contains(tried, s) })
-	if isNew = i < 0; isNew {
-		i = len(shelf.sessions)
-		shelf.sessions = append(shelf.sessions, &session{key: k, ready: make(chan struct{})})
+	i := sort.Search(len(shelf.sessions), func(i int) bool { return shelf.sessions[i].serial > tried })
+	for i < len(shelf.sessions) && shelf.sessions[i].key != k {
+		i++
+	}
+	if isNew = i == len(shelf.sessions); isNew {
+		p.serial++
+		shelf.sessions = append(shelf.sessions, &session{key: k, serial: p.serial, ready: make(chan struct{})})
 	}
 	s = shelf.sessions[i]
 	s.users++
@@ -80,20 +85,24 @@ func (p *pool) leave(id string, s *session, used bool) {
 	if s.users--; used {
 		s.lastUsed = time.Now()
 	}
+	last := s.users == 0
 	p.mu.Unlock()
 	select {
 	case <-s.ready:
-		if broken := s.conn == nil || s.conn.Err() != nil; broken || !s.tunnel.Current() {
-			closeAll(p.remove(id, func(*link) bool { return false }, func(other *session) bool { return other == s && (broken || s.spent()) }))
-		}
 	default:
+		return
+	}
+	broken := s.conn == nil || s.conn.Err() != nil
+	// A session that is full without a request will stay so, and each new request would leave another behind.
+	if broken || last && (!s.tunnel.Current() || !used && s.conn.Available() == 0) {
+		closeAll(p.remove(id, func(*link) bool { return false }, func(other *session) bool { return other == s && (broken || s.users == 0) }))
 	}
 }
 
 // reserve returns a session with room for one more stream, and opens one when all are full.
 func (c *Client) reserve(ctx context.Context, dest *Dest, host string) (*session, error) {
 	id := dest.Route.Sandbox
-	for tried := []*session(nil); ; {
+	for tried := uint64(0); ; {
 		s, isNew := c.pool.join(id, keyOf(dest), tried)
 		if isNew {
 			err := c.openSession(ctx, s, dest, host)
@@ -114,7 +123,7 @@ func (c *Client) reserve(ctx context.Context, dest *Dest, host string) (*session
 			return s, nil
 		}
 		c.pool.leave(id, s, false)
-		if tried = append(tried, s); s.conn == nil && s.err != nil {
+		if tried = s.serial; s.conn == nil && s.err != nil {
 			return nil, s.err // rather than each who waited failing in turn
 		}
 	}
@@ -175,17 +184,18 @@ func (c *Client) doHTTP2(ctx context.Context, dest *Dest, r *Request) (Response,
 	var (
 		sent    atomic.Bool
 		interim = make(chan hint, maxInterim) // from the transport's goroutine, which must not wait for our client
+		hints   int                           // that goroutine's count of them
 		done    = make(chan struct{})
 	)
 	ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{
 		WroteHeaderField: func(string, []string) { sent.Store(true) },
 		Got1xxResponse: func(status int, h textproto.MIMEHeader) error {
-			select {
-			case interim <- hint{status, http.Header(h)}:
-				return nil
-			default:
+			// HTTP/2 has no 101, and an HTTP/1.1 client would take it for the end of HTTP.
+			if hints++; hints > maxInterim || status == http.StatusSwitchingProtocols {
 				return errMalformed
 			}
+			interim <- hint{status, http.Header(h)}
+			return nil
 		},
 	})
 	out := st.request(ctx, dest, r)
@@ -198,6 +208,7 @@ func (c *Client) doHTTP2(ctx context.Context, dest *Dest, r *Request) (Response,
 		select {
 		case h := <-interim:
 			maps.Copy(r.Answer, h.header)
+			StripHopByHop(r.Answer)
 			r.Interim(h.status)
 			clear(r.Answer)
 		case <-done:
@@ -264,7 +275,7 @@ func (st *stream) copyHeader(dst http.Header) {
 	maps.Copy(dst, st.response.Header)
 	StripHopByHop(dst)
 	// The transport lets a malformed length through, and HTTP/1.1 has trailers only after chunks.
-	if st.response.ContentLength < 0 || len(st.response.Trailer) > 0 || len(dst["Content-Length"]) > 1 {
+	if st.response.ContentLength < 0 || len(st.response.Trailer) > 0 || len(dst["Content-Length"]) > 1 || st.Status() == http.StatusNoContent {
 		delete(dst, "Content-Length")
 	}
 	for name := range st.response.Trailer {
@@ -278,7 +289,7 @@ func (st *stream) Status() int         { return st.response.StatusCode }
 func (st *stream) Switched() pipe.Conn { return nil }
 
 func (st *stream) CopyBody(dst Sink) (http.Header, error) {
-	if st.Status() == http.StatusNotModified {
+	if st.Status() == http.StatusNotModified || st.Status() == http.StatusNoContent {
 		return nil, nil // the transport would miss the length that it may declare
 	}
 	// Headers that end the stream must still do so for the client: that is a gRPC error.

@@ -57,6 +57,7 @@ type pool struct {
 	mu       sync.Mutex // never held across I/O
 	shelves  map[string]*shelf
 	idle     int
+	serial   uint64 // of the latest session
 	sweeping bool
 	closed   bool
 }
