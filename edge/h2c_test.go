@@ -2,10 +2,12 @@ package edge_test
 
 import (
 	"bytes"
+	"fmt"
 	"io"
 	"net"
 	"net/http"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -80,6 +82,22 @@ func TestAnH2CAppThatTakesNoMoreStreamsDoesNotPileUpTunnels(t *testing.T) {
 		}
 		if time.Sleep(time.Second); m.worker.Status().Tunnels > 1 {
 			t.Errorf("the app has %d connections", m.worker.Status().Tunnels)
+		}
+	})
+}
+
+func TestTrailersFollowABodyOfKnownLength(t *testing.T) {
+	simulate(t, func(t *testing.T, m *mesh) {
+		app := func(w http.ResponseWriter, r *http.Request) {
+			body, err := io.ReadAll(r.Body)
+			fmt.Fprintf(w, "%s %s %v", body, r.Trailer.Get("X-Sum"), err)
+		}
+		m.publish("http", m.worker.serve(app))
+		m.publish("h2c", 0, h2cPort(m.worker.serve(app)))
+		for _, id := range []string{"http", "h2c"} {
+			r := m.request("POST", urlOf(id), strings.NewReader("body"))
+			r.Trailer = http.Header{"X-Sum": {"42"}}
+			m.do(m.client2, r).wantBody("body 42 <nil>")
 		}
 	})
 }

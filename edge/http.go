@@ -190,12 +190,15 @@ func (c *call) prepare() *fault {
 	out.Upgrade = upgradeOf(r)
 	out.Answer, out.Interim = c.w.Header(), c.interim
 	c.forwardHeaders()
-	if r.ContentLength == 0 {
+	if len(r.Trailer) > 0 {
+		out.Length = -1 // HTTP/2 may have both a length and trailers, but HTTP/1.1 has trailers only after chunks
+	}
+	if out.Length == 0 {
 		return nil
 	}
 	out.Body, out.Trailer = r.Body, r.Trailer
 	out.StopBody = func() { _ = c.control.SetReadDeadline(time.Unix(1, 0)) } // fails only once the read has
-	if r.ContentLength < 0 || r.ContentLength > maxPrefetch || len(r.Header["Expect"]) > 0 {
+	if out.Length < 0 || out.Length > maxPrefetch || len(r.Header["Expect"]) > 0 {
 		return nil
 	}
 	// One read only: a client that trickles its body may be waiting for the response.
