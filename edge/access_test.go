@@ -148,6 +148,18 @@ func TestAnAppCannotSetTheMeshsCookie(t *testing.T) {
 	})
 }
 
+func TestALookalikeCookieIsNotTheMeshs(t *testing.T) {
+	simulate(t, func(t *testing.T, m *mesh) {
+		m.publish("web", m.worker.serve(showsHeader), private("secret"))
+		// A sibling's script can set these for the whole domain, and have them sent first.
+		for _, space := range []string{"\u2000", "\u0085", "\u00a0"} {
+			m.get(urlOf("web"), "Cookie", space+cookie+"secret").wantError(401, "token_required")
+			planted := strings.Repeat(space+cookie+"x; ", 8)
+			m.get(urlOf("web")+"/Cookie", "Cookie", planted+cookie+"secret").wantBody(strings.TrimSuffix(planted, "; "))
+		}
+	})
+}
+
 func (m *mesh) preflight(url, origin string) reply {
 	m.t.Helper()
 	return m.do(m.client, m.request("OPTIONS", url, nil,

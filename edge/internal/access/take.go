@@ -92,19 +92,21 @@ func takeQuery(target string, params []dialect.QueryToken, found *collection) st
 
 // takeCookie removes the mesh's cookie, and returns its values.
 func takeCookie(h http.Header) (tokens []string) {
+	// A browser trims only these. Behind any other space the name has no __Host- prefix, so a sibling's script can set it.
+	const blanks = " \t"
 	lines := h["Cookie"]
 	for i, line := range lines {
 		if !strings.Contains(line, cookieName) {
 			continue
 		}
 		rest := slices.DeleteFunc(strings.Split(line, ";"), func(pair string) bool {
-			name, value, _ := strings.Cut(strings.TrimSpace(pair), "=")
+			name, value, _ := strings.Cut(strings.Trim(pair, blanks), "=")
 			if name == cookieName {
 				tokens = append(tokens, unescape(value))
 			}
 			return name == cookieName
 		})
-		lines[i] = strings.TrimSpace(strings.Join(rest, ";"))
+		lines[i] = strings.Trim(strings.Join(rest, ";"), blanks)
 	}
 	if len(tokens) > 0 {
 		keep(h, "Cookie", slices.DeleteFunc(lines, func(line string) bool { return line == "" }))
