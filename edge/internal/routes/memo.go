@@ -10,6 +10,10 @@ import (
 	"github.com/sandmesh/sandmesh/catalog"
 )
 
+// maxKey is the length of the longest host name, and no row has a longer key.
+// Strangers choose keys, and a Host header may have 64 KiB.
+const maxKey = 253
+
 // A memo remembers the latest answers of one look-up, "not found" among them.
 // An entry goes in before its row is read, so forgetting a key also covers a
 // read that is under way, and callers that miss together share one read.
@@ -33,6 +37,10 @@ func newMemo[V any](size int, missed func(), load func(string) (V, error)) *memo
 }
 
 func (m *memo[V]) get(key string) (V, error) {
+	if len(key) > maxKey {
+		var none V
+		return none, catalog.ErrNotFound
+	}
 	m.mu.Lock()
 	e, found := m.entries.Get(key)
 	if !found {

@@ -2,6 +2,7 @@ package routes
 
 import (
 	"errors"
+	"strings"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -44,5 +45,12 @@ func TestAbsenceIsRememberedWithinTheBoundAndFailureIsNot(t *testing.T) {
 		if _, err := m.get(step.key); err == nil || reads != step.reads {
 			t.Errorf("step %d: %v after %d reads, want %d", i, err, reads, step.reads)
 		}
+	}
+}
+
+func TestAKeyThatNoRowCanHaveTakesNoMemory(t *testing.T) {
+	m := newMemo(2, func() {}, func(string) (string, error) { return "", catalog.ErrNotFound })
+	if _, err := m.get(strings.Repeat("a", maxKey+1)); !errors.Is(err, catalog.ErrNotFound) || !m.empty() {
+		t.Errorf("got %v, and the memo is empty: %t", err, m.empty())
 	}
 }
