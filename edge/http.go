@@ -3,6 +3,7 @@ package edge
 import (
 	"context"
 	"net/http"
+	"slices"
 	"strings"
 	"time"
 
@@ -335,6 +336,12 @@ func (c *call) switchProtocols(s *stream) {
 func (c *call) serveTunnel() *fault {
 	if !strings.EqualFold(upgradeOf(c.r), "websocket") {
 		return badRequest.at(hopEdge, "a tunnel needs a WebSocket handshake, over HTTP/1.1")
+	}
+	// Requests inside a tunnel pass unseen, so a stranger could tell the app any X-Forwarded-For.
+	if port := c.at.door.Port; slices.ContainsFunc(c.seats, seat.speaksHTTP) {
+		if c.visit.addr.Private = true; c.plan() != nil {
+			return portNotPublished.at(hopEdge, "port %d is published for HTTP, so a tunnel to it needs a token or a link: send one, or publish the port for tcp", port)
+		}
 	}
 	o := &opening{tunnels: c.edge.tunnels}
 	c.cargo = o

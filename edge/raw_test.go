@@ -205,3 +205,22 @@ func TestAWebSocketTunnelsTCPWithAToken(t *testing.T) {
 		t.Errorf("without a token: %v", err)
 	}
 }
+
+func TestAStrangerCannotTunnelPastTheForwardingHeaders(t *testing.T) {
+	simulate(t, func(t *testing.T, m *mesh) {
+		const subprotocol = "sandmesh-tcp.v1"
+		m.publish("web", m.worker.serve(showsHeader), row{"token_sha256": hash("secret")})
+		for _, token := range []string{"", "wrong"} {
+			_, refusal := m.tunnelTo(urlOf("web"), subprotocol, "X-Sandmesh-Token", token)
+			refusal.wantError(404, "port_not_published")
+		}
+		ws, refusal := m.tunnelTo(urlOf("web"), subprotocol, "X-Sandmesh-Token", "secret")
+		if ws == nil {
+			t.Fatalf("with the token: %d %s", refusal.StatusCode, refusal.body)
+		}
+		tunnel := m.keepReading("a tunnel", websocket.NetConn(t.Context(), ws, websocket.MessageBinary))
+		m.wantOpen(tunnel)
+		m.sql("UPDATE sandboxes SET token_sha256 = NULL")
+		m.wantCut(tunnel)
+	})
+}

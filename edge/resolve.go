@@ -35,6 +35,10 @@ type seat struct {
 	until  time.Time // when the link that admits it expires; zero if it needs none
 }
 
+func (s seat) speaksHTTP() bool {
+	return s.port.Protocol != catalog.TCP && s.port.Protocol != catalog.SSH
+}
+
 // hostName drops the case, the port and the trailing dot.
 func hostName(host string) string {
 	if i := strings.LastIndexByte(host, ':'); i > strings.LastIndexByte(host, ']') {
@@ -192,7 +196,7 @@ func (e *Edge) admit(v *visit, row *catalog.Sandbox) (seat, *fault) {
 		return seat{}, errNotPublished(hopEdge, number)
 	case v.raw && s.port.HTTPOnly:
 		return seat{}, portNotPublished.at(hopEdge, "port %d is published for HTTP only", number)
-	case !v.raw && (port.Protocol == catalog.TCP || port.Protocol == catalog.SSH):
+	case !v.raw && !s.speaksHTTP():
 		return seat{}, portNotPublished.at(hopEdge, "port %d is published for %s, not HTTP: use `sandmesh connect`", number, port.Protocol)
 	}
 	return s, nil
