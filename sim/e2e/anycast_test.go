@@ -13,23 +13,16 @@ import (
 	"github.com/sandmesh/sandmesh/sim/internal/rig"
 )
 
-// within checks a promised time. The trial causes a fault, returns how long the
-// mesh took to get over it, and mends it. A busy machine can make any one trial
-// slow, so the best of a few counts.
-func within(t *testing.T, what string, limit time.Duration, trial func() time.Duration) {
+// report logs how long the mesh took to get over a fault. The promised limits are
+// checked in virtual time, by the tests of packages node and edge/internal/anycast.
+func report(t *testing.T, what string, took time.Duration) {
 	t.Helper()
-	const trials = 4
-	for range trials {
-		took := trial()
-		if t.Logf("%s: %v", what, took.Round(10*time.Millisecond)); took <= limit {
-			return
-		}
-	}
-	t.Errorf("%s took more than %v, %d times", what, limit, trials)
+	t.Logf("%s: %v", what, took.Round(10*time.Millisecond))
 }
 
 func TestAnycastFollowsTheHealthyEdges(t *testing.T) {
-	testenv.Program(t, "bird")
+	ip, _ := testenv.Program(t, "ip"), testenv.Program(t, "bird")
+	t.Parallel()
 	m := inNamespaces(t)
 	edgeIn := func(region string) *member {
 		return m.addSplit(rig.NodeSpec{Name: region, Region: region, Roles: "edge", Set: map[string]string{"edge.anycast_ips": rig.AnycastIPs}})
@@ -74,32 +67,34 @@ func TestAnycastFollowsTheHealthyEdges(t *testing.T) {
 
 	// Through the next two faults, which outlast any lease, syd's edge has no node.
 	syd.process["node"].Kill()
-	within(t, "failover after kill -9", 5*time.Second, func() time.Duration {
-		sjc.process["edge"].Kill()
-		took := elsewhere("sjc")
-		served("sjc")
-		m.start(sjc, "edge")
-		home("sjc")
-		return took
-	})
-	within(t, "failover after SIGSTOP", 5*time.Second, func() time.Duration {
-		check(t, sjc.process["edge"].Signal(syscall.SIGSTOP))
-		took := elsewhere("sjc")
-		check(t, sjc.process["edge"].Signal(syscall.SIGCONT))
-		home("sjc")
-		return took
-	})
+	sjc.process["edge"].Kill()
+	report(t, "failover after kill -9", elsewhere("sjc"))
+	served("sjc")
+	m.start(sjc, "edge")
+	home("sjc")
+
+	check(t, sjc.process["edge"].Signal(syscall.SIGSTOP))
+	report(t, "failover after SIGSTOP", elsewhere("sjc"))
+	check(t, sjc.process["edge"].Signal(syscall.SIGCONT))
+	home("sjc")
+
 	home("syd")
 	m.start(syd, "node")
 
-	within(t, "failover after SIGTERM", time.Second, func() time.Duration {
-		check(t, sjc.process["edge"].Signal(syscall.SIGTERM))
-		took := elsewhere("sjc")
-		check(t, sjc.process["edge"].Wait(t.Context()))
-		m.start(sjc, "edge")
-		home("sjc")
-		return took
-	})
+	// An edge that is told to stop does not leave its addresses to lapse.
+	check(t, sjc.process["edge"].Signal(syscall.SIGTERM))
+	left := make(chan string, 1)
+	go func() {
+		exit := sjc.process["edge"].Wait(t.Context())
+		out, err := sjc.Run(t.Context(), ip, "address", "show", "dev", "lo")
+		left <- fmt.Sprint(errors.Join(exit, err), out)
+	}()
+	report(t, "failover after SIGTERM", elsewhere("sjc"))
+	if out := <-left; !strings.HasPrefix(out, "<nil>") || strings.Contains(out, rig.Anycast4) {
+		t.Errorf("after SIGTERM: %s", out)
+	}
+	m.start(sjc, "edge")
+	home("sjc")
 
 	m.sandmesh(ams, "drain", "sjc")
 	elsewhere("sjc")
@@ -107,20 +102,18 @@ func TestAnycastFollowsTheHealthyEdges(t *testing.T) {
 	home("sjc")
 
 	// With the regions apart, only the edge that has no worker of its own is cut off.
-	within(t, "failover after being cut off", 15*time.Second, func() time.Duration {
-		home("syd")
-		check(t, m.Partition(t.Context(), []*rig.Host{ams.Host, amsWorker.Host}, []*rig.Host{sjc.Host, sjcWorker.Host}, []*rig.Host{syd.Host}))
-		took := elsewhere("syd")
-		client := m.client(sjc) // once this is answered, sjc has noticed too
-		eventually(t, func() error { return answers(client, url, http.StatusServiceUnavailable, "worker_unreachable") })
-		home("ams")
-		home("sjc")
-		check(t, m.Heal(t.Context()))
-		return took
-	})
+	home("syd")
+	logged := len(ams.process["edge"].Log()) // before there were workers, a slow newcomer could cut ams off
+	check(t, m.Partition(t.Context(), []*rig.Host{ams.Host, amsWorker.Host}, []*rig.Host{sjc.Host, sjcWorker.Host}, []*rig.Host{syd.Host}))
+	report(t, "failover after being cut off", elsewhere("syd"))
+	client := m.client(sjc) // once this is answered, sjc has noticed too
+	eventually(t, func() error { return answers(client, url, http.StatusServiceUnavailable, "worker_unreachable") })
+	home("ams")
+	home("sjc")
+	check(t, m.Heal(t.Context()))
 	home("syd")
 	served("syd")
-	if log := ams.process["edge"].Log(); strings.Contains(log, "cut off") {
+	if log := ams.process["edge"].Log()[logged:]; strings.Contains(log, "cut off") {
 		t.Errorf("ams withdrew while it reached a worker:\n%s", log)
 	}
 }
@@ -147,5 +140,7 @@ func TestAnUpgradeKeepsTheAnycastAddress(t *testing.T) {
 	renewed(3)
 	if log := monitor.Log(); strings.Contains(log, "Deleted") {
 		t.Errorf("the address went away:\n%s", log)
+	} else if !strings.Contains(log, "valid_lft 3sec") {
+		t.Errorf("the kernel was not given the lease's lifetime:\n%s", log)
 	}
 }

@@ -14,6 +14,7 @@ import (
 
 func TestDigReturnsTheHealthyEdges(t *testing.T) {
 	dig := testenv.Program(t, "dig")
+	t.Parallel()
 	m := inNamespaces(t)
 	edgeIn := func(name, region string) *member {
 		host, err := m.AddHost(name)
@@ -59,30 +60,23 @@ func TestDigReturnsTheHealthyEdges(t *testing.T) {
 		})
 	}
 
-	within(t, "leaving DNS when drained", time.Second, func() time.Duration {
-		m.sandmesh(sjc, "drain", "ams-2")
-		took := returns(ams1, ams1)
-		m.sandmesh(sjc, "undrain", "ams-2")
-		returns(ams1, ams1, ams2)
-		return took
-	})
-	within(t, "leaving DNS when dead", 10*time.Second, func() time.Duration {
-		for _, p := range ams2.process {
-			p.Kill()
-		}
-		took := returns(ams1, ams1)
-		m.start(ams2, ams2.Services()...)
-		returns(ams1, ams1, ams2)
-		return took
-	})
+	m.sandmesh(sjc, "drain", "ams-2")
+	report(t, "leaving DNS when drained", returns(ams1, ams1))
+	m.sandmesh(sjc, "undrain", "ams-2")
+	returns(ams1, ams1, ams2)
+
+	for _, p := range ams2.process {
+		p.Kill()
+	}
+	report(t, "leaving DNS when dead", returns(ams1, ams1))
+	m.start(ams2, ams2.Services()...)
+	returns(ams1, ams1, ams2)
+
 	// Gossip goes on when only the edge service hangs, so its node must notice.
-	within(t, "leaving DNS when hung", 10*time.Second, func() time.Duration {
-		check(t, ams2.process["edge"].Signal(syscall.SIGSTOP))
-		took := returns(ams1, ams1)
-		check(t, ams2.process["edge"].Signal(syscall.SIGCONT))
-		returns(ams1, ams1, ams2)
-		return took
-	})
+	check(t, ams2.process["edge"].Signal(syscall.SIGSTOP))
+	report(t, "leaving DNS when hung", returns(ams1, ams1))
+	check(t, ams2.process["edge"].Signal(syscall.SIGCONT))
+	returns(ams1, ams1, ams2)
 
 	// A region with no healthy edge sends its clients to the others.
 	m.sandmesh(sjc, "drain")

@@ -28,6 +28,8 @@ type Lease struct {
 	wanted  atomic.Bool
 	changed chan struct{}
 	failure atomic.Pointer[error]
+
+	hold, release func(netip.Addr) error // the kernel's, except in tests
 }
 
 // New checks that this process may hold the addresses. It adds none.
@@ -40,7 +42,7 @@ func New(addrs []netip.Addr, log *slog.Logger) (*Lease, error) {
 	if err := permitted(); err != nil {
 		return nil, fmt.Errorf("edge.anycast_ips: %w", err)
 	}
-	return &Lease{addrs: addrs, log: log, changed: make(chan struct{}, 1)}, nil
+	return &Lease{addrs: addrs, log: log, changed: make(chan struct{}, 1), hold: hold, release: release}, nil
 }
 
 // Want says whether the addresses should be held. It does not block.
@@ -69,10 +71,10 @@ func (l *Lease) Run(ctx context.Context) {
 		wanted := l.wanted.Load()
 		switch {
 		case wanted:
-			l.each("hold", hold)
+			l.each("hold", l.hold)
 			renew = time.After(renewEvery)
 		case held:
-			l.each("release", release)
+			l.each("release", l.release)
 		}
 		held = wanted
 		select {
