@@ -32,8 +32,9 @@ type pebble struct {
 }
 
 func newPebble(t *testing.T, certificateLife time.Duration) *pebble {
-	t.Setenv("PEBBLE_VA_NOSLEEP", "1")
-	t.Setenv("PEBBLE_AUTHZREUSE", "0")
+	// Not t.Setenv, which parallel tests may not call. Only Pebble reads these.
+	check(t, os.Setenv("PEBBLE_VA_NOSLEEP", "1"))
+	check(t, os.Setenv("PEBBLE_AUTHZREUSE", "0"))
 	p := &pebble{roots: x509.NewCertPool()}
 	quiet, store := log.New(io.Discard, "", 0), db.NewMemoryStore()
 	issuer := ca.New(quiet, store, "", "ecdsa", 0, 1, map[string]ca.Profile{"default": {ValidityPeriod: uint64(certificateLife.Seconds())}})

@@ -93,6 +93,7 @@ func (m *mesh) refuses(n *member, text string, args ...string) {
 }
 
 func TestACMEWildcardRenewsWhileItsFirstIssuerIsDead(t *testing.T) {
+	t.Parallel()
 	ca := newPebble(t, 20*time.Second)
 	m := onLoopback(t)
 	witness := m.add(m.acmeEdge("witness", nil)) // answers every challenge, and never orders
@@ -111,6 +112,7 @@ func TestACMEWildcardRenewsWhileItsFirstIssuerIsDead(t *testing.T) {
 }
 
 func TestACMEFromRowsToCertificates(t *testing.T) {
+	t.Parallel()
 	ca := newPebble(t, 90*24*time.Hour)
 	m := onLoopback(t)
 	witness := m.add(m.acmeEdge("witness", nil))

@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"strconv"
 	"strings"
+	"sync"
 
 	"github.com/sandmesh/sandmesh/internal/network"
 )
@@ -85,13 +86,15 @@ func (h *Host) RunCommand(cmd *exec.Cmd) (string, error) {
 	return stdout.String(), err
 }
 
+// handedOut is shared by all rigs, as loopback is: a port may lie unused for a while.
+var handedOut sync.Map
+
 // FreePort returns a loopback port that is free for TCP and UDP. It lies below
 // the ephemeral range, so no outgoing connection takes it before it is used.
 func (r *Rig) FreePort() int {
 	for {
 		port := 10_000 + rand.IntN(22_000)
-		if !r.ports[port] && isFree(port) {
-			r.ports[port] = true
+		if _, taken := handedOut.LoadOrStore(port, true); !taken && isFree(port) {
 			return port
 		}
 	}

@@ -33,7 +33,6 @@ type Rig struct {
 	hub    *Host // holds the switch; nil on loopback
 	hosts  []*Host
 	nodes  []*Node
-	ports  map[int]bool // handed out on loopback
 
 	mu        sync.Mutex // guards processes
 	processes []*Process
@@ -45,7 +44,7 @@ func New(config Config) (*Rig, error) {
 	if err != nil {
 		return nil, err
 	}
-	r := &Rig{Dir: dir, config: config, ports: map[int]bool{}}
+	r := &Rig{Dir: dir, config: config}
 	if config.Namespaces {
 		if r.hub, err = r.AddIsland("switch"); err == nil {
 			err = r.hub.ns.addSwitch()
