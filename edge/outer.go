@@ -42,7 +42,8 @@ type outer struct {
 	zones atomic.Pointer[dnsserver.View]
 	edges atomic.Pointer[[]dnsserver.Edge]
 
-	trouble  error // at the last look; owned by the health monitor's goroutine
+	trouble  error         // at the last look; owned by the health monitor's goroutine
+	looked   chan struct{} // closed after the first look
 	draining context.Context
 	drain    context.CancelFunc
 }
@@ -54,7 +55,7 @@ func newOuter(
 	open func(context.Context, *catalog.Sandbox, uint16) (net.Conn, error),
 	reaches func(context.Context, catalog.Node) bool,
 ) (o *outer, err error) {
-	o = &outer{cfg: cfg, trouble: health.ErrNotSynced}
+	o = &outer{cfg: cfg, trouble: health.ErrNotSynced, looked: make(chan struct{})}
 	o.draining, o.drain = context.WithCancel(context.Background())
 	o.health = health.New(health.Config{
 		Self: cfg.Self.Name, Catalog: cfg.Reader, Live: cfg.Node.Live, Reaches: reaches, Serving: o.serving, Changed: o.healthChanged,
@@ -121,12 +122,25 @@ func (o *outer) run(ctx context.Context) error {
 		parts.Go(func() error { o.anycast.Run(current); return nil })
 	}
 	if o.dns != nil {
-		parts.Go(func() error { return o.dns.Run(current) })
+		parts.Go(func() error { return o.serveDNS(current) })
 	}
 	if o.acme != nil {
 		parts.Go(func() error { return o.acme.Run(current) })
 	}
 	return parts.Wait()
+}
+
+// serveDNS reads no query before it knows what to answer. In a handover the
+// sockets are shared, and it would fail queries that the old process can answer.
+func (o *outer) serveDNS(ctx context.Context) error {
+	if zones, _ := o.readZones(); zones != nil { // else apply tries again, and logs why
+		o.zones.CompareAndSwap(nil, zones)
+	}
+	select {
+	case <-o.looked:
+	case <-ctx.Done():
+	}
+	return o.dns.Run(ctx)
 }
 
 // stop begins a drain, and returns when the SSH clients have left or ctx ends.
@@ -172,8 +186,10 @@ func (o *outer) apply(changes []catalog.Change) {
 		o.health.Look()
 	}
 	if o.dns != nil && (touches(catalog.Domains, catalog.Records) || o.zones.Load() == nil) {
-		if err := o.readZones(); err != nil {
+		if zones, err := o.readZones(); err != nil {
 			o.cfg.Log.Warn("DNS keeps its last view of the domains", "err", err)
+		} else if zones != nil {
+			o.zones.Store(zones)
 		}
 	}
 }
@@ -218,24 +234,30 @@ func (o *outer) healthChanged(state *health.State) {
 		}
 		o.edges.Store(&edges)
 	}
+	select {
+	case <-o.looked:
+	default:
+		close(o.looked)
+	}
 }
 
-func (o *outer) readZones() error {
+// readZones returns nil before the first sync.
+func (o *outer) readZones() (*dnsserver.View, error) {
 	if ready, err := o.cfg.Reader.Ready(); !ready {
-		return err
+		return nil, err
 	}
 	domains, err := o.cfg.Reader.Domains()
 	if err != nil {
-		return err
+		return nil, err
 	}
 	zones := new(dnsserver.View)
 	for _, d := range domains {
 		zones.Domains = append(zones.Domains, d.Name)
 	}
-	if zones.Challenges, err = acme.TXT(o.cfg.Reader); err == nil {
-		o.zones.Store(zones)
+	if zones.Challenges, err = acme.TXT(o.cfg.Reader); err != nil {
+		return nil, err
 	}
-	return err
+	return zones, nil
 }
 
 func (o *outer) dnsView() *dnsserver.View {

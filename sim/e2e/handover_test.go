@@ -1,19 +1,34 @@
 package e2e
 
 import (
+	"cmp"
 	"errors"
 	"net/http"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
+
+	"github.com/miekg/dns"
 
 	"github.com/sandmesh/sandmesh/sim/internal/rig"
 )
 
-// handOver has a service's first process pass its place to a successor.
+// handOver has a service's current process pass its place to a successor.
 func (m *mesh) handOver(n *member, service string) {
 	m.t.Helper()
-	check(m.t, syscall.Kill(n.process[service].PID, syscall.SIGHUP))
-	eventually(m.t, func() error { return holds(n.process[service].Log(), "handed over") })
+	lock, err := os.ReadFile(filepath.Join(n.Dir, cmp.Or(service, "node")+".lock"))
+	check(m.t, err)
+	pid, err := strconv.Atoi(strings.TrimSpace(string(lock)))
+	check(m.t, err)
+	handovers := func() int64 { return int64(strings.Count(n.process[service].Log(), "handed over")) } // successors share the log
+	want := handovers() + 1
+	check(m.t, syscall.Kill(pid, syscall.SIGHUP))
+	eventually(m.t, func() error { return atLeast("handovers", handovers(), want) })
 }
 
 func wantClosed(t *testing.T, term terminal) {
@@ -58,5 +73,36 @@ func TestHandoverOfAWholeNodeInOneProcessKeepsItsStreams(t *testing.T) {
 		m.handOver(n, "")
 		check(t, term.echoes("after "+n.Name))
 		eventually(t, func() error { return answers(m.client(edge), url, http.StatusOK, "hello") })
+	}
+}
+
+func TestHandoverFailsNoDNSQuery(t *testing.T) {
+	m := onLoopback(t)
+	edge := m.addSplit(m.acmeEdge("edge", nil))
+	ask := func() error {
+		reply, _, err := (&dns.Client{Timeout: patience}).Exchange(new(dns.Msg).SetQuestion(anySandbox+".", dns.TypeA), edge.ListenAddr("edge.dns"))
+		if err == nil && len(reply.Answer) != 1 {
+			err = errors.New(reply.String())
+		}
+		return err
+	}
+	eventually(t, ask)
+
+	var done atomic.Bool
+	var resolvers sync.WaitGroup
+	defer resolvers.Wait()
+	defer done.Store(true)
+	for range 4 {
+		resolvers.Go(func() {
+			for !done.Load() {
+				if err := ask(); err != nil {
+					t.Error(err)
+					return
+				}
+			}
+		})
+	}
+	for range 10 { // a successor that is not yet ready is so for a millisecond
+		m.handOver(edge, "edge")
 	}
 }
