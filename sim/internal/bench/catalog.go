@@ -215,6 +215,7 @@ func measureChurn(ctx context.Context, o Options) ([]Table, error) {
 				worker, errWorker := catalogSize(m.worker)
 				edge, errEdge := catalogSize(m.edge)
 				sample := Sample{size: float64(max(worker, edge)) / 1e6, rate: float64(done-from) / time.Since(start).Seconds()}
+				fmt.Fprintf(o.Log, "%d cycles: %.1f MB\n", done, sample[size])
 				return sample, errors.Join(errWorker, errEdge)
 			}}
 		}
