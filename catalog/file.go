@@ -116,6 +116,9 @@ func (s *Store) prepareFile(founder bool) (err error) {
 		if err := verify(s.conn); err != nil {
 			return err
 		}
+		if s.volatile {
+			s.conn.Shrink()
+		}
 	}
 	if version < schema.Version {
 		if err := s.migrate(version, founder); err != nil {

@@ -137,7 +137,10 @@ func (r *Reader) URL(domain Domain, name string, port uint16) (string, error) {
 
 // Nodes lists the current members, by name.
 func (r *Reader) Nodes() ([]Node, error) {
-	return readSnapshot(r, func(v *view) ([]Node, error) { return v.nodes(), nil })
+	return readSnapshot(r, func(v *view) ([]Node, error) {
+		defer v.conn.Shrink() // a large mesh's rows would fill the cache, and are seldom read again
+		return v.nodes(), nil
+	})
 }
 
 // Node reads a current member.
