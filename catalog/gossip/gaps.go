@@ -63,6 +63,29 @@ func (m *Mesh) expect(origin [16]byte, number uint64) {
 	}
 }
 
+// A remedy is what to do about a gap that is due.
+type remedy int
+
+const (
+	remedyNone remedy = iota // it has closed
+	remedyWant
+	remedyPull
+)
+
+// remedy judges a gap by how far the origin's writes now run unbroken.
+func (g *gap) remedy(covered uint64) remedy {
+	if covered > g.covered {
+		g.covered, g.wants = covered, 0
+	}
+	switch {
+	case covered >= g.head:
+		return remedyNone
+	case g.wants == maxWants, g.head-covered > maxScan:
+		return remedyPull
+	}
+	return remedyWant
+}
+
 // repairGaps acts on the gaps that are due. It returns when the next one is, or 0 if there is none.
 func (m *Mesh) repairGaps() (next time.Duration) {
 	r, now := &m.receiving, time.Now()
@@ -70,21 +93,17 @@ func (m *Mesh) repairGaps() (next time.Duration) {
 	r.mu.Lock()
 	for origin, g := range r.gaps {
 		if !g.due.After(now) {
-			covered := m.covered(origin, g.head)
-			if covered > g.covered {
-				g.covered, g.wants = covered, 0
-			}
-			if run := (wire.Run{Origin: origin, First: covered + 1, Last: g.asking}); covered >= g.head {
-				delete(r.gaps, origin)
-				continue
-			} else if g.wants == maxWants || g.head-covered > maxScan {
+			switch g.remedy(m.covered(origin, g.head)) {
+			case remedyPull:
 				pulls = append(pulls, wire.Run{Origin: origin, Last: g.head})
+				fallthrough
+			case remedyNone:
 				delete(r.gaps, origin)
 				continue
-			} else if run.First <= run.Last {
-				wants = append(wants, run)
+			case remedyWant:
+				wants = append(wants, wire.Run{Origin: origin, First: g.covered + 1, Last: g.asking})
+				g.asking, g.wants, g.due = g.head, g.wants+1, now.Add(wantTimeout)
 			}
-			g.asking, g.wants, g.due = g.head, g.wants+1, now.Add(wantTimeout)
 		}
 		if wait := g.due.Sub(now); next == 0 || wait < next {
 			next = wait

@@ -107,8 +107,8 @@ type Ring struct {
 	mu    sync.Mutex // guards what follows, and changes to keyring
 	key   Key
 	id    ID
-	old   []byte // nil outside a rotation
-	useAt time.Time
+	old   []byte    // nil outside a rotation
+	useAt time.Time // zero for the key that the ring was opened with
 	saved ID
 }
 
@@ -199,19 +199,18 @@ func (r *Ring) Offer(to identity.Key, now time.Time) (Offer, error) {
 
 // Take adopts an offered key if it wins over the ring's own, and reports whether it did.
 func (r *Ring) Take(offer Offer, now time.Time) (bool, error) {
-	if !offer.Key.id().After(r.ID()) {
-		return false, nil
-	}
-	if err := offer.Key.check(r.self.Mesh); err != nil {
-		return false, err
-	}
 	if len(offer.Old) != secretSize {
 		offer.Old = nil
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if !offer.Key.id().After(r.id) {
+	// The file holds only the newest key, so a node that restarts during a rotation must learn the old one again.
+	resumes := offer.Key.id() == r.id && r.useAt.IsZero() && offer.Old != nil
+	if !resumes && !offer.Key.id().After(r.id) {
 		return false, nil
+	}
+	if err := offer.Key.check(r.self.Mesh); err != nil {
+		return false, err
 	}
 	barred := r.key.Barred
 	if err := r.install(offer.Key, offer.Old, now.Add(min(offer.UseIn, SpreadTime)), now); err != nil {

@@ -50,11 +50,16 @@ func TestMembersHearEachOtherThroughoutARotation(t *testing.T) {
 	rotate(t, control, now, removed.self.Key)
 	newcomer := newRing(t, ca, identity.Worker)
 	pass(control, newcomer, now)
+	if err := newcomer.Save(); err != nil {
+		t.Fatal(err)
+	}
+	restarted := must(Open(newcomer.path, newcomer.self))
+	pass(control, restarted, now)
 	for passed := time.Duration(0); passed <= SpreadTime+OverlapTime; passed += time.Second {
 		if passed == SpreadTime-time.Second {
 			pass(control, late, now.Add(passed))
 		}
-		rings := []*Ring{control, late, newcomer}
+		rings := []*Ring{control, late, newcomer, restarted}
 		for _, r := range rings {
 			must(r.Advance(now.Add(passed)))
 			for _, other := range rings {
