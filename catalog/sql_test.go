@@ -45,8 +45,9 @@ func TestABadRowIsRefusedByItsFieldsNameEverywhere(t *testing.T) {
 	for field, values := range map[string][]string{
 		"id":     {"", "Web", "-a", "a-", "a.b", strings.Repeat("a", 58)},
 		"worker": {"", "a b"},
-		"target": {"", "host", "10.0.0.256", "10.0.0.1:80", "010.0.0.1", "fe80::1%eth0", "1::2::3"},
-		"state":  {"stopped"},
+		"target": {"", "host", "10.0.0.256", "10.0.0.1:80", "010.0.0.1", "fe80::1%eth0", "1::2::3",
+			"::ffff:10.0.0.256", "::ffff:10.0.0.01", "::ffff:10..0.1", "::ffff:a.0.0.1", "::ffff:10.0.0.1.1", "::10.0.0.1:1"},
+		"state": {"stopped"},
 		"ports": {"3000", "[", "[0]", "[65536]", `["80"]`, `["*"]`, "[80.5]", "[80,80]", "[null]", "[{}]", `[{"port":80,"scheme":"tcp"}]`,
 			`[{"port":80,"protocol":"udp"}]`, `[{"port":80,"host":"a\r\nb"}]`, `[{"port":80,"wake":"yes"}]`, `[{"port":"*","target_port":1}]`},
 		"access":       {"Public"},

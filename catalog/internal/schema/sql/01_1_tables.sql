@@ -6,19 +6,18 @@ CREATE TABLE sandboxes (
     CHECK (length(id) BETWEEN 1 AND 57 AND id NOT GLOB '*[^a-z0-9-]*' AND id = trim(id, '-')),
   worker TEXT CONSTRAINT "worker: must be a node's name"
     CHECK (length(worker) BETWEEN 1 AND 63 AND worker NOT GLOB '*[^A-Za-z0-9._-]*'),
-  target TEXT CONSTRAINT "target: must be an IP address, with no port and no zone" CHECK (CASE
-    WHEN target GLOB '*:*' THEN
+  target TEXT CONSTRAINT "target: must be an IP address, with no port and no zone" CHECK (
+    (target NOT GLOB '*:*' OR
       target NOT GLOB '*[^0-9A-Fa-f:.]*' AND target NOT GLOB '*:::*' AND target NOT GLOB '*::*::*'
       AND target NOT GLOB '*[^:.][^:.][^:.][^:.][^:.]*' AND target NOT GLOB ':[^:]*' AND target NOT GLOB '*[^:]:'
-      AND (target NOT GLOB '*.*' OR target GLOB '*:*.*.*.*' AND target NOT GLOB '*.*[^0-9.]*')
       AND length(target) - length(replace(target, ':', '')) + (target GLOB '*.*')
-        BETWEEN iif(target GLOB '*::*', 2, 7) AND 7 + (target GLOB '::*' OR target GLOB '*::')
-    ELSE
-      target NOT GLOB '*[^0-9.]*' AND length(target) - length(replace(target, '.', '')) = 3
-      AND json_valid('[' || replace(target, '.', ',') || ']') AND target NOT GLOB '*[0-9][0-9][0-9][0-9]*'
-      AND target NOT GLOB '*[3-9][0-9][0-9]*' AND target NOT GLOB '*2[6-9][0-9]*' AND target NOT GLOB '*25[6-9]*'
-      OR target IS NULL
-    END),
+        BETWEEN iif(target GLOB '*::*', 2, 7) AND 7 + (target GLOB '::*' OR target GLOB '*::'))
+    -- Four octets: the whole of an IPv4 address, or the end of an IPv6 one.
+    AND (target GLOB '*:*' AND target NOT GLOB '*.*' OR
+      ':' || rtrim(target, '0123456789.') GLOB '*:' AND target NOT GLOB '*.*:*' AND length(target) - length(replace(target, '.', '')) = 3
+      AND ':' || target || '.' NOT GLOB '*[:.].*' AND ':' || target || '.' NOT GLOB '*[:.]0[0-9].*'
+      AND target || '.' NOT GLOB '*[0-9][0-9][0-9][0-9].*' AND target || '.' NOT GLOB '*[03-9][0-9][0-9].*'
+      AND target || '.' NOT GLOB '*2[6-9][0-9].*' AND target || '.' NOT GLOB '*25[6-9].*')),
   state TEXT NOT NULL DEFAULT 'running' CONSTRAINT "state: must be running or paused" CHECK (state IN ('running', 'paused')),
   generation INTEGER NOT NULL DEFAULT 1 CONSTRAINT "generation: must be from 1 to 4503599627370496" CHECK (generation BETWEEN 1 AND 4503599627370496),
   ports TEXT NOT NULL DEFAULT '[]' CONSTRAINT "ports: must be a JSON array of at most 16 KiB"
