@@ -12,7 +12,7 @@ import (
 var (
 	ErrNotFound          = errors.New("no such row")
 	ErrNotReady          = errors.New("this node has not finished its first sync; see sandmesh status")
-	ErrReadOnly          = errors.New("this node or key may not make that write; use one that may")
+	ErrReadOnly          = errors.New("this node or key is read-only for that write; use another (`sandmesh nodes` marks the read-only nodes)")
 	ErrGenerationLowered = errors.New("generation may be raised, but never lowered; read the row again")
 	ErrLocked            = errors.New("another program holds the catalog's write lock; end its transaction")
 	ErrBusy              = errors.New("too many writes are waiting; try again")

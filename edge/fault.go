@@ -112,7 +112,7 @@ func faultOfStatus(status preamble.Status, port uint16) *fault {
 	case preamble.PortNotPublished:
 		return errNotPublished(hopForwarder, port)
 	case preamble.TargetNotAllowed:
-		return targetNotAllowed.at(hopForwarder, "the worker may not dial the sandbox's target: add its network to forwarder.networks")
+		return targetNotAllowed.at(hopForwarder, "the worker may not dial the sandbox's target: it must lie in forwarder.networks, and be none of the mesh's own ports")
 	case preamble.TargetTaken:
 		return targetTaken.at(hopForwarder, "another sandbox has since taken this one's target: unpublish it, or give it a new one")
 	case preamble.PortClosed:
