@@ -36,12 +36,12 @@ func (p *Process) Usage() (Usage, error) {
 	}
 	// The program's name may hold spaces; utime and stime are the 12th and 13th fields after it.
 	fields := bytes.Fields(stat[bytes.LastIndexByte(stat, ')')+1:])
-	var user, system time.Duration
+	var user, system int64
 	if _, err := fmt.Sscan(string(bytes.Join(fields[11:13], []byte(" "))), &user, &system); err != nil {
 		return Usage{}, fmt.Errorf("read %s/stat: %w", dir, err)
 	}
 	return Usage{
-		CPU:      (user + system) * clockTick,
+		CPU:      time.Duration(user+system) * clockTick,
 		Resident: kibibytes(status, "VmRSS:"), PeakResident: kibibytes(status, "VmHWM:"),
 		Descriptors: len(fds),
 	}, nil
