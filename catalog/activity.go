@@ -138,9 +138,12 @@ type Call struct {
 	mark    activity.Mark
 }
 
-// Unhandled returns a sandbox's open call, or [ErrNotFound].
+// Unhandled returns the open call of a sandbox that is placed on this node, or [ErrNotFound].
 func (s *Store) Unhandled(id string) (Call, error) {
-	return read(s.reader, func(v *view) (Call, error) {
+	return readSnapshot(s.reader, func(v *view) (Call, error) {
+		if h := v.load(Sandboxes, id); !h.served() || sandboxOf(h.Row).Placement.Worker != s.self.Name {
+			return Call{}, ErrNotFound
+		}
 		event, mark, err := activity.Unhandled(v.conn, id)
 		if v.fail(err); event == "" {
 			return Call{}, ErrNotFound

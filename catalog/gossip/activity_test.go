@@ -136,6 +136,11 @@ func TestOnlyTheOwnerDeclaresIdle(t *testing.T) {
 		w.wantEvents("")
 		declare("w1")
 		w.within(0, "it is idle", w.shows("idle_since", fmt.Sprint(idle.Since.UnixMilli())))
+		for _, n := range w.nodes {
+			if _, err := n.db.Unhandled("web"); (err == nil) != (n.self.Name == "w1") {
+				t.Errorf("the hook's call on %s: %v, want one on the owner alone", n.self.Name, err)
+			}
+		}
 		idle.Ended = true
 		declare("w1")
 		w.within(0, "it is busy again", w.shows("idle_since NOTNULL", "0"))
