@@ -102,6 +102,25 @@ func TestUsageEventHasTheLastBytesAndActivityEndsWithItsLife(t *testing.T) {
 	})
 }
 
+func TestALateCountAddsToTotalsThatWereLongAtRest(t *testing.T) {
+	inWorld(t, "w1", func(w *world) {
+		worker := w.node("w1")
+		web := w.published(worker, "web")
+		worker.report(1, 1000, web)
+		time.Sleep(31 * time.Minute)
+		worker.unpublish("web")
+		time.Sleep(time.Minute)
+		worker.report(2, 5, web) // what a later forwarder left on disk
+		time.Sleep(10 * time.Second)
+		w.wantEvents(`usage{"bytes_in":1,"bytes_out":1000} usage{"bytes_in":2,"bytes_out":1005}`)
+
+		time.Sleep(time.Hour)
+		worker.report(3, 7, web) // all else is forgotten by now
+		time.Sleep(10 * time.Second)
+		w.wantEvents(`usage{"bytes_in":1,"bytes_out":1000} usage{"bytes_in":2,"bytes_out":1005} usage{"bytes_in":1,"bytes_out":7}`)
+	})
+}
+
 func TestManyWishesMakeOneWakeForEachPause(t *testing.T) {
 	inWorld(t, "edge1 edge2 w1", func(w *world) {
 		worker := w.node("w1")

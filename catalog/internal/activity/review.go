@@ -11,7 +11,8 @@ import (
 const (
 	// settleTime lets the forwarder's last report, and the page that carries it, arrive before a usage event.
 	settleTime = 3 * time.Second
-	// afterlife is how long an ended life's totals are kept for nodes that are cut off.
+	// afterlife is how long after their last change an ended life's entries spread, for nodes
+	// that are cut off. They are then shelved for as long again, for late counts to add to.
 	afterlife = 30 * time.Minute
 	// maxReviewedAtOnce keeps one transaction short.
 	maxReviewedAtOnce = 500
@@ -25,13 +26,14 @@ func (tx *Tx) review(id string, life row.Stamp, due time.Time) {
 }
 
 // forgotten reports whether an ended life's entry is too old to take in. Entries
-// are kept until then, so none that was dropped comes back from a slower node.
+// spread until then, so none that was shelved or dropped comes back from a slower node.
 func (tx *Tx) forgotten(e Entry) bool {
 	if tx.Now.Before(time.UnixMilli(e.Changed).Add(afterlife)) {
 		return false
 	}
-	_, underReview := tx.number(`SELECT 1 FROM _activity_reviews WHERE sandbox = ? AND life = ?`, e.Sandbox, lifeKey(e.Life))
-	return !underReview
+	_, spreading := tx.number(`SELECT 1 FROM _activity_reviews WHERE sandbox = ?1 AND life = ?2
+		AND NOT EXISTS (SELECT 1 FROM _activity_entries WHERE sandbox = ?1 AND life = ?2 AND page < 0)`, e.Sandbox, lifeKey(e.Life))
+	return !spreading
 }
 
 type review struct {
@@ -77,12 +79,24 @@ func (tx *Tx) reviewEnded(r review) {
 		tx.reviewAgain(r, expiry)
 		return
 	}
+	if tx.shelve(r) {
+		tx.reviewAgain(r, tx.Now.Add(afterlife))
+		return
+	}
+	tx.exec(`DELETE FROM _activity_entries WHERE sandbox = ? AND life = ?`, r.id, lifeKey(r.life))
+	tx.closeReview(r)
+}
+
+// shelve takes a life's entries off their pages, and reports whether there were any.
+// A shelved entry names the complement of its page's id, which is no page's.
+func (tx *Tx) shelve(r review) bool {
 	var pages []int64
-	tx.each(`DELETE FROM _activity_entries WHERE sandbox = ? AND life = ? RETURNING page`, func(s *sqlite.Stmt) { pages = append(pages, s.Int(0)) }, r.id, lifeKey(r.life))
+	tx.each(`UPDATE OR REPLACE _activity_entries SET page = ~page WHERE sandbox = ? AND life = ? AND page >= 0 RETURNING ~page`,
+		func(s *sqlite.Stmt) { pages = append(pages, s.Int(0)) }, r.id, lifeKey(r.life))
 	for _, page := range pages {
 		tx.dropIfEmpty(page)
 	}
-	tx.closeReview(r)
+	return len(pages) > 0
 }
 
 func (tx *Tx) reviewAgain(r review, due time.Time) {
