@@ -14,7 +14,7 @@ import (
 const (
 	IdleEvent  = activity.Idle
 	WakeEvent  = activity.Wake
-	UsageEvent = activity.Usage // its payload has bytes_in and bytes_out
+	UsageEvent = activity.Usage // its payload has life, bytes_in and bytes_out
 	TouchEvent = activity.Touch // on the sandbox's worker only, and not for the API
 )
 

@@ -39,7 +39,10 @@ type Event struct {
 	// may be newer than the event. It is nil if the sandbox has gone since.
 	Row *Sandbox `json:"row,omitempty"`
 
-	BytesIn  uint64 `json:"bytes_in,omitempty"` // of a usage event
+	// The rest is of a usage event. Life is the same on every node and when late
+	// counts repeat the event, and differs between sandboxes that had one id.
+	Life     string `json:"life,omitempty"`
+	BytesIn  uint64 `json:"bytes_in,omitempty"`
 	BytesOut uint64 `json:"bytes_out,omitempty"`
 }
 

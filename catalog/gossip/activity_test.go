@@ -3,6 +3,7 @@ package gossip
 import (
 	"context"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -29,14 +30,16 @@ func (w *world) shows(expression, want string) func() bool {
 	}
 }
 
-// wantEvents checks the activity events in every running node's feed.
+var lifeField = regexp.MustCompile(`"life":"[^"]+",`)
+
+// wantEvents checks the activity events in every running node's feed, but for their lives.
 func (w *world) wantEvents(want string) {
 	w.t.Helper()
 	for _, n := range w.up() {
 		var events []string
 		for _, c := range must(n.db.Changes(0, 0)) {
 			if c.Event == catalog.IdleEvent || c.Event == catalog.WakeEvent || c.Event == catalog.UsageEvent {
-				events = append(events, c.Event+c.Payload)
+				events = append(events, c.Event+lifeField.ReplaceAllString(c.Payload, ""))
 			}
 		}
 		if got := strings.Join(events, " "); got != want {
@@ -118,6 +121,26 @@ func TestALateCountAddsToTotalsThatWereLongAtRest(t *testing.T) {
 		worker.report(3, 7, web) // all else is forgotten by now
 		time.Sleep(10 * time.Second)
 		w.wantEvents(`usage{"bytes_in":1,"bytes_out":1000} usage{"bytes_in":2,"bytes_out":1005} usage{"bytes_in":1,"bytes_out":7}`)
+	})
+}
+
+func TestUsageEventsTellTheLivesOfOneIDApart(t *testing.T) {
+	inWorld(t, "edge w1", func(w *world) {
+		worker := w.node("w1")
+		for range 2 {
+			worker.report(1, 100, w.published(worker, "web"))
+			worker.unpublish("web")
+			time.Sleep(10 * time.Second)
+		}
+		lives := func(n *node) (all []string) {
+			for _, c := range must(n.db.Changes(0, 0)) {
+				all = append(all, lifeField.FindAllString(c.Payload, 1)...)
+			}
+			return all
+		}
+		if here, there := lives(worker), lives(w.node("edge")); len(here) != 2 || here[0] == here[1] || !slices.Equal(here, there) {
+			t.Errorf("the lives are %q and %q, want the same two on both nodes", here, there)
+		}
 	})
 }
 

@@ -72,7 +72,7 @@ func (tx *Tx) reviewEnded(r review) {
 	}, r.id, lifeKey(r.life))
 	expiry := time.UnixMilli(changed).Add(afterlife)
 	if in+out > r.told {
-		tx.emit(Usage, r.id, fmt.Sprintf(`{"bytes_in":%d,"bytes_out":%d}`, in, out))
+		tx.emit(Usage, r.id, fmt.Sprintf(`{"life":"%x-%d","bytes_in":%d,"bytes_out":%d}`, r.life.Origin[:], r.life.Number, in, out))
 		r.told = in + out
 	}
 	if expiry.After(tx.Now) {
