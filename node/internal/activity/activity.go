@@ -43,13 +43,14 @@ type Watch struct {
 	turn     chan struct{}
 	clocks   map[string]*clock
 	counters counters
+	wall     wallClock
 }
 
 // New returns a watch that is ready for reports.
 func New(config Config) *Watch {
 	return &Watch{
 		Config: config, reader: config.Store.Reader(), hooks: newHooks(config),
-		turn: make(chan struct{}, 1), clocks: map[string]*clock{},
+		turn: make(chan struct{}, 1), clocks: map[string]*clock{}, wall: wallClock{config.Now(), time.Now()},
 	}
 }
 
@@ -178,6 +179,11 @@ func (w *Watch) Report(ctx context.Context, report catalog.UsageReport) error {
 		if c := w.clocks[usage.Sandbox]; c != nil && c.sandbox.Life == usage.Life {
 			c.stir(usage.LastActive)
 		}
+	}
+	if w.wall.leapt(w.Now()) {
+		// The time skipped was no silence, and this report may be from either side of it.
+		w.counters = counters{}
+		return nil
 	}
 	return w.judge(ctx, w.counters.hear(report), w.clocks)
 }

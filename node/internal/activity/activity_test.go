@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -26,6 +27,7 @@ type worker struct {
 	start   time.Time
 	counter uint64
 	bytes   uint64
+	skew    atomic.Int64 // of its wall clock
 
 	mu      sync.Mutex // guards the rest
 	runs    []string   // such as "idle@10s"
@@ -56,10 +58,12 @@ func check(t *testing.T, err error) {
 	}
 }
 
+func (w *worker) now() time.Time { return time.Now().Add(time.Duration(w.skew.Load())) }
+
 func (w *worker) restart() {
 	w.stop()
 	watch := New(Config{
-		Store: w.store, Worker: "w", HookFunc: w.hook, Now: time.Now, Log: slog.New(slog.DiscardHandler),
+		Store: w.store, Worker: "w", HookFunc: w.hook, Now: w.now, Log: slog.New(slog.DiscardHandler),
 		Row: func(string) ([]byte, error) { return nil, nil },
 	})
 	ctx, cancel := context.WithCancel(context.Background())
@@ -102,10 +106,10 @@ func (w *worker) pass(seconds int, busy bool) {
 	for range seconds {
 		time.Sleep(time.Second)
 		synctest.Wait()
-		report := catalog.UsageReport{Counter: w.counter, AsOf: time.Now()}
+		report := catalog.UsageReport{Counter: w.counter, AsOf: w.now()}
 		if busy {
 			w.bytes++
-			report.Usage = []catalog.Usage{{Sandbox: "web", Life: w.web().Life, BytesOut: w.bytes, LastActive: time.Now()}}
+			report.Usage = []catalog.Usage{{Sandbox: "web", Life: w.web().Life, BytesOut: w.bytes, LastActive: w.now()}}
 		}
 		check(w.t, w.watch.Report(w.t.Context(), report))
 		synctest.Wait()
@@ -158,6 +162,15 @@ func TestNothingIsIdleWhileTheForwarderIsUnheard(t *testing.T) {
 		w.counter += 2
 		w.pass(15, silent)
 		w.wantRuns("idle@51s")
+	})
+}
+
+func TestSettingTheClockForwardIsNoSilence(t *testing.T) {
+	onWorker(t, func(w *worker) {
+		w.pass(15, busy)
+		w.skew.Store(int64(time.Hour))
+		w.pass(15, silent)
+		w.wantRuns("idle@27s")
 	})
 }
 

@@ -44,6 +44,19 @@ func (c *clock) judge(heardFrom, horizon time.Time) verdict {
 	return unchanged
 }
 
+// maxLeap is how far the wall clock may gain between two reports without having been set.
+const maxLeap = time.Second
+
+// A wallClock is the last reading of the wall clock, and of the monotonic one beside it.
+type wallClock struct{ wall, monotonic time.Time }
+
+// leapt takes a new reading, and reports whether the clock was set forward since the last.
+func (c *wallClock) leapt(now time.Time) bool {
+	last := *c
+	*c = wallClock{now, time.Now()}
+	return now.Round(0).Sub(last.wall)-c.monotonic.Sub(last.monotonic) > maxLeap
+}
+
 // counterTimeout is how long a forwarder process may be silent before it counts
 // as dead. Until then it holds the horizon back.
 const counterTimeout = 10 * time.Second
