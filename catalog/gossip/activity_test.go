@@ -166,6 +166,20 @@ func TestManyWishesMakeOneWakeForEachPause(t *testing.T) {
 	})
 }
 
+func TestATouchOnAnyNodeReachesTheOwnerAlone(t *testing.T) {
+	inWorld(t, "edge w1 w2", func(w *world) {
+		w.published(w.node("w1"), "web")
+		w.check(w.node("edge").db.Touch(context.Background(), "web"))
+		w.within(time.Second, "the touch spreads", w.shows("last_active NOTNULL", "1"))
+		for _, n := range w.nodes {
+			told := slices.ContainsFunc(must(n.db.Changes(0, 0)), func(c catalog.Change) bool { return c.Event == catalog.TouchEvent })
+			if told != (n.self.Name == "w1") {
+				t.Errorf("%s is told of the touch: %t", n.self.Name, told)
+			}
+		}
+	})
+}
+
 func TestOnlyTheOwnerDeclaresIdle(t *testing.T) {
 	inWorld(t, "edge w1 w2-ro", func(w *world) {
 		web := w.published(w.node("w1"), "web")

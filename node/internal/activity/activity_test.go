@@ -14,6 +14,8 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
+
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/internal/identity"
 )
@@ -32,6 +34,7 @@ type worker struct {
 	mu      sync.Mutex // guards the rest
 	runs    []string   // such as "idle@10s"
 	failing bool
+	takes   time.Duration // each run
 }
 
 func onWorker(t *testing.T, story func(w *worker)) {
@@ -73,14 +76,42 @@ func (w *worker) restart() {
 	synctest.Wait()
 }
 
-func (w *worker) hook(_ context.Context, event, _ string, _ []byte) error {
+func (w *worker) hook(ctx context.Context, event, _ string, _ []byte) error {
 	w.mu.Lock()
-	defer w.mu.Unlock()
 	w.runs = append(w.runs, fmt.Sprintf("%s@%v", event, time.Since(w.start)))
-	if w.failing {
+	failing, takes := w.failing, w.takes
+	w.mu.Unlock()
+	if failing {
 		return errors.New("failed")
 	}
-	return nil
+	select {
+	case <-time.After(takes):
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func (w *worker) setTakes(d time.Duration) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.takes = d
+}
+
+func (w *worker) pauseAndWish() {
+	w.sql(`UPDATE sandboxes SET state = 'paused'`)
+	check(w.t, w.store.Wish(w.t.Context(), catalog.Wish{Sandbox: "web", Life: w.web().Life, Placement: w.web().Placement.Version}))
+}
+
+func (w *worker) wantCounted(event, result string, want float64) {
+	w.t.Helper()
+	alone := prometheus.NewRegistry()
+	check(w.t, alone.Register(w.watch.hooks.runs.WithLabelValues(event, result)))
+	families, err := alone.Gather()
+	check(w.t, err)
+	if got := families[0].GetMetric()[0].GetCounter().GetValue(); got != want {
+		w.t.Errorf("%v runs of %s are counted as %s, want %v", got, event, result, want)
+	}
 }
 
 func (w *worker) setFailing(failing bool) {
@@ -183,8 +214,7 @@ func TestRestartRepeatsNoIdleButRunsAHookThatWasCutShort(t *testing.T) {
 
 		w.stop()
 		w.stop = func() {}
-		w.sql(`UPDATE sandboxes SET state = 'paused'`)
-		check(t, w.store.Wish(w.t.Context(), catalog.Wish{Sandbox: "web", Life: w.web().Life, Placement: w.web().Placement.Version}))
+		w.pauseAndWish()
 		w.restart()
 		w.wantRuns("idle@11s wake@30s")
 	})
@@ -196,6 +226,20 @@ func TestFailedHookBacksOffUntilTheSandboxIsBusy(t *testing.T) {
 		w.pass(20, silent)
 		w.pass(30, busy)
 		w.wantRuns("idle@11s idle@12s idle@14s idle@18s")
+		w.wantCounted("idle", "failed", 4)
+	})
+}
+
+func TestWakeHookWaitsForTheIdleHookUpToItsLimit(t *testing.T) {
+	onWorker(t, func(w *worker) {
+		w.setTakes(time.Hour)
+		w.pass(12, silent)
+		w.setTakes(0)
+		w.pauseAndWish()
+		time.Sleep(2 * time.Minute)
+		w.wantRuns("idle@11s wake@1m11s")
+		w.wantCounted("idle", "failed", 1)
+		w.wantCounted("wake", "ok", 1)
 	})
 }
 
