@@ -155,7 +155,8 @@ func (j *journey) recover(s *stream, err error, alone bool) (f *fault, again boo
 
 	refusal, _ := errors.AsType[tunnel.Refusal](err)
 	status := preamble.Status(refusal)
-	if status == preamble.PortClosed && !j.heldSince.IsZero() {
+	// A machine that is resuming may drop connections, rather than refuse them.
+	if (status == preamble.PortClosed || status == preamble.TargetTimeout) && !j.heldSince.IsZero() {
 		return f, j.knock(s)
 	}
 	if j.retries++; j.retries > maxRetries {

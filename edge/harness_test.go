@@ -78,6 +78,8 @@ type testWorker struct {
 	feed *feed
 	*forwarder.Forwarder
 	stop func()
+
+	deaf atomic.Bool // its apps neither accept nor refuse
 }
 
 // An option changes the edge's configuration before it starts.
@@ -211,11 +213,19 @@ func (w *testWorker) start() {
 	var l net.Listener
 	l, w.port = m.listen(w.net, w.addr, w.port)
 	w.Forwarder = must(forwarder.New(forwarder.Config{
-		Self: w.self, Reader: m.store.Reader(), Signal: w.feed.signal, Listener: l, Dial: w.net.DialContext,
+		Self: w.self, Reader: m.store.Reader(), Signal: w.feed.signal, Listener: l, Dial: w.dialApp,
 		Networks:  []netip.Prefix{netip.MustParsePrefix("127.0.0.0/8"), netip.MustParsePrefix("::1/128")},
 		HostAddrs: func() ([]netip.Addr, error) { return []netip.Addr{w.addr}, nil },
 	}))
 	w.stop = m.run(w.feed, w.Run)
+}
+
+func (w *testWorker) dialApp(ctx context.Context, kind, addr string) (net.Conn, error) {
+	if w.deaf.Load() {
+		<-ctx.Done()
+		return nil, ctx.Err()
+	}
+	return w.net.DialContext(ctx, kind, addr)
 }
 
 var loopback = netip.MustParseAddr("127.0.0.1")

@@ -68,6 +68,20 @@ func TestAWokenSandboxMayRunElsewhereAndListenLate(t *testing.T) {
 	})
 }
 
+func TestAWokenSandboxsNetworkMayComeUpLate(t *testing.T) {
+	simulate(t, func(t *testing.T, m *mesh) {
+		m.publish("web", m.worker.serve(echoBody), asleep)
+		m.worker.deaf.Store(true)
+		replies := make(chan reply)
+		go func() { replies <- m.post(urlOf("web"), "body") }()
+		time.Sleep(time.Second)
+		m.sql("UPDATE sandboxes SET state = 'running'")
+		time.Sleep(10 * time.Second)
+		m.worker.deaf.Store(false)
+		(<-replies).wantBody("body")
+	})
+}
+
 func TestTheWaitForAWakeIsBounded(t *testing.T) {
 	simulate(t, func(t *testing.T, m *mesh) {
 		m.publish("web", 3000, asleep, row{"max_connections": 1, "app": "shop"})
