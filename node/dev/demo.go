@@ -107,11 +107,11 @@ func (r *run) orchestrate(api *client.Client, events *client.Events, wakes *atom
 			if r.ctx.Err() != nil {
 				return nil
 			}
-			// A burst of the user's own writes left this reader behind. An unanswered wake is asked for again.
+			// A burst of the user's own writes left this reader behind.
 			if events, err = api.Events(r.ctx, ""); err != nil {
 				return fmt.Errorf("follow the events: %w", err)
 			}
-			continue
+			event = missedEvent(r.ctx, api)
 		}
 		if event.Sandbox != sleepyID || event.Type != client.EventIdle && event.Type != client.EventWake {
 			continue
@@ -127,6 +127,18 @@ func (r *run) orchestrate(api *client.Client, events *client.Events, wakes *atom
 			r.Asleep(asleep)
 		}
 	}
+}
+
+// missedEvent finds in the sleepy sandbox's row what it is waiting for, as no event comes twice.
+func missedEvent(ctx context.Context, api *client.Client) client.Event {
+	switch row, err := api.Get(ctx, sleepyID); {
+	case err != nil: // the user has unpublished it
+	case row.Activity.IdleSince != 0:
+		return client.Event{Type: client.EventIdle, Sandbox: sleepyID}
+	case row.Activity.WakeSince != 0:
+		return client.Event{Type: client.EventWake, Sandbox: sleepyID}
+	}
+	return client.Event{}
 }
 
 func awaitDemo(ctx context.Context, mesh *Mesh, edge Edge) error {
