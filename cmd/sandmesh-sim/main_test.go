@@ -78,6 +78,33 @@ func TestSmallBuiltinScenarios(t *testing.T) {
 	}
 }
 
+// wantStepsPass plays steps that are too many to write out, on two regions.
+func wantStepsPass(t *testing.T, steps string) {
+	t.Helper()
+	path := filepath.Join(t.TempDir(), "generated.toml")
+	file := `probe = "0s"
+		network = { delay = "50ms" }
+		orchestrator = { resume = "100ms" }
+		regions = [{ name = "ams", edges = 1, workers = 1 }, { name = "sjc", edges = 1, workers = 1 }]
+		steps = [` + steps + "]"
+	if err := os.WriteFile(path, []byte(file), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	wantPass(t, "run", path)
+}
+
+func TestARequestThatRacesWithIdleIsServedOrWoken(t *testing.T) {
+	// Each sandbox is asked again a little later than the last, from before its deadline until after its pause.
+	steps := `{ at = "20s", expect = { failed_requests = 0 } }, { at = "20s", expect = { wakes = 1, sandbox = "box-59" } },`
+	for i := range 60 {
+		steps += fmt.Sprintf(`{ at = "0s", publish = { id = "box-%d", worker = "sjc-worker-1", idle_timeout = "2s", wake = true } },`, i)
+		for _, at := range []int{1000, 3000 + 40*i} {
+			steps += fmt.Sprintf(`{ at = "%dms", traffic = { edge = "ams", sandbox = "box-%d", requests_per_second = 1, for = "1s", method = "POST" } },`, at, i)
+		}
+	}
+	wantStepsPass(t, steps)
+}
+
 func TestChaos(t *testing.T) {
 	wantPass(t, "chaos", "--seed", "8", "--runs", "3", "--save", t.TempDir())
 }

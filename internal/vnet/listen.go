@@ -203,8 +203,8 @@ func (l *listener) connect(from, to endpoint) (*conn, error) {
 		return nil, syscall.ECONNREFUSED
 	}
 	n := l.host.net
-	client := &conn{net: n, endpoint: from, path: l.at.path}
-	server := &conn{net: n, endpoint: to, path: l.at.path, peer: client}
+	client := &conn{net: n, endpoint: from, at: l.at}
+	server := &conn{net: n, endpoint: to, at: l.at, peer: client}
 	client.peer = server
 	// A real server learns of the stream from the handshake's third segment, so
 	// nothing that it says first can arrive within another round trip.

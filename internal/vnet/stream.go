@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"io"
 	"net"
+	"net/netip"
 	"os"
 	"syscall"
 	"time"
@@ -44,7 +45,7 @@ type segment struct {
 type conn struct {
 	net *Net
 	endpoint
-	path string // of a unix socket
+	at   binding // of the listener that it was made to
 	peer *conn
 
 	inbound   []segment
@@ -65,8 +66,8 @@ type conn struct {
 }
 
 func (c *conn) LocalAddr() net.Addr {
-	if c.path != "" {
-		return &net.UnixAddr{Net: "unix", Name: c.path}
+	if c.at.path != "" {
+		return &net.UnixAddr{Net: "unix", Name: c.at.path}
 	}
 	return net.TCPAddrFromAddrPort(c.addr)
 }
@@ -185,8 +186,10 @@ func (c *conn) send(s segment) {
 	if c.host != to.host {
 		size := int64(len(s.data) + (len(s.data)/tcpPayload+1)*tcpHeader)
 		c.host.traffic.Sent += size
+		c.net.byPort[netip.AddrPortFrom(c.host.addr, c.at.port)] += size
 		if c.reaches() {
 			to.host.traffic.Received += size
+			c.net.byPort[netip.AddrPortFrom(to.host.addr, c.at.port)] += size
 		}
 	}
 	if to.heldSince.IsZero() && !c.reaches() {

@@ -43,7 +43,8 @@ type Net struct {
 	filter  Filter
 	side    map[netip.Addr]int // of the partition, from 1
 	cuts    map[[2]netip.Addr]bool
-	traffic map[netip.Addr]*Traffic // outlives a boot
+	traffic map[netip.Addr]*Traffic  // outlives a boot
+	byPort  map[netip.AddrPort]int64 // see PortTraffic
 }
 
 // New returns a network of perfect links. The seed fixes the draws of loss and
@@ -55,6 +56,7 @@ func New(seed uint64) *Net {
 		links:   func(_, _ netip.Addr) Link { return Link{} },
 		cuts:    map[[2]netip.Addr]bool{},
 		traffic: map[netip.Addr]*Traffic{},
+		byPort:  map[netip.AddrPort]int64{},
 	}
 }
 
@@ -114,6 +116,14 @@ func (n *Net) Traffic(addr netip.Addr) Traffic {
 		return *t
 	}
 	return Traffic{}
+}
+
+// PortTraffic returns how much of an address's traffic, sent and received, was
+// in streams to a port, on whichever side that port was.
+func (n *Net) PortTraffic(addr netip.Addr, port uint16) int64 {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return n.byPort[netip.AddrPortFrom(addr, port)]
 }
 
 // change alters the topology, and lets every stream find out what that means for it.

@@ -66,6 +66,16 @@ func TestHalfCloseLeavesTheOtherWayOpen(t *testing.T) {
 	})
 }
 
+func TestAStreamIsCountedUnderItsListenersPort(t *testing.T) {
+	story(t, func(t *testing.T, n *vnet.Net, client, server net.Conn) {
+		must(io.WriteString(client, "ping"))
+		must(io.WriteString(server, "pong"))
+		if got := []int64{n.PortTraffic(ams, 80), n.PortTraffic(sjc, 80), n.PortTraffic(sjc, 81)}; !slices.Equal(got, []int64{112, 112, 0}) {
+			t.Errorf("counted %v", got)
+		}
+	})
+}
+
 func TestCloseWithUnreadBytesResets(t *testing.T) {
 	story(t, func(t *testing.T, _ *vnet.Net, client, server net.Conn) {
 		must(io.WriteString(client, "ping"))

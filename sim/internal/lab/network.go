@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/sandmesh/sandmesh/sim/internal/play"
 	"github.com/sandmesh/sandmesh/sim/internal/rig"
 )
 
@@ -76,13 +77,13 @@ func (w *World) Readdress(ctx context.Context, i int) error {
 }
 
 // Traffic implements [play.World], from the counters of the underlay's interface.
-func (w *World) Traffic(i int) (sent, received int64) {
+func (w *World) Traffic(i int) (t play.Traffic) {
 	const sentField = 8
 	table, _ := w.machines[i].host.Run(context.Background(), "cat", "/proc/net/dev") // without it, no bytes are reported
 	_, line, _ := strings.Cut(table, "eth0:")
 	if fields := strings.Fields(line); len(fields) > sentField {
-		received, _ = strconv.ParseInt(fields[0], 10, 64)
-		sent, _ = strconv.ParseInt(fields[sentField], 10, 64)
+		t.Received, _ = strconv.ParseInt(fields[0], 10, 64)
+		t.Sent, _ = strconv.ParseInt(fields[sentField], 10, 64)
 	}
-	return sent, received
+	return t
 }

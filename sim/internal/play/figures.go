@@ -53,7 +53,7 @@ func (p *player) propagation(to string, nodes []int, since mark, limit time.Dura
 }
 
 func (p *player) bandwidth(on scenario.Names, since mark, limit int) (string, verdict) {
-	want := fmt.Sprintf("under %d bytes a second, sent and received, on %s", limit, where(on))
+	want := fmt.Sprintf("under %d bytes of gossip a second, sent and received, on %s", limit, where(on))
 	seconds := (p.now() - since.at).Seconds()
 	if seconds == 0 {
 		return want, verdict{saw: "no time to measure"}
@@ -62,8 +62,7 @@ func (p *player) bandwidth(on scenario.Names, since mark, limit int) (string, ve
 	var most, sum float64
 	nodes, sampled := indexes(p.members(p.Select(on...)...)), p.sample()
 	for _, node := range nodes {
-		now, then := sampled[node], since.traffic[node]
-		rate := float64(now.sent-then.sent+now.received-then.received) / seconds
+		rate := float64(sampled[node].gossip()-since.traffic[node].gossip()) / seconds
 		if sum += rate; rate > most {
 			busiest, most = node, rate
 		}

@@ -27,7 +27,7 @@ type journal struct {
 	deaths        []incident // of nodes that were running
 	signals       []signal
 
-	sentAtStart []traffic
+	sentAtStart []Traffic
 	mark        mark
 }
 
@@ -52,15 +52,13 @@ type signal struct {
 // A mark is where the latest measure step, or else the run, began.
 type mark struct {
 	at      time.Duration
-	traffic []traffic
+	traffic []Traffic
 }
 
-type traffic struct{ sent, received int64 }
-
-func (p *player) sample() []traffic {
-	all := make([]traffic, len(p.Nodes))
+func (p *player) sample() []Traffic {
+	all := make([]Traffic, len(p.Nodes))
 	for node := range all {
-		all[node].sent, all[node].received = p.world.Traffic(node)
+		all[node] = p.world.Traffic(node)
 	}
 	return all
 }

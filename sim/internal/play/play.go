@@ -49,6 +49,7 @@ type player struct {
 	start    time.Time // of the scenario's clock
 
 	background sync.WaitGroup // what steps leave running: loads, traffic, expectations
+	serial     atomic.Int64   // numbers POSTs and the sandboxes of loads
 	hears      []bool         // by node: whether its events are followed
 
 	mu      sync.Mutex // guards the rest; never held across a wait

@@ -133,7 +133,7 @@ func (p *player) traffic(ctx context.Context, step scenario.Step) {
 		}
 		v := visit{sandbox: ids[n%len(ids)], token: spec.Token, pooled: len(ids) > 1}
 		if t.Method == http.MethodPost {
-			v.post = fmt.Sprintf("%d-%d", step.Line, n)
+			v.post = fmt.Sprint(p.serial.Add(1))
 		}
 		edge, at := edges[n%len(edges)], p.now()
 		total.Add(1)

@@ -125,7 +125,7 @@ func (p *player) result() *Result {
 	defer p.mu.Unlock()
 	r.Timeline, r.Cuts, r.Downtimes, r.Requests = slices.Clone(p.timeline), p.cuts, p.downtimes, p.requests
 	for node := range p.Nodes {
-		r.BytesSent = append(r.BytesSent, sent[node].sent-p.sentAtStart[node].sent)
+		r.BytesSent = append(r.BytesSent, sent[node].Sent-p.sentAtStart[node].Sent)
 		r.Lag = append(r.Lag, p.ledger.Lag(node, end, LagBuckets))
 	}
 	for _, h := range p.heals {

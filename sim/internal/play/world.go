@@ -47,11 +47,20 @@ type World interface {
 	// Heal ends all cuts.
 	Heal(ctx context.Context) error
 
-	// Traffic returns how many bytes a node has sent and received in all.
-	Traffic(node int) (sent, received int64)
+	// Traffic returns a node's bytes so far.
+	Traffic(node int) Traffic
 	// DialAnycast connects a region's client to the anycast address.
 	DialAnycast(ctx context.Context, region string) (net.Conn, error)
 }
+
+// Traffic counts the bytes between one node and all others.
+type Traffic struct {
+	Sent, Received int64
+	Tunnelled      int64 // of both, those between edge and forwarder, as far as the world can tell
+}
+
+// gossip is what keeping the catalog cost: all but the requests.
+func (t Traffic) gossip() int64 { return t.Sent + t.Received - t.Tunnelled }
 
 // A Boot is one run of a node, from its start until it is killed.
 type Boot struct {

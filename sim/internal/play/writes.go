@@ -174,13 +174,13 @@ func (p *player) load(ctx context.Context, step scenario.Step) {
 		total, refused int
 		refusal        error
 	)
-	p.repeat(ctx, step.At, step.Load.WritesPerSecond, step.Load.For, func(n int) {
+	p.repeat(ctx, step.At, step.Load.WritesPerSecond, step.Load.For, func(int) {
 		writers := p.members(among...)
 		if len(writers) == 0 {
 			return
 		}
 		on, worker := writers[p.intN(len(writers))].node, p.Nodes[workers[p.intN(len(workers))]].Name
-		id, choice := fmt.Sprintf("load-%d-%d", step.Line, n), p.intN(4)
+		id, choice := fmt.Sprint("load-", p.serial.Add(1)), p.intN(4)
 		mu.Lock()
 		if len(owned[on]) == 0 {
 			choice = 0

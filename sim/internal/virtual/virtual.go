@@ -31,7 +31,8 @@ const (
 	// joiners is how many nodes enrol at once.
 	joiners = 16
 	// joinAttempts gets a node enrolled over a lossy link.
-	joinAttempts = 5
+	joinAttempts  = 5
+	forwarderPort = 7443 // the default
 )
 
 // settings depart from the defaults only where a virtual host has no kernel to offer.
@@ -292,13 +293,15 @@ func (w *World) Heal(context.Context) error {
 func (w *World) Net() *vnet.Net { return w.net }
 
 // Traffic implements [play.World].
-func (w *World) Traffic(i int) (sent, received int64) {
+func (w *World) Traffic(i int) (total play.Traffic) {
 	m := w.machines[i]
 	for moves := range min(m.moves.Load()+1, 64) {
 		t := w.net.Traffic(m.addrAt(moves))
-		sent, received = sent+t.Sent, received+t.Received
+		total.Sent += t.Sent
+		total.Received += t.Received
+		total.Tunnelled += w.net.PortTraffic(m.addrAt(moves), forwarderPort)
 	}
-	return sent, received
+	return total
 }
 
 // DialAnycast implements [play.World]. [Check] refuses the scenarios that would call it.
