@@ -190,6 +190,24 @@ func TestASandboxAtItsLimitDoesNotHinderAnother(t *testing.T) {
 	})
 }
 
+func TestABodyThatNeverComesIsCountedAndCanBeRevoked(t *testing.T) {
+	simulate(t, func(t *testing.T, m *mesh) {
+		m.publish("web", m.worker.serve(echoBody), row{"max_connections": 2})
+		_, in := m.send("web", "POST / HTTP/1.1\nHost: HOST\nContent-Length: 5\n\n")
+		body, send := io.Pipe()
+		defer send.Close()
+		r, answered := m.request("POST", urlOf("web"), body), make(chan reply, 1)
+		r.ContentLength = 5
+		go func() { answered <- m.do(m.client2, r) }()
+		time.Sleep(ages)
+		m.get(urlOf("web")).wantError(429, "too_many_connections")
+
+		m.sql("UPDATE sandboxes SET access = 'private'")
+		m.read(http.ReadResponse(in, nil)).wantError(401, "token_required")
+		(<-answered).wantError(401, "token_required")
+	})
+}
+
 func TestConnectionsBeyondTheEdgesLimitAreDropped(t *testing.T) {
 	simulate(t, func(t *testing.T, m *mesh) {
 		m.publish("web", m.worker.serve(says("hi")))

@@ -202,15 +202,38 @@ func (c *call) prepare() *fault {
 	if out.Length < 0 || out.Length > maxPrefetch || len(r.Header["Expect"]) > 0 {
 		return nil
 	}
+	return c.prefetch()
+}
+
+// prefetch reads a small body. It takes a seat meanwhile, so that a body that never comes is counted, and can be cut.
+func (c *call) prefetch() *fault {
+	s, _, f := c.board(c.r.Context(), nil)
+	if f != nil {
+		return f
+	}
+	defer c.edge.leave(s)
+	out, stopped := &c.request, make(chan struct{})
+	unwatch := context.AfterFunc(s.ctx, func() {
+		defer close(stopped)
+		out.StopBody()
+	})
 	// One read only: a client that trickles its body may be waiting for the response.
-	out.Prefix = make([]byte, r.ContentLength)
-	n, err := r.Body.Read(out.Prefix)
-	if out.Prefix = out.Prefix[:n]; int64(n) == r.ContentLength {
+	out.Prefix = make([]byte, out.Length)
+	n, err := out.Body.Read(out.Prefix)
+	out.Prefix = out.Prefix[:n]
+	cut := !unwatch()
+	if cut {
+		<-stopped // it may not touch the ResponseWriter after the handler has returned
+	}
+	switch {
+	case int64(n) == out.Length:
 		out.Body = nil
-	} else if err != nil {
+	case cut:
+		return s.fault()
+	case err != nil:
 		return faultOf(upstream.ErrRequestBody, 0)
 	}
-	return nil
+	return c.plan() // the rows may have changed meanwhile
 }
 
 func (c *call) repeatable() bool { return c.request.Repeatable() }
