@@ -3,7 +3,8 @@
 // private switch. The lab, the benchmarks and the end-to-end tests stand on it.
 //
 // Namespaces have no names and children die with their parent, so even a rig
-// that is killed leaves nothing on the machine's network.
+// that is killed leaves nothing on the machine's network. Only the successor of a
+// handover, a grandchild, needs [Rig.Close] to end it.
 package rig
 
 import (
