@@ -177,6 +177,9 @@ func (r *Replica) Apply(ctx context.Context, signer identity.Member, writes [][]
 			if t.merge(a) {
 				applied.Fresh++
 				t.note(a.Newest())
+				if !a.Live() { // the insert may never come, and this node must know the life once the tombstone is gone
+					t.note(a.Life)
+				}
 			}
 		}
 	})
