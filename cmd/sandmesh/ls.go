@@ -28,7 +28,11 @@ func (c *cli) lsCommand() *cobra.Command {
 			return err
 		}
 		if *asJSON {
-			return printJSON(cmd, sandboxes)
+			records := make([]sandboxRecord, len(sandboxes))
+			for i, s := range sandboxes {
+				records[i] = recordOf(s)
+			}
+			return printJSON(cmd, records)
 		}
 		t := newTable(cmd, "ID", "STATE", "ACCESS", "WORKER", "TARGET", "IN", "OUT", "ACTIVE", "URL")
 		for _, s := range sandboxes {
@@ -37,6 +41,28 @@ func (c *cli) lsCommand() *cobra.Command {
 		return t.flush()
 	}
 	return cmd
+}
+
+// A sandboxRecord is a sandbox as the API sends it, so that a script finds every
+// column in every row. The client's type leaves out the empty ones, as a write must.
+type sandboxRecord struct {
+	client.Sandbox
+	Worker      *string         `json:"worker"`
+	Target      *string         `json:"target"`
+	TokenSHA256 *string         `json:"token_sha256"`
+	Domain      *string         `json:"domain"`
+	App         *string         `json:"app"`
+	Activity    client.Activity `json:"activity"`
+}
+
+func recordOf(s client.Sandbox) sandboxRecord {
+	orNull := func(text string) *string {
+		if text == "" {
+			return nil
+		}
+		return &text
+	}
+	return sandboxRecord{s, orNull(s.Worker), orNull(s.Target), orNull(s.TokenSHA256), orNull(s.Domain), orNull(s.App), s.Activity}
 }
 
 func sandboxCells(s client.Sandbox, now time.Time) []string {

@@ -71,7 +71,11 @@ func (c *cli) publishCommand() *cobra.Command {
 		}
 		warnOfSpread(cmd, written.Spread)
 		if *asJSON {
-			return printJSON(cmd, written)
+			return printJSON(cmd, struct {
+				sandboxRecord
+				client.Spread
+				Activity *client.Activity `json:"activity,omitempty"` // the answer to a write has none
+			}{sandboxRecord: recordOf(written.Sandbox), Spread: written.Spread})
 		}
 		printPublished(cmd, written.Sandbox)
 		return nil
