@@ -2,10 +2,12 @@ package node_test
 
 import (
 	"net/netip"
+	"os"
 	"testing"
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/node"
 )
 
@@ -33,6 +35,46 @@ func TestRemovedNodeIsOutAndItsNameIsFree(t *testing.T) {
 		absent.up()
 		home.admit("worker", "worker").up().publish("again")
 		within(t, time.Minute, "the new worker is served", func() bool { return absent.visit("again") == "200 again" })
+	})
+}
+
+func TestInterruptedRemovalRotatesTheKeyAtTheNextStart(t *testing.T) {
+	inMesh(t, "control", func(t *testing.T, _ *mesh, home *member) {
+		home.admit("worker", "worker").up().down()
+		other := home.admit("other", "worker").up()
+		other.down() // or it would fetch the key that the crash is to lose
+		path, oldKey := home.path("gossip.key"), home.read("gossip.key")
+		keyAfterRestart := func() string {
+			home.down()
+			home.up()
+			time.Sleep(time.Second)
+			return string(home.read("gossip.key"))
+		}
+
+		// The new key cannot be saved, which leaves on disk what a crash after the commit does.
+		check(t, os.Remove(path))
+		check(t, os.Mkdir(path, 0o700))
+		_, err := home.RemoveNode(t.Context(), "worker")
+		wantText(t, err, "worker is removed, but")
+		home.down()
+		check(t, os.Remove(path))
+		check(t, os.WriteFile(path, oldKey, 0o600))
+		other.start()
+
+		newKey := keyAfterRestart()
+		if newKey == string(oldKey) {
+			t.Fatal("the gossip key was not rotated")
+		}
+		wantText(t, newKey, "barred")
+		within(t, time.Minute, "the other member has it", func() bool { return string(other.read("gossip.key")) == newKey })
+		_, err = home.RemoveNode(t.Context(), "worker")
+		wantText(t, err, "removed already")
+
+		// Neither the finished removal nor one that never committed rotates it again.
+		check(t, os.WriteFile(home.path("removing-"+identity.Key{1}.String()), nil, 0o600))
+		if keyAfterRestart() != newKey {
+			t.Error("the gossip key was rotated again")
+		}
 	})
 }
 

@@ -2,19 +2,27 @@ package daemon
 
 import (
 	"context"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"io/fs"
+	"os"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/catalog/gossip"
 	"github.com/sandmesh/sandmesh/internal/config"
+	"github.com/sandmesh/sandmesh/internal/durable"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/node/internal/enrol"
 )
+
+// removingPrefix and a member's key name an empty file, which stands from before that
+// member's removal commits until a gossip key that bars it is on disk.
+const removingPrefix = "removing-"
 
 // removeByName is `sandmesh nodes rm`.
 func (d *Daemon) removeByName(ctx context.Context, name string) (client.Removal, error) {
@@ -30,14 +38,51 @@ func (d *Daemon) removeByName(ctx context.Context, name string) (client.Removal,
 	}
 	// A client that hangs up must not leave the node removed and the gossip key as it was.
 	ctx = context.WithoutCancel(ctx)
+	if err := durable.WriteFile(d.Dir.Path(removingPrefix+key.String()), nil, 0o600); err != nil {
+		return client.Removal{}, fmt.Errorf("%s is not removed: %w", name, err)
+	}
 	paused, err := d.remove(ctx, name, key)
 	if err != nil {
 		return client.Removal{}, err
 	}
-	if err := d.mesh.RotateKey(ctx, key); err != nil {
-		return client.Removal{}, fmt.Errorf("%s is removed, but the gossip key was not rotated: %w", name, err)
+	if err := d.rotateAgainst(ctx, key); err != nil {
+		return client.Removal{}, fmt.Errorf("%s is removed, but the gossip key's rotation did not finish: %w; mend that and restart this node", name, err)
 	}
 	return client.Removal{Paused: paused, Spread: d.awaitEdges(ctx)}, nil
+}
+
+// rotateAgainst is the second half of a removal by name.
+func (d *Daemon) rotateAgainst(ctx context.Context, key identity.Key) error {
+	if err := d.mesh.RotateKey(ctx, key); err != nil {
+		return err
+	}
+	_ = os.Remove(d.Dir.Path(removingPrefix + key.String())) // if it stays, the next start rotates once more
+	return nil
+}
+
+// finishRemovals rotates the gossip key for each removal that an earlier run left half done.
+// The file of one that has not committed stays, since a retry may be under way.
+func (d *Daemon) finishRemovals(ctx context.Context) error {
+	// A catalog that was lost or restored has yet to learn which of them committed.
+	for head := d.store.Cursor(); !d.store.Ready() && ctx.Err() == nil; head = d.store.Cursor() {
+		d.store.Wait(ctx, head)
+	}
+	files, failed := os.ReadDir(d.Dir.Path())
+	for _, file := range files {
+		text, marks := strings.CutPrefix(file.Name(), removingPrefix)
+		raw, err := hex.DecodeString(text)
+		if !marks || err != nil || len(raw) != len(identity.Key{}) {
+			continue
+		}
+		key := identity.Key(raw)
+		removed, err := d.reader.Removed(key)
+		if removed {
+			d.Log.Info("finishing an interrupted removal", "key", key)
+			err = d.rotateAgainst(ctx, key)
+		}
+		failed = errors.Join(failed, err)
+	}
+	return failed
 }
 
 // keyOf also knows a node that this one admitted and that never ran, which holds its name all the same.
@@ -84,9 +129,13 @@ func (d *Daemon) remove(ctx context.Context, name string, key identity.Key) (pau
 const minSweepPause = time.Second
 
 // removeEphemerals removes, on a control node, those that have been dead for their time.
+// First it finishes the removals that were interrupted.
 func (d *Daemon) removeEphemerals(ctx context.Context) {
 	if d.Self.Authority == nil {
 		return
+	}
+	if err := d.finishRemovals(ctx); err != nil && ctx.Err() == nil {
+		d.Log.Error("cannot rotate the gossip key after an interrupted removal; the next start tries again", "err", err)
 	}
 	var sweep sweeper
 	for sleep(ctx, minSweepPause) {
