@@ -24,6 +24,12 @@ func (s *Server) parseCursor(cursor string) (int64, error) {
 	if !ours || err != nil || position < 0 {
 		return 0, cursorGone("is not from this node's catalog")
 	}
+	// A reader can see a commit just before the store's own cursor moves, so the file has the last word.
+	if position > s.Store.Cursor() {
+		if _, err := s.Store.Changes(position, 1); errors.Is(err, catalog.ErrCursor) {
+			return 0, cursorGone("is ahead of this node's feed")
+		}
+	}
 	return position, nil
 }
 

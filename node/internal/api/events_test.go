@@ -87,6 +87,13 @@ func TestForeignCursorIsGone(t *testing.T) {
 	})
 }
 
+func TestCursorFromTheFutureIsCalledAhead(t *testing.T) {
+	story(t, func(t *testing.T, n *node) {
+		message := n.want(410, "GET /v1/events?after="+n.formatCursor(n.Store.Cursor()+1), "").text("error.message")
+		equal(t, message, "the cursor is ahead of this node's feed: list the sandboxes again, and go on from that list's cursor")
+	})
+}
+
 func TestReaderThatStopsIsDroppedAndWritesGoOn(t *testing.T) {
 	story(t, func(t *testing.T, n *node) {
 		stopped, resuming := n.open("GET /v1/events", ""), n.follow("")
