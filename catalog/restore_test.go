@@ -4,6 +4,8 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
+
+	"github.com/sandmesh/sandmesh/internal/identity"
 )
 
 // These tests restore a backup that holds a write which the mesh had lost: it
@@ -110,5 +112,32 @@ func TestADeleteSettlesALostInsertThatReturnsDuringACollection(t *testing.T) {
 		for _, n := range []*testNode{ams, sjc, sin} {
 			n.wantIDs(want...)
 		}
+	}
+}
+
+// The last to hold the tombstone may be a read-only member, which cannot write the delete again.
+func TestADeleteSettlesALostInsertThatAReadOnlyMemberLeftOut(t *testing.T) {
+	m := newMesh(t)
+	ams, sjc := m.writer("ams"), m.writer("sjc")
+	sin := m.member(identity.Grant{Name: "sin", Roles: identity.Worker, ReadOnly: true})
+	sjc.publish("web")
+	backup := sjc.backUp()
+	sjc.loseFileAndRefill(ams)
+	ams.skew = year
+	ams.publish("web")
+	ams.unpublish("web")
+	converge(ams, sjc, sin)
+	collect(ams, sjc)
+	ams.wantNoTombstone()
+	sjc.restore(backup)
+	converge(ams, sjc, sin)
+	t.Logf("equal digests: %t; ams serves %q and sin %q", ams.Replica().Digest() == sin.Replica().Digest(),
+		must(ams.Reader().SandboxIDs()), must(sin.Reader().SandboxIDs()))
+
+	sjc.unpublish("web")
+	sjc.publish("web")
+	converge(ams, sjc, sin)
+	for _, n := range []*testNode{ams, sjc, sin} {
+		n.wantIDs("web")
 	}
 }
