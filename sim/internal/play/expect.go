@@ -177,6 +177,9 @@ func (p *player) tryRequest(ctx context.Context, e *scenario.Expect) (string, ve
 		is(a.code, e.Error) && is(a.worker, e.Worker) && is(a.edge, e.Edge) && (e.FasterThan == 0 || a.took < e.FasterThan)}
 }
 
+// lossyTries is how often served asks over a lossy network, where one of many requests is bound to time out.
+const lossyTries = 3
+
 // served asks every running edge for every sandbox that there has been, without a token.
 func (p *player) served(ctx context.Context) verdict {
 	asked := 0
@@ -195,7 +198,11 @@ func (p *player) served(ctx context.Context) verdict {
 			default:
 				want.worker = row.Placement.Worker
 			}
-			if a := p.ask(ctx, edge, visit{sandbox: id, pooled: true}); a.outcome() != want.outcome() || a.worker != want.worker {
+			a := p.ask(ctx, edge, visit{sandbox: id, pooled: true})
+			for try := 1; try < lossyTries && p.Network.Loss > 0 && a.code == "worker_unreachable"; try++ {
+				a = p.ask(ctx, edge, visit{sandbox: id, pooled: true})
+			}
+			if a.outcome() != want.outcome() || a.worker != want.worker {
 				return verdict{saw: fmt.Sprintf("%v for %s on %s, not %s", a, id, edge.name, strings.TrimSpace(want.outcome()+" "+want.worker))}
 			}
 			asked++

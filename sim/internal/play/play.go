@@ -183,6 +183,7 @@ func (p *player) formed(ctx context.Context, node int, boot *Boot, want int) err
 
 func (p *player) tellTime(ctx context.Context) {
 	end := p.Duration()
+	p.progress.set(fmt.Sprintf("playing: 0s of %v", end))
 	for tick := min(max(end/1000, retryInterval), time.Minute); sleep(ctx, tick); {
 		if now := p.now(); now <= end {
 			p.progress.set(fmt.Sprintf("playing: %v of %v", now.Truncate(time.Second), end))
