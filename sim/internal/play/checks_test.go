@@ -5,6 +5,7 @@ import (
 	"database/sql"
 	"log/slog"
 	"os"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -141,6 +142,24 @@ func TestEveryKindOfExpectationCanFail(t *testing.T) {
 	}
 	if broken, text := run(t, file+"]", noTampering); len(broken) > 0 || strings.Count(text, "FAIL: test:") != len(expectations) {
 		t.Errorf("want %d failed expectations and no broken check:\n%s", len(expectations), text)
+	}
+}
+
+func TestRequestsThatHangOrFindNoEdgeCountAsFailed(t *testing.T) {
+	broken, text := run(t, pair+`steps = [
+		{ at = "0s", publish = { id = "web", worker = "ams-worker-1", wake = true } },
+		{ at = "1s", pause = { id = "web" } },
+		{ at = "2s", traffic = { sandbox = "web", requests_per_second = 1, for = "1s" } },
+		{ at = "3s", expect = { failed_requests = 0 } },
+		{ at = "3s", measure = true },
+		{ at = "3s", kill = "ams-edge-1" },
+		{ at = "3s", traffic = { sandbox = "web", requests_per_second = 1, for = "1s" } },
+		{ at = "40s", expect = { failed_requests = 0 } },
+	]`, noTampering)
+	for _, want := range []string{`FAIL: test:7: .*504 wake_timeout`, `FAIL: test:11: .*no running edge`} {
+		if len(broken) > 0 || !regexp.MustCompile(want).MatchString(text) {
+			t.Errorf("want %s, and no broken check:\n%s", want, text)
+		}
 	}
 }
 

@@ -25,6 +25,8 @@ func (p *player) tryFigure(ctx context.Context, e *scenario.Expect, since mark) 
 		return fmt.Sprintf("activity shows on every node within %v", e.ActivityWithin), p.activity(ctx, totals, false)
 	case "totals_exact":
 		return "every node has the apps' exact byte totals", p.activity(ctx, p.apps.totals(), true)
+	case "failed_requests":
+		p.waitForAnswers() // a request that hangs has yet to fail
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -55,6 +55,8 @@ type player struct {
 	mu      sync.Mutex // guards the rest; never held across a wait
 	rand    *rand.Rand
 	running []*member // by node; nil while it is dead
+	// unanswered has a channel for each request of traffic that is under way. It closes when that ends.
+	unanswered map[chan struct{}]bool
 	journal
 }
 
@@ -68,6 +70,7 @@ func Run(ctx context.Context, s *scenario.Scenario, world World, progress *Progr
 	p := &player{
 		Scenario: s, world: world, progress: progress, ledger: ledger.New(names),
 		rand: rand.New(rand.NewPCG(uint64(s.Seed), 1)), running: make([]*member, len(s.Nodes)), hears: listeners(s),
+		unanswered: map[chan struct{}]bool{},
 	}
 	p.apps = newApps(p)
 	ctx, cancel := context.WithCancel(ctx)

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
 	"slices"
 	"strings"
@@ -127,24 +128,53 @@ func (p *player) traffic(ctx context.Context, step scenario.Step) {
 	ids, among := spec.IDs(), p.Edges(t.Edge)
 	var total, failed atomic.Int64
 	p.repeat(ctx, step.At, t.RequestsPerSecond, t.For, func(n int) {
-		edges := p.members(among...)
+		at, edges := p.now(), p.members(among...)
+		defer p.await()()
+		total.Add(1)
+		fail := func(text string) {
+			failed.Add(1)
+			p.mu.Lock()
+			defer p.mu.Unlock()
+			p.failedTraffic = append(p.failedTraffic, incident{at, text})
+		}
 		if len(edges) == 0 {
+			fail("no running edge to ask for " + t.Sandbox)
 			return
 		}
 		v := visit{sandbox: ids[n%len(ids)], token: spec.Token, pooled: len(ids) > 1}
 		if t.Method == http.MethodPost {
 			v.post = fmt.Sprint(p.serial.Add(1))
 		}
-		edge, at := edges[n%len(edges)], p.now()
-		total.Add(1)
+		edge := edges[n%len(edges)]
 		if a := p.ask(ctx, edge, v); a.status != http.StatusOK {
-			failed.Add(1)
-			p.mu.Lock()
-			defer p.mu.Unlock()
-			p.failedTraffic = append(p.failedTraffic, incident{at, fmt.Sprintf("%s for %s: %v", edge.name, v.sandbox, a)})
+			fail(fmt.Sprintf("%s for %s: %v", edge.name, v.sandbox, a))
 		}
 	})
 	p.note(Action, "the traffic to %s ends: %d of %d requests failed", t.Sandbox, failed.Load(), total.Load())
+}
+
+// await notes that a request of some traffic is under way, until done is called.
+func (p *player) await() (done func()) {
+	answered := make(chan struct{})
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.unanswered[answered] = true
+	return func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		delete(p.unanswered, answered)
+		close(answered)
+	}
+}
+
+// waitForAnswers returns once the traffic's requests that are now under way have ended, as each does within requestTimeout.
+func (p *player) waitForAnswers() {
+	p.mu.Lock()
+	unanswered := maps.Clone(p.unanswered)
+	p.mu.Unlock()
+	for answered := range unanswered {
+		<-answered
+	}
 }
 
 // A probe asks one edge for one sandbox, again and again.
