@@ -21,6 +21,7 @@ type rehearsal struct {
 	counted          map[string]bool   // the ids of publishes with a count
 	ranSQL           bool              // so any id may exist
 	writes, requests float64
+	sentTraffic      bool
 }
 
 func (f *faults) checkSteps() {
@@ -171,6 +172,7 @@ func (r *rehearsal) publish(path string, p *Publish) {
 }
 
 func (r *rehearsal) traffic(path string, t *Traffic) {
+	r.sentTraffic = true
 	if !r.counted[t.Sandbox] {
 		r.sandbox(join(path, "sandbox"), t.Sandbox)
 	}
@@ -224,6 +226,8 @@ func (r *rehearsal) expect(path string, e *Expect) {
 		r.add(path, "expect lacks sandbox")
 	case e.Kind == "status":
 		r.request(path, e)
+	case e.Kind == "failed_requests" && !r.sentTraffic:
+		r.add(path, "failed_requests counts the requests of traffic steps, and none comes before it: add one")
 	case e.Kind == "query" && e.Rows == nil:
 		r.add(path, "expect lacks rows: give the query's result, or [] for none")
 	case e.Kind == "totals_exact" && !e.TotalsExact, e.Kind == "served" && !e.Served:
@@ -233,7 +237,17 @@ func (r *rehearsal) expect(path string, e *Expect) {
 	}
 }
 
+// errorCodes are what an edge can answer in X-Sandmesh-Error. A test holds them to docs/errors.md.
+var errorCodes = []string{
+	"app_failed", "bad_host", "bad_request", "headers_too_large", "link_expired", "moved", "not_ready", "path_reserved",
+	"paused", "port_closed", "port_not_published", "request_timeout", "target_not_allowed", "target_taken", "target_timeout",
+	"token_invalid", "token_required", "too_many_connections", "unknown_sandbox", "wake_timeout", "worker_unreachable",
+}
+
 func (r *rehearsal) request(path string, e *Expect) {
+	if e.Error != "" && !slices.Contains(errorCodes, e.Error) {
+		r.add(join(path, "error"), "the edge has no error %q: %s", e.Error, suggest(e.Error, errorCodes))
+	}
 	switch {
 	case e.Status < 200 || e.Status > 599:
 		r.add(join(path, "status"), "status must be an HTTP status from 200 to 599, not %d", e.Status)

@@ -2,7 +2,10 @@ package scenario
 
 import (
 	"fmt"
+	"os"
 	"reflect"
+	"regexp"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -74,12 +77,29 @@ func TestRefusalsNameTheLineAndTheCause(t *testing.T) {
 		{steps(web, `expect = { edge = "ams-worker-1", sandbox = "web", status = 200 }`), "f:15: ams-worker-1 has no edge role"},
 		{steps(web, `expect = { converged = true, edge = "ams-edge-1" }`), "f:15: edge does not go with converged"},
 		{steps(web, `expect = { client = "ams", sandbox = "web", status = 200 }`), "f:15: a client asks the anycast address"},
+		{steps(web, `expect = { edge = "ams-edge-1", sandbox = "web", status = 503, error = "pasued" }`), `f:15: the edge has no error "pasued": did you mean paused?`},
+		{steps(web, `expect = { failed_requests = 0 }`), "f:15: failed_requests counts the requests of traffic steps"},
 		{steps(`expect = { query = "SELECT 1" }`), "f:12: expect lacks rows"},
 		{strings.Repeat("#\n", maxFileSize), "at most 1 MiB"},
 	} {
 		if _, err := Parse("f", []byte(tt.file)); err == nil || !strings.Contains(err.Error(), tt.want) {
 			t.Errorf("%.300s\ngave %v\nwant %s", strings.TrimPrefix(tt.file, mesh), err, tt.want)
 		}
+	}
+}
+
+func TestErrorCodesAreThoseOfTheManual(t *testing.T) {
+	page, err := os.ReadFile("../../../docs/errors.md")
+	if err != nil {
+		t.Fatal(err)
+	}
+	want := []string{"moved"} // described below the table
+	for _, row := range regexp.MustCompile("(?m)^\\| `(\\w+)` \\| \\d{3} ").FindAllSubmatch(page, -1) {
+		want = append(want, string(row[1]))
+	}
+	slices.Sort(want)
+	if want = slices.Compact(want); !slices.Equal(errorCodes, want) {
+		t.Errorf("errorCodes must be %q", want)
 	}
 }
 
