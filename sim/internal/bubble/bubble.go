@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"regexp"
 	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -76,7 +77,7 @@ func Run[T any](ctx context.Context, progress fmt.Stringer, f func(context.Conte
 		if progress.String() != before {
 			continue
 		}
-		if stuck := goroutines(notDurable); len(stuck) > 0 && allLocked(stuck) {
+		if stuck := frozen(); stuck != nil {
 			return result, fmt.Errorf("virtual time has stopped while %s, as these goroutines wait for a lock whose holder sleeps:\n\n%s", before, excerpt(stuck))
 		}
 	}
@@ -96,6 +97,21 @@ func until(ctx context.Context, set *atomic.Bool) context.Context {
 		}
 	}()
 	return ctx
+}
+
+// frozen returns the bubble's goroutines that wait for a mutex, if no other can
+// run. It looks twice, since a holder that is helping the garbage collector does
+// not show as part of the bubble.
+func frozen() [][]byte {
+	stuck := goroutines(notDurable)
+	if len(stuck) == 0 || !allLocked(stuck) {
+		return nil
+	}
+	time.Sleep(time.Second)
+	if !slices.EqualFunc(stuck, goroutines(notDurable), bytes.Equal) {
+		return nil
+	}
+	return stuck
 }
 
 func inBubble(header []byte) bool { return bytes.Contains(header, []byte("synctest bubble")) }
