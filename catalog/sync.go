@@ -243,7 +243,10 @@ func (r *Replica) Receive(ctx context.Context, peer identity.Member, next func()
 		}
 		switch {
 		case len(frame) == 1 && frame[0] == frameEnd:
-			err = in.commit(ctx, true)
+			if err = in.commit(ctx, true); err == nil && in.full {
+				// The copy raised the floor, perhaps over tombstones that this node still held.
+				_, err = r.Collect(ctx, in.header.floor, in.header.seen)
+			}
 			return in.applied, err
 		case len(frame) == 0 || frame[0] != frameRows:
 			return in.applied, errMalformedSync
