@@ -2,12 +2,14 @@ package play
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"log"
 	"net"
 	"net/http"
 	"net/netip"
+	"os"
 	"slices"
 	"sync"
 	"time"
@@ -49,6 +51,7 @@ type home struct{ worker, id string }
 // usage is what the apps of one sandbox have seen of their own traffic.
 type usage struct {
 	in, out    int64
+	unsent     int64         // of out: written into a tunnel as it ended, which may or may not have carried them
 	quietSince time.Duration // the last byte, or when it last began running
 }
 
@@ -126,6 +129,14 @@ func (a *apps) count(id string, in, out int) {
 	u.in, u.out, u.quietSince = u.in+int64(in), u.out+int64(out), a.player.now()
 }
 
+func (a *apps) countUnsent(id string, out int) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if u := a.usage[id]; u != nil {
+		u.unsent += int64(out)
+	}
+}
+
 func (a *apps) totals() map[string]usage {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -195,22 +206,39 @@ func (l appListener) Accept() (net.Conn, error) {
 		id := l.apps.occupants[address{l.worker, conn.LocalAddr().(*net.TCPAddr).AddrPort().Addr().Unmap()}]
 		l.apps.mu.Unlock()
 		if id != "" {
-			return &appConn{conn, l.apps, id}, nil
+			return &appConn{Conn: conn, apps: l.apps, id: id}, nil
 		}
 		conn.Close()
 	}
 }
 
+// sameMoment is how close to a tunnel's end an answer must be to have raced it.
+// After a partition, a request arrives together with the reset of the edge that gave up on it.
+const sameMoment = 5 * time.Millisecond
+
 type appConn struct {
 	net.Conn
 	apps *apps
 	id   string
+
+	mu        sync.Mutex // guards the rest; the server reads while a handler writes
+	ended     bool
+	lastWrite int
+	wroteAt   time.Time
 }
 
 func (c *appConn) Read(p []byte) (int, error) {
 	n, err := c.Conn.Read(p)
 	if n > 0 {
 		c.apps.count(c.id, n, 0)
+	}
+	if err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if !c.ended && time.Since(c.wroteAt) <= sameMoment {
+			c.apps.countUnsent(c.id, c.lastWrite)
+		}
+		c.ended = true
 	}
 	return n, err
 }
@@ -219,6 +247,11 @@ func (c *appConn) Write(p []byte) (int, error) {
 	n, err := c.Conn.Write(p)
 	if n > 0 {
 		c.apps.count(c.id, 0, n)
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if c.lastWrite, c.wroteAt = n, time.Now(); c.ended {
+			c.apps.countUnsent(c.id, n)
+		}
 	}
 	return n, err
 }

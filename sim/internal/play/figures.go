@@ -109,7 +109,7 @@ func (p *player) activity(ctx context.Context, totals map[string]usage, exact bo
 			} else if !p.ledger.View(m.node, id).Live() {
 				continue
 			}
-			if in < app.in || out < app.out || exact && (in != app.in || out != app.out) {
+			if in < app.in || out < app.out-app.unsent || exact && (in != app.in || out > app.out) {
 				return fmt.Errorf("%d bytes in and %d out for %s on %s, where the app counted %d and %d", in, out, id, m.name, app.in, app.out)
 			}
 			if app.in > 0 {
