@@ -77,7 +77,7 @@ func Run[T any](ctx context.Context, progress fmt.Stringer, f func(context.Conte
 		if progress.String() != before {
 			continue
 		}
-		if stuck := frozen(); stuck != nil {
+		if stuck := frozen(); stuck != nil && progress.String() == before {
 			return result, fmt.Errorf("virtual time has stopped while %s, as these goroutines wait for a lock whose holder sleeps:\n\n%s", before, excerpt(stuck))
 		}
 	}
@@ -100,18 +100,27 @@ func until(ctx context.Context, set *atomic.Bool) context.Context {
 }
 
 // frozen returns the bubble's goroutines that wait for a mutex, if no other can
-// run. It looks twice, since a holder that is helping the garbage collector does
-// not show as part of the bubble.
+// run. A holder that is helping the garbage collector does not show as part of
+// the bubble, so it looks twice, with a whole collection in between.
 func frozen() [][]byte {
 	stuck := goroutines(notDurable)
 	if len(stuck) == 0 || !allLocked(stuck) {
 		return nil
 	}
-	time.Sleep(time.Second)
-	if !slices.EqualFunc(stuck, goroutines(notDurable), bytes.Equal) {
+	runtime.GC()
+	if !slices.EqualFunc(stuck, goroutines(notDurable), sameGoroutine) {
 		return nil
 	}
 	return stuck
+}
+
+// sameGoroutine compares two stacks, but for the time waited that their first lines give.
+func sameGoroutine(a, b []byte) bool {
+	idA, restA, _ := bytes.Cut(a, []byte("["))
+	idB, restB, _ := bytes.Cut(b, []byte("["))
+	_, framesA, _ := bytes.Cut(restA, []byte("\n"))
+	_, framesB, _ := bytes.Cut(restB, []byte("\n"))
+	return bytes.Equal(idA, idB) && bytes.Equal(framesA, framesB)
 }
 
 func inBubble(header []byte) bool { return bytes.Contains(header, []byte("synctest bubble")) }
