@@ -27,7 +27,7 @@ func (c *Conn) SendFrom(src *socket.Conn, moved func(n int)) error {
 		if errRead == nil {
 			errWrite = h.drainTo(c.sock, moved)
 		} else if lacksPipe(errRead) {
-			errRead, errWrite = c.copyOnce(src.ReadOnce, c.sock, moved)
+			errRead, errWrite = c.copyOnce(src.Read, c.sock, moved)
 		}
 		switch {
 		case errors.Is(errRead, io.EOF):

@@ -73,7 +73,7 @@ func (c *Conn) SendFrom(src *socket.Conn, moved func(n int)) error {
 		} else if err != nil {
 			return PlainError{err}
 		}
-		batch.bulk, batch.uncounted = n > MaxPayload, n
+		batch.bulk, batch.uncounted = n >= MaxPayload, n
 		err = c.sendBatch(batch.buf, n, progress)
 		batch.Unused()
 		if err != nil {
@@ -95,7 +95,7 @@ func (c *Conn) sendBatch(buf *buffer, n int, progress func(int)) error {
 // A batch is the [socket.Room] for plain bytes on their way out.
 type batch struct {
 	buf       *buffer
-	bulk      bool // the last read brought more than a record
+	bulk      bool // the last read filled a record
 	uncounted int
 	moved     func(int)
 }
@@ -103,7 +103,7 @@ type batch struct {
 func (b *batch) Lend() [][]byte {
 	b.buf = borrow(b.bulk)
 	pieces := b.buf.pieces
-	for slot := 0; slot < len(b.buf.bytes); slot += slotSize {
+	for slot := 0; slot == 0 || b.bulk && slot < len(b.buf.bytes); slot += slotSize {
 		pieces = append(pieces, b.buf.bytes[slot+headerSize:][:MaxPayload])
 	}
 	return pieces

@@ -32,8 +32,9 @@ type Conn struct {
 	source *Conn // see Watch
 
 	in, out call
-	readv   readv
-	writev  writev
+	receive receive
+	send    send
+	only    struct{ in, out single } // the buffers of Read and Write
 
 	// The kernel reports a reset once. If a write takes it, reads see a clean end.
 	resetMu sync.Mutex // held across a write's system call, which never waits
@@ -160,10 +161,10 @@ type Room interface {
 // ReadInto waits for bytes and reads as many as have come. It returns bytes or an error, never both.
 func (c *Conn) ReadInto(room Room) (int, error) {
 	if c.Native() {
-		c.readv.room = room
-		return c.readWith(&c.readv, true)
+		c.receive.room = room
+		return c.readWith(&c.receive, true)
 	}
-	n, err := c.Read(room.Lend()[0])
+	n, err := c.Conn.Read(room.Lend()[0])
 	if n > 0 {
 		return n, nil // a stream repeats its error
 	}
@@ -171,19 +172,47 @@ func (c *Conn) ReadInto(room Room) (int, error) {
 	return 0, err
 }
 
-// ReadOnce is ReadInto for one buffer that the caller holds.
-func (c *Conn) ReadOnce(p []byte) (int, error) { return c.ReadInto(held{p}) }
+// Read implements [io.Reader].
+func (c *Conn) Read(p []byte) (int, error) {
+	if !c.Native() || len(p) == 0 {
+		return c.Conn.Read(p)
+	}
+	c.only.in[0] = p
+	defer clear(c.only.in[:])
+	return c.ReadInto(&c.only.in)
+}
 
-type held [][]byte
+// Poll is Read that returns 0 where it would wait. Off the fast path it always returns 0.
+func (c *Conn) Poll(p []byte) (int, error) {
+	if !c.Native() || len(p) == 0 {
+		return 0, nil
+	}
+	c.only.in[0] = p
+	defer clear(c.only.in[:])
+	return c.PollInto(&c.only.in)
+}
 
-func (h held) Lend() [][]byte { return h }
-func (held) Unused()          {}
+// Write implements [io.Writer].
+func (c *Conn) Write(p []byte) (written int, err error) {
+	if !c.Native() {
+		return c.Conn.Write(p)
+	}
+	c.only.out[0] = p
+	err = c.WriteAll(c.only.out[:], func(n int) { written += n })
+	return written, err
+}
+
+// A single is one buffer that its caller holds.
+type single [1][]byte
+
+func (s *single) Lend() [][]byte { return s[:] }
+func (*single) Unused()          {}
 
 // PollInto is ReadInto that returns 0 where it would wait. It may clear the read deadline.
 func (c *Conn) PollInto(room Room) (int, error) {
 	if c.Native() {
-		c.readv.room = room
-		return c.readWith(&c.readv, false)
+		c.receive.room = room
+		return c.readWith(&c.receive, false)
 	}
 	_ = c.SetReadDeadline(time.Now().Add(glance)) // fails only when closed, and then so does the read
 	n, err := c.ReadInto(room)
@@ -225,11 +254,11 @@ func (c *Conn) WriteAll(buffers [][]byte, progress func(n int)) error {
 
 func (c *Conn) writeSome(buffers [][]byte) (int, error) {
 	if !c.Native() {
-		return c.Write(buffers[0])
+		return c.Conn.Write(buffers[0])
 	}
-	c.writev.buffers = buffers
-	n, err := c.WriteWith(&c.writev)
-	c.writev.buffers = nil
+	c.send.buffers = buffers
+	n, err := c.WriteWith(&c.send)
+	c.send.buffers = nil
 	return n, err
 }
 
@@ -243,8 +272,12 @@ func (c *Conn) CloseWrite() error {
 
 // Abort closes the stream with a reset, and drops what it has not sent yet.
 func (c *Conn) Abort() {
-	if tcp, ok := c.Conn.(interface{ SetLinger(int) error }); ok {
-		_ = tcp.SetLinger(0) // fails only when closed already
+	switch conn := c.Conn.(type) {
+	case interface{ Abort() }:
+		conn.Abort()
+		return
+	case interface{ SetLinger(int) error }:
+		_ = conn.SetLinger(0) // fails only when closed already
 	}
 	_ = c.Close()
 }

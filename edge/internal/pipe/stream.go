@@ -3,12 +3,11 @@ package pipe
 import (
 	"crypto/tls"
 	"errors"
-	"io"
 	"net"
 	"os"
-	"sync"
-	"syscall"
 	"time"
+
+	"github.com/sandmesh/sandmesh/internal/socket"
 )
 
 const (
@@ -23,7 +22,7 @@ const (
 // of one Write in one system call. One goroutine may read while another writes.
 type Stream struct {
 	net.Conn // the TLS connection, or else the socket
-	sock     socket
+	sock     wire
 
 	ahead []byte // read, and not yet handed out
 	more  bool   // whether ahead filled its buffer, so that more may be waiting
@@ -33,11 +32,8 @@ type Stream struct {
 
 // Wrap takes over a connection.
 func Wrap(raw net.Conn) *Stream {
-	s := &Stream{sock: socket{Conn: raw}}
+	s := &Stream{sock: wire{Conn: socket.New(raw)}}
 	s.Conn = &s.sock
-	if tcp, ok := raw.(*net.TCPConn); ok {
-		s.sock.fd, _ = tcp.SyscallConn() // without it, reads are merely not gathered
-	}
 	return s
 }
 
@@ -137,8 +133,6 @@ func (s *Stream) WriteAll(parts ...[]byte) (err error) {
 	return errors.Join(err, s.sock.uncork())
 }
 
-type halfCloser interface{ CloseWrite() error }
-
 // CloseWrite implements [Conn].
 func (s *Stream) CloseWrite() error {
 	if conn, ok := s.Conn.(*tls.Conn); ok {
@@ -149,105 +143,11 @@ func (s *Stream) CloseWrite() error {
 			return err
 		}
 	}
-	if raw, ok := s.sock.Conn.(halfCloser); ok {
-		return raw.CloseWrite()
+	if err := s.sock.CloseWrite(); !errors.Is(err, errors.ErrUnsupported) {
+		return err
 	}
 	return nil
 }
 
 // Abort implements [Conn].
-func (s *Stream) Abort() {
-	switch raw := s.sock.Conn.(type) {
-	case interface{ Abort() }:
-		raw.Abort()
-		return
-	case interface{ SetLinger(int) error }:
-		_ = raw.SetLinger(0) // fails only when it is closed already
-	}
-	s.sock.Close()
-}
-
-// A socket is what crypto/tls sees of the connection.
-type socket struct {
-	net.Conn
-	fd    syscall.RawConn // nil unless it is the kernel's
-	ahead []byte
-	hurry bool // Read fails with a timeout, which crypto/tls survives, instead of waiting
-
-	// mu keeps records in order, as crypto/tls also writes from its Read. Like the
-	// lock in crypto/tls itself, it is held while writing.
-	mu     sync.Mutex
-	corked *Buffer
-	held   int
-}
-
-func (s *socket) Read(p []byte) (n int, err error) {
-	switch {
-	case len(s.ahead) > 0:
-		n = copy(p, s.ahead)
-		if s.ahead = s.ahead[n:]; len(s.ahead) == 0 {
-			s.ahead = nil
-		}
-		return n, nil
-	case !s.hurry:
-		return s.Conn.Read(p)
-	case s.fd == nil:
-		return 0, os.ErrDeadlineExceeded
-	}
-	return readNow(s.fd, p)
-}
-
-func readNow(fd syscall.RawConn, p []byte) (n int, err error) {
-	if err := fd.Read(func(fd uintptr) bool { n, err = syscall.Read(int(fd), p); return true }); err != nil {
-		return 0, err
-	}
-	switch {
-	case errors.Is(err, syscall.EAGAIN), errors.Is(err, syscall.EINTR):
-		return 0, os.ErrDeadlineExceeded
-	case err != nil:
-		return 0, err
-	case n == 0:
-		return 0, io.EOF
-	}
-	return n, nil
-}
-
-func (s *socket) Write(p []byte) (int, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.corked != nil {
-		if s.held+len(p) > len(s.corked) {
-			if err := s.flush(); err != nil {
-				return 0, err
-			}
-		}
-		if len(p) <= len(s.corked) {
-			s.held += copy(s.corked[s.held:], p)
-			return len(p), nil
-		}
-	}
-	return s.Conn.Write(p)
-}
-
-func (s *socket) cork() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.corked = Borrow()
-}
-
-func (s *socket) uncork() error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	err := s.flush()
-	s.corked.Return()
-	s.corked = nil
-	return err
-}
-
-func (s *socket) flush() (err error) {
-	if s.held > 0 {
-		_, err = s.Conn.Write(s.corked[:s.held])
-		s.held = 0
-	}
-	return err
-}
+func (s *Stream) Abort() { s.sock.Abort() }

@@ -1,0 +1,78 @@
+package pipe
+
+import (
+	"os"
+	"sync"
+
+	"github.com/sandmesh/sandmesh/internal/socket"
+)
+
+// A wire is what crypto/tls sees of the connection.
+type wire struct {
+	*socket.Conn
+	ahead []byte
+	hurry bool // Read fails with a timeout, which crypto/tls survives, instead of waiting
+
+	// mu keeps records in order, as crypto/tls also writes from its Read. Like the
+	// lock in crypto/tls itself, it is held while writing.
+	mu     sync.Mutex
+	corked *Buffer
+	held   int
+}
+
+func (w *wire) Read(p []byte) (n int, err error) {
+	switch {
+	case len(w.ahead) > 0:
+		n = copy(p, w.ahead)
+		if w.ahead = w.ahead[n:]; len(w.ahead) == 0 {
+			w.ahead = nil
+		}
+		return n, nil
+	case !w.hurry:
+		return w.Conn.Read(p)
+	}
+	if n, err = w.Poll(p); n == 0 && err == nil {
+		return 0, os.ErrDeadlineExceeded
+	}
+	return n, err
+}
+
+func (w *wire) Write(p []byte) (int, error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.corked != nil {
+		if w.held+len(p) > len(w.corked) {
+			if err := w.flush(); err != nil {
+				return 0, err
+			}
+		}
+		if len(p) <= len(w.corked) {
+			w.held += copy(w.corked[w.held:], p)
+			return len(p), nil
+		}
+	}
+	return w.Conn.Write(p)
+}
+
+func (w *wire) cork() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.corked = Borrow()
+}
+
+func (w *wire) uncork() error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	err := w.flush()
+	w.corked.Return()
+	w.corked = nil
+	return err
+}
+
+func (w *wire) flush() (err error) {
+	if w.held > 0 {
+		_, err = w.Conn.Write(w.corked[:w.held])
+		w.held = 0
+	}
+	return err
+}
