@@ -33,10 +33,11 @@ func (s *Server) serveHTTP2(ctx context.Context, stream *pipe.Stream) {
 	ended := make(chan struct{})
 	server := &http.Server{
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			growStack()
+			growStack(false)
 			s.busy.Add(1)
 			defer s.busy.Add(-1)
 			s.cfg.Handler.ServeHTTP(w, r)
+			conn.finishing.Store(true)
 		}),
 		BaseContext: func(net.Listener) context.Context { return ctx },
 		ConnState: func(c net.Conn, state http.ConnState) {
@@ -81,11 +82,14 @@ func (s *Server) serveHTTP2(ctx context.Context, stream *pipe.Stream) {
 }
 
 // growStack has a new goroutine's stack grown once, while it is shallow, instead of three times on the way down.
+// The size of its frame does that, so the room need not be touched.
 //
 //go:noinline
-func growStack() {
-	var room [handlerStack]byte
-	runtime.KeepAlive(&room)
+func growStack(touch bool) {
+	if touch {
+		var room [handlerStack]byte
+		runtime.KeepAlive(&room)
+	}
 }
 
 // oneConn is a listener that yields one connection.

@@ -4,12 +4,16 @@ import (
 	"encoding/binary"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
 const (
-	// holdFor is the longest that a write waits for the one that should follow it.
-	holdFor = time.Millisecond
+	// holdPart is the longest that the start of a frame waits for its rest.
+	holdPart = time.Millisecond
+	// holdHeaders is the longest that a finished response's headers wait for its body.
+	// Only a busy edge, or a client with no room for the body, takes that long.
+	holdHeaders = 10 * time.Millisecond
 	// serverBuffer is the size of the write buffer of net/http's HTTP/2 server.
 	serverBuffer = 4 << 10
 )
@@ -21,6 +25,8 @@ type lentConn struct {
 	net.Conn
 	once sync.Once
 	used chan struct{} // closed when the server has begun to speak
+
+	finishing atomic.Bool // a handler has returned since the last write, so the rest of its response is on the way
 
 	mu      sync.Mutex // keeps writes in order, so it is held across them, as in crypto/tls
 	held    []byte
@@ -42,9 +48,9 @@ func (c *lentConn) Write(p []byte) (int, error) {
 	c.once.Do(func() { close(c.used) })
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if len(c.held) == 0 && moreFollows(p) {
+	if hold := holdFor(p, c.finishing.Swap(false)); hold > 0 && len(c.held) == 0 {
 		c.held = append(c.held, p...)
-		c.release.Reset(holdFor)
+		c.release.Reset(hold)
 		return len(p), nil
 	}
 	if err := c.send(p); err != nil {
@@ -65,13 +71,16 @@ func (c *lentConn) send(p []byte) (err error) {
 	return err
 }
 
-// moreFollows guesses that a write is a full buffer, or just the headers of a response
-// with a body. A wrong guess costs holdFor.
-func moreFollows(p []byte) bool {
+// holdFor says how long a write may wait for the next: if it is a full buffer, or just
+// the headers of a response whose body is at hand. The headers of a stream never wait.
+func holdFor(p []byte, finishing bool) time.Duration {
 	const frameHeader, typeHeaders, endStream = 9, 1, 1
-	if len(p) == serverBuffer {
-		return true
+	switch {
+	case len(p) == serverBuffer:
+		return holdPart
+	case finishing && len(p) > frameHeader && len(p) < serverBuffer &&
+		binary.BigEndian.Uint32(p) == uint32(len(p)-frameHeader)<<8|typeHeaders && p[4]&endStream == 0:
+		return holdHeaders
 	}
-	return len(p) > frameHeader && len(p) < serverBuffer &&
-		binary.BigEndian.Uint32(p) == uint32(len(p)-frameHeader)<<8|typeHeaders && p[4]&endStream == 0
+	return 0
 }
