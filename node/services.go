@@ -151,8 +151,7 @@ func (p *process) openBackhaul(s *service) error {
 	p.overlay, p.bound.backhaul = b, b.Port()
 	s.bound["backhaul.port"] = fmt.Sprintf(":%d", b.Port())
 	s.run = b.Run
-	s.routes.Handle("GET "+doctor.DevicePath, doctor.DeviceHandler(b))
-	s.routes.Handle("POST "+explain.Path, explain.ForBackhaul(b))
+	probe.RouteDevice(&s.routes, b)
 	s.status = func() client.Service {
 		status := b.Status()
 		service := client.Service{Ready: status.Ready, Path: string(status.Mode), Detail: status.Reason}

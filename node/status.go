@@ -52,7 +52,7 @@ func Status(ctx context.Context, options StatusOptions) (client.Status, error) {
 func askNode(ctx context.Context, dir datadir.Dir, nw network.Network) (client.Status, error) {
 	ctx, cancel := context.WithTimeout(ctx, maxStatusWait)
 	defer cancel()
-	api := client.New(client.Config{Socket: datadir.APISocket, Dial: link.Dialer(dir, nw, datadir.APISocket)})
+	api := probe.Prober{Dir: dir, Network: nw}.Client(link.Node)
 	defer api.Close()
 	return api.Status(ctx)
 }

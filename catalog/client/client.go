@@ -75,13 +75,16 @@ func New(config Config) *Client {
 // Close releases the connections that are not in use.
 func (c *Client) Close() { c.transport.CloseIdleConnections() }
 
-// An Option changes one write.
-type Option func(*http.Request)
+// An Option changes one write. [Wait], [IfMatch] and [IfAbsent] make them.
+type Option func(request)
+
+// A request keeps net/http out of the type of an [Option].
+type request struct{ *http.Request }
 
 // Wait makes a write answer once every live edge and the workers concerned act
 // on it, or after limit with the rest in [Spread.Pending].
 func Wait(limit time.Duration) Option {
-	return func(r *http.Request) {
+	return func(r request) {
 		query := r.URL.Query()
 		query.Set("wait", limit.String())
 		r.URL.RawQuery = query.Encode()
@@ -91,23 +94,23 @@ func Wait(limit time.Duration) Option {
 // IfMatch makes a write of a sandbox fail with [CodePreconditionFailed] unless
 // the node still holds that [Sandbox.Version].
 func IfMatch(version string) Option {
-	return func(r *http.Request) { r.Header.Set("If-Match", `"`+version+`"`) }
+	return func(r request) { r.Header.Set("If-Match", `"`+version+`"`) }
 }
 
 // IfAbsent makes [Client.Put] fail with [CodePreconditionFailed] if the node already holds the id.
 func IfAbsent() Option {
-	return func(r *http.Request) { r.Header.Set("If-None-Match", "*") }
+	return func(r request) { r.Header.Set("If-None-Match", "*") }
 }
 
 // Do calls a route that has no method of its own. It sends in as JSON and
 // decodes the answer into out; either may be nil. A refusal is an [*Error].
 func (c *Client) Do(ctx context.Context, method, path string, in, out any, opts ...Option) error {
-	body, err := c.Stream(ctx, method, path, in, opts...)
+	resp, err := c.send(ctx, method, path, in, opts...)
 	if err != nil {
 		return err
 	}
-	defer body.Close()
-	data, err := io.ReadAll(body)
+	defer resp.Body.Close()
+	data, err := io.ReadAll(resp.Body)
 	if err != nil {
 		return fmt.Errorf("%w: %w", ErrNoAnswer, err)
 	}
@@ -118,15 +121,6 @@ func (c *Client) Do(ctx context.Context, method, path string, in, out any, opts 
 		return fmt.Errorf("read the node's answer: %w", err)
 	}
 	return nil
-}
-
-// Stream is like [Client.Do], but returns the answer's body for the caller to read and close.
-func (c *Client) Stream(ctx context.Context, method, path string, in any, opts ...Option) (io.ReadCloser, error) {
-	resp, err := c.send(ctx, method, path, in, opts...)
-	if err != nil {
-		return nil, err
-	}
-	return resp.Body, nil
 }
 
 func (c *Client) send(ctx context.Context, method, path string, in any, opts ...Option) (*http.Response, error) {
@@ -152,7 +146,7 @@ func (c *Client) send(ctx context.Context, method, path string, in any, opts ...
 		req.Header.Set("Authorization", "Bearer "+c.key)
 	}
 	for _, opt := range opts {
-		opt(req)
+		opt(request{req})
 	}
 	resp, err := c.transport.RoundTrip(req)
 	if err != nil {

@@ -28,6 +28,7 @@ import (
 	"github.com/sandmesh/sandmesh/internal/link"
 	"github.com/sandmesh/sandmesh/internal/network"
 	"github.com/sandmesh/sandmesh/node"
+	"github.com/sandmesh/sandmesh/node/internal/probe"
 )
 
 // Domain is the dev mesh's domain. Browsers and curl take every name under it for this host.
@@ -304,6 +305,5 @@ func (r *run) launch(ctx context.Context, m member, environ ...string) (map[stri
 }
 
 func (r *run) client(m member) *client.Client {
-	dial := link.Dialer(datadir.Dir(r.root.Path(m.name)), new(network.System), datadir.APISocket)
-	return client.New(client.Config{Socket: datadir.APISocket, Dial: dial})
+	return probe.Prober{Dir: datadir.Dir(r.root.Path(m.name)), Network: new(network.System)}.Client(link.Node)
 }

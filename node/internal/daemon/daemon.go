@@ -115,7 +115,7 @@ func (d *Daemon) wire() error {
 	d.api = api.New(api.Config{
 		Store: d.store, Self: d.Self, Await: d.mesh.Await, Touch: d.store.Touch, Log: d.Log, Now: d.Now, Metrics: d.Metrics,
 	})
-	d.explain = explain.New(explain.Config{Self: d.Self, Reader: d.reader, Mesh: d.mesh, Dir: d.Dir, Network: d.Network})
+	d.explain = explain.New(explain.Config{Self: d.Self, Reader: d.reader, Mesh: d.mesh, Prober: d.prober})
 	if d.Self.Roles.Has(identity.Worker) {
 		ac := activity.Config{
 			Store: d.store, Worker: d.Self.Name, Dir: string(d.Dir), Row: d.api.RowJSON,

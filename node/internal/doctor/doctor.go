@@ -13,7 +13,7 @@ import (
 	"github.com/sandmesh/sandmesh/internal/config"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/identity"
-	"github.com/sandmesh/sandmesh/internal/network"
+	"github.com/sandmesh/sandmesh/node/internal/probe"
 )
 
 // The verdicts of a [Finding].
@@ -33,12 +33,11 @@ type Finding struct {
 
 // A Patient is the node to examine.
 type Patient struct {
-	Dir     datadir.Dir
-	Self    *identity.Self
-	Config  *config.Config
-	Status  client.Status
-	Network network.Network
-	Now     time.Time
+	probe.Prober
+	Self   *identity.Self
+	Config *config.Config
+	Status client.Status
+	Now    time.Time
 }
 
 // An exam gathers findings.

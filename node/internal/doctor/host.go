@@ -18,7 +18,6 @@ import (
 	"github.com/sandmesh/sandmesh/edge"
 	"github.com/sandmesh/sandmesh/forwarder/ktls"
 	"github.com/sandmesh/sandmesh/internal/link"
-	"github.com/sandmesh/sandmesh/node/internal/probe"
 )
 
 func (e *exam) checkKernelTLS() {
@@ -151,7 +150,7 @@ func (e *exam) checkDescriptors(ctx context.Context) {
 	type usage struct{ open, limit float64 }
 	byProcess := map[string]usage{}
 	for _, s := range e.Status.Services {
-		families, _ := probe.Prober{Dir: e.Dir, Network: e.Network}.Metrics(ctx, s.Name) // a silent service has its finding
+		families, _ := e.Metrics(ctx, s.Name) // a silent service has its finding
 		for _, family := range families {
 			if name := family.GetName(); name != "process_open_fds" && name != "process_max_fds" {
 				continue

@@ -21,14 +21,10 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/link"
-	"github.com/sandmesh/sandmesh/node/internal/probe"
 )
 
-// Routes on the services' sockets. Only their own processes can see the device and the overlay.
-const (
-	DevicePath = "/v1/doctor/device" // the backhaul's
-	ReachPath  = "/v1/doctor/reach"  // the edge's
-)
+// ReachPath is a route on the edge's socket. Only its own process may be able to dial the overlay.
+const ReachPath = "/v1/doctor/reach"
 
 const (
 	maxAttempt  = 4 * time.Second // for one handshake
@@ -36,18 +32,12 @@ const (
 	maxAsk      = 90 * time.Second
 )
 
-func (e *exam) ask(ctx context.Context, service, path string, out any) error {
-	ctx, cancel := context.WithTimeout(ctx, maxAsk)
-	defer cancel()
-	api := client.New(client.Config{Socket: probe.Socket(service), Dial: link.Dialer(e.Dir, e.Network, probe.Socket(service))})
-	defer api.Close()
-	return api.Do(ctx, http.MethodGet, path, nil, out)
-}
-
 func (e *exam) checkGossip(ctx context.Context) {
 	const check = "gossip"
+	ctx, cancel := context.WithTimeout(ctx, maxAsk)
+	defer cancel()
 	var list struct{ Nodes []client.Node }
-	if s, _ := e.service(link.Node); !s.Ready || e.ask(ctx, link.Node, "/v1/nodes", &list) != nil {
+	if s, _ := e.service(link.Node); !s.Ready || e.Ask(ctx, link.Node, http.MethodGet, "/v1/nodes", nil, &list) != nil {
 		return // the node's own finding says why
 	}
 	var findings []Finding
@@ -103,13 +93,6 @@ type reach struct {
 	Stalls bool          `json:"stalls"` // small packets pass, and full ones do not
 }
 
-// DeviceHandler serves [DevicePath].
-func DeviceHandler(b *backhaul.Backhaul) http.Handler {
-	return http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
-		_ = json.NewEncoder(w).Encode(b.Status()) // the asker has gone
-	})
-}
-
 // ReachHandler serves [ReachPath]: it shakes hands with every worker's forwarder, and opens no tunnel.
 func ReachHandler(self *identity.Self, reader *catalog.Reader, b *backhaul.Backhaul, mtu int) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -160,13 +143,16 @@ func shakeHands(ctx context.Context, dial func(context.Context) (net.Conn, error
 func (e *exam) checkBackhaul(ctx context.Context) {
 	var reaches []reach
 	if s, _ := e.service(link.Edge); running(s) {
-		if err := e.ask(ctx, link.Edge, ReachPath, &reaches); err != nil {
+		ctx, cancel := context.WithTimeout(ctx, maxAsk)
+		defer cancel()
+		if err := e.Ask(ctx, link.Edge, http.MethodGet, ReachPath, nil, &reaches); err != nil {
 			e.note(fail("backhaul", "the edge could not try its workers: "+err.Error(), "read the edge's log, and reload it if it is an older build"))
 		}
 	}
 	var device backhaul.Status
 	if s, _ := e.service(link.Backhaul); running(s) {
-		if err := e.ask(ctx, link.Backhaul, DevicePath, &device); err != nil {
+		var err error
+		if device, err = e.Device(ctx); err != nil {
 			e.note(fail("backhaul", "cannot read the device: "+err.Error(), "read the backhaul's log, and restart it if it is an older build"))
 		}
 	}

@@ -24,13 +24,12 @@ import (
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/link"
-	"github.com/sandmesh/sandmesh/internal/network"
 	"github.com/sandmesh/sandmesh/node/internal/api"
 	"github.com/sandmesh/sandmesh/node/internal/probe"
 )
 
 const (
-	// Path is the route on api.sock, edge.sock and backhaul.sock.
+	// Path is the route on api.sock and edge.sock.
 	Path = "/v1/explain"
 	// topic names the call between nodes, and its format: a URL, answered by a JSON [client.Explanation].
 	topic = "explain/1"
@@ -45,11 +44,10 @@ const (
 
 // Config is what an [Explainer] needs.
 type Config struct {
-	Self    *identity.Self
-	Reader  *catalog.Reader
-	Mesh    *gossip.Mesh // not yet running
-	Dir     datadir.Dir
-	Network network.Network
+	Self   *identity.Self
+	Reader *catalog.Reader
+	Mesh   *gossip.Mesh // not yet running
+	Prober probe.Prober
 }
 
 // An Explainer serves [Path] on api.sock, and answers other nodes.
@@ -148,7 +146,7 @@ func (x *Explainer) askOtherEdge(ctx context.Context, q question) (answer client
 func (x *Explainer) askOwnEdge(ctx context.Context, url string) (answer client.Explanation) {
 	ctx, cancel := context.WithTimeout(ctx, maxWalk)
 	defer cancel()
-	err := x.ask(ctx, link.Edge, question{URL: url}, &answer)
+	err := x.Prober.Ask(ctx, link.Edge, http.MethodPost, Path, question{URL: url}, &answer)
 	if errors.Is(err, datadir.ErrNotRunning) {
 		err = errors.New("the edge service is not running")
 	}
@@ -172,26 +170,19 @@ func (x *Explainer) handshakeWith(ctx context.Context, worker string) string {
 	if node, err := x.Reader.Node(worker); err != nil || node.BackhaulMode == string(backhaul.Direct) || worker == x.Self.Name {
 		return ""
 	}
-	var peers []backhaul.Peer
-	if err := x.ask(ctx, link.Backhaul, nil, &peers); err != nil {
+	device, err := x.Prober.Device(ctx)
+	if err != nil {
 		return "; the backhaul service of " + x.Self.Name + " does not answer"
 	}
-	i := slices.IndexFunc(peers, func(p backhaul.Peer) bool { return p.Name == worker })
+	i := slices.IndexFunc(device.Peers, func(p backhaul.Peer) bool { return p.Name == worker })
 	switch {
 	case i < 0:
 		return "; the device has no such peer"
-	case peers[i].LastHandshake.IsZero():
+	case device.Peers[i].LastHandshake.IsZero():
 		return "; no handshake has ever completed"
 	}
 	// The device stamps handshakes with the host's clock.
-	return fmt.Sprintf("; last handshake %v ago", time.Since(peers[i].LastHandshake).Round(time.Second))
-}
-
-func (x *Explainer) ask(ctx context.Context, service string, in, out any) error {
-	socket := probe.Socket(service)
-	sibling := client.New(client.Config{Socket: socket, Dial: link.Dialer(x.Dir, x.Network, socket)})
-	defer sibling.Close()
-	return sibling.Do(ctx, http.MethodPost, Path, in, out)
+	return fmt.Sprintf("; last handshake %v ago", time.Since(device.Peers[i].LastHandshake).Round(time.Second))
 }
 
 // ForEdge serves [Path] on edge.sock.
@@ -203,9 +194,4 @@ func ForEdge(walk func(context.Context, *url.URL) client.Explanation) http.Handl
 			api.WriteJSON(w, http.StatusOK, walk(r.Context(), u))
 		}
 	}
-}
-
-// ForBackhaul serves [Path] on backhaul.sock.
-func ForBackhaul(b *backhaul.Backhaul) http.HandlerFunc {
-	return func(w http.ResponseWriter, _ *http.Request) { api.WriteJSON(w, http.StatusOK, b.Status().Peers) }
 }

@@ -7,6 +7,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"net/http"
 	"sync"
@@ -17,6 +18,7 @@ import (
 	dto "github.com/prometheus/client_model/go"
 	"github.com/prometheus/common/expfmt"
 
+	"github.com/sandmesh/sandmesh/backhaul"
 	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/identity"
@@ -58,22 +60,46 @@ func Route(mux *http.ServeMux, status func() client.Service, metrics prometheus.
 	mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{}))
 }
 
+const devicePath = "/v1/device"
+
+// RouteDevice adds what the backhaul service alone can see, for [Prober.Device].
+func RouteDevice(mux *http.ServeMux, b *backhaul.Backhaul) {
+	mux.HandleFunc("GET "+devicePath, func(w http.ResponseWriter, _ *http.Request) {
+		_ = json.NewEncoder(w).Encode(b.Status()) // the asker has gone
+	})
+}
+
 // A Prober asks the services of one directory.
 type Prober struct {
 	Dir     datadir.Dir
 	Network network.Network
 }
 
+// Client returns a client of a service's socket, for the caller to close.
+func (p Prober) Client(service string) *client.Client {
+	return client.New(client.Config{Socket: Socket(service), Dial: p.dialer(service)})
+}
+
+func (p Prober) dialer(service string) network.DialFunc {
+	return link.Dialer(p.Dir, p.Network, Socket(service))
+}
+
+// Ask makes one call on a service's socket, as [client.Client.Do] does.
+func (p Prober) Ask(ctx context.Context, service, method, path string, in, out any) error {
+	api := p.Client(service)
+	defer api.Close()
+	return api.Do(ctx, method, path, in, out)
+}
+
 // Statuses asks services other than node, all at once. One that does not answer is not ready.
 func (p Prober) Statuses(ctx context.Context, services []string) []client.Service {
+	ctx, cancel := context.WithTimeout(ctx, maxWait)
+	defer cancel()
 	statuses := make([]client.Service, len(services))
 	var asking sync.WaitGroup
 	for i, service := range services {
 		asking.Go(func() {
-			err := p.get(ctx, service, "/v1/status", "application/json", func(body io.Reader) error {
-				return json.NewDecoder(body).Decode(&statuses[i])
-			})
-			if err != nil {
+			if err := p.Ask(ctx, service, http.MethodGet, "/v1/status", nil, &statuses[i]); err != nil {
 				statuses[i] = Silent(service, err)
 			}
 		})
@@ -90,32 +116,40 @@ func Silent(service string, err error) client.Service {
 	return client.Service{Name: service, Detail: "does not answer: " + err.Error()}
 }
 
-// Metrics fetches the metrics of a service. The node's include the others'.
-func (p Prober) Metrics(ctx context.Context, service string) (families []*dto.MetricFamily, err error) {
-	format := expfmt.NewFormat(expfmt.TypeProtoDelim)
-	err = p.get(ctx, service, "/metrics", string(format), func(body io.Reader) error {
-		for decoder := expfmt.NewDecoder(body, format); ; {
-			family := new(dto.MetricFamily)
-			if err := decoder.Decode(family); errors.Is(err, io.EOF) {
-				return nil
-			} else if err != nil {
-				return err
-			}
-			families = append(families, family)
-		}
-	})
-	return families, err
-}
-
-func (p Prober) get(ctx context.Context, service, path, accept string, read func(io.Reader) error) error {
+// Device asks the backhaul service for the state of its device.
+func (p Prober) Device(ctx context.Context) (status backhaul.Status, err error) {
 	ctx, cancel := context.WithTimeout(ctx, maxWait)
 	defer cancel()
-	api := client.New(client.Config{Socket: Socket(service), Dial: link.Dialer(p.Dir, p.Network, Socket(service))})
-	defer api.Close()
-	body, err := api.Stream(ctx, http.MethodGet, path, nil, func(r *http.Request) { r.Header.Set("Accept", accept) })
+	err = p.Ask(ctx, link.Backhaul, http.MethodGet, devicePath, nil, &status)
+	return status, err
+}
+
+// Metrics fetches the metrics of a service. The node's include the others'.
+func (p Prober) Metrics(ctx context.Context, service string) (families []*dto.MetricFamily, err error) {
+	ctx, cancel := context.WithTimeout(ctx, maxWait)
+	defer cancel()
+	req, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://sandmesh/metrics", nil)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	defer body.Close()
-	return read(body)
+	format := expfmt.NewFormat(expfmt.TypeProtoDelim)
+	req.Header.Set("Accept", string(format))
+	transport := &http.Transport{DialContext: p.dialer(service), DisableKeepAlives: true, DisableCompression: true}
+	resp, err := transport.RoundTrip(req)
+	if err != nil {
+		return nil, err
+	}
+	defer resp.Body.Close()
+	if resp.StatusCode != http.StatusOK {
+		return nil, fmt.Errorf("scrape %s: %s", service, resp.Status)
+	}
+	for decoder := expfmt.NewDecoder(resp.Body, format); ; {
+		family := new(dto.MetricFamily)
+		if err := decoder.Decode(family); errors.Is(err, io.EOF) {
+			return families, nil
+		} else if err != nil {
+			return families, err
+		}
+		families = append(families, family)
+	}
 }
