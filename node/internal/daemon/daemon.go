@@ -23,6 +23,7 @@ import (
 	"github.com/sandmesh/sandmesh/internal/config"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/inproc"
 	"github.com/sandmesh/sandmesh/internal/link"
 	"github.com/sandmesh/sandmesh/internal/network"
 	"github.com/sandmesh/sandmesh/node/internal/activity"
@@ -43,16 +44,13 @@ type Config struct {
 	Socket     net.Listener      // api.sock
 	Admin, API net.Listener      // nil is off
 	Listeners  map[string]string // for the status
-	Pending    func() string     // likewise: what else has yet to start; may be nil
 
 	Network network.Network
 	Now     func() time.Time
 	Log     *slog.Logger
 	Metrics *prometheus.Registry
 
-	Opened   func(*catalog.Store) // may be nil
-	Volatile bool
-	Proofs   *catalog.ProofCache
+	inproc.Options
 }
 
 // A Daemon is one run of the node service.
