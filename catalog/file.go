@@ -14,7 +14,6 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
 	"github.com/sandmesh/sandmesh/catalog/internal/vector"
 	"github.com/sandmesh/sandmesh/internal/durable"
-	"github.com/sandmesh/sandmesh/internal/identity"
 )
 
 const (
@@ -222,88 +221,4 @@ func (s *Store) stop(err error) {
 	case s.damaged <- err:
 	default:
 	}
-}
-
-// Backup writes a consistent copy of the catalog at path to a new file. The node may be running.
-func Backup(path, to string) error {
-	if _, err := os.Lstat(to); err == nil {
-		return fmt.Errorf("back up to %s: %w; choose another name", to, fs.ErrExist)
-	}
-	draft, err := copyCatalog(path, to)
-	if err != nil {
-		return fmt.Errorf("back up %s: %w", path, err)
-	}
-	return install(draft, to)
-}
-
-// Restore replaces the catalog at path by a backup, and keeps the old file as
-// path.replaced. No Store may have it open. The node is then not ready until it
-// has synced, so that deleted rows stay deleted, unless it is alone in its mesh.
-func Restore(path, from string, self *identity.Self, alone bool) error {
-	draft, err := copyCatalog(from, path)
-	if err != nil {
-		return fmt.Errorf("restore %s: %w", from, err)
-	}
-	if err = adopt(draft, self, alone); err == nil {
-		err = moveAside(path, ".replaced")
-	}
-	if err != nil {
-		_ = os.Remove(draft) // the first error is the one to report
-		return fmt.Errorf("restore %s: %w", from, err)
-	}
-	return install(draft, path)
-}
-
-// adopt checks a copy and makes it this node's.
-func adopt(draft string, self *identity.Self, alone bool) error {
-	conn, err := sqlite.Open(draft, sqlite.ReadWrite)
-	if err != nil {
-		return err
-	}
-	defer conn.Close()
-	v := view{conn: conn}
-	v.exec(`PRAGMA ignore_check_constraints = ON`)
-	v.fail(verify(conn))
-	if v.number(`SELECT mesh = ? FROM _meta`, self.Mesh.ID.String()) == 0 {
-		v.fail(errors.New("it is a backup of another mesh"))
-	}
-	// The feed gets a new name, since its cursors will be used again for other changes.
-	v.exec(`UPDATE _meta SET feed = ?, ready = ?, read_only = ?`, newFeedID(), alone, self.ReadOnly)
-	v.exec(`DELETE FROM _feed`)
-	return v.err
-}
-
-// copyCatalog copies one snapshot of a catalog to a draft beside the given path.
-func copyCatalog(from, beside string) (draft string, err error) {
-	if _, err := os.Stat(from); err != nil {
-		return "", err
-	}
-	conn, err := openForReading(from)
-	if errors.Is(err, ErrDamaged) || errors.Is(err, ErrNotReady) {
-		return "", errors.New("the file is damaged, or no sandmesh catalog")
-	} else if err != nil {
-		return "", err
-	}
-	defer conn.Close()
-	f, err := os.CreateTemp(filepath.Dir(beside), "."+filepath.Base(beside)+"-*")
-	if err != nil {
-		return "", err
-	}
-	defer f.Close()
-	if err = storageError(conn.Exec(`VACUUM INTO ?`, f.Name())); err == nil {
-		err = f.Sync()
-	}
-	if err != nil {
-		_ = os.Remove(f.Name()) // the first error is the one to report
-		return "", err
-	}
-	return f.Name(), nil
-}
-
-func install(draft, path string) error {
-	if err := os.Rename(draft, path); err != nil {
-		_ = os.Remove(draft) // the first error is the one to report
-		return err
-	}
-	return durable.SyncDir(filepath.Dir(path))
 }

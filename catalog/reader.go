@@ -1,11 +1,9 @@
 package catalog
 
 import (
-	"encoding/json"
 	"errors"
 	"net/netip"
 	"slices"
-	"strings"
 
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
 	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
@@ -181,73 +179,4 @@ func (r *Reader) SandboxIDs() ([]string, error) {
 		v.each(`SELECT key FROM _rows WHERE tbl = 1 AND state = 0 ORDER BY key`, func(s *sqlite.Stmt) { ids = append(ids, s.Text(0)) })
 		return ids, nil
 	})
-}
-
-// The sizes of a [Page].
-const (
-	defaultPage = 100
-	maxPage     = 10_000
-)
-
-// A Query selects sandboxes. Empty fields select all.
-type Query struct {
-	Worker string
-	Label  string // a key, or key=value
-	Search string // part of the id
-	After  string // the Next of the page before
-	Limit  int    // 0 is 100; at most 10,000
-}
-
-// A Page is part of a listing, by id.
-type Page struct {
-	Rows   []SandboxRow
-	Next   string // empty on the last page
-	Cursor int64  // the page shows the feed's changes up to here
-}
-
-// List reads one page of sandboxes.
-func (r *Reader) List(q Query) (Page, error) {
-	if q.Limit <= 0 {
-		q.Limit = defaultPage
-	}
-	return readSnapshot(r, func(v *view) (Page, error) {
-		page := Page{Cursor: v.lastCursor()}
-		visit := func(s *sqlite.Stmt) bool {
-			r := v.parse(s.Text(0))
-			switch {
-			case r == nil:
-				return false
-			case q.Label != "" && !hasLabel(r.Fields(settingsPart).At[fieldLabels], q.Label):
-			case len(page.Rows) == min(q.Limit, maxPage):
-				page.Next = page.Rows[len(page.Rows)-1].ID
-			default:
-				page.Rows = append(page.Rows, sandboxRowOf(r))
-			}
-			return page.Next == ""
-		}
-		if q.Worker == "" {
-			v.while(`SELECT data FROM _rows WHERE tbl = 1 AND key > ? AND state = 0 AND instr(key, ?) ORDER BY key`, visit, q.After, q.Search)
-		} else {
-			v.while(`SELECT data FROM _rows WHERE tbl = 1 AND key IN (
-				SELECT key FROM _rows INDEXED BY _rows_by_owner WHERE tbl = 1 AND owner >= ? AND owner < ? AND key > ? AND instr(key, ?)
-			) ORDER BY key`, visit, q.Worker+" ", q.Worker+"!", q.After, q.Search)
-		}
-		return page, nil
-	})
-}
-
-// hasLabel compares a label that is no string by its JSON text.
-func hasLabel(labels, selector string) bool {
-	key, want, exact := strings.Cut(selector, "=")
-	mentioned := strings.Contains(labels, `"`+key+`"`) && strings.Contains(labels, want)
-	if !mentioned && !strings.Contains(labels, `\`) { // without escapes, the text tells
-		return false
-	}
-	var values map[string]json.RawMessage
-	if json.Unmarshal([]byte(labels), &values) != nil || values[key] == nil {
-		return false
-	}
-	got := string(values[key])
-	_ = json.Unmarshal(values[key], &got) // only a string changes it
-	return !exact || got == want
 }

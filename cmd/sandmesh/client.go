@@ -1,10 +1,8 @@
 package main
 
 import (
-	"strconv"
 	"strings"
 	"time"
-	"unicode"
 
 	"github.com/spf13/cobra"
 
@@ -39,13 +37,3 @@ func warnOfSpread(cmd *cobra.Command, spread client.Spread) {
 		cmd.PrintErrf("warning: saved, but unreachable nodes get it only when they return: %s\n", strings.Join(spread.Unreachable, ", "))
 	}
 }
-
-// printable keeps other people's text from breaking a table or steering the terminal.
-func printable(s string) string {
-	if strings.ContainsFunc(s, func(r rune) bool { return !unicode.IsPrint(r) }) {
-		return strconv.Quote(s)
-	}
-	return s
-}
-
-func formatMillis(unixMillis int64) string { return time.UnixMilli(unixMillis).Format(time.RFC3339) }

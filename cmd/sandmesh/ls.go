@@ -92,14 +92,3 @@ func sandboxCells(s client.Sandbox, now time.Time) []string {
 		formatBytes(activity.BytesIn), formatBytes(activity.BytesOut), active, url,
 	}
 }
-
-func formatBytes(n uint64) string {
-	if n < 1024 {
-		return fmt.Sprintf("%d B", n)
-	}
-	size, unit := float64(n)/1024, 0
-	for ; size >= 1024; unit++ {
-		size /= 1024
-	}
-	return fmt.Sprintf("%.1f %ciB", size, "KMGTPE"[unit])
-}

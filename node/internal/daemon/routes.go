@@ -3,19 +3,14 @@ package daemon
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"net/http"
-	"slices"
 	"sync/atomic"
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
-	"github.com/sandmesh/sandmesh/catalog/gossip"
-	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/link"
-	"github.com/sandmesh/sandmesh/internal/typed"
 	"github.com/sandmesh/sandmesh/node/internal/api"
 	"github.com/sandmesh/sandmesh/node/internal/explain"
 )
@@ -145,84 +140,4 @@ func (d *Daemon) writeRecord(ctx context.Context, w link.RecordWrite) (err error
 		d.awaitEdges(ctx)
 	}
 	return err
-}
-
-type nodeList struct {
-	Nodes []client.Node `json:"nodes"`
-}
-
-func (d *Daemon) listNodes(r *http.Request) (nodeList, error) {
-	nodes, err := d.nodes(r.Context())
-	return nodeList{nodes}, err
-}
-
-// nodes pings the members, so that their round trips and lag are fresh.
-func (d *Daemon) nodes(ctx context.Context) ([]client.Node, error) {
-	if !d.store.Ready() {
-		return nil, catalog.ErrNotReady
-	}
-	seen := map[string]gossip.Member{}
-	for _, m := range d.mesh.Survey(ctx) {
-		seen[m.Name] = m
-	}
-	rows, err := d.reader.Nodes()
-	nodes := make([]client.Node, len(rows))
-	for i, n := range rows {
-		m := seen[n.Name]
-		nodes[i] = client.Node{
-			Name: n.Name, Region: n.Region, Roles: n.Roles.Names(), Address: n.Advertise.String(), Status: "down",
-			Self: n.Name == d.Self.Name, ReadOnly: n.ReadOnly, Ephemeral: n.Ephemeral > 0, Draining: n.Draining,
-			Serving: n.Serving, RTTMillis: m.RTT.Seconds() * 1000, Lag: m.Lag, Version: n.Version,
-			ClockOffsetMillis: m.ClockOffset.Round(time.Millisecond).Milliseconds(),
-		}
-		if m.Live {
-			nodes[i].Status = "up"
-		}
-	}
-	return nodes, err
-}
-
-func (d *Daemon) getNode(r *http.Request) (client.Node, error) {
-	name := r.PathValue("name")
-	nodes, err := d.nodes(r.Context())
-	if err != nil {
-		return client.Node{}, err
-	}
-	if i := slices.IndexFunc(nodes, func(n client.Node) bool { return n.Name == name }); i >= 0 {
-		return nodes[i], nil
-	}
-	return client.Node{}, d.noSuchNode(name)
-}
-
-func (d *Daemon) patchNode(r *http.Request, patch client.NodePatch) (client.Spread, error) {
-	name := r.PathValue("name")
-	n, err := d.reader.Node(name)
-	switch {
-	case patch.Draining == nil:
-		return client.Spread{}, &client.Error{Code: client.CodeInvalid, Field: "draining", Message: "draining: give true or false"}
-	case errors.Is(err, catalog.ErrNotFound):
-		return client.Spread{}, d.noSuchNode(name)
-	case err != nil:
-		return client.Spread{}, err
-	case !n.Roles.Has(identity.Edge):
-		return client.Spread{}, refuse(client.CodeConflict, "%s is not an edge, and only edges are drained: see `sandmesh nodes`", name)
-	}
-	if err := d.store.SetDraining(r.Context(), name, *patch.Draining); err != nil {
-		return client.Spread{}, err
-	}
-	return d.awaitEdges(r.Context()), nil
-}
-
-func (d *Daemon) noSuchNode(name string) error {
-	if !d.store.Ready() {
-		return catalog.ErrNotReady
-	}
-	var names []string
-	for _, m := range d.mesh.Members() {
-		names = append(names, m.Name)
-	}
-	if guess, edits := typed.Nearest(name, names); edits <= len(guess)/3 {
-		return refuse(client.CodeNotFound, "no node is called %q; did you mean %q?", name, guess)
-	}
-	return refuse(client.CodeNotFound, "no node is called %.70q: see `sandmesh nodes`", name)
 }

@@ -40,6 +40,9 @@ type Patient struct {
 	Now    time.Time
 }
 
+// maxAsk is how long a service has to try all its peers.
+const maxAsk = 90 * time.Second
+
 // An exam gathers findings.
 type exam struct {
 	Patient

@@ -12,10 +12,8 @@ import (
 	"strconv"
 	"strings"
 	"syscall"
-	"time"
 
 	"github.com/sandmesh/sandmesh/backhaul"
-	"github.com/sandmesh/sandmesh/edge"
 	"github.com/sandmesh/sandmesh/forwarder/ktls"
 	"github.com/sandmesh/sandmesh/internal/link"
 )
@@ -192,45 +190,4 @@ func judgeDescriptors(services string, open, limit float64) Finding {
 		return warn(check, fmt.Sprintf("%s, which allows about %.0f streams", detail, limit/2), fix)
 	}
 	return ok(check, "%s", detail)
-}
-
-func (e *exam) checkCertificates() {
-	if ready, _ := e.reader.Ready(); !ready {
-		return // the node's own finding says why
-	}
-	list, err := edge.Certificates{Self: e.Self, Reader: e.reader}.List()
-	if err != nil {
-		e.note(fail("certificate", err.Error(), "see `sandmesh cert ls`"))
-	}
-	var findings []Finding
-	for _, cert := range list {
-		if !cert.Unused {
-			findings = append(findings, judgeCertificate(cert, e.Now))
-		}
-	}
-	e.noteEach(findings)
-}
-
-// expirySoon is when a certificate is worth a warning, unless its renewal is still to come.
-const expirySoon = 14 * 24 * time.Hour
-
-func judgeCertificate(cert edge.Certificate, now time.Time) Finding {
-	const check = "certificate"
-	fix := "see `sandmesh cert ls`, and try `sandmesh cert renew`"
-	if cert.Source == "import" {
-		fix = "bring a new one with `sandmesh cert import`"
-	}
-	expires := time.UnixMilli(cert.Expires)
-	when := expires.UTC().Format(time.DateOnly)
-	switch left := expires.Sub(now); {
-	case cert.Source != "mesh" && cert.Expires != 0 && left <= 0:
-		return fail(check, cert.Name+" expired on "+when, fix)
-	case cert.LastError != "":
-		return warn(check, cert.Name+": the last order failed: "+cert.LastError, fix)
-	case cert.Source == "mesh" || cert.Expires == 0:
-		return ok(check, "%s is from the mesh's own CA and renews itself; clients must trust ca.pem", cert.Name)
-	case left < expirySoon && cert.NextOrder < now.UnixMilli():
-		return warn(check, cert.Name+" expires on "+when, fix)
-	}
-	return ok(check, "%s is good until %s", cert.Name, when)
 }

@@ -1,7 +1,6 @@
 package doctor
 
 import (
-	"cmp"
 	"context"
 	"crypto/tls"
 	"encoding/json"
@@ -18,7 +17,6 @@ import (
 
 	"github.com/sandmesh/sandmesh/backhaul"
 	"github.com/sandmesh/sandmesh/catalog"
-	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/link"
 )
@@ -29,61 +27,7 @@ const ReachPath = "/v1/doctor/reach"
 const (
 	maxAttempt  = 4 * time.Second // for one handshake
 	maxReaching = 128             // workers at once
-	maxAsk      = 90 * time.Second
 )
-
-func (e *exam) checkGossip(ctx context.Context) {
-	const check = "gossip"
-	ctx, cancel := context.WithTimeout(ctx, maxAsk)
-	defer cancel()
-	var list struct{ Nodes []client.Node }
-	if s, _ := e.service(link.Node); !s.Ready || e.Ask(ctx, link.Node, http.MethodGet, "/v1/nodes", nil, &list) != nil {
-		return // the node's own finding says why
-	}
-	var findings []Finding
-	for _, n := range list.Nodes {
-		if row, err := e.reader.Node(n.Name); err != nil || n.Self {
-			continue
-		} else if n.Status == "up" {
-			findings = append(findings, ok(check, "%s answers in %.1f ms, and is %d writes behind", n.Name, n.RTTMillis, n.Lag))
-		} else {
-			findings = append(findings, fail(check, fmt.Sprintf("%s does not answer at %s", n.Name, n.Address), fmt.Sprintf(
-				"start its node, open UDP and TCP port %d and TCP port %d both ways, or use `sandmesh nodes rm %s` if it is gone",
-				row.GossipPort, row.PeerPort, n.Name)))
-		}
-	}
-	e.noteEach(findings)
-	e.note(judgeClocks(list.Nodes)...)
-}
-
-// Replication takes no notice of clocks, but links expire and certificates begin by them.
-const (
-	clockWarning = 2 * time.Second
-	clockFailure = time.Minute
-)
-
-func judgeClocks(nodes []client.Node) []Finding {
-	const check = "clock"
-	nodes = slices.DeleteFunc(slices.Clone(nodes), func(n client.Node) bool { return n.Self || n.Status != "up" })
-	if len(nodes) == 0 {
-		return nil
-	}
-	offset := func(n client.Node) time.Duration { return time.Duration(n.ClockOffsetMillis) * time.Millisecond }
-	worst := slices.MaxFunc(nodes, func(a, b client.Node) int { return cmp.Compare(offset(a).Abs(), offset(b).Abs()) })
-	apart, side := offset(worst).Abs(), "ahead of"
-	if offset(worst) < 0 {
-		side = "behind"
-	}
-	detail := fmt.Sprintf("%s is %s %s this node", worst.Name, apart, side)
-	fix := `run an NTP client on both ("timedatectl set-ntp true"): links expire by each edge's clock`
-	switch {
-	case apart >= clockFailure:
-		return []Finding{fail(check, detail, fix)}
-	case apart >= clockWarning:
-		return []Finding{warn(check, detail, fix)}
-	}
-	return []Finding{ok(check, "every peer is within %s of this node", apart)}
-}
 
 // A reach is how far an edge got towards one worker's forwarder.
 type reach struct {

@@ -1,0 +1,63 @@
+package catalog
+
+import (
+	"slices"
+	"strconv"
+
+	"github.com/sandmesh/sandmesh/catalog/internal/check"
+	"github.com/sandmesh/sandmesh/catalog/internal/row"
+	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
+)
+
+// naming is what it takes to spell a URL. It is never changed in place.
+type naming struct {
+	domains []Domain // oldest first
+	urlPort string   // such as ":8443"; empty for 443
+}
+
+func (v *view) readNaming() *naming {
+	rows := v.all(Domains)
+	slices.SortFunc(rows, func(a, b *row.Row) int { return a.Life.Compare(b.Life) })
+	n := &naming{domains: convert(rows, domainOf)}
+	v.each(`SELECT url_port FROM _meta`, func(s *sqlite.Stmt) { n.urlPort = s.Text(0) })
+	return n
+}
+
+// domain finds a domain; the empty name is the mesh's first.
+func (n *naming) domain(name string) (Domain, bool) {
+	for _, d := range n.domains {
+		if name == "" || d.Name == name {
+			return d, true
+		}
+	}
+	return Domain{}, false
+}
+
+func (n *naming) url(d Domain, name string, port uint16) string {
+	return "https://" + strconv.Itoa(int(port)) + "-" + name + "." + d.Name + n.urlPort
+}
+
+// A Route is the URL of one listed port.
+type Route struct {
+	Port uint16
+	URL  string
+}
+
+// routes must agree with the view of that name.
+func (n *naming) routes(c SandboxRow) (routes []Route) {
+	d, ok := n.domain(c.Domain)
+	if !ok {
+		return nil
+	}
+	ports, _ := check.Ports(c.Ports) // a bad column has no routes
+	for _, p := range ports {
+		switch {
+		case p.Port == 0:
+		case d.Dialect == "fly" && len(routes) == 0:
+			routes = append(routes, Route{p.Port, "https://" + c.ID + "." + d.Name + n.urlPort})
+		default:
+			routes = append(routes, Route{p.Port, n.url(d, c.ID, p.Port)})
+		}
+	}
+	return routes
+}
