@@ -70,13 +70,8 @@ func (t *txn) becomeReady() {
 	}
 }
 
-// Emit adds an event to this node's feed. It is not replicated. The payload is a JSON object, or empty.
-func (s *Store) Emit(ctx context.Context, event, key, payload string) error {
-	return s.EmitAll(ctx, Change{Event: event, Key: key, Payload: payload})
-}
-
-// EmitAll is [Store.Emit] for many events in one commit. Only their Event, Key and Payload count.
-func (s *Store) EmitAll(ctx context.Context, events ...Change) error {
+// Emit adds events to this node's feed, in one commit. They are not replicated. Only their Event, Key and Payload count.
+func (s *Store) Emit(ctx context.Context, events ...Change) error {
 	if slices.ContainsFunc(events, func(e Change) bool { return len(e.Payload) > maxPayload }) {
 		return fmt.Errorf("%w: an event may carry %d bytes", ErrTooLarge, maxPayload)
 	}

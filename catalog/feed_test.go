@@ -53,7 +53,7 @@ func TestAFollowerHearsOfEachRowAndOfNoEvent(t *testing.T) {
 		ams.link(someHash, time.Hour)
 		ams.ok(ams.SetNodeInfo(t.Context(), NodeInfo{}))
 		sjc.apply(ams, ams.take()...)
-		sjc.ok(sjc.Emit(t.Context(), "node_up", "ams", ""))
+		sjc.ok(sjc.Emit(t.Context(), Change{Event: "node_up", Key: "ams"}))
 		want("4 "+someHash+" false", "5 ams false")
 
 		ams.unpublish("web")

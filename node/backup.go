@@ -26,7 +26,7 @@ import (
 var backedUp = []string{
 	datadir.ConfigFile, datadir.CAFile, receiptFile,
 	daemon.SeedsFile, gossip.PeersFile, gossip.KeyFile, daemon.APIKeyFile, daemon.APICertFile,
-	"node.key", "mesh.key", "vault.key", "mesh.crt", "node.crt",
+	identity.NodeKeyFile, identity.MeshKeyFile, identity.VaultKeyFile, identity.MeshCertFile, identity.NodeCertFile,
 }
 
 // BackupOptions says what to save, and where.
@@ -206,13 +206,13 @@ func planRestore(dir, staged datadir.Dir) (self *identity.Self, files []string, 
 	for _, name := range backedUp {
 		want, errWant := os.ReadFile(staged.Path(name))
 		have, errHave := os.ReadFile(dir.Path(name))
-		switch isKey := name == "node.key" || name == "mesh.key"; {
+		switch isKey := name == identity.NodeKeyFile || name == identity.MeshKeyFile; {
 		case errWant != nil:
 		case errors.Is(errHave, fs.ErrNotExist):
 			files = append(files, name)
 		case isKey && err != nil && !slices.Equal(have, want):
 			return nil, nil, fmt.Errorf("%s is not the backup's, and is never overwritten: move it away, or name an empty directory with --dir", dir.Path(name))
-		case err != nil && slices.Contains([]string{"vault.key", "mesh.crt", "node.crt"}, name):
+		case err != nil && slices.Contains([]string{identity.VaultKeyFile, identity.MeshCertFile, identity.NodeCertFile}, name):
 			files = append(files, name) // one of them is damaged
 		}
 	}

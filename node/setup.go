@@ -180,7 +180,7 @@ func (s *site) inspect() (exists bool, err error) {
 	case errReceipt == nil && !before.Done:
 		return false, nil
 	}
-	for _, name := range []string{datadir.CatalogFile, datadir.ConfigFile, datadir.CAFile, "mesh.key", "node.key"} {
+	for _, name := range []string{datadir.CatalogFile, datadir.ConfigFile, datadir.CAFile, identity.MeshKeyFile, identity.NodeKeyFile} {
 		if _, err := os.Lstat(s.dir.Path(name)); err == nil {
 			return false, fmt.Errorf("%s is in the way, and is never overwritten: move it away, or name an empty directory with --dir", s.dir.Path(name))
 		}

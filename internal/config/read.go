@@ -177,7 +177,7 @@ func find(settings []setting, key string) (setting, error) {
 			sameName = append(sameName, s.key)
 		}
 	}
-	if _, edits := typed.Nearest(key, keys); edits > maxTypo && len(sameName) > 0 {
+	if _, edits := typed.Nearest(key, keys); edits > typed.MaxTypo && len(sameName) > 0 {
 		keys = sameName // spelled well, in the wrong section
 	}
 	guess := nearest(key, keys)
@@ -193,9 +193,6 @@ func nearest(word string, candidates []string) string {
 	guess, _ := typed.Nearest(strings.ToLower(word), candidates)
 	return guess
 }
-
-// maxTypo is how many edits still make a slip of the hand, and not another word.
-const maxTypo = 2
 
 // EnvName is the environment variable that overrides a key.
 func EnvName(key string) string {
@@ -220,7 +217,7 @@ func override(settings []setting, environ []string) error {
 			if err := settings[slices.Index(names, guess)].value.set(text); err != nil {
 				return fmt.Errorf("%s: %w", name, err)
 			}
-		case edits <= maxTypo:
+		case edits <= typed.MaxTypo:
 			return fmt.Errorf("unknown variable %s in the environment; did you mean %s?", name, guess)
 		}
 	}

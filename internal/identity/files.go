@@ -17,12 +17,21 @@ type file struct {
 	mode        fs.FileMode
 }
 
+// The names of the files that hold an identity.
+const (
+	NodeKeyFile  = "node.key"
+	MeshKeyFile  = "mesh.key"
+	VaultKeyFile = "vault.key"
+	MeshCertFile = "mesh.crt"
+	NodeCertFile = "node.crt"
+)
+
 var (
-	nodeKeyFile  = file{"node.key", "SANDMESH NODE KEY V1", 0o600}
-	meshKeyFile  = file{"mesh.key", "SANDMESH MESH KEY V1", 0o600}
-	vaultKeyFile = file{"vault.key", "SANDMESH VAULT KEY V1", 0o600}
-	meshCertFile = file{"mesh.crt", "CERTIFICATE", 0o644}
-	nodeCertFile = file{"node.crt", "CERTIFICATE", 0o644}
+	nodeKeyFile  = file{NodeKeyFile, "SANDMESH NODE KEY V1", 0o600}
+	meshKeyFile  = file{MeshKeyFile, "SANDMESH MESH KEY V1", 0o600}
+	vaultKeyFile = file{VaultKeyFile, "SANDMESH VAULT KEY V1", 0o600}
+	meshCertFile = file{MeshCertFile, "CERTIFICATE", 0o644}
+	nodeCertFile = file{NodeCertFile, "CERTIFICATE", 0o644}
 )
 
 // LoadOrCreateKey returns the node key in dir, making one if there is none.

@@ -33,6 +33,9 @@ func fromUTF16(file []byte, order binary.ByteOrder) []byte {
 	return []byte(string(utf16.Decode(units)))
 }
 
+// MaxTypo is how many edits still make a slip of the hand, and not another word.
+const MaxTypo = 2
+
 // maxWord bounds the work of [Nearest]; nothing that it is asked for is longer.
 const maxWord = 100
 

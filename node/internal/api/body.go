@@ -13,9 +13,8 @@ import (
 	"time"
 	"unicode/utf8"
 
-	"github.com/agnivade/levenshtein"
-
 	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/internal/typed"
 )
 
 // WriteJSON answers with v.
@@ -178,14 +177,12 @@ func sameKey(key string, value json.RawMessage) error {
 
 // unknownName refuses a field or parameter, and offers the likely spelling.
 func unknownName(name, kind string, known []string) error {
-	const maxShown, maxTypos = 64, 2
+	const maxShown = 64
 	name = name[:min(len(name), maxShown)]
 	if len(known) == 0 {
 		return invalid(name, "this route takes no %s", kind)
 	}
-	distance := func(to string) int { return levenshtein.ComputeDistance(strings.ToLower(name), to) }
-	nearest := slices.MinFunc(known, func(a, b string) int { return distance(a) - distance(b) })
-	if distance(nearest) <= maxTypos {
+	if nearest, edits := typed.Nearest(strings.ToLower(name), known); edits <= typed.MaxTypo {
 		return invalid(name, "no such %s; did you mean %s?", kind, nearest)
 	}
 	return invalid(name, "no such %s; use %s", kind, strings.Join(known, ", "))

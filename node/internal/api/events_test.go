@@ -7,6 +7,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
 )
 
@@ -48,7 +49,7 @@ func TestEventsGoOnFromAListsCursor(t *testing.T) {
 		n.sql("UPDATE sandboxes SET state = 'paused' WHERE id = 'a'")
 		equal(t, wantEvents(t, fromList, "put a").Row.State, client.Paused)
 		wantEvents(t, fromNow, "put a")
-		check(t, n.Store.Emit(n.ctx, client.EventNodeDown, "w1", ""))
+		check(t, n.Store.Emit(n.ctx, catalog.Change{Event: client.EventNodeDown, Key: "w1"}))
 		equal(t, wantEvents(t, fromList, "node_down w1").Node, "w1")
 		wantEvents(t, n.follow(first.Cursor), "put a", "node_down w1")
 		equal(t, n.counted("sandmesh_api_requests_total", "GET /v1/events"), 3)
@@ -60,7 +61,7 @@ func TestEventLinesMatchTheOpenAPIFile(t *testing.T) {
 		resp := n.open("GET /v1/events", "")
 		defer resp.Body.Close()
 		n.want(200, "PUT /v1/sandboxes/web", web)
-		check(t, n.Store.Emit(n.ctx, client.EventUsage, "gone", `{"bytes_in":0,"bytes_out":7}`))
+		check(t, n.Store.Emit(n.ctx, catalog.Change{Event: client.EventUsage, Key: "gone", Payload: `{"bytes_in":0,"bytes_out":7}`}))
 		n.want(200, "DELETE /v1/sandboxes/web", "")
 
 		lines := bufio.NewScanner(resp.Body)

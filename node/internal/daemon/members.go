@@ -76,7 +76,7 @@ func (d *Daemon) emitMemberEvents(ctx context.Context, latest <-chan []gossip.Me
 		retry = nil
 		// The members at the start are no news.
 		if events := memberEvents(told, members); len(events) > 0 && !first {
-			if err := d.store.EmitAll(ctx, events...); err != nil {
+			if err := d.store.Emit(ctx, events...); err != nil {
 				d.Log.Debug("cannot record node events yet", "err", err)
 				retry = time.After(retryWrite)
 				continue

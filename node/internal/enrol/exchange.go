@@ -10,6 +10,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/sandmesh/sandmesh/catalog/gossip"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/network"
 )
@@ -18,7 +19,7 @@ import (
 // node's peer port. The newcomer knows the server by the mesh's ID, and shows
 // that it holds its key by signing the connection's exporter value.
 const (
-	protocol                     = "sandmesh-join/1"
+	protocol                     = gossip.JoinProtocol
 	purpose     identity.Purpose = "join/1"
 	maxRequest                   = 4 << 10
 	maxReply                     = 256 << 10
