@@ -15,13 +15,12 @@ const sessionLife = 3 * time.Minute
 
 // Status is the state of the device, as the process that runs it sees it.
 type Status struct {
-	Ready   bool       `json:"ready"`
-	Reason  string     `json:"reason,omitempty"` // why it is not ready
-	Mode    Mode       `json:"mode"`             // the one in use, once Run has chosen
-	Device  string     `json:"device,omitempty"`
-	Address netip.Addr `json:"address,omitzero"` // on the overlay
-	MTU     int        `json:"mtu,omitempty"`
-	Peers   []Peer     `json:"peers,omitempty"` // by name
+	Ready  bool   `json:"ready"`
+	Reason string `json:"reason,omitempty"` // why it is not ready
+	Mode   Mode   `json:"mode"`             // the one in use, once Run has chosen
+	Device string `json:"device,omitempty"`
+	MTU    int    `json:"mtu,omitempty"`
+	Peers  []Peer `json:"peers,omitempty"` // by name
 }
 
 // A Peer is the state of the WireGuard session with one node.
@@ -30,7 +29,6 @@ type Peer struct {
 	Endpoint      netip.AddrPort `json:"endpoint"`
 	LastHandshake time.Time      `json:"last_handshake,omitzero"` // zero if there has been none
 	Received      int64          `json:"received"`                // bytes
-	Sent          int64          `json:"sent"`
 }
 
 // Connected reports whether the last handshake is recent enough for its keys to be in use.
@@ -45,7 +43,7 @@ func (b *Backhaul) Status() Status {
 	if device == nil {
 		return status
 	}
-	status.Device, status.Address, status.MTU = device.Name(), b.overlay, b.config.MTU
+	status.Device, status.MTU = device.Name(), b.config.MTU
 	peers, err := device.Peers()
 	if err != nil {
 		status.Ready, status.Reason = false, "cannot read the device: "+err.Error()
@@ -53,7 +51,7 @@ func (b *Backhaul) Status() Status {
 	for _, p := range peers {
 		peer := Peer{
 			Name:     cmp.Or(known[p.PublicKey].name, p.PublicKey.String()),
-			Endpoint: endpointOf(p), Received: p.ReceiveBytes, Sent: p.TransmitBytes,
+			Endpoint: endpointOf(p), Received: p.ReceiveBytes,
 		}
 		if p.LastHandshakeTime.Unix() > 0 {
 			peer.LastHandshake = p.LastHandshakeTime

@@ -149,7 +149,7 @@ func TestALostOrCorruptFileRefillsFromAPeer(t *testing.T) {
 			ams, sjc := pair(t)
 			damage(sjc)
 			sjc.start()
-			if status := sjc.Status(); status.Ready || status.Recovered == "" {
+			if status := sjc.Status(); sjc.Ready() || status.Recovered == "" {
 				t.Errorf("the status is %+v", status)
 			}
 			sjc.pull(ams)

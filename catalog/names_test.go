@@ -6,6 +6,8 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/sandmesh/sandmesh/catalog/internal/row"
 )
 
 var someHash = strings.Repeat("a", 64)
@@ -17,9 +19,19 @@ func (n *testNode) link(hash string, ttl time.Duration) {
 	})
 }
 
+// servedLinks counts the links that an edge would honour.
+func (n *testNode) servedLinks() (served int) {
+	for _, r := range must(read(n.reader, func(v *view) ([]*row.Row, error) { return v.all(Links), nil })) {
+		if _, err := n.Reader().Link(r.Key); err == nil {
+			served++
+		}
+	}
+	return served
+}
+
 func (n *testNode) wantLinks(want int) {
 	n.t.Helper()
-	if served, shown := len(must(n.Reader().Links(""))), len(n.sql(`SELECT * FROM links`)); served != want || shown != want {
+	if served, shown := n.servedLinks(), len(n.sql(`SELECT * FROM links`)); served != want || shown != want {
 		n.t.Fatalf("%s serves %d links and shows %d, want %d", n.self.Name, served, shown, want)
 	}
 }

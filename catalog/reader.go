@@ -3,7 +3,6 @@ package catalog
 import (
 	"errors"
 	"net/netip"
-	"slices"
 
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
 	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
@@ -80,19 +79,6 @@ func (r *Reader) Lookup(id string, s Stamp) (Entry, error) {
 // Link reads a link whose sandbox lives. It may have expired.
 func (r *Reader) Link(tokenSHA256 string) (Link, error) {
 	return readSnapshot(r, func(v *view) (Link, error) { return v.link(tokenSHA256) })
-}
-
-// Links lists a sandbox's links, or with an empty id all links, by token hash.
-func (r *Reader) Links(sandbox string) ([]Link, error) {
-	return readSnapshot(r, func(v *view) ([]Link, error) {
-		var rows []*row.Row
-		if sandbox == "" {
-			rows = v.all(Links)
-		} else {
-			rows = v.owned(Links, sandbox)
-		}
-		return slices.DeleteFunc(convert(rows, linkOf), func(l Link) bool { return !v.opens(l) }), nil
-	})
 }
 
 // Host reads a custom host name.

@@ -11,9 +11,6 @@ import (
 	"github.com/sandmesh/sandmesh/internal/identity"
 )
 
-// MaxWrite bounds the encoding of one row.
-const MaxWrite = row.MaxSize
-
 const (
 	// maxSpans bounds the gaps that pushes can leave in one origin's numbers.
 	// Beyond it a write is merged but not noted, until a sync fills the gaps.
@@ -38,9 +35,8 @@ type Write struct {
 
 // Applied says what became of another node's rows.
 type Applied struct {
-	Fresh   int   // held a write that was new here
-	Refused int   // were malformed, or not their sender's to write
-	Cursor  int64 // the feed holds their changes up to here
+	Fresh   int // held a write that was new here
+	Refused int // were malformed, or not their sender's to write
 }
 
 // Written signals that [Replica.Take] has writes. It is for one consumer.
@@ -169,10 +165,9 @@ func (r *Replica) Apply(ctx context.Context, signer identity.Member, writes [][]
 		}
 	}
 	if len(arrivals) == 0 {
-		applied.Cursor = r.Cursor()
 		return applied, nil
 	}
-	result, err := r.receive(ctx, signer, func(t *txn) {
+	err := r.receive(ctx, signer, func(t *txn) {
 		for _, a := range arrivals {
 			if t.merge(a) {
 				applied.Fresh++
@@ -186,13 +181,12 @@ func (r *Replica) Apply(ctx context.Context, signer identity.Member, writes [][]
 	if err != nil {
 		return Applied{}, err
 	}
-	applied.Cursor = result.Cursor
 	return applied, nil
 }
 
 // receive runs a job on what another node sent.
-func (r *Replica) receive(ctx context.Context, sender identity.Member, run func(*txn)) (Result, error) {
-	return (*Store)(r).submit(ctx, &job{run: func(t *txn) error {
+func (r *Replica) receive(ctx context.Context, sender identity.Member, run func(*txn)) error {
+	_, err := (*Store)(r).submit(ctx, &job{run: func(t *txn) error {
 		if t.removed(sender.Key.String()) {
 			r.metrics.refused("removed_sender")
 			return ErrRemoved
@@ -200,6 +194,7 @@ func (r *Replica) receive(ctx context.Context, sender identity.Member, run func(
 		run(t)
 		return nil
 	}})
+	return err
 }
 
 // shownBy reports whether has holds every write that a row shows.
@@ -236,7 +231,7 @@ func (t *txn) merge(a arrival) (fresh bool) {
 		return true
 	case now != a.Row:
 		// Valid parts always fit together, but those of two invalid rows may not.
-		if a.data = string(now.Append(nil)); len(a.data) > MaxWrite {
+		if a.data = string(now.Append(nil)); len(a.data) > row.MaxSize {
 			t.store.metrics.refused("oversize_merge")
 			return true
 		}

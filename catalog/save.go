@@ -31,8 +31,8 @@ func (t *txn) observe(clock uint64) { t.clock = max(t.clock, min(clock, maxClock
 func (t *txn) originate(was held, now *row.Row) error {
 	stamp, data := now.Newest(), now.Append(make([]byte, 0, 256))
 	switch {
-	case len(data) > MaxWrite:
-		return fmt.Errorf("%w: the row takes %d bytes, and may take %d", ErrTooLarge, len(data), MaxWrite)
+	case len(data) > row.MaxSize:
+		return fmt.Errorf("%w: the row takes %d bytes, and may take %d", ErrTooLarge, len(data), row.MaxSize)
 	case stamp.Clock > row.MaxClock:
 		return fmt.Errorf("%s was last written at the end of time and cannot change; use another name", now.Key)
 	}

@@ -222,7 +222,6 @@ func (s *Store) logged(interval time.Duration) bool {
 
 // Status is the health of a store.
 type Status struct {
-	Ready     bool
 	Sync      Progress // of a full copy that is under way; otherwise zero
 	Unserved  int64    // rows that are kept and relayed, but fail a check of this build
 	Fault     error    // why the latest commit failed, if it did
@@ -239,5 +238,5 @@ func (s *Store) Status() Status {
 	})
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return Status{Ready: s.ready, Sync: s.progress, Unserved: unserved, Fault: cmp.Or(s.fault, err), Recovered: s.recovered}
+	return Status{Sync: s.progress, Unserved: unserved, Fault: cmp.Or(s.fault, err), Recovered: s.recovered}
 }

@@ -37,9 +37,6 @@ const (
 	flagReady = 1 << 1 // the sender has finished its own first sync
 )
 
-// MaxFrame bounds a sync's request and each of its frames.
-const MaxFrame = 4 << 20
-
 const (
 	frameTarget = 256 << 10 // a frame is sent once it is this full
 	// A receiver commits this much at a time. Until it is ready no other write
@@ -318,14 +315,13 @@ func (in *receiver) read(rows string) error {
 // commit merges the pending rows; at the end of the sync, it also adopts the vector.
 func (in *receiver) commit(ctx context.Context, end bool) error {
 	if end && !in.full && len(in.pending) == 0 && len(in.header.seen) == 0 && in.header.clock <= (*Store)(in.Replica).snapshot().clock {
-		in.applied.Cursor = in.Cursor()
 		return nil
 	}
 	if end {
 		in.last = place{table: math.MaxInt32}
 	}
 	fresh := 0
-	result, err := in.receive(ctx, in.peer, func(t *txn) {
+	err := in.receive(ctx, in.peer, func(t *txn) {
 		if in.full {
 			// The floor rises first, so that the writes under it need no index. Until the
 			// vector has caught up with it, this node both asks for and gives full copies.
@@ -344,7 +340,7 @@ func (in *receiver) commit(ctx context.Context, end bool) error {
 	if err != nil {
 		return err
 	}
-	in.applied.Fresh, in.applied.Cursor = in.applied.Fresh+fresh, result.Cursor
+	in.applied.Fresh += fresh
 	clear(in.pending)
 	in.pending, in.size, in.committed = in.pending[:0], 0, in.last
 	if in.full {

@@ -161,7 +161,7 @@ func (n *testNode) useEveryRow() {
 		must(n.Reader().Routes(c))
 		n.sandbox(c.ID)
 	}
-	must(n.Reader().Links(""))
+	n.servedLinks()
 	must(n.Reader().Nodes())
 	n.sql(`SELECT * FROM routes`)
 	n.answer([]byte{syncVersion, 0})

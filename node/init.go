@@ -23,8 +23,6 @@ type InitOptions struct {
 	Roles   string // must hold control; empty is "control,edge,worker"
 	Domain  string // the base domain of the sandboxes' URLs
 	Dialect string // one of [Dialects]; empty is native
-
-	Now func() time.Time
 }
 
 // Dialects lists the ways in which a domain can spell URLs, tokens and errors.
@@ -60,7 +58,7 @@ func Init(ctx context.Context, options InitOptions) (created bool, err error) {
 		if err != nil {
 			return nil, nil, err
 		}
-		caPEM, err := found(ctx, site.dir, self, domain, clockOr(options.Now))
+		caPEM, err := found(ctx, site.dir, self, domain)
 		return self, caPEM, err
 	})
 }
@@ -94,12 +92,12 @@ func parseDomain(text string) (string, error) {
 }
 
 // found writes a new mesh's first rows.
-func found(ctx context.Context, dir datadir.Dir, self *identity.Self, domain catalog.Domain, now func() time.Time) (caPEM []byte, err error) {
-	secrets, caPEM, err := edge.FoundingSecrets(self, now())
+func found(ctx context.Context, dir datadir.Dir, self *identity.Self, domain catalog.Domain) (caPEM []byte, err error) {
+	secrets, caPEM, err := edge.FoundingSecrets(self, time.Now())
 	if err != nil {
 		return nil, err
 	}
-	store, err := catalog.Open(catalog.Config{Path: dir.Path(datadir.CatalogFile), Self: self, Now: now, Founder: true})
+	store, err := catalog.Open(catalog.Config{Path: dir.Path(datadir.CatalogFile), Self: self, Founder: true})
 	if err != nil {
 		return nil, err
 	}

@@ -21,8 +21,6 @@ type InviteOptions struct {
 	Uses      int           // 0 is no limit
 	ReadOnly  bool
 	Ephemeral time.Duration // remove the node once it has been dead this long; 0 is never
-
-	Now func() time.Time
 }
 
 // Invite returns a token for [Join]. Only the control node that made it can redeem it.
@@ -58,7 +56,7 @@ func Invite(options InviteOptions) (token string, err error) {
 
 func (o InviteOptions) terms() (enrol.Terms, error) {
 	roles, err := identity.ParseRoles(o.Roles)
-	terms := enrol.Terms{Roles: roles, ReadOnly: o.ReadOnly, Ephemeral: o.Ephemeral, Uses: o.Uses, Created: clockOr(o.Now)()}
+	terms := enrol.Terms{Roles: roles, ReadOnly: o.ReadOnly, Ephemeral: o.Ephemeral, Uses: o.Uses, Created: time.Now()}
 	if o.TTL > 0 {
 		terms.Expires = terms.Created.Add(o.TTL)
 	}
@@ -95,7 +93,7 @@ type Invitation struct {
 }
 
 // Invitations lists a control node's invites, oldest first.
-func Invitations(dir string, now time.Time) ([]Invitation, error) {
+func Invitations(dir string) ([]Invitation, error) {
 	book, err := openBook(dir)
 	if err != nil {
 		return nil, err
@@ -112,7 +110,7 @@ func Invitations(dir string, now time.Time) ([]Invitation, error) {
 		}
 		if invite.UsedUp() {
 			list[i].State = "used_up"
-		} else if invite.Expired(now) {
+		} else if invite.Expired(time.Now()) {
 			list[i].State = "expired"
 		}
 	}

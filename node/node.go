@@ -59,10 +59,3 @@ func networkOr(nw network.Network) network.Network {
 	}
 	return nw
 }
-
-func clockOr(now func() time.Time) func() time.Time {
-	if now == nil {
-		return time.Now
-	}
-	return now
-}

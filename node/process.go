@@ -84,7 +84,10 @@ type service struct {
 
 func newProcess(options Options, h *handover.Process) (*process, error) {
 	p := &process{Options: options, handover: h, hostNet: options.Network == nil, running: map[string]*service{}}
-	p.Network, p.Now = networkOr(p.Network), clockOr(p.Now)
+	p.Network = networkOr(p.Network)
+	if p.Now == nil {
+		p.Now = time.Now
+	}
 	var err error
 	if p.dir, p.self, p.config, err = load(p.Dir, p.Environ); err != nil {
 		return nil, err

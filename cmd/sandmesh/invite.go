@@ -53,7 +53,7 @@ func (c *cli) inviteListCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		invites, err := node.Invitations(string(dir), time.Now())
+		invites, err := node.Invitations(string(dir))
 		if err != nil {
 			return err
 		}

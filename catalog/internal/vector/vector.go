@@ -27,9 +27,6 @@ var ErrMalformed = errors.New("malformed version vector")
 // Has reports whether v holds one write.
 func (v Vector) Has(o Origin, number uint64) bool { return v[o].Has(number) }
 
-// Head is the highest n such that v holds all of an origin's writes from 1 to n.
-func (v Vector) Head(o Origin) uint64 { return v[o].Head() }
-
 // Covers reports whether v holds all that w does.
 func (v Vector) Covers(w Vector) bool {
 	for o, spans := range w {

@@ -289,9 +289,6 @@ func (w *World) Heal(context.Context) error {
 	return nil
 }
 
-// Net is the network under the nodes, for faults that no step can express.
-func (w *World) Net() *vnet.Net { return w.net }
-
 // Traffic implements [play.World].
 func (w *World) Traffic(i int) (total play.Traffic) {
 	m := w.machines[i]
