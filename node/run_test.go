@@ -1,7 +1,10 @@
 package node_test
 
 import (
+	"context"
 	"net/http"
+	"os"
+	"strings"
 	"testing"
 	"time"
 
@@ -112,5 +115,29 @@ func TestAPIListenerTakesKeysAndHidesTheHostsOwnRoutes(t *testing.T) {
 		if err != nil || len(nodes) != 2 {
 			t.Errorf("got %v, %v", nodes, err)
 		}
+	}, "api.listen=:7901")
+}
+
+func TestPEMFilesMayHaveAByteOrderMark(t *testing.T) {
+	inMesh(t, "control,edge", func(t *testing.T, _ *mesh, home *member) {
+		trusting := home.trusting("api.pem")
+		home.down()
+		for to, from := range map[string]string{"api.pem": "api.pem", "api.key": "api.key", "roots.pem": "ca.pem"} {
+			saved := "\ufeff" + strings.ReplaceAll(string(home.read(from)), "\n", "\r\n")
+			check(t, os.WriteFile(home.path(to), []byte(saved), 0o600))
+		}
+		options := home.options()
+		options.Environ = []string{"SANDMESH_ACME_DIRECTORY=https://127.0.0.1:14000/dir", "SANDMESH_ACME_CA_FILE=roots.pem"}
+		ctx, stop := context.WithCancel(t.Context())
+		defer stop()
+		options.Ready = func() {
+			defer stop()
+			api := client.New(client.Config{URL: "https://127.0.0.1:7901", TLS: trusting, Dial: home.host.DialContext})
+			defer api.Close()
+			if _, err := api.Status(ctx); !client.HasCode(err, client.CodeUnauthorized) {
+				t.Errorf("api.listen, asked with no key, gave %v", err)
+			}
+		}
+		check(t, node.Run(ctx, options))
 	}, "api.listen=:7901")
 }

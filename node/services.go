@@ -26,6 +26,7 @@ import (
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/inproc"
 	"github.com/sandmesh/sandmesh/internal/link"
+	"github.com/sandmesh/sandmesh/internal/typed"
 	"github.com/sandmesh/sandmesh/internal/version"
 	"github.com/sandmesh/sandmesh/node/internal/daemon"
 	"github.com/sandmesh/sandmesh/node/internal/doctor"
@@ -268,9 +269,11 @@ func (p *process) openEdge(ctx context.Context, s *service) error {
 		return fmt.Errorf("edge.access_log: %w", err)
 	}
 	if name := p.config.ACME.CAFile; name != "" {
-		if ec.ACME.RootsPEM, err = os.ReadFile(p.dir.Resolve(name)); err != nil {
+		roots, err := os.ReadFile(p.dir.Resolve(name))
+		if err != nil {
 			return fmt.Errorf("acme.ca_file: %w", err)
 		}
+		ec.ACME.RootsPEM = typed.Text(roots)
 	}
 	e, err := edge.New(ec)
 	if err != nil {

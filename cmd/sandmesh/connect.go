@@ -14,6 +14,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/sandmesh/sandmesh/internal/datadir"
+	"github.com/sandmesh/sandmesh/internal/typed"
 	"github.com/sandmesh/sandmesh/internal/wstunnel"
 )
 
@@ -30,7 +31,7 @@ func (c *cli) connectCommand() *cobra.Command {
 	caFile := cmd.Flags().String("cacert", "", "trust only this CA (default: the system's, and a local node's ca.pem)")
 	edge := cmd.Flags().String("edge", "", "dial this HOST:PORT, whatever the URL's host resolves to")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		target, err := wstunnel.ParseURL(args[0])
+		target, err := wstunnel.ParseURL(typed.Word(args[0]))
 		if err != nil {
 			return usagef("%w", err)
 		}
@@ -38,7 +39,7 @@ func (c *cli) connectCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		client := &wstunnel.Client{URL: target, Token: cmp.Or(*token, os.Getenv("SANDMESH_TOKEN")), Roots: roots, Edge: *edge}
+		client := &wstunnel.Client{URL: target, Token: typed.Word(cmp.Or(*token, os.Getenv("SANDMESH_TOKEN"))), Roots: roots, Edge: *edge}
 		if *listen != "" {
 			return connectOnPort(cmd, client, *listen)
 		}
@@ -54,7 +55,7 @@ func (c *cli) connectRoots(caFile string) (*x509.CertPool, error) {
 			return nil, fmt.Errorf("--cacert: %w", err)
 		}
 		roots := x509.NewCertPool()
-		if !roots.AppendCertsFromPEM(text) {
+		if !roots.AppendCertsFromPEM(typed.Text(text)) {
 			return nil, fmt.Errorf("--cacert: %s holds no PEM certificate; give the mesh's %s", caFile, datadir.CAFile)
 		}
 		return roots, nil

@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+
+	"github.com/sandmesh/sandmesh/internal/typed"
 )
 
 func (c *cli) linkCommand() *cobra.Command {
@@ -107,7 +109,7 @@ func (c *cli) linkRemoveCommand() *cobra.Command {
 
 // linkHash names a link, given either of its URLs, its token or its hash.
 func linkHash(given string) string {
-	token := strings.TrimSpace(given)
+	token := typed.Word(given)
 	if raw, err := hex.DecodeString(token); err == nil && len(raw) == sha256.Size {
 		return strings.ToLower(token)
 	}

@@ -15,6 +15,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/internal/typed"
 )
 
 type publishFlags struct {
@@ -86,10 +87,12 @@ func (c *cli) publishCommand() *cobra.Command {
 // row checks only what the node cannot: how the flags are spelled.
 func (f *publishFlags) row(id string) (client.Sandbox, error) {
 	s := f.sandbox
-	s.ID = id
+	s.ID, s.Token = id, typed.Word(s.Token)
 	switch {
 	case id == "":
 		return s, usagef("the id is empty")
+	case s.Token == "" && f.sandbox.Token != "":
+		return s, usagef("--token is blank")
 	case s.Target == "":
 		return s, usagef("--target is required: the sandbox's IP address, such as 127.0.0.1")
 	case len(f.ports) == 0 && !s.AllPorts:
@@ -127,7 +130,7 @@ func (f *publishFlags) row(id string) (client.Sandbox, error) {
 	if err != nil {
 		return s, fmt.Errorf("--ssh-keys: %w", err)
 	}
-	for line := range strings.Lines(strings.TrimPrefix(string(file), "\uFEFF")) {
+	for line := range strings.Lines(string(typed.Text(file))) {
 		if line = strings.TrimSpace(line); line != "" && line[0] != '#' {
 			s.SSHKeys = append(s.SSHKeys, line)
 		}

@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/internal/typed"
 )
 
 func (c *cli) sqlCommand() *cobra.Command {
@@ -29,7 +30,7 @@ func (c *cli) sqlCommand() *cobra.Command {
 			if err != nil {
 				return fmt.Errorf("read SQL from stdin: %w", err)
 			}
-			statement.SQL = strings.TrimPrefix(string(text), "\uFEFF")
+			statement.SQL = string(typed.Text(text))
 		}
 		if strings.TrimSpace(statement.SQL) == "" {
 			return usagef("the statement is empty")

@@ -4,6 +4,7 @@ package typed
 import (
 	"bytes"
 	"encoding/binary"
+	"strings"
 	"unicode/utf16"
 
 	"github.com/agnivade/levenshtein"
@@ -32,6 +33,10 @@ func fromUTF16(file []byte, order binary.ByteOrder) []byte {
 	}
 	return []byte(string(utf16.Decode(units)))
 }
+
+// Word returns a token or a URL without what a paste or `$(cat FILE)` leaves
+// around it: space, line ends and a byte order mark.
+func Word(text string) string { return strings.TrimSpace(strings.TrimPrefix(text, "\ufeff")) }
 
 // MaxTypo is how many edits still make a slip of the hand, and not another word.
 const MaxTypo = 2

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"os"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -33,6 +34,11 @@ func TestConnectReachesTCPPorts(t *testing.T) {
 	m.sandmesh(n, "sql", fmt.Sprintf(`INSERT INTO sandboxes (id, worker, target, token_sha256, ports) VALUES ('db', 'ams', '127.0.0.1', '%s',
 		'[{"port": 1, "target_port": %d, "protocol": "tcp"}, {"port": 2, "target_port": %[2]d, "protocol": "tcp", "access": "public"}]')`, secretSHA256, port))
 
+	ca, err := os.ReadFile(filepath.Join(n.Dir, "ca.pem"))
+	check(t, err)
+	savedCA := filepath.Join(t.TempDir(), "ca.pem") // as Notepad saves it
+	check(t, os.WriteFile(savedCA, []byte("\ufeff"+strings.ReplaceAll(string(ca), "\n", "\r\n")), 0o600))
+
 	// The command needs no node, so it is given a directory without one.
 	common := []string{"--dir", t.TempDir(), "--edge", n.ListenAddr("edge.https"), "--cacert", filepath.Join(n.Dir, "ca.pem")}
 	for _, c := range []struct {
@@ -40,6 +46,8 @@ func TestConnectReachesTCPPorts(t *testing.T) {
 		want string
 	}{
 		{[]string{rig.URL("db", 1), "--token", "secret"}, "got question"},
+		{[]string{rig.URL("db", 1) + "\r", "--token", " secret\r\n"}, "got question"},
+		{[]string{rig.URL("db", 1), "--token", "secret", "--cacert", savedCA}, "got question"},
 		{[]string{rig.URL("db", 1) + "/?sandmesh_token=secret"}, "got question"},
 		{[]string{"2-db." + rig.Domain}, "got question"},
 		{[]string{rig.URL("db", 1)}, "exit status 1: sandmesh: token_required"},

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"crypto/ecdsa"
 	"crypto/elliptic"
 	"crypto/rand"
@@ -18,6 +19,7 @@ import (
 	"time"
 
 	"github.com/sandmesh/sandmesh/internal/durable"
+	"github.com/sandmesh/sandmesh/internal/typed"
 )
 
 // The certificate of api.listen, which its clients trust, and its key. The node
@@ -31,7 +33,7 @@ const (
 
 func (d *Daemon) loadAPICert() (*tls.Config, error) {
 	certPath, keyPath := d.Dir.Path(APICertFile), d.Dir.Path(APIKeyFile)
-	cert, err := tls.LoadX509KeyPair(certPath, keyPath)
+	cert, err := loadKeyPair(certPath, keyPath)
 	moved := err == nil && slices.Contains(cert.Leaf.Subject.Organization, ownCertOrganization) &&
 		cert.Leaf.VerifyHostname(d.Settings.Advertise.String()) != nil
 	if moved || !exists(certPath) {
@@ -39,12 +41,22 @@ func (d *Daemon) loadAPICert() (*tls.Config, error) {
 		if err := makeAPICert(certPath, keyPath, d.Self.Name, d.Settings.Advertise, d.Settings.API.Listen); err != nil {
 			return nil, err
 		}
-		cert, err = tls.LoadX509KeyPair(certPath, keyPath)
+		cert, err = loadKeyPair(certPath, keyPath)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("%s and %s: %w; delete them to have new ones made", certPath, keyPath, err)
 	}
 	return &tls.Config{Certificates: []tls.Certificate{cert}, MinVersion: tls.VersionTLS12, NextProtos: []string{"http/1.1"}}, nil
+}
+
+// loadKeyPair is [tls.LoadX509KeyPair] for files that an editor may have saved.
+func loadKeyPair(certPath, keyPath string) (tls.Certificate, error) {
+	cert, errCert := os.ReadFile(certPath)
+	key, errKey := os.ReadFile(keyPath)
+	if err := cmp.Or(errCert, errKey); err != nil {
+		return tls.Certificate{}, err
+	}
+	return tls.X509KeyPair(typed.Text(cert), typed.Text(key))
 }
 
 func makeAPICert(certPath, keyPath, name string, advertise netip.Addr, listen string) error {
