@@ -62,9 +62,10 @@ func statusWithoutNode(ctx context.Context, options StatusOptions, why error) (c
 	if err != nil {
 		return client.Status{}, err
 	}
-	others := probe.Prober{Dir: dir, Network: networkOr(options.Network)}.Statuses(ctx, probe.Needed(self.Roles, c.Backhaul.Mode)[1:])
+	prober := probe.Prober{Dir: dir, Network: networkOr(options.Network)}
+	others := prober.Statuses(ctx, probe.Needed(self.Roles, c.Backhaul.Mode)[1:])
 	return client.Status{
 		Name: self.Name, Region: c.Region, Roles: self.Roles.Names(), ReadOnly: self.ReadOnly,
-		Services: append([]client.Service{probe.Silent(link.Node, why)}, others...),
+		Services: append([]client.Service{prober.Silent(link.Node, why)}, others...),
 	}, nil
 }

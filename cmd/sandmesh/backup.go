@@ -50,9 +50,9 @@ func (c *cli) restoreCommand() *cobra.Command {
 			cmd.PrintErrf("The catalog that was there is kept as %s.\n", restored.Replaced)
 		}
 		if *alone {
-			cmd.PrintErrln("Start it with `sandmesh run`, and remove the lost nodes with `sandmesh nodes rm`.")
+			cmd.PrintErrf("Start it with `%s`, and remove the lost nodes with `sandmesh nodes rm`.\n", c.startLine(restored.Dir))
 		} else {
-			cmd.PrintErrln("Start it with `sandmesh run`. It is ready once it has synced; if it has no peer left, restore with --alone.")
+			cmd.PrintErrf("Start it with `%s`. It is ready once it has synced; if it has no peer left, restore with --alone.\n", c.startLine(restored.Dir))
 		}
 		return nil
 	}

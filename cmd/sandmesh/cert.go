@@ -50,7 +50,7 @@ func (c *cli) withCertificates(run func(*cobra.Command, edge.Certificates, []str
 		node := link.New(dir, new(network.System))
 		defer node.Close()
 		if _, err := edge.CAPEM(reader); err != nil {
-			return fmt.Errorf("this node has not synced yet; start it with `sandmesh run` (%w)", err)
+			return fmt.Errorf("this node has not synced yet; start it with `%s` (%w)", dir.StartCommand(""), err)
 		}
 		return run(cmd, edge.Certificates{Self: self, Reader: reader, Node: node}, args)
 	}

@@ -125,9 +125,14 @@ func (c *cli) reportSetup(cmd *cobra.Command, created bool, did string, setup no
 		cmd.PrintErrf("%s is already set up in %s; nothing changed.\n", setup.Name, setup.Dir)
 		return
 	}
-	next := "sandmesh run"
-	if c.dirFlag != "" {
-		next += " --dir " + shellWord(c.dirFlag)
+	cmd.PrintErrf("%s %s, in %s.\nStart it with: %s\n", did, setup.Name, setup.Dir, c.startLine(setup.Dir))
+}
+
+// startLine is the command that starts the node in dir, for the user to paste.
+func (c *cli) startLine(dir string) string {
+	line := datadir.Dir(dir).StartCommand("")
+	if c.dirFlag != "" && datadir.Dir(dir) != datadir.System {
+		line += " --dir " + shellWord(c.dirFlag)
 	}
-	cmd.PrintErrf("%s %s, in %s.\nStart it with: %s\n", did, setup.Name, setup.Dir, next)
+	return line
 }

@@ -40,7 +40,7 @@ func (d Dir) Dial(ctx context.Context, nw network.Network, name string) (net.Con
 	case errors.Is(err, fs.ErrPermission):
 		return nil, fmt.Errorf("%s: %w: run this as root or as the directory's owner", d.Path(name), fs.ErrPermission)
 	case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.ECONNREFUSED):
-		return nil, fmt.Errorf("the node in %s is %w: start it with `sandmesh run`", d, ErrNotRunning)
+		return nil, fmt.Errorf("the node in %s is %w: start it with `%s`", d, ErrNotRunning, d.StartCommand(""))
 	}
 	return conn, err
 }

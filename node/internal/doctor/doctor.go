@@ -103,7 +103,7 @@ func (e *exam) checkServices() {
 	for _, s := range e.Status.Services {
 		switch detail := s.Name + ": " + s.Detail; {
 		case !running(s):
-			e.note(fail(check, s.Name+" is not running, or does not answer", "start it with `sandmesh run "+s.Name+"`, and read its log if it stops"))
+			e.note(fail(check, s.Name+" is not running, or does not answer", "start it with `"+e.Dir.StartCommand(s.Name)+"`, and read its log if it stops"))
 		case !s.Ready:
 			e.note(fail(check, detail, "see to the faults below; if there are none, read its log"))
 		case s.Withdrawn:

@@ -67,7 +67,7 @@ func Join(ctx context.Context, dial network.DialFunc, token Token, name string, 
 	defer cancelDial()
 	raw, err := dial(dialCtx, "tcp", token.Addr.String())
 	if err != nil {
-		return nil, fmt.Errorf("cannot reach the control node: %w; check that `sandmesh run` is running there and that TCP port %d is open", err, token.Addr.Port())
+		return nil, fmt.Errorf("cannot reach the control node: %w; check `sandmesh status` there, and that TCP port %d is open", err, token.Addr.Port())
 	}
 	defer raw.Close()
 	defer context.AfterFunc(ctx, func() { raw.Close() })()

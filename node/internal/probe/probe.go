@@ -100,7 +100,7 @@ func (p Prober) Statuses(ctx context.Context, services []string) []client.Servic
 	for i, service := range services {
 		asking.Go(func() {
 			if err := p.Ask(ctx, service, http.MethodGet, "/v1/status", nil, &statuses[i]); err != nil {
-				statuses[i] = Silent(service, err)
+				statuses[i] = p.Silent(service, err)
 			}
 		})
 	}
@@ -109,9 +109,9 @@ func (p Prober) Statuses(ctx context.Context, services []string) []client.Servic
 }
 
 // Silent is the status of a service that could not be asked.
-func Silent(service string, err error) client.Service {
+func (p Prober) Silent(service string, err error) client.Service {
 	if errors.Is(err, datadir.ErrNotRunning) {
-		return client.Service{Name: service, Detail: "not running: start it with `sandmesh run " + service + "`"}
+		return client.Service{Name: service, Detail: "not running: start it with `" + p.Dir.StartCommand(service) + "`"}
 	}
 	return client.Service{Name: service, Detail: "does not answer: " + err.Error()}
 }
