@@ -2,6 +2,8 @@
 package version
 
 import (
+	"cmp"
+	"regexp"
 	"runtime"
 	"runtime/debug"
 )
@@ -9,7 +11,7 @@ import (
 // A Build is what the Go toolchain recorded about this binary.
 type Build struct {
 	Version  string `json:"version"`
-	Commit   string `json:"commit"`   // empty when built outside a checkout
+	Commit   string `json:"commit"`   // empty if neither a checkout nor the version names it
 	Modified bool   `json:"modified"` // the checkout had uncommitted changes
 	Go       string `json:"go"`
 	Platform string `json:"platform"`
@@ -17,13 +19,20 @@ type Build struct {
 
 // Current describes the running binary.
 func Current() Build {
-	build := Build{Version: "(devel)", Go: runtime.Version(), Platform: runtime.GOOS + "/" + runtime.GOARCH}
 	info, ok := debug.ReadBuildInfo()
 	if !ok {
-		return build
+		info = new(debug.BuildInfo)
 	}
-	if info.Main.Version != "" {
-		build.Version = info.Main.Version
+	return describe(info)
+}
+
+// pseudoVersion ends in the commit. It is all that `go install …@latest` records of an untagged one.
+var pseudoVersion = regexp.MustCompile(`\d{14}-([0-9a-f]{12})$`)
+
+func describe(info *debug.BuildInfo) Build {
+	build := Build{Version: cmp.Or(info.Main.Version, "(devel)"), Go: runtime.Version(), Platform: runtime.GOOS + "/" + runtime.GOARCH}
+	if match := pseudoVersion.FindStringSubmatch(build.Version); match != nil {
+		build.Commit = match[1]
 	}
 	for _, setting := range info.Settings {
 		switch setting.Key {
