@@ -16,7 +16,7 @@ func newMetrics(s *Store) *metrics {
 	options := func(name, help string) prometheus.CounterOpts {
 		return prometheus.CounterOpts{Namespace: "sandmesh", Subsystem: "catalog", Name: name, Help: help}
 	}
-	return &metrics{
+	m := &metrics{
 		commits:   prometheus.NewCounter(options("commits_total", "Transactions committed.")),
 		jobs:      prometheus.NewCounter(options("commit_jobs_total", "Requests that shared those transactions.")),
 		local:     prometheus.NewCounter(options("local_writes_total", "Writes that began on this node.")),
@@ -30,6 +30,11 @@ func newMetrics(s *Store) *metrics {
 			return 0
 		}),
 	}
+	// An alert on the increase would miss the first fault of a series that began with it.
+	for _, reason := range []string{"locked", "disk_full", "damaged", "storage_error"} {
+		m.refusals.WithLabelValues(reason)
+	}
+	return m
 }
 
 func (m *metrics) register(r prometheus.Registerer) (err error) {

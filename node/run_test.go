@@ -4,6 +4,7 @@ import (
 	"context"
 	"net/http"
 	"os"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -140,4 +141,15 @@ func TestPEMFilesMayHaveAByteOrderMark(t *testing.T) {
 		}
 		check(t, node.Run(ctx, options))
 	}, "api.listen=:7901")
+}
+
+func TestCatalogAlertCanSeeAFirstFault(t *testing.T) {
+	rules, err := os.ReadFile("../deploy/prometheus/alerts.yml")
+	check(t, err)
+	reasons := regexp.MustCompile(`sandmesh_catalog_refusals_total\{reason=~"(.+?)"`).FindStringSubmatch(string(rules))[1]
+	inMesh(t, "control", func(t *testing.T, _ *mesh, home *member) {
+		for reason := range strings.SplitSeq(reasons, "|") {
+			wantText(t, home.admin("/metrics"), `sandmesh_catalog_refusals_total{reason="`+reason+`"} 0`)
+		}
+	})
 }
