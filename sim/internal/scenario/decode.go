@@ -37,8 +37,10 @@ func (f *faults) decode(path string, value any, into reflect.Value, signed bool)
 	case *Cell:
 		*field = Cell(fmt.Sprint(value))
 	case *string:
-		if *field = text; text == "" {
+		if _, isText := value.(string); !isText {
 			want = "text in quotes"
+		} else if *field = text; text == "" {
+			want = "filled in"
 		}
 	case *bool:
 		var ok bool

@@ -50,6 +50,8 @@ func TestRefusalsNameTheLineAndTheCause(t *testing.T) {
 		{mesh + "[[network.links]]\nbetween = [\"ams\", \"sjx\"]", `f:11: unknown region "sjx": did you mean sjc?`},
 		{mesh + "[[regions]]\nname = \"ams\"\nedges = 1", "f:11: there is already a region named ams"},
 		{mesh + "[[regions]]\nname = \"syd\"\nworkers = 9223372036854775807", "f:10: region syd takes the mesh beyond the limit of 1000 nodes"},
+		{mesh + "[[regions]]\nname = \"\"", `f:11: name must be filled in`},
+		{mesh + "[[regions]]\nname = 7", `f:11: name must be text in quotes`},
 		{mesh + "[steps]\nat = \"1s\"", "f:10: steps must be a list of tables, each under [[steps]]"},
 		{mesh + "[[steps]]\nheal = true", "f:10: this entry of steps lacks at"},
 		{mesh + "[[steps]]\nat = \"8d\"\nheal = true", "f:11: at is 192h0m0s, beyond the limit"},
