@@ -7,7 +7,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/sandmesh/sandmesh/internal/version"
 	"github.com/sandmesh/sandmesh/sim"
 )
 
@@ -45,14 +44,5 @@ func showCommand() *cobra.Command {
 			}
 			return err
 		},
-	}
-}
-
-func versionCommand() *cobra.Command {
-	return &cobra.Command{
-		Use:   "version",
-		Short: "Print the version",
-		Args:  cobra.NoArgs,
-		Run:   func(*cobra.Command, []string) { fmt.Println("sandmesh-sim", version.Current().Version) },
 	}
 }

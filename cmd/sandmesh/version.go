@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"fmt"
 
 	"github.com/spf13/cobra"
@@ -17,11 +16,7 @@ func (*cli) versionCommand() *cobra.Command {
 		if *asJSON {
 			return printJSON(cmd, build)
 		}
-		commit := cmp.Or(build.Commit, "unknown")
-		if build.Modified {
-			commit += " (modified)"
-		}
-		fmt.Fprintf(cmd.OutOrStdout(), "sandmesh %s, commit %s, %s %s\n", build.Version, commit, build.Go, build.Platform)
+		fmt.Fprintln(cmd.OutOrStdout(), "sandmesh", build)
 		return nil
 	}
 	return cmd

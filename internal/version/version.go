@@ -3,6 +3,7 @@ package version
 
 import (
 	"cmp"
+	"fmt"
 	"regexp"
 	"runtime"
 	"runtime/debug"
@@ -15,6 +16,14 @@ type Build struct {
 	Modified bool   `json:"modified"` // the checkout had uncommitted changes
 	Go       string `json:"go"`
 	Platform string `json:"platform"`
+}
+
+func (b Build) String() string {
+	commit := cmp.Or(b.Commit, "unknown")
+	if b.Modified {
+		commit += " (modified)"
+	}
+	return fmt.Sprintf("%s, commit %s, %s %s", b.Version, commit, b.Go, b.Platform)
 }
 
 // Current describes the running binary.
