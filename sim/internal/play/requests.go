@@ -9,7 +9,6 @@ import (
 	"net/http"
 	"slices"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -21,8 +20,6 @@ const (
 	// requestTimeout is longer than any wait of the edge's own.
 	requestTimeout = time.Minute
 	maxAnswer      = 4 << 10
-	// maxProbes bounds one round of probes. Pairs of edge and sandbox beyond it take turns.
-	maxProbes = 32
 )
 
 // A visit is one request of a simulated client.
@@ -174,54 +171,5 @@ func (p *player) waitForAnswers() {
 	p.mu.Unlock()
 	for answered := range unanswered {
 		<-answered
-	}
-}
-
-// A probe asks one edge for one sandbox, again and again.
-type probe struct {
-	edge    int
-	sandbox string
-	from    time.Duration
-	busy    atomic.Bool
-	last    string // outcome and worker; guarded by busy
-}
-
-// probe shows what a visitor would see, by noting each change in what an edge
-// answers. It leaves alone the sandboxes that a visit would keep awake.
-func (p *player) probe(ctx context.Context) {
-	var probes []*probe
-	seen := map[string]bool{}
-	for _, step := range p.Steps {
-		if s := step.Publish; s != nil && s.Count == 0 && s.IdleTimeout == 0 && !s.Wake && !seen[s.ID] {
-			seen[s.ID] = true
-			for _, edge := range p.Edges(nil) {
-				probes = append(probes, &probe{edge: edge, sandbox: s.ID, from: step.At})
-			}
-		}
-	}
-	if p.Probe == 0 || len(probes) == 0 {
-		return
-	}
-	var sent sync.WaitGroup
-	defer sent.Wait()
-	// Rounds fall between whole multiples of the interval, where most steps are.
-	for at, turn := p.Probe/2, 0; p.sleepUntil(ctx, at); at += p.Probe {
-		for range min(len(probes), maxProbes) {
-			pr := probes[turn%len(probes)]
-			turn++
-			if edge := p.member(pr.edge); edge != nil && pr.from < at && pr.busy.CompareAndSwap(false, true) {
-				sent.Go(func() { p.probeOnce(ctx, edge, pr) })
-			}
-		}
-	}
-}
-
-func (p *player) probeOnce(ctx context.Context, edge *member, pr *probe) {
-	defer pr.busy.Store(false)
-	at := p.now()
-	a := p.ask(ctx, edge, visit{sandbox: pr.sandbox, token: p.lastPublish(pr.sandbox, at).Token})
-	if now := a.outcome() + a.worker; now != pr.last && ctx.Err() == nil && edge.ctx.Err() == nil {
-		pr.last = now
-		p.record(Entry{At: at, Kind: Probe, Text: fmt.Sprintf("%s → %s: %v", edge.name, pr.sandbox, a)})
 	}
 }
