@@ -38,7 +38,7 @@ func TestEventsGoOnFromAListsCursor(t *testing.T) {
 		check(t, err)
 		n.want(200, "PUT /v1/sandboxes/a", web)
 		n.want(200, "PUT /v1/sandboxes/a", web) // unchanged
-		check(t, n.Client.Touch(n.ctx, "a"))
+		check(t, n.Touch(n.ctx, "a"))
 		n.want(200, "PUT /v1/hosts/example.com", `{"sandbox": "a", "port": 3000}`)
 
 		fromList, fromNow := n.follow(page.Cursor), n.follow("")
