@@ -24,7 +24,9 @@ import (
 	"github.com/sandmesh/sandmesh/edge"
 	"github.com/sandmesh/sandmesh/forwarder"
 	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/inproc"
 	"github.com/sandmesh/sandmesh/internal/link"
+	"github.com/sandmesh/sandmesh/internal/typed"
 	"github.com/sandmesh/sandmesh/internal/version"
 	"github.com/sandmesh/sandmesh/node/internal/daemon"
 	"github.com/sandmesh/sandmesh/node/internal/doctor"
@@ -77,7 +79,7 @@ func (p *process) openFollower(ctx context.Context, s *service) (err error) {
 func (p *process) openNode(ctx context.Context, s *service) (err error) {
 	c := daemon.Config{
 		Dir: p.dir, Self: p.self, Settings: p.config, Network: p.Network, Now: p.Now, Log: s.log, Metrics: s.metrics,
-		Listeners: s.bound, Pending: p.Pending, Opened: p.Opened, Volatile: p.Volatile, Proofs: p.Proofs,
+		Listeners: s.bound, Options: inproc.From(ctx),
 	}
 	if c.Socket, err = p.listenUnix(ctx, s); err != nil {
 		return err
@@ -151,8 +153,7 @@ func (p *process) openBackhaul(s *service) error {
 	p.overlay, p.bound.backhaul = b, b.Port()
 	s.bound["backhaul.port"] = fmt.Sprintf(":%d", b.Port())
 	s.run = b.Run
-	s.routes.Handle("GET "+doctor.DevicePath, doctor.DeviceHandler(b))
-	s.routes.Handle("POST "+explain.Path, explain.ForBackhaul(b))
+	probe.RouteDevice(&s.routes, b)
 	s.status = func() client.Service {
 		status := b.Status()
 		service := client.Service{Ready: status.Ready, Path: string(status.Mode), Detail: status.Reason}
@@ -268,9 +269,11 @@ func (p *process) openEdge(ctx context.Context, s *service) error {
 		return fmt.Errorf("edge.access_log: %w", err)
 	}
 	if name := p.config.ACME.CAFile; name != "" {
-		if ec.ACME.RootsPEM, err = os.ReadFile(p.dir.Resolve(name)); err != nil {
+		roots, err := os.ReadFile(p.dir.Resolve(name))
+		if err != nil {
 			return fmt.Errorf("acme.ca_file: %w", err)
 		}
+		ec.ACME.RootsPEM = typed.Text(roots)
 	}
 	e, err := edge.New(ec)
 	if err != nil {

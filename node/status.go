@@ -52,7 +52,7 @@ func Status(ctx context.Context, options StatusOptions) (client.Status, error) {
 func askNode(ctx context.Context, dir datadir.Dir, nw network.Network) (client.Status, error) {
 	ctx, cancel := context.WithTimeout(ctx, maxStatusWait)
 	defer cancel()
-	api := client.New(client.Config{Socket: datadir.APISocket, Dial: link.Dialer(dir, nw, datadir.APISocket)})
+	api := probe.Prober{Dir: dir, Network: nw}.Client(link.Node)
 	defer api.Close()
 	return api.Status(ctx)
 }
@@ -62,9 +62,10 @@ func statusWithoutNode(ctx context.Context, options StatusOptions, why error) (c
 	if err != nil {
 		return client.Status{}, err
 	}
-	others := probe.Prober{Dir: dir, Network: networkOr(options.Network)}.Statuses(ctx, probe.Needed(self.Roles, c.Backhaul.Mode)[1:])
+	prober := probe.Prober{Dir: dir, Network: networkOr(options.Network)}
+	others := prober.Statuses(ctx, probe.Needed(self.Roles, c.Backhaul.Mode)[1:])
 	return client.Status{
 		Name: self.Name, Region: c.Region, Roles: self.Roles.Names(), ReadOnly: self.ReadOnly,
-		Services: append([]client.Service{probe.Silent(link.Node, why)}, others...),
+		Services: append([]client.Service{prober.Silent(link.Node, why)}, others...),
 	}, nil
 }

@@ -23,6 +23,7 @@ import (
 	"github.com/sandmesh/sandmesh/internal/config"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/inproc"
 	"github.com/sandmesh/sandmesh/internal/link"
 	"github.com/sandmesh/sandmesh/internal/network"
 	"github.com/sandmesh/sandmesh/node/internal/activity"
@@ -43,16 +44,13 @@ type Config struct {
 	Socket     net.Listener      // api.sock
 	Admin, API net.Listener      // nil is off
 	Listeners  map[string]string // for the status
-	Pending    func() string     // likewise: what else has yet to start; may be nil
 
 	Network network.Network
 	Now     func() time.Time
 	Log     *slog.Logger
 	Metrics *prometheus.Registry
 
-	Opened   func(*catalog.Store) // may be nil
-	Volatile bool
-	Proofs   *catalog.ProofCache
+	inproc.Options
 }
 
 // A Daemon is one run of the node service.
@@ -115,7 +113,7 @@ func (d *Daemon) wire() error {
 	d.api = api.New(api.Config{
 		Store: d.store, Self: d.Self, Await: d.mesh.Await, Touch: d.store.Touch, Log: d.Log, Now: d.Now, Metrics: d.Metrics,
 	})
-	d.explain = explain.New(explain.Config{Self: d.Self, Reader: d.reader, Mesh: d.mesh, Dir: d.Dir, Network: d.Network})
+	d.explain = explain.New(explain.Config{Self: d.Self, Reader: d.reader, Mesh: d.mesh, Prober: d.prober})
 	if d.Self.Roles.Has(identity.Worker) {
 		ac := activity.Config{
 			Store: d.store, Worker: d.Self.Name, Dir: string(d.Dir), Row: d.api.RowJSON,

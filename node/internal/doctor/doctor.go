@@ -13,7 +13,7 @@ import (
 	"github.com/sandmesh/sandmesh/internal/config"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/identity"
-	"github.com/sandmesh/sandmesh/internal/network"
+	"github.com/sandmesh/sandmesh/node/internal/probe"
 )
 
 // The verdicts of a [Finding].
@@ -33,13 +33,15 @@ type Finding struct {
 
 // A Patient is the node to examine.
 type Patient struct {
-	Dir     datadir.Dir
-	Self    *identity.Self
-	Config  *config.Config
-	Status  client.Status
-	Network network.Network
-	Now     time.Time
+	probe.Prober
+	Self   *identity.Self
+	Config *config.Config
+	Status client.Status
+	Now    time.Time
 }
+
+// maxAsk is how long a service has to try all its peers.
+const maxAsk = 90 * time.Second
 
 // An exam gathers findings.
 type exam struct {
@@ -101,7 +103,7 @@ func (e *exam) checkServices() {
 	for _, s := range e.Status.Services {
 		switch detail := s.Name + ": " + s.Detail; {
 		case !running(s):
-			e.note(fail(check, s.Name+" is not running, or does not answer", "start it with `sandmesh run "+s.Name+"`, and read its log if it stops"))
+			e.note(fail(check, s.Name+" is not running, or does not answer", "start it with `"+e.Dir.StartCommand(s.Name)+"`, and read its log if it stops"))
 		case !s.Ready:
 			e.note(fail(check, detail, "see to the faults below; if there are none, read its log"))
 		case s.Withdrawn:

@@ -1,7 +1,6 @@
 package doctor
 
 import (
-	"cmp"
 	"context"
 	"crypto/tls"
 	"encoding/json"
@@ -18,82 +17,17 @@ import (
 
 	"github.com/sandmesh/sandmesh/backhaul"
 	"github.com/sandmesh/sandmesh/catalog"
-	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/link"
-	"github.com/sandmesh/sandmesh/node/internal/probe"
 )
 
-// Routes on the services' sockets. Only their own processes can see the device and the overlay.
-const (
-	DevicePath = "/v1/doctor/device" // the backhaul's
-	ReachPath  = "/v1/doctor/reach"  // the edge's
-)
+// ReachPath is a route on the edge's socket. Only its own process may be able to dial the overlay.
+const ReachPath = "/v1/doctor/reach"
 
 const (
 	maxAttempt  = 4 * time.Second // for one handshake
 	maxReaching = 128             // workers at once
-	maxAsk      = 90 * time.Second
 )
-
-func (e *exam) ask(ctx context.Context, service, path string, out any) error {
-	ctx, cancel := context.WithTimeout(ctx, maxAsk)
-	defer cancel()
-	api := client.New(client.Config{Socket: probe.Socket(service), Dial: link.Dialer(e.Dir, e.Network, probe.Socket(service))})
-	defer api.Close()
-	return api.Do(ctx, http.MethodGet, path, nil, out)
-}
-
-func (e *exam) checkGossip(ctx context.Context) {
-	const check = "gossip"
-	var list struct{ Nodes []client.Node }
-	if s, _ := e.service(link.Node); !s.Ready || e.ask(ctx, link.Node, "/v1/nodes", &list) != nil {
-		return // the node's own finding says why
-	}
-	var findings []Finding
-	for _, n := range list.Nodes {
-		if row, err := e.reader.Node(n.Name); err != nil || n.Self {
-			continue
-		} else if n.Status == "up" {
-			findings = append(findings, ok(check, "%s answers in %.1f ms, and is %d writes behind", n.Name, n.RTTMillis, n.Lag))
-		} else {
-			findings = append(findings, fail(check, fmt.Sprintf("%s does not answer at %s", n.Name, n.Address), fmt.Sprintf(
-				"start its node, open UDP and TCP port %d and TCP port %d both ways, or use `sandmesh nodes rm %s` if it is gone",
-				row.GossipPort, row.PeerPort, n.Name)))
-		}
-	}
-	e.noteEach(findings)
-	e.note(judgeClocks(list.Nodes)...)
-}
-
-// Replication takes no notice of clocks, but links expire and certificates begin by them.
-const (
-	clockWarning = 2 * time.Second
-	clockFailure = time.Minute
-)
-
-func judgeClocks(nodes []client.Node) []Finding {
-	const check = "clock"
-	nodes = slices.DeleteFunc(slices.Clone(nodes), func(n client.Node) bool { return n.Self || n.Status != "up" })
-	if len(nodes) == 0 {
-		return nil
-	}
-	offset := func(n client.Node) time.Duration { return time.Duration(n.ClockOffsetMillis) * time.Millisecond }
-	worst := slices.MaxFunc(nodes, func(a, b client.Node) int { return cmp.Compare(offset(a).Abs(), offset(b).Abs()) })
-	apart, side := offset(worst).Abs(), "ahead of"
-	if offset(worst) < 0 {
-		side = "behind"
-	}
-	detail := fmt.Sprintf("%s is %s %s this node", worst.Name, apart, side)
-	fix := `run an NTP client on both ("timedatectl set-ntp true"): links expire by each edge's clock`
-	switch {
-	case apart >= clockFailure:
-		return []Finding{fail(check, detail, fix)}
-	case apart >= clockWarning:
-		return []Finding{warn(check, detail, fix)}
-	}
-	return []Finding{ok(check, "every peer is within %s of this node", apart)}
-}
 
 // A reach is how far an edge got towards one worker's forwarder.
 type reach struct {
@@ -101,13 +35,6 @@ type reach struct {
 	Err    string        `json:"err,omitempty"`
 	Took   time.Duration `json:"took"`
 	Stalls bool          `json:"stalls"` // small packets pass, and full ones do not
-}
-
-// DeviceHandler serves [DevicePath].
-func DeviceHandler(b *backhaul.Backhaul) http.Handler {
-	return http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
-		_ = json.NewEncoder(w).Encode(b.Status()) // the asker has gone
-	})
 }
 
 // ReachHandler serves [ReachPath]: it shakes hands with every worker's forwarder, and opens no tunnel.
@@ -160,13 +87,16 @@ func shakeHands(ctx context.Context, dial func(context.Context) (net.Conn, error
 func (e *exam) checkBackhaul(ctx context.Context) {
 	var reaches []reach
 	if s, _ := e.service(link.Edge); running(s) {
-		if err := e.ask(ctx, link.Edge, ReachPath, &reaches); err != nil {
+		ctx, cancel := context.WithTimeout(ctx, maxAsk)
+		defer cancel()
+		if err := e.Ask(ctx, link.Edge, http.MethodGet, ReachPath, nil, &reaches); err != nil {
 			e.note(fail("backhaul", "the edge could not try its workers: "+err.Error(), "read the edge's log, and reload it if it is an older build"))
 		}
 	}
 	var device backhaul.Status
 	if s, _ := e.service(link.Backhaul); running(s) {
-		if err := e.ask(ctx, link.Backhaul, DevicePath, &device); err != nil {
+		var err error
+		if device, err = e.Device(ctx); err != nil {
 			e.note(fail("backhaul", "cannot read the device: "+err.Error(), "read the backhaul's log, and restart it if it is an older build"))
 		}
 	}
