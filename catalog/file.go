@@ -21,7 +21,7 @@ const (
 	writerSettings = `PRAGMA journal_mode = WAL; PRAGMA ignore_check_constraints = ON;
 		PRAGMA cache_size = -32768; PRAGMA journal_size_limit = 33554432;`
 	durableSettings  = `PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 4000;`
-	volatileSettings = `PRAGMA synchronous = OFF; PRAGMA wal_autocheckpoint = 64; PRAGMA cache_size = -512;`
+	volatileSettings = `PRAGMA synchronous = OFF; PRAGMA wal_autocheckpoint = 64; PRAGMA cache_size = -96;`
 
 	// A file up to this size is checked whole at each start. Damage to a larger one shows when it is read.
 	maxCheckedSize = 16 << 20

@@ -70,7 +70,8 @@ func openForReading(path string) (*sqlite.Conn, error) {
 	conn, err := sqlite.Open(path, sqlite.ReadOnly)
 	if err == nil {
 		// A reader waits only while another process recovers or removes the WAL.
-		if err = conn.Script(`PRAGMA busy_timeout = 5000`); err == nil {
+		// Every commit empties its cache, which therefore need only hold the tops of the trees.
+		if err = conn.Script(`PRAGMA busy_timeout = 5000; PRAGMA cache_size = -96`); err == nil {
 			_, err = schema.Check(conn)
 		}
 		if err == nil {

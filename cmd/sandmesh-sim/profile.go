@@ -11,7 +11,7 @@ import (
 // until the heap nears what leaves a thousand nodes' SQLite its room in 4 GB.
 const (
 	gcPercent = 400
-	heapLimit = 2 << 30
+	heapLimit = 2200 << 20
 )
 
 // tuneCollector sets those, unless the environment has a word on them.

@@ -86,6 +86,7 @@ func (d *Daemon) emitMemberEvents(ctx context.Context, latest <-chan []gossip.Me
 		for _, m := range members {
 			told[m.Key] = m.Live
 		}
+		members = nil // needed again only for a retry
 	}
 }
 

@@ -8,21 +8,47 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/gossip"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/sim/internal/play"
 )
 
 // maxGrown is the largest mesh that forms by gossip from empty catalogs. That
 // costs a transaction for each pair of nodes: a million at 1,000 nodes.
 const maxGrown = 64
 
-// startGap lies between the starts of a larger mesh's nodes. Each reads every
-// node's row, and gives SQLite's cache back only once time has passed.
-const startGap = 10 * time.Millisecond
+// A larger mesh's nodes start startBatch at a time, which keeps the cores busy, and startGap apart.
+// Each reads every node's row, and gives SQLite's cache back only once time has passed.
+const (
+	startBatch = 8
+	startGap   = 20 * time.Millisecond
+)
+
+// startAll starts the nodes that preform has left.
+func (w *World) startAll(ctx context.Context, boots []*play.Boot, progress func(string)) error {
+	for batch := range slices.Chunk(w.machines, startBatch) {
+		progress(fmt.Sprintf("forming the mesh: %d of %d nodes started", batch[0].index, len(boots)))
+		var group errgroup.Group
+		for _, m := range batch {
+			group.Go(func() (err error) {
+				boots[m.index], err = w.Start(ctx, m.index)
+				return err
+			})
+		}
+		if err := group.Wait(); err != nil {
+			return err
+		}
+		time.Sleep(startGap)
+	}
+	return nil
+}
 
 // preform leaves the enrolled nodes as if they had met before and then all been
 // shut down. Each runs once, alone, to write its own row. The rows are merged in

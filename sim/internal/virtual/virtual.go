@@ -128,20 +128,16 @@ func (w *World) Form(ctx context.Context, progress func(string)) ([]*play.Boot, 
 	if err := w.enrol(ctx, progress); err != nil {
 		return nil, err
 	}
-	first := 1
 	if len(boots) > maxGrown {
 		if err := w.preform(ctx, progress); err != nil {
 			return nil, err
 		}
-		first = 0
+		return boots, w.startAll(ctx, boots, progress)
 	}
-	for i := first; i < len(boots); i++ {
+	for i := 1; i < len(boots); i++ {
 		progress(fmt.Sprintf("forming the mesh: %d of %d nodes started", i, len(boots)))
 		if boots[i], err = w.Start(ctx, i); err != nil {
 			return nil, err
-		}
-		if len(boots) > maxGrown {
-			time.Sleep(startGap)
 		}
 	}
 	return boots, nil

@@ -201,9 +201,6 @@ func Any(*Peer, bool) bool { return true }
 // Live accepts the live members.
 func Live(_ *Peer, live bool) bool { return live }
 
-// NotLive accepts the members that are not live.
-func NotLive(_ *Peer, live bool) bool { return !live }
-
 // Writers accepts the members that may write routes.
 func Writers(p *Peer, _ bool) bool { return !p.ReadOnly }
 
@@ -214,11 +211,10 @@ func Edges(p *Peer, _ bool) bool { return p.Roles.Has(identity.Edge) }
 func (r *Roster) Select(keep Filter) []Member {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	var members []Member
-	for _, e := range r.entries {
-		if keep(&e.Peer, e.live) {
-			members = append(members, r.view(e))
-		}
+	kept := slices.DeleteFunc(slices.Clone(r.entries), func(e *entry) bool { return !keep(&e.Peer, e.live) })
+	members := make([]Member, len(kept))
+	for i, e := range kept {
+		members[i] = r.view(e)
 	}
 	return members
 }

@@ -131,13 +131,15 @@ func TestNobodyIsGivenUpWhileMemberlistIsStillFindingMembers(t *testing.T) {
 		for _, p := range peers[1:] {
 			time.Sleep(Silence / 2)
 			r.List(p.ID(), true)
-			if r.Age(); r.Count(NotLive) > 0 {
-				t.Fatalf("%v were given up", r.Select(NotLive))
+			if r.Age(); r.Count(notLive) > 0 {
+				t.Fatalf("%v were given up", r.Select(notLive))
 			}
 		}
 		time.Sleep(Silence)
-		if r.Age(); r.Count(NotLive) != 1 {
-			t.Errorf("%d are given up, want the one that was never found", r.Count(NotLive))
+		if r.Age(); r.Count(notLive) != 1 {
+			t.Errorf("%d are given up, want the one that was never found", r.Count(notLive))
 		}
 	})
 }
+
+func notLive(_ *Peer, live bool) bool { return !live }
