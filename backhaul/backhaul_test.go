@@ -167,7 +167,7 @@ func TestPeersFollowTheCatalog(t *testing.T) {
 	wantEcho(t, both.dial("both"))
 	wantEcho(t, both.dial("worker"))
 
-	check(m.catalog.RemoveNode(t.Context(), "both"))
+	check(m.catalog.RemoveKey(t.Context(), "both", must(m.catalog.Reader().Node("both")).Key))
 	worker.wantPeers("edge")
 	edge.wantPeers("other worker")
 	wantEcho(t, stream)

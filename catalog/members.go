@@ -207,38 +207,24 @@ func (t *txn) setDraining(name string, draining bool) error {
 	return nil
 }
 
-// RemoveNode revokes a member's key for good, and pauses its sandboxes. Only a control node may.
-func (s *Store) RemoveNode(ctx context.Context, name string) error { return s.remove(ctx, name) }
-
-// RemoveKey is [Store.RemoveNode] for a node that was admitted, but whose row may never have arrived.
+// RemoveKey revokes a member's key for good, even if its row has never arrived, and pauses
+// its sandboxes. Only a control node may.
 func (s *Store) RemoveKey(ctx context.Context, name string, key identity.Key) error {
-	return s.remove(ctx, name, key.String())
-}
-
-func (s *Store) remove(ctx context.Context, name string, hexKeys ...string) error {
-	if s.self.Authority == nil {
+	switch {
+	case s.self.Authority == nil:
 		return errors.New("only a control node can remove a node; run this on one")
+	case key == s.self.Key:
+		return errors.New("a node cannot remove itself; run this on another control node")
 	}
-	_, err := s.Update(ctx, func(tx *Tx) error { return tx.t.removeNode(name, hexKeys) })
+	_, err := s.Update(ctx, func(tx *Tx) error { return tx.t.removeNode(name, key) })
 	return err
 }
 
-func (t *txn) removeNode(name string, hexKeys []string) error {
-	if len(hexKeys) == 0 {
-		hexKeys = convert(t.owned(Nodes, name), func(r *row.Row) string { return r.Key })
-	}
-	switch {
-	case len(hexKeys) == 0:
-		return fmt.Errorf("node %s: %w", name, ErrNotFound)
-	case slices.Contains(hexKeys, t.store.self.Key.String()):
-		return errors.New("a node cannot remove itself; run this on another control node")
-	}
+func (t *txn) removeNode(name string, key identity.Key) error {
 	var value row.Fields
 	value.At[nodeName] = name
-	for _, key := range hexKeys {
-		if err := t.putSigned(removals, key, value.Encode()); err != nil {
-			return err
-		}
+	if err := t.putSigned(removals, key.String(), value.Encode()); err != nil {
+		return err
 	}
 	if _, err := t.node(name); err == nil {
 		return nil // another key has the name, and its sandboxes

@@ -88,7 +88,7 @@ func TestAnExpiredLinkIsDeletedByItsAuthorOrItsHeir(t *testing.T) {
 		time.Sleep(3 * time.Minute)
 		ams.wantLinks(1) // the other is for sjc, and its clock, to judge
 
-		ams.ok(ams.RemoveNode(t.Context(), "sjc"))
+		ams.ok(ams.RemoveKey(t.Context(), "sjc", sjc.self.Key))
 		time.Sleep(2 * time.Minute)
 		ams.wantLinks(0)
 	})

@@ -92,7 +92,7 @@ func TestARemovedKeyStaysOutAndItsNameIsFree(t *testing.T) {
 		t.Error("the drain does not show")
 	}
 
-	ams.ok(ams.RemoveNode(t.Context(), "w1"))
+	ams.ok(ams.RemoveKey(t.Context(), "w1", old.self.Key))
 	old.ok(old.SetNodeInfo(t.Context(), NodeInfo{Region: "still here"}))
 	sjc.pull(old)
 	_, err := ams.Replica().Apply(t.Context(), old.self.Member, old.take())

@@ -192,7 +192,7 @@ func TestRemovingAWorkerEndsItsStreams(t *testing.T) {
 		m.publish("web", m.worker.serve(streams), row{"wake": 1})
 		s := m.stream(m.client, urlOf("web"))
 		m.worker.feed.lag() // a removed worker does not help
-		m.ok(m.store.RemoveNode(t.Context(), "w1"))
+		m.ok(m.store.RemoveKey(t.Context(), "w1", m.worker.self.Key))
 		m.settle()
 		m.wantCut(s)
 	})

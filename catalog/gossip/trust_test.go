@@ -122,7 +122,7 @@ func TestRemovalRotatesTheKeyWithNoOutage(t *testing.T) {
 		w.partition("cut", "control edge gone")
 
 		ctx := context.Background()
-		w.check(control.db.RemoveNode(ctx, "gone"))
+		w.check(control.db.RemoveKey(ctx, "gone", gone.self.Key))
 		w.check(control.RotateKey(ctx, gone.self.Key))
 		time.Sleep(2 * oneWay)
 		gone.publish("refused")

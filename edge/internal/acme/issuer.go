@@ -51,7 +51,7 @@ type Config struct {
 	Directory string
 	Email     string           // may be empty
 	RootsPEM  []byte           // empty takes the system's
-	Dial      network.DialFunc // nil takes the host's network, and its proxy settings
+	Dial      network.DialFunc // nil takes the host's network
 	HTTP01    bool             // whether the edges serve plain HTTP
 
 	Self    *identity.Self
@@ -87,9 +87,6 @@ func New(cfg Config) (*Issuer, error) {
 		return nil, fmt.Errorf("acme.directory: %q is not an https URL", cfg.Directory)
 	}
 	transport := &http.Transport{DialContext: cfg.Dial}
-	if cfg.Dial == nil {
-		transport.Proxy = http.ProxyFromEnvironment
-	}
 	if len(cfg.RootsPEM) > 0 {
 		transport.TLSClientConfig = &tls.Config{RootCAs: x509.NewCertPool()}
 		if !transport.TLSClientConfig.RootCAs.AppendCertsFromPEM(cfg.RootsPEM) {
