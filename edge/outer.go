@@ -183,7 +183,7 @@ func (o *outer) apply(changes []catalog.Change) {
 		})
 	}
 	if touches(catalog.Nodes, catalog.Records) || errors.Is(o.health.State().Trouble, health.ErrNotSynced) {
-		o.health.Look()
+		o.health.Reread()
 	}
 	if o.dns != nil && (touches(catalog.Domains, catalog.Records) || o.zones.Load() == nil) {
 		if zones, err := o.readZones(); err != nil {

@@ -80,8 +80,12 @@ type Monitor struct {
 	cfg      Config
 	state    atomic.Pointer[State]
 	stopping atomic.Bool
+	outdated atomic.Bool // nodes is
 	wake     chan struct{}
-	reached  string // the worker that answered the last probe; owned by Run
+
+	// Owned by Run.
+	nodes   []catalog.Node // nil until read; kept, since a partition changes liveness hundreds of times
+	reached string         // the worker that answered the last probe
 }
 
 // New returns a Monitor whose edge is not yet healthy.
@@ -94,7 +98,13 @@ func New(cfg Config) *Monitor {
 // State returns the result of the latest look.
 func (m *Monitor) State() *State { return m.state.Load() }
 
-// Look asks for a new look, after the members or their liveness have changed. It does not block.
+// Reread is Look after a change of the catalog.
+func (m *Monitor) Reread() {
+	m.outdated.Store(true)
+	m.Look()
+}
+
+// Look asks for a new look, after the members' liveness has changed. It does not block.
 func (m *Monitor) Look() {
 	select {
 	case m.wake <- struct{}{}:
@@ -138,15 +148,17 @@ func (m *Monitor) Run(ctx context.Context) {
 func (m *Monitor) look(ctx context.Context) (state *State, settled bool) {
 	ready, err := m.cfg.Catalog.Ready()
 	if err == nil && !ready {
+		m.nodes = nil
 		return &State{Trouble: ErrNotSynced}, true
 	}
-	var nodes []catalog.Node
-	if err == nil {
-		nodes, err = m.cfg.Catalog.Nodes()
+	if err == nil && (m.outdated.Swap(false) || m.nodes == nil) {
+		m.nodes, err = m.cfg.Catalog.Nodes()
 	}
 	if err != nil {
+		m.nodes = nil
 		return &State{Trouble: fmt.Errorf("read the members: %w", err), Edges: m.State().Edges}, false
 	}
+	nodes := m.nodes
 	live := func(name string) bool { return name == m.cfg.Self || m.cfg.Live(name) }
 	state, settled = new(State), true
 	switch self := slices.IndexFunc(nodes, func(n catalog.Node) bool { return n.Name == m.cfg.Self }); {

@@ -94,13 +94,14 @@ func TestAnEdgesLife(t *testing.T) {
 		}
 		after("new", func() {}, ErrNotSynced, "")
 		after("synced", func() { w.synced = true; m.Look() }, nil, "e1 e2 e3")
-		after("another stops serving", func() { w.nodes[2].Serving = false; m.Look() }, nil, "e1 e2")
+		after("another stops serving", func() { w.nodes[2].Serving = false; m.Reread() }, nil, "e1 e2")
 		after("isolated", func() { w.live = false; m.Look() }, ErrCutOff, "")
 		after("a forwarder answers without its node", func() { w.answers = true }, nil, "e1")
 		after("and stops again", func() { w.answers = false }, ErrCutOff, "")
 		after("healed", func() { w.live = true; m.Look() }, nil, "e1 e2")
-		after("drained", func() { w.nodes[0].Draining = true; m.Look() }, ErrDraining, "e2")
-		after("removed", func() { w.nodes = w.nodes[1:]; m.Look() }, ErrRemoved, "e2")
+		after("liveness alone reads no row", func() { w.nodes[0].Draining = true; m.Look() }, nil, "e1 e2")
+		after("drained", m.Reread, ErrDraining, "e2")
+		after("removed", func() { w.nodes = w.nodes[1:]; m.Reread() }, ErrRemoved, "e2")
 		after("stopping", m.Withdraw, ErrStopping, "e2")
 	})
 }
