@@ -3,7 +3,7 @@
 # second node in a namespace makes its traffic cross WireGuard in both directions.
 set -euo pipefail
 exec >/dev/console 2>&1
-trap 'echo "FAIL at line $LINENO"; journalctl --no-pager -n 60 -u "sandmesh*"; tail -n 20 /tmp/*.log' ERR
+trap 'echo "FAIL at line $LINENO"; dmesg | tail -n 40; journalctl --no-pager -n 60 -u "sandmesh*"; tail -n 20 /tmp/*.log' ERR
 readonly peer=/tmp/peer
 declare -a streams=()
 
