@@ -1,0 +1,85 @@
+package socket
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"math/rand/v2"
+	"net"
+	"os"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+)
+
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
+
+func pair(tb testing.TB) (near, far *Conn) {
+	listener := must(net.Listen("tcp", "127.0.0.1:0"))
+	defer listener.Close()
+	near, far = New(must(net.Dial("tcp", listener.Addr().String()))), New(must(listener.Accept()))
+	tb.Cleanup(func() { near.Close(); far.Close() })
+	return near, far
+}
+
+func TestWritesLargerThanTheSocketArriveWhole(t *testing.T) {
+	near, far := pair(t)
+	data := make([]byte, 16<<20)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(data)
+	var sender sync.WaitGroup
+	defer sender.Wait()
+	sender.Go(func() {
+		defer near.Close()
+		half := len(data) / 2
+		if n, err := near.Write(data[:half]); n != half || err != nil {
+			t.Errorf("wrote %d of %d: %v", n, half, err)
+		}
+		var pieces [][]byte
+		for rest := data[half:]; len(rest) > 0; rest = rest[min(len(rest), 100_003):] {
+			pieces = append(pieces, rest[:min(len(rest), 100_003)])
+		}
+		if err := near.WriteAll(pieces, nil); err != nil {
+			t.Error(err)
+		}
+	})
+	if got, err := io.ReadAll(far); err != nil || !bytes.Equal(got, data) {
+		t.Errorf("%d of %d bytes arrived, or other ones: %v", len(got), len(data), err)
+	}
+}
+
+func TestAReadTellsSilenceFromAnEndAndACut(t *testing.T) {
+	near, far := pair(t)
+	buf := make([]byte, 1)
+	if n, err := far.Poll(buf); n != 0 || err != nil {
+		t.Errorf("a poll of silence gave %d, %v", n, err)
+	}
+	_ = far.SetReadDeadline(time.Unix(1, 0))
+	if _, err := far.Read(buf); !errors.Is(err, os.ErrDeadlineExceeded) || !IsTimeout(err) {
+		t.Errorf("a late read gave %v", err)
+	}
+	_ = far.SetReadDeadline(time.Time{})
+	_ = near.CloseWrite()
+	if _, err := far.Read(buf); !errors.Is(err, io.EOF) {
+		t.Errorf("a FIN gave %v", err)
+	}
+	far.Abort()
+	if _, err := near.Read(buf); !errors.Is(err, syscall.ECONNRESET) {
+		t.Errorf("a reset gave %v", err)
+	}
+}
+
+func BenchmarkRoundTrip(b *testing.B) {
+	near, far := pair(b)
+	buf := make([]byte, 100)
+	b.ReportAllocs()
+	for b.Loop() {
+		must(near.Write(buf))
+		must(io.ReadFull(far, buf))
+	}
+}
