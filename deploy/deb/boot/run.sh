@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Boots Debian under QEMU, with real systemd, kernel WireGuard and kernel TLS, and
-# runs guest.sh there against a package. It needs root and mmdebstrap, and takes
-# some minutes, so CI leaves it out; run it when the units or the package change.
+# Boots Debian under QEMU, with real systemd, kernel WireGuard and kernel TLS, and runs
+# guest.sh, or another script, there against a package. It needs root and mmdebstrap, and
+# takes some minutes, so CI leaves it out; run it when the units or the package change.
 #
-#   deploy/deb/boot/run.sh dist/sandmesh_*_amd64.deb
+#   deploy/deb/boot/run.sh dist/sandmesh_*_amd64.deb [SCRIPT]
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 readonly here deb=${1:?name the amd64 package}
@@ -20,7 +20,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cp -a "$system" "$work/root"
 cp "$deb" "$work/root/sandmesh.deb"
-install "$here/guest.sh" "$work/root/guest.sh"
+install "${2:-$here/guest.sh}" "$work/root/guest.sh"
 mke2fs -q -t ext4 -d "$work/root" "$work/disk" 2G
 
 # QEMU exits 0 whatever happens in the guest, so the guest prints its verdict.

@@ -31,7 +31,7 @@ func All() []Benchmark {
 		{Name: "writes", Summary: "durable, replicated writes through the API, against bare SQLite", Run: runWrites},
 		{Name: "hop", Summary: "bulk transfers through the last hop, beside HAProxy and an L7 proxy", Run: benchHop},
 		{Name: "hop-l7", Run: serveL7Hop},
-		{Name: "tunnels", Summary: "what idle tunnels cost the forwarder", Run: benchTunnels},
+		{Name: "tunnels", Summary: "what idle tunnels cost the forwarder (argument: how many)", Run: benchTunnels},
 		{Name: "requests", Summary: "small requests through edge and forwarder, beside nginx, HAProxy and Caddy", Run: benchRequests},
 		{Name: "spread", Summary: "small requests to many sandboxes of a large catalog (argument: its rows)", Run: benchSpread},
 		{Name: "path", Summary: "a download along the whole path on tun, beside nginx and the bare link (root)", Run: benchPath},

@@ -11,6 +11,15 @@ import (
 // fullRounds is how often each contender runs, unless the run is quick.
 const fullRounds = 5
 
+// speedRounds is that for a speed. A shared machine drifts by more within seconds
+// than the contenders differ, so their medians need many turns.
+func speedRounds(o Options) int {
+	if o.Quick {
+		return 1
+	}
+	return 15
+}
+
 // A Comparison is one workload, run on several contenders.
 type Comparison struct {
 	Title      string

@@ -76,7 +76,7 @@ func benchHop(ctx context.Context, o Options) error {
 		{"download, 1 connection", 1, 0, size}, {"download, 8 connections", 8, 0, size / 8},
 		{"upload, 1 connection", 1, size, 0}, {"upload, 8 connections", 8, size / 8, 0},
 	} {
-		c := Comparison{Title: load.title, Metrics: []string{hopSpeed, hopCost}, Ratios: []Ratio{
+		c := Comparison{Title: load.title, Metrics: []string{hopSpeed, hopCost}, Rounds: speedRounds(o), Ratios: []Ratio{
 			{Metric: hopSpeed, Of: userspaceHop, To: haproxyHop, AtLeast: 1.3},
 			{Metric: hopCost, Of: userspaceHop, To: haproxyHop, AtMost: 0.75},
 			{Metric: hopSpeed, Of: userspaceHop, To: l7Hop, AtLeast: 1.5},

@@ -41,6 +41,7 @@ func benchPath(ctx context.Context, o Options) error {
 	return measureAll(ctx, o, "path", Comparison{
 		Title:   fmt.Sprintf("one download of %d MiB over wireguard-go on tun", size>>20),
 		Metrics: []string{pathSpeed, firstBulk, secondBulk},
+		Rounds:  speedRounds(o),
 		Contenders: contenders(append(all, rival{name: bareLink, chain: b.Bare()}), func(ctx context.Context, c *chain.Chain) (Sample, error) {
 			return download(ctx, c, size)
 		}),
@@ -91,12 +92,8 @@ func benchSockets(ctx context.Context, o Options) error {
 		}
 		return Sample{tenthCost: growth[0] / 1024, fullCost: growth[1] / 1024}, nil
 	}
-	rounds := 3 // memory varies little, and a round is mostly handshakes
-	if o.Quick {
-		rounds = 1
-	}
 	return measureAll(ctx, o, "sockets", Comparison{
-		Title: fmt.Sprintf("%d idle WebSockets over TLS", count), Metrics: []string{tenthCost, fullCost}, Rounds: rounds,
+		Title: fmt.Sprintf("%d idle WebSockets over TLS", count), Metrics: []string{tenthCost, fullCost},
 		Contenders: []Contender{{Name: "edge", Run: run}}, Ratios: []Ratio{{Metric: fullCost, Of: "edge", AtMost: 64}},
 	})
 }

@@ -75,7 +75,7 @@ func roundTime(o Options) time.Duration {
 	if o.Quick {
 		return 500 * time.Millisecond
 	}
-	return 1500 * time.Millisecond
+	return time.Second
 }
 
 // benchRequests measures small requests through both hops.
@@ -94,7 +94,7 @@ func benchRequests(ctx context.Context, o Options) error {
 		load := smallRequests{connections: 64, sandboxes: 1, http2: version == "HTTP/2", length: roundTime(o)}
 		comparisons = append(comparisons, Comparison{
 			Title: "100-byte responses, 64 connections, " + version, Metrics: []string{requestRate, requestP99, firstCost, secondCost},
-			Contenders: contenders(all, load.run),
+			Contenders: contenders(all, load.run), Rounds: speedRounds(o),
 			Ratios: []Ratio{
 				{Metric: requestRate, Of: meshChain, To: chain.Caddy.Name, AtLeast: 3},
 				{Metric: requestRate, Of: meshChain, To: chain.Nginx.Name, AtLeast: 1},
@@ -106,6 +106,7 @@ func benchRequests(ctx context.Context, o Options) error {
 	light := smallRequests{connections: 4, sandboxes: 1, length: roundTime(o) / 2}
 	return measureAll(ctx, o, "requests", append(comparisons, Comparison{
 		Title: "4 connections to one sandbox, alone and beside a download from another", Metrics: []string{requestP99, p99Beside, p99Growth},
+		Rounds:     speedRounds(o),
 		Contenders: contenders(slices.DeleteFunc(all, func(r rival) bool { return r.name != meshChain && r.name != chain.HAProxy.Name }), light.besideBulk),
 		Ratios:     []Ratio{{Metric: p99Beside, Of: meshChain, To: chain.HAProxy.Name, AtMost: 2}, {Metric: p99Growth, Of: meshChain, To: chain.HAProxy.Name, AtMost: 2}},
 	})...)
@@ -143,6 +144,7 @@ func benchSpread(ctx context.Context, o Options) (err error) {
 	return measureAll(ctx, o, "spread", Comparison{
 		Title:      fmt.Sprintf("100-byte responses, 64 connections, HTTP/1.1, a catalog of %d", rows),
 		Metrics:    []string{requestRate, requestP99, firstCost, secondCost},
+		Rounds:     speedRounds(o),
 		Contenders: []Contender{contender(one, 1), contender(many, busy)},
 		Ratios:     []Ratio{{Metric: requestRate, Of: many, To: one, AtLeast: 0.7}},
 	})

@@ -7,6 +7,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"syscall"
 	"time"
@@ -33,6 +34,12 @@ func benchTunnels(ctx context.Context, o Options) error {
 	load := idleTunnels{count: 10_000, rest: 10 * time.Second}
 	if o.Quick {
 		load = idleTunnels{count: 1000, rest: time.Second}
+	}
+	if len(o.Args) > 0 {
+		var err error
+		if load.count, err = strconv.Atoi(o.Args[0]); err != nil || load.count < 100 || len(o.Args) > 1 {
+			return errors.New("bench tunnels takes one argument, the number of tunnels, from 100")
+		}
 	}
 	title := fmt.Sprintf("%d idle tunnels", load.count)
 	var limit syscall.Rlimit
