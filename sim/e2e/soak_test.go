@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"context"
+	"errors"
 	"flag"
 	"fmt"
 	"io"
@@ -31,7 +32,12 @@ type soak struct {
 	served, failed atomic.Int64
 }
 
-const soakSandboxes = 20
+const (
+	soakSandboxes = 20
+	// keepEvery is how many writes lie between two rows that are never written again.
+	// Any other row's next write would mend a loss before the end could show it.
+	keepEvery = 20
+)
 
 func TestSoak(t *testing.T) {
 	s := &soak{mesh: inNamespaces(t)}
@@ -45,9 +51,10 @@ func TestSoak(t *testing.T) {
 	defer stop()
 
 	ledgers := make([]ledger, len(s.workers))
+	rows := make([][]client.Sandbox, len(s.workers))
 	for i := range s.workers {
-		rows := s.rows(i)
-		all.Go(func() { ledgers[i] = s.churn(ctx, s.workers[i], rows, rand.New(rand.NewPCG(1, uint64(i)))) })
+		rows[i] = s.rows(i)
+		all.Go(func() { ledgers[i] = s.churn(ctx, s.workers[i], rows[i], rand.New(rand.NewPCG(1, uint64(i)))) })
 	}
 	for i := range 4 {
 		visitor := s.client(s.edges[i%2])
@@ -65,8 +72,27 @@ func TestSoak(t *testing.T) {
 	}
 	t.Logf("%d kills; %d requests served, %d refused or cut", kills, s.served.Load(), s.failed.Load())
 	check(t, atLeast("requests served", s.served.Load(), 1))
+	for i, worker := range s.workers {
+		s.wantServed(worker, rows[i])
+	}
 	if *soakTime >= 5*time.Minute {
 		wantFlat(t, samples)
+		// A fifth of the rows are deleted at any time, and one of four nodes is in trouble.
+		check(t, atLeast("requests served", s.served.Load(), s.failed.Load()/2))
+	}
+}
+
+// wantServed shows that the kills left nothing broken: every row can be written, and every edge serves it.
+func (s *soak) wantServed(worker *member, rows []client.Sandbox) {
+	api := s.api(worker)
+	for _, row := range rows {
+		eventually(s.t, func() error { _, err := api.Put(s.t.Context(), row); return err })
+	}
+	for _, edge := range s.edges {
+		visitor := s.client(edge)
+		for _, row := range rows {
+			eventually(s.t, func() error { return answers(visitor, rig.URL(row.ID, 80), http.StatusOK, row.ID+" got") })
+		}
 	}
 }
 
@@ -107,8 +133,16 @@ func (s *soak) churn(ctx context.Context, worker *member, rows []client.Sandbox,
 	}
 	for write := int64(1000); ctx.Err() == nil; write++ {
 		row := rows[random.IntN(len(rows))]
+		keep := write%keepEvery == 0
+		if keep {
+			row = client.Sandbox{ID: fmt.Sprintf("%s-kept%d", worker.Name, write), State: client.Paused}
+			l[row.ID] = []int64{0}
+		}
+		if err := l.check(ctx, api, row.ID); errors.Is(err, errLostWrite) { // any other is a node that is down
+			s.t.Error(err)
+		}
 		var err error
-		if random.IntN(5) == 0 {
+		if !keep && random.IntN(5) == 0 {
 			_, err = api.Delete(ctx, row.ID)
 		} else {
 			row.MaxConnections = write
@@ -126,14 +160,23 @@ func (s *soak) churn(ctx context.Context, worker *member, rows []client.Sandbox,
 }
 
 func (l ledger) heldBy(ctx context.Context, api *client.Client) error {
-	for id, allowed := range l {
-		row, err := api.Get(ctx, id)
-		if err != nil && !client.HasCode(err, client.CodeNotFound) {
+	for id := range l {
+		if err := l.check(ctx, api, id); err != nil {
 			return err
 		}
-		if !slices.Contains(allowed, row.MaxConnections) {
-			return fmt.Errorf("%s holds write %d, want one of %d", id, row.MaxConnections, allowed)
-		}
+	}
+	return nil
+}
+
+var errLostWrite = errors.New("a write is lost")
+
+func (l ledger) check(ctx context.Context, api *client.Client, id string) error {
+	row, err := api.Get(ctx, id)
+	if err != nil && !client.HasCode(err, client.CodeNotFound) {
+		return err
+	}
+	if !slices.Contains(l[id], row.MaxConnections) {
+		return fmt.Errorf("%w: %s holds write %d, want one of %d", errLostWrite, id, row.MaxConnections, l[id])
 	}
 	return nil
 }
