@@ -41,7 +41,7 @@ fetch() {
   curl -sSfN --cacert /var/lib/sandmesh/ca.pem --resolve "3000-on-$1.mesh.test:443:$edge" "https://3000-on-$1.mesh.test/$2"
 }
 for worker in ams sjc; do
-  fetch $worker index.html
+  fetch $worker index.html | grep -x hello
   fetch $worker cgi-bin/stream >"/tmp/$worker.stream" &
   streams+=($!)
   until grep -q tick "/tmp/$worker.stream"; do sleep 1; done
@@ -53,13 +53,13 @@ dpkg -i /sandmesh.deb
 while systemctl show -p MainPID sandmesh-edge sandmesh-forwarder | grep -qxF "$before"; do sleep 1; done
 sleep 45 # longer than the watchdog waits for the successors
 sandmesh status --wait 5m
-for worker in ams sjc; do fetch $worker index.html; done
+for worker in ams sjc; do fetch $worker index.html | grep -x hello; done
 touch /tmp/end
 for stream in "${streams[@]}"; do wait "$stream"; done
 grep -x complete /tmp/ams.stream
 grep -x complete /tmp/sjc.stream
 [[ $(systemctl show --value -p NRestarts 'sandmesh-*' | grep . | sort -u) == 0 ]]
-grep -E '^Tls[TR]xSw[[:space:]]+[1-9]' /proc/net/tls_stat
+for direction in Tx Rx; do grep -E "^Tls${direction}Sw[[:space:]]+[1-9]" /proc/net/tls_stat; done
 
 echo "== doctor"
 sandmesh doctor

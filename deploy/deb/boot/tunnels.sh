@@ -8,5 +8,8 @@ ip link set lo up
 dpkg -x /sandmesh.deb /tmp/package
 modprobe tls
 ulimit -n 65536
-/tmp/package/usr/bin/sandmesh-sim bench tunnels --quick 4000
+/tmp/package/usr/bin/sandmesh-sim bench tunnels --quick 4000 | tee /tmp/figures
+# The benchmark exits 0 after a gap or a missed goal.
+grep -q '> KiB each, forwarder, kTLS: .*: met)' /tmp/figures
+grep -q '> descriptors each, forwarder, kTLS: .*: met)' /tmp/figures
 echo PASS
