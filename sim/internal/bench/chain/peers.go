@@ -28,14 +28,16 @@ var configs embed.FS
 type Peer struct {
 	Name    string
 	Program string
-	args    string // CONFIG stands for the file
+	args    string   // CONFIG stands for the file
+	env     []string // added to this process's
 }
 
 // The peers. Each has two templates in the folder peers.
+// The edge lets more garbage gather between collections than Go would, so Caddy may too.
 var (
-	Nginx   = Peer{"nginx to nginx", "nginx", "-e stderr -c CONFIG"}
-	HAProxy = Peer{"HAProxy to HAProxy", "haproxy", "-db -f CONFIG"}
-	Caddy   = Peer{"Caddy to Caddy", "caddy", "run --adapter caddyfile --config CONFIG"}
+	Nginx   = Peer{"nginx to nginx", "nginx", "-e stderr -c CONFIG", nil}
+	HAProxy = Peer{"HAProxy to HAProxy", "haproxy", "-db -f CONFIG", nil}
+	Caddy   = Peer{"Caddy to Caddy", "caddy", "run --adapter caddyfile --config CONFIG", []string{"GOGC=400"}}
 )
 
 // settings fill in a peer's template.
@@ -81,7 +83,7 @@ func (b *Bench) startHop(host *rig.Host, peer Peer, program, hop string, s setti
 	args := strings.Fields(peer.args)
 	args[slices.Index(args, "CONFIG")] = path
 	cmd := exec.Command(program, args...)
-	cmd.Env = append(os.Environ(), "XDG_CONFIG_HOME="+s.Dir, "XDG_DATA_HOME="+s.Dir)
+	cmd.Env = append(slices.Concat(os.Environ(), peer.env), "XDG_CONFIG_HOME="+s.Dir, "XDG_DATA_HOME="+s.Dir)
 	return host.StartCommand(cmd)
 }
 
