@@ -46,3 +46,20 @@ func TestAComparisonInterleavesAndNamesItsGaps(t *testing.T) {
 		}
 	}
 }
+
+func TestIdleTunnelsMissTheirGoalsByAnyOneCost(t *testing.T) {
+	for metric, value := range map[string]float64{memoryAtAll: 25, memoryGrowth: 2, descriptors: 4, idleCPU: 2} {
+		sample := Sample{memoryAtAll: 16, memoryGrowth: 1, descriptors: 2, idleCPU: 0}
+		sample[metric] = value
+		table := Table{Rows: []Row{{Name: "relay", Figures: summarise([]Sample{sample})}}}
+		var missed []string
+		for _, goal := range idleGoals("relay", 24) {
+			if !table.result(goal).Met {
+				missed = append(missed, goal.Metric)
+			}
+		}
+		if len(missed) != 1 || missed[0] != metric {
+			t.Errorf("with %s at %g, the missed goals are %q", metric, value, missed)
+		}
+	}
+}

@@ -25,6 +25,7 @@ const (
 	secondCost  = "second hop CPU µs"
 	p99Beside   = "p99 ms beside a download"
 	p99Growth   = "times as long"
+	bulkBeside  = "the download's GB/s"
 
 	smallResponse = 100
 )
@@ -105,7 +106,7 @@ func benchRequests(ctx context.Context, o Options) error {
 	}
 	light := smallRequests{connections: 4, sandboxes: 1, length: roundTime(o) / 2}
 	return measureAll(ctx, o, "requests", append(comparisons, Comparison{
-		Title: "4 connections to one sandbox, alone and beside a download from another", Metrics: []string{requestP99, p99Beside, p99Growth},
+		Title: "4 connections to one sandbox, alone and beside a download from another", Metrics: []string{requestP99, p99Beside, p99Growth, bulkBeside},
 		Rounds:     speedRounds(o),
 		Contenders: contenders(slices.DeleteFunc(all, func(r rival) bool { return r.name != meshChain && r.name != chain.HAProxy.Name }), light.besideBulk),
 		Ratios:     []Ratio{{Metric: p99Beside, Of: meshChain, To: chain.HAProxy.Name, AtMost: 2}, {Metric: p99Growth, Of: meshChain, To: chain.HAProxy.Name, AtMost: 2}},
@@ -227,13 +228,12 @@ func (l smallRequests) besideBulk(ctx context.Context, c *chain.Chain) (Sample, 
 	}
 	bulk, stop := context.WithCancel(ctx)
 	defer stop()
-	client, err := c.Connect(bulk, false)
-	if err != nil {
-		return nil, err
-	}
-	ended := make(chan error, 1)
-	go func() { ended <- client.Get(1, 1<<50) }()
+	var received atomic.Int64
+	began, ended := time.Now(), make(chan error, 1)
+	go func() { ended <- c.Download(bulk, 1, &received) }()
 	beside, err := l.run(ctx, c)
+	// A download that crawls disturbs nobody, so its speed belongs beside the p99.
+	speed := float64(received.Load()) / 1e9 / time.Since(began).Seconds()
 	select {
 	case err := <-ended:
 		return nil, fmt.Errorf("the download: %w", err)
@@ -241,5 +241,10 @@ func (l smallRequests) besideBulk(ctx context.Context, c *chain.Chain) (Sample, 
 	}
 	stop()
 	<-ended //nolint:errcheck // it was cut on purpose
-	return Sample{requestP99: alone[requestP99], p99Beside: beside[requestP99], p99Growth: beside[requestP99] / alone[requestP99]}, err
+	if err == nil && speed == 0 {
+		err = errors.New("the download never began")
+	}
+	return Sample{
+		requestP99: alone[requestP99], p99Beside: beside[requestP99], p99Growth: beside[requestP99] / alone[requestP99], bulkBeside: speed,
+	}, err
 }

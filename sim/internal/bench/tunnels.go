@@ -7,6 +7,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -21,6 +22,7 @@ import (
 const (
 	memoryAtTenth = "KiB each at a tenth"
 	memoryAtAll   = "KiB each"
+	memoryGrowth  = "times that at a tenth"
 	descriptors   = "descriptors each"
 	pipesInAll    = "pipes in all"
 	idleCPU       = "% of a core"
@@ -52,12 +54,8 @@ func benchTunnels(ctx context.Context, o Options) error {
 		return err
 	}
 	defer b.Close()
-	c := Comparison{Title: title, Metrics: []string{memoryAtTenth, memoryAtAll, descriptors, pipesInAll, idleCPU}, Ratios: []Ratio{
-		{Metric: memoryAtAll, Of: userspaceHop, AtMost: 24},
-		{Metric: memoryAtAll, Of: ktlsHop, AtMost: 16},
-		{Metric: idleCPU, Of: userspaceHop, AtMost: 1},
-		{Metric: memoryAtAll, Of: userspaceHop, To: haproxyHop},
-	}}
+	c := Comparison{Title: title, Metrics: []string{memoryAtTenth, memoryAtAll, memoryGrowth, descriptors, pipesInAll, idleCPU}}
+	c.Ratios = slices.Concat(idleGoals(userspaceHop, 24), idleGoals(ktlsHop, 16), []Ratio{{Metric: memoryAtAll, Of: userspaceHop, To: haproxyHop}})
 	for _, s := range tunnelStages(b, load.count+10) {
 		c.Contenders = append(c.Contenders, Contender{Name: s.name, Gap: s.gap, Run: func(ctx context.Context) (Sample, error) {
 			h, err := s.start(ctx) // a new process each round, since memory is rarely given back
@@ -73,6 +71,16 @@ func benchTunnels(ctx context.Context, o Options) error {
 		return err
 	}
 	return o.Print("tunnels", table)
+}
+
+// idleGoals bounds what a relay's idle tunnels may cost.
+func idleGoals(relay string, kibibytes float64) []Ratio {
+	return []Ratio{
+		{Metric: memoryAtAll, Of: relay, AtMost: kibibytes},
+		{Metric: memoryGrowth, Of: relay, AtMost: 1.1},
+		{Metric: descriptors, Of: relay, AtMost: 2.05}, // two sockets and the few pooled pipes; a pipe each would make four
+		{Metric: idleCPU, Of: relay, AtMost: 1},
+	}
 }
 
 // idleTunnels is a load of tunnels that each carry one request, rest, and carry another.
@@ -113,13 +121,17 @@ func (l idleTunnels) run(ctx context.Context, h *hop.Hop) (Sample, error) {
 		return nil, err
 	}
 	each := func(growth int64, count int) float64 { return float64(growth) / float64(count-first) }
-	return Sample{
+	sample := Sample{
 		memoryAtTenth: each(usage[1].Resident-usage[0].Resident, tenth) / 1024,
 		memoryAtAll:   each(max(usage[2].Resident, rested.Resident)-usage[0].Resident, l.count) / 1024,
 		descriptors:   each(int64(rested.Descriptors-usage[0].Descriptors), l.count),
 		pipesInAll:    float64(pipes),
 		idleCPU:       100 * (rested.CPU - usage[2].CPU).Seconds() / l.rest.Seconds(),
-	}, nil
+	}
+	if sample[memoryAtTenth] > 0 { // a few tunnels may fit in what the process had
+		sample[memoryGrowth] = sample[memoryAtAll] / sample[memoryAtTenth]
+	}
+	return sample, nil
 }
 
 // useEach makes a request on each connection, after opening those that are nil.

@@ -10,6 +10,7 @@ import (
 	"io"
 	"net"
 	"strconv"
+	"sync/atomic"
 
 	"golang.org/x/net/http2"
 	"golang.org/x/net/http2/hpack"
@@ -122,6 +123,29 @@ func (c *client1) ask(sandbox int, headers, status string) (length int64, err er
 		}
 	}
 	return length, err
+}
+
+// Download fetches an endless body from a sandbox, and adds to received as it arrives.
+// It returns only with an error, which the end of ctx brings about.
+func (c *Chain) Download(ctx context.Context, sandbox int, received *atomic.Int64) error {
+	conn, err := c.dial(ctx, "http/1.1")
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	client := &client1{Conn: conn, in: bufio.NewReaderSize(counted{conn, received}, 1<<10)}
+	return client.Get(sandbox, 1<<50)
+}
+
+type counted struct {
+	io.Reader
+	bytes *atomic.Int64
+}
+
+func (c counted) Read(p []byte) (int, error) {
+	n, err := c.Reader.Read(p)
+	c.bytes.Add(int64(n))
+	return n, err
 }
 
 // A Socket is a connection that has been upgraded, as for a WebSocket.

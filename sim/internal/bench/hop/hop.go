@@ -128,6 +128,9 @@ func dialTLS(ctx context.Context, addr string, config *tls.Config) (*record.Conn
 		return nil, tls.ConnectionState{}, err
 	}
 	conn, state, err := record.Client(ctx, raw, config)
+	if err == nil && state.CipherSuite != tls.TLS_AES_128_GCM_SHA256 {
+		err = fmt.Errorf("it chose %s, and the hops are compared on AES-128-GCM", tls.CipherSuiteName(state.CipherSuite))
+	}
 	if err != nil {
 		raw.Close()
 	}
