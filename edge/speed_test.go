@@ -30,6 +30,30 @@ func BenchmarkSmallRequest(b *testing.B) {
 	}
 }
 
+// BenchmarkDownload takes one endless response, a mebibyte at a time, through edge and forwarder.
+func BenchmarkDownload(b *testing.B) {
+	const step = 1 << 20
+	m := onLoopback(b, func(_ *mesh, cfg *edge.Config) { cfg.AccessLog = nil })
+	m.publish("web", m.worker.serveConns(func(conn net.Conn) {
+		buf := make([]byte, step)
+		err := readUntil(conn, buf, "\r\n\r\n")
+		if err == nil {
+			_, err = io.WriteString(conn, "HTTP/1.1 200 OK\r\nContent-Length: 1000000000000000\r\n\r\n")
+		}
+		for err == nil {
+			_, err = conn.Write(buf)
+		}
+	}))
+	conn, buf := m.dialTLS(hostOf("web")), make([]byte, step)
+	defer conn.Close()
+	must(io.WriteString(conn, "GET / HTTP/1.1\r\nHost: "+hostOf("web")+"\r\n\r\n"))
+	b.SetBytes(step)
+	b.ReportAllocs()
+	for b.Loop() {
+		must(io.ReadFull(conn, buf))
+	}
+}
+
 func readUntil(from io.Reader, buf []byte, end string) error {
 	for n := 0; !bytes.HasSuffix(buf[:n], []byte(end)); {
 		more, err := from.Read(buf[n:])

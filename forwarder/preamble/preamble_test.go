@@ -135,3 +135,15 @@ func FuzzRead(f *testing.F) {
 		}
 	})
 }
+
+// BenchmarkSignAndRead is what the preamble adds to each new tunnel, at both its ends.
+func BenchmarkSignAndRead(b *testing.B) {
+	edge := identity.NewPrivateKey()
+	key := edge.Public()
+	b.ReportAllocs()
+	for b.Loop() {
+		if _, err := Read(bytes.NewReader(frameOf(b, route, edge)), key, binding); err != nil {
+			b.Fatal(err)
+		}
+	}
+}

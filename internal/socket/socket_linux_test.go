@@ -74,6 +74,26 @@ func TestAReadTellsSilenceFromAnEndAndACut(t *testing.T) {
 	}
 }
 
+func TestAResetThatAWriteTookIsNoCleanEnd(t *testing.T) {
+	near, far := pair(t)
+	far.Abort()
+	_ = near.AwaitFailure()
+	if _, err := near.Write([]byte("x")); !errors.Is(err, syscall.ECONNRESET) {
+		t.Errorf("the write gave %v", err)
+	}
+	if _, err := near.Read(make([]byte, 1)); !errors.Is(err, syscall.ECONNRESET) {
+		t.Errorf("the read gave %v", err)
+	}
+}
+
+func TestReadAndWriteAllocateNothing(t *testing.T) {
+	near, far := pair(t)
+	buf := make([]byte, 1)
+	if n := testing.AllocsPerRun(100, func() { must(near.Write(buf)); must(far.Read(buf)); must(far.Poll(buf)) }); n != 0 {
+		t.Errorf("%g allocations", n)
+	}
+}
+
 func BenchmarkRoundTrip(b *testing.B) {
 	near, far := pair(b)
 	buf := make([]byte, 100)
