@@ -79,7 +79,8 @@ type testWorker struct {
 	*forwarder.Forwarder
 	stop func()
 
-	deaf atomic.Bool // its apps neither accept nor refuse
+	deaf  atomic.Bool  // its apps neither accept nor refuse
+	dials atomic.Int32 // of apps
 }
 
 // An option changes the edge's configuration before it starts.
@@ -221,6 +222,7 @@ func (w *testWorker) start() {
 }
 
 func (w *testWorker) dialApp(ctx context.Context, kind, addr string) (net.Conn, error) {
+	w.dials.Add(1)
 	if w.deaf.Load() {
 		<-ctx.Done()
 		return nil, ctx.Err()

@@ -32,6 +32,9 @@ func TestAFirstRequestAndAReusedTunnelEachTakeOneRoundTrip(t *testing.T) {
 			took(t, rtt, rtt+time.Millisecond, func() { m.get(urlOf("get"), token...).wantBody("") })
 			took(t, rtt, rtt+time.Millisecond, func() { m.post(urlOf("post"), "body", token...).wantBody("body") })
 		}
+		if dials := m.worker.dials.Load(); dials != 3 {
+			t.Errorf("%d tunnels were opened for three sandboxes", dials)
+		}
 		time.Sleep(10 * time.Minute)
 		took(t, rtt, rtt+time.Millisecond, func() { m.get(urlOf("later"), token...).wantBody("") })
 	})

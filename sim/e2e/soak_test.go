@@ -29,6 +29,7 @@ var soakTime = flag.Duration("soak", 10*time.Second, "how long TestSoak runs; fr
 type soak struct {
 	*mesh
 	edges, workers []*member // the first of each is never killed, so that a leak can add up
+	steady         []string  // URLs whose rows never change, so that only a 5xx may refuse them
 	served, failed atomic.Int64
 }
 
@@ -44,6 +45,14 @@ func TestSoak(t *testing.T) {
 	for _, region := range []string{"ams", "sjc"} {
 		s.edges = append(s.edges, s.addSplit(rig.NodeSpec{Name: region + "-edge", Region: region, Roles: "edge"}))
 		s.workers = append(s.workers, s.addSplit(rig.NodeSpec{Name: region + "-worker", Region: region, Roles: "worker"}))
+	}
+	for i, worker := range s.workers {
+		url := s.publish(worker, "steady"+strconv.Itoa(i), says("steady"))
+		for _, edge := range s.edges {
+			visitor := s.client(edge)
+			eventually(t, func() error { return answers(visitor, url, http.StatusOK, "steady") })
+		}
+		s.steady = append(s.steady, url)
 	}
 	ctx, stop := context.WithTimeout(t.Context(), *soakTime)
 	var all sync.WaitGroup
@@ -186,16 +195,20 @@ func (s *soak) visit(ctx context.Context, visitor *http.Client, random *rand.Ran
 	for ; ctx.Err() == nil; time.Sleep(loadPause) {
 		id := "box" + strconv.Itoa(random.IntN(soakSandboxes))
 		var got, want string
-		if random.IntN(10) == 0 {
+		kind := random.IntN(10)
+		switch kind {
+		case 0:
 			got, want = webSocketRoundTrip(ctx, visitor, rig.URL(id, 80)), "200 OK "+id+" ping"
-		} else {
+		case 1:
+			got, want = post(visitor, s.steady[random.IntN(len(s.steady))], nil), "200 OK steady"
+		default:
 			size := []int64{0, 0, 100, 256 << 10}[random.IntN(4)]
 			got, want = post(visitor, rig.URL(id, 80), noise(size)), "200 OK "+id+" got "+summary(noise(size))
 		}
 		switch {
 		case got == want:
 			s.served.Add(1)
-		case strings.HasPrefix(got, "200 "):
+		case strings.HasPrefix(got, "200 "), kind == 1 && strings.HasPrefix(got, "4"):
 			s.t.Errorf("got %q, want %q", got, want)
 		default:
 			s.failed.Add(1)
