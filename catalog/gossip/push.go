@@ -24,8 +24,10 @@ const (
 	// pushRate and pushBurst bound the bytes that a node sends a second, all copies counted.
 	pushRate  = 32 << 20
 	pushBurst = 16 << 20
-	// maxKept bounds the bytes of recent batches that are kept to be sent again.
-	maxKept = 2 << 20
+	// maxKept bounds the memory of the recent batches that are kept to be sent again,
+	// and pieceCost is about what a piece takes beside its data.
+	maxKept   = 2 << 20
+	pieceCost = 160
 	// treeLife is how long batches take the same relays, which keeps them in order.
 	treeLife = time.Second
 )
@@ -175,7 +177,7 @@ func (m *Mesh) announce(head wire.Head, direct []netip.AddrPort, everyone bool) 
 }
 
 func sizeOf(batch []wire.Piece) int {
-	return (len(batch)-1)*wire.PieceSize + len(batch[len(batch)-1].Data)
+	return (len(batch)-1)*wire.PieceSize + len(batch[len(batch)-1].Data) + len(batch)*pieceCost
 }
 
 func (m *Mesh) keep(batch []wire.Piece) {

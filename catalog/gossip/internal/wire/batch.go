@@ -48,7 +48,8 @@ func (b Batch) Verify(run Run, key identity.Key) bool {
 // Pieces signs the batch and cuts it into datagrams' worth.
 func (b Batch) Pieces(run Run, key identity.PrivateKey) []Piece {
 	b.Signature = key.Sign(batchPurpose, b.signed(run))
-	chunks := slices.Collect(slices.Chunk(Marshal(b), PieceSize))
+	// The pieces are kept, and the encoder's buffer has a kilobyte however little is in it.
+	chunks := slices.Collect(slices.Chunk(slices.Clone(Marshal(b)), PieceSize))
 	pieces := make([]Piece, len(chunks))
 	for i, chunk := range chunks {
 		pieces[i] = Piece{Run: run, Index: uint8(i), Count: uint8(len(chunks)), Data: chunk}
