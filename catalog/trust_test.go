@@ -195,6 +195,20 @@ func TestNoRowCrashesTheNodeThatReceivesIt(t *testing.T) {
 }
 
 // FuzzReceive sends a node any bytes as a push, a sync and a request. Run it with -fuzzminimizetime 0.
+func FuzzSyncHeader(f *testing.F) {
+	f.Add(writeEveryTable(newMesh(f)).answer([]byte{syncVersion, flagFull})[0])
+	f.Fuzz(func(t *testing.T, frame []byte) {
+		header, err := parseSyncHeader(frame)
+		if err != nil {
+			return
+		}
+		if again, err := parseSyncHeader(header.encode()); err != nil || !reflect.DeepEqual(again, header) {
+			t.Errorf("%+v came back as %+v, %v", header, again, err)
+		}
+	})
+}
+
+// FuzzReceive makes a catalog for each input, so it is slow. The parsers under it have quick targets of their own.
 func FuzzReceive(f *testing.F) {
 	m := newMesh(f)
 	ams := writeEveryTable(m)
