@@ -84,6 +84,18 @@ func TestALostInsertStaysDeletedIfOnlyItsDeleteSpread(t *testing.T) {
 	sjc.wantIDs("web")
 }
 
+// loseAnInsert returns a backup of sjc that holds the only copy of a row, whose id ams has since used and deleted.
+func loseAnInsert(ams, sjc, sin *testNode) string {
+	sjc.publish("web")
+	backup := sjc.backUp()
+	sjc.loseFileAndRefill(ams)
+	ams.skew = year
+	ams.publish("web")
+	ams.unpublish("web")
+	converge(ams, sjc, sin)
+	return backup
+}
+
 // An insert that the mesh had lost returns with its backup. If a later life's
 // tombstone is half collected just then, the nodes that still hold it leave the
 // row out, and no sync tells them. The manual promises that deleting the row ends that.
@@ -91,13 +103,7 @@ func TestADeleteSettlesALostInsertThatReturnsDuringACollection(t *testing.T) {
 	for _, keep := range []bool{false, true} {
 		m := newMesh(t)
 		ams, sjc, sin := m.writer("ams"), m.writer("sjc"), m.writer("sin")
-		sjc.publish("web")
-		backup := sjc.backUp()
-		sjc.loseFileAndRefill(ams)
-		ams.skew = year
-		ams.publish("web")
-		ams.unpublish("web")
-		converge(ams, sjc, sin)
+		backup := loseAnInsert(ams, sjc, sin)
 		all := ams.Replica().Vector()
 		must(ams.Replica().Collect(t.Context(), all, all))
 		sjc.restore(backup)
@@ -120,13 +126,7 @@ func TestADeleteSettlesALostInsertThatAReadOnlyMemberLeftOut(t *testing.T) {
 	m := newMesh(t)
 	ams, sjc := m.writer("ams"), m.writer("sjc")
 	sin := m.member(identity.Grant{Name: "sin", Roles: identity.Worker, ReadOnly: true})
-	sjc.publish("web")
-	backup := sjc.backUp()
-	sjc.loseFileAndRefill(ams)
-	ams.skew = year
-	ams.publish("web")
-	ams.unpublish("web")
-	converge(ams, sjc, sin)
+	backup := loseAnInsert(ams, sjc, sin)
 	collect(ams, sjc)
 	ams.wantNoTombstone()
 	sjc.restore(backup)
