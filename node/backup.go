@@ -15,9 +15,9 @@ import (
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/durable"
 	"github.com/sandmesh/sandmesh/internal/identity"
-	"github.com/sandmesh/sandmesh/internal/link"
 	"github.com/sandmesh/sandmesh/node/internal/archive"
 	"github.com/sandmesh/sandmesh/node/internal/daemon"
+	"github.com/sandmesh/sandmesh/node/internal/ipc"
 )
 
 // backedUp is what a backup holds beside the catalog, in the order of restoring:
@@ -152,7 +152,7 @@ func Restore(ctx context.Context, options RestoreOptions) (done Restored, err er
 		return done, err
 	}
 	defer unlock()
-	lock, err := dir.Lock(link.Node)
+	lock, err := dir.Lock(ipc.Node)
 	if err != nil {
 		return done, err
 	}

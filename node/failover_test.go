@@ -11,7 +11,7 @@ import (
 	"github.com/miekg/dns"
 
 	"github.com/sandmesh/sandmesh/internal/datadir"
-	"github.com/sandmesh/sandmesh/internal/link"
+	"github.com/sandmesh/sandmesh/node/internal/ipc"
 )
 
 // offers reports whether this edge's DNS server sends clients to a member.
@@ -57,7 +57,7 @@ func TestDNSDropsAnEdgeInTime(t *testing.T) {
 			check(t, err)
 			t.Cleanup(func() { session.Close() })
 			_, err = fmt.Fprintf(session, "GET %s HTTP/1.1\r\nHost: sandmesh\r\nConnection: Upgrade\r\nUpgrade: %s\r\n\r\n{\"serving\":true}\n",
-				link.SessionPath+link.Edge, link.Protocol)
+				ipc.SessionPath+ipc.Edge, ipc.Protocol)
 			check(t, err)
 			edge.stop("edge")
 			if time.Sleep(time.Second); !home.offers(edge) {

@@ -22,9 +22,9 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/inproc"
-	"github.com/sandmesh/sandmesh/internal/link"
 	"github.com/sandmesh/sandmesh/internal/vnet"
 	"github.com/sandmesh/sandmesh/node"
+	"github.com/sandmesh/sandmesh/node/internal/ipc"
 )
 
 const domain = "mesh.test"
@@ -96,7 +96,7 @@ func (m *mesh) newMember(name string, set ...string) *member {
 		Dir: filepath.Join(m.t.TempDir(), name), Name: name, Region: "ams", Advertise: addr,
 		Set: append([]string{"backhaul.mode=direct", "forwarder.ktls=off", "forwarder.networks=127.0.0.0/8"}, set...),
 	}}
-	n.Client = client.New(client.Config{Socket: datadir.APISocket, Dial: link.Dialer(datadir.Dir(n.Dir), n.host, datadir.APISocket)})
+	n.Client = client.New(client.Config{Socket: datadir.APISocket, Dial: ipc.Dialer(datadir.Dir(n.Dir), n.host, datadir.APISocket)})
 	m.t.Cleanup(n.down)
 	return n
 }

@@ -22,18 +22,18 @@ import (
 	"github.com/sandmesh/sandmesh/internal/config"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/identity"
-	"github.com/sandmesh/sandmesh/internal/link"
 	"github.com/sandmesh/sandmesh/internal/typed"
 	"github.com/sandmesh/sandmesh/node/internal/handover"
+	"github.com/sandmesh/sandmesh/node/internal/ipc"
 	"github.com/sandmesh/sandmesh/node/internal/probe"
 )
 
 // allServices is in the order of starting. They stop in reverse, so that the
 // node is there to take the forwarder's last counts.
-var allServices = []string{link.Node, link.Backhaul, link.Forwarder, link.Edge}
+var allServices = []string{ipc.Node, ipc.Backhaul, ipc.Forwarder, ipc.Edge}
 
 // overlaps reports whether two processes may run a service at once, in a handover.
-func overlaps(service string) bool { return service == link.Edge || service == link.Forwarder }
+func overlaps(service string) bool { return service == ipc.Edge || service == ipc.Forwarder }
 
 func only(name string) func(string) bool { return func(service string) bool { return service == name } }
 
@@ -65,7 +65,7 @@ type service struct {
 	name    string
 	log     *slog.Logger
 	metrics *prometheus.Registry
-	link    *link.Client // nil for node
+	ipc     *ipc.Client // nil for node
 
 	lock    *os.File
 	probe   net.Listener  // nil for node
@@ -149,9 +149,9 @@ func choose(named []string, roles identity.Roles, c *config.Config) ([]string, e
 		return chosen, nil
 	}
 	switch {
-	case c.Backhaul.Mode == "netstack" && slices.Contains(needed, link.Backhaul):
+	case c.Backhaul.Mode == "netstack" && slices.Contains(needed, ipc.Backhaul):
 		return nil, errors.New("backhaul.mode netstack keeps its network inside one process: use plain `sandmesh run`, or another mode")
-	case slices.Contains(needed, link.Backhaul) && c.Backhaul.Port == 0, roles.Has(identity.Worker) && c.Forwarder.Port == 0,
+	case slices.Contains(needed, ipc.Backhaul) && c.Backhaul.Port == 0, roles.Has(identity.Worker) && c.Forwarder.Port == 0,
 		roles.Has(identity.Edge) && strings.HasSuffix(c.Edge.HTTPS, ":0"):
 		return nil, errors.New("the node cannot announce a port 0 that another process opens: use plain `sandmesh run`, or fix the ports")
 	}
@@ -185,10 +185,10 @@ func (p *process) start(ctx context.Context) error {
 
 // resumeBackhaul ends the gap that a handover makes in the overlay, without waiting for the catalog to open.
 func (p *process) resumeBackhaul(ctx context.Context) error {
-	if err := p.openAll(ctx, only(link.Backhaul)); err != nil {
+	if err := p.openAll(ctx, only(ipc.Backhaul)); err != nil {
 		return err
 	}
-	if s := p.running[link.Backhaul]; s != nil && s.stop == nil {
+	if s := p.running[ipc.Backhaul]; s != nil && s.stop == nil {
 		p.launch(ctx, s)
 	}
 	return nil
@@ -212,15 +212,15 @@ func (p *process) openAll(ctx context.Context, wanted func(service string) bool)
 }
 
 func (p *process) launch(ctx context.Context, s *service) {
-	// The link outlasts the service, which may have a last word for the node.
-	linkCtx, cancelLink := context.WithCancel(context.WithoutCancel(ctx))
-	runCtx, cancel := context.WithCancel(linkCtx)
+	// The session outlasts the service, which may have a last word for the node.
+	ipcCtx, cancelLink := context.WithCancel(context.WithoutCancel(ctx))
+	runCtx, cancel := context.WithCancel(ipcCtx)
 	var tasks sync.WaitGroup
 	tasks.Go(func() {
 		defer cancelLink()
 		switch err := s.run(runCtx); {
 		case runCtx.Err() != nil:
-		case s.name == link.Node && errors.Is(err, catalog.ErrDamaged):
+		case s.name == ipc.Node && errors.Is(err, catalog.ErrDamaged):
 			s.log.Error("starting again with an empty catalog", "err", err)
 			select {
 			case p.damaged <- struct{}{}:
@@ -230,9 +230,9 @@ func (p *process) launch(ctx context.Context, s *service) {
 			p.fail(fmt.Errorf("%s stopped: %w", s.name, err))
 		}
 	})
-	if s.link != nil {
-		tasks.Go(func() { s.link.Run(linkCtx, s.name, s.log) })
-		tasks.Go(func() { p.serveProbe(linkCtx, s) })
+	if s.ipc != nil {
+		tasks.Go(func() { s.ipc.Run(ipcCtx, s.name, s.log) })
+		tasks.Go(func() { p.serveProbe(ipcCtx, s) })
 	}
 	s.stop = func() {
 		cancel()
@@ -242,7 +242,7 @@ func (p *process) launch(ctx context.Context, s *service) {
 
 // restartNode leaves the other services, and their streams, alone.
 func (p *process) restartNode(ctx context.Context) {
-	p.stop(only(link.Node))
+	p.stop(only(ipc.Node))
 	if err := p.start(ctx); err != nil {
 		p.fail(err)
 	}

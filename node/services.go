@@ -25,12 +25,12 @@ import (
 	"github.com/sandmesh/sandmesh/forwarder"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/inproc"
-	"github.com/sandmesh/sandmesh/internal/link"
 	"github.com/sandmesh/sandmesh/internal/typed"
 	"github.com/sandmesh/sandmesh/internal/version"
 	"github.com/sandmesh/sandmesh/node/internal/daemon"
 	"github.com/sandmesh/sandmesh/node/internal/doctor"
 	"github.com/sandmesh/sandmesh/node/internal/explain"
+	"github.com/sandmesh/sandmesh/node/internal/ipc"
 	"github.com/sandmesh/sandmesh/node/internal/probe"
 	"github.com/sandmesh/sandmesh/node/internal/serve"
 )
@@ -44,7 +44,7 @@ func (p *process) open(ctx context.Context, s *service) (err error) {
 		prometheus.WrapRegistererWith(prometheus.Labels{"services": strings.Join(p.Services, ",")}, s.metrics).
 			MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	}
-	if s.name == link.Node {
+	if s.name == ipc.Node {
 		err = p.openNode(ctx, s)
 	} else {
 		err = p.openFollower(ctx, s)
@@ -62,15 +62,15 @@ func (p *process) open(ctx context.Context, s *service) (err error) {
 
 // openFollower opens one of the services that read the catalog file and talk to the node over its socket.
 func (p *process) openFollower(ctx context.Context, s *service) (err error) {
-	s.link = link.New(p.dir, p.Network)
-	s.closers = append(s.closers, s.link)
+	s.ipc = ipc.New(p.dir, p.Network)
+	s.closers = append(s.closers, s.ipc)
 	if s.probe, err = p.listenUnix(ctx, s); err != nil {
 		return err
 	}
 	switch s.name {
-	case link.Backhaul:
+	case ipc.Backhaul:
 		return p.openBackhaul(s)
-	case link.Forwarder:
+	case ipc.Forwarder:
 		return p.openForwarder(ctx, s)
 	}
 	return p.openEdge(ctx, s)
@@ -144,7 +144,7 @@ func (p *process) openBackhaul(s *service) error {
 			return err
 		}
 	}
-	c.Signal, c.Log, c.Metrics = s.link.Signal, s.log, s.metrics
+	c.Signal, c.Log, c.Metrics = s.ipc.Signal, s.log, s.metrics
 	b, err := backhaul.New(c)
 	if err != nil {
 		return err
@@ -197,9 +197,9 @@ func (p *process) openForwarder(ctx context.Context, s *service) error {
 	p.bound.forwarder, s.bound["forwarder.port"] = portOf(ln), ln.Addr().String()
 
 	fc := forwarder.Config{
-		Self: p.self, Reader: p.reader, Signal: s.link.Signal, Listener: ln,
+		Self: p.self, Reader: p.reader, Signal: s.ipc.Signal, Listener: ln,
 		KTLS: c.Forwarder.KTLS == "require", Networks: c.Forwarder.Networks, OwnPorts: p.ownPorts(),
-		Dir: string(p.dir), Report: s.link.Report, Wake: s.link.Wake, Log: s.log, Now: p.Now, Metrics: s.metrics,
+		Dir: string(p.dir), Report: s.ipc.Report, Wake: s.ipc.Wake, Log: s.log, Now: p.Now, Metrics: s.metrics,
 	}
 	if !p.hostNet {
 		fc.Dial = p.Network.DialContext
@@ -238,7 +238,7 @@ func (p *process) openEdge(ctx context.Context, s *service) error {
 	}
 	c := p.config.Edge
 	ec := edge.Config{
-		Self: p.self, Reader: p.reader, Signal: s.link.Signal, Node: s.link, Dial: overlay.Dial,
+		Self: p.self, Reader: p.reader, Signal: s.ipc.Signal, Node: s.ipc, Dial: overlay.Dial,
 		ServeHTTP: c.HTTPMode == "serve", TrustedProxies: c.TrustedProxies, PublicIPs: c.PublicIPs, AnycastIPs: c.AnycastIPs,
 		WakeTimeout: c.WakeTimeout, MaxConnections: c.MaxConnections, MaxSandboxConnections: c.MaxSandboxConnections,
 		ACME: edge.ACMEConfig{Directory: p.config.ACME.Directory, Email: p.config.ACME.Email, Dial: p.Network.DialContext},

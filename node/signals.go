@@ -11,8 +11,8 @@ import (
 
 	"github.com/coreos/go-systemd/v22/daemon"
 
-	"github.com/sandmesh/sandmesh/internal/link"
 	"github.com/sandmesh/sandmesh/node/internal/handover"
+	"github.com/sandmesh/sandmesh/node/internal/ipc"
 )
 
 // maxWarmUp is how long a successor waits to be ready before it admits that it is not.
@@ -104,8 +104,8 @@ func (p *process) handOver() bool {
 	p.notify(daemon.SdNotifyReloading + "\n" + daemon.SdNotifyMonotonicUsec())
 	pid, err := p.handover.Pass(context.Background(), p.ready(), func() {
 		// Streams stall while a tun backhaul is down, so it is the last to stop and the first to start.
-		p.stop(only(link.Node))
-		p.stop(only(link.Backhaul))
+		p.stop(only(ipc.Node))
+		p.stop(only(ipc.Backhaul))
 	})
 	if err != nil {
 		p.Log.Error("the handover failed, so this process keeps serving; the lines above say why", "err", err)
@@ -159,7 +159,7 @@ func (p *process) drainServices(ctx context.Context, leaving bool) {
 			if leaving && s.withdraw != nil {
 				s.withdraw(ctx)
 			}
-			s.link.Retire()
+			s.ipc.Retire()
 			s.log.Info("draining")
 			if err := s.drain(ctx); err != nil {
 				s.log.Warn("cutting the streams that are still open", "err", err)

@@ -8,8 +8,8 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/internal/datadir"
-	"github.com/sandmesh/sandmesh/internal/link"
 	"github.com/sandmesh/sandmesh/internal/network"
+	"github.com/sandmesh/sandmesh/node/internal/ipc"
 	"github.com/sandmesh/sandmesh/node/internal/probe"
 )
 
@@ -52,7 +52,7 @@ func Status(ctx context.Context, options StatusOptions) (client.Status, error) {
 func askNode(ctx context.Context, dir datadir.Dir, nw network.Network) (client.Status, error) {
 	ctx, cancel := context.WithTimeout(ctx, maxStatusWait)
 	defer cancel()
-	api := probe.Prober{Dir: dir, Network: nw}.Client(link.Node)
+	api := probe.Prober{Dir: dir, Network: nw}.Client(ipc.Node)
 	defer api.Close()
 	return api.Status(ctx)
 }
@@ -66,6 +66,6 @@ func statusWithoutNode(ctx context.Context, options StatusOptions, why error) (c
 	others := prober.Statuses(ctx, probe.Needed(self.Roles, c.Backhaul.Mode)[1:])
 	return client.Status{
 		Name: self.Name, Region: c.Region, Roles: self.Roles.Names(), ReadOnly: self.ReadOnly,
-		Services: append([]client.Service{prober.Silent(link.Node, why)}, others...),
+		Services: append([]client.Service{prober.Silent(ipc.Node, why)}, others...),
 	}, nil
 }

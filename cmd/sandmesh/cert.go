@@ -10,12 +10,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/edge"
-	"github.com/sandmesh/sandmesh/internal/datadir"
-	"github.com/sandmesh/sandmesh/internal/identity"
-	"github.com/sandmesh/sandmesh/internal/link"
-	"github.com/sandmesh/sandmesh/internal/network"
+	"github.com/sandmesh/sandmesh/node"
 )
 
 // maxCertFile is far above any chain, and stops a wrong file from being read whole.
@@ -41,18 +37,12 @@ func (c *cli) withCertificates(run func(*cobra.Command, edge.Certificates, []str
 		if err != nil {
 			return err
 		}
-		self, err := identity.Load(string(dir))
+		certs, done, err := node.OpenCertificates(string(dir))
 		if err != nil {
 			return err
 		}
-		reader := catalog.OpenReader(dir.Path(datadir.CatalogFile))
-		defer reader.Close()
-		node := link.New(dir, new(network.System))
-		defer node.Close()
-		if _, err := edge.CAPEM(reader); err != nil {
-			return fmt.Errorf("this node has not synced yet; start it with `%s` (%w)", dir.StartCommand(""), err)
-		}
-		return run(cmd, edge.Certificates{Self: self, Reader: reader, Node: node}, args)
+		defer done()
+		return run(cmd, certs, args)
 	}
 }
 

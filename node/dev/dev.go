@@ -26,9 +26,9 @@ import (
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/inproc"
-	"github.com/sandmesh/sandmesh/internal/link"
 	"github.com/sandmesh/sandmesh/internal/network"
 	"github.com/sandmesh/sandmesh/node"
+	"github.com/sandmesh/sandmesh/node/internal/ipc"
 	"github.com/sandmesh/sandmesh/node/internal/probe"
 )
 
@@ -222,10 +222,10 @@ func (r *run) start(ctx context.Context, mesh *Mesh) error {
 	if err != nil {
 		return err
 	}
-	mesh.Backhaul, mesh.Relay = home[link.Backhaul].Path, home[link.Forwarder].Path
+	mesh.Backhaul, mesh.Relay = home[ipc.Backhaul].Path, home[ipc.Forwarder].Path
 
 	// Every port is new at each start, so the others are told where the founder is now.
-	seed := config.EnvName("gossip.seeds") + "=" + home[link.Node].Listeners["gossip.peer_port"]
+	seed := config.EnvName("gossip.seeds") + "=" + home[ipc.Node].Listeners["gossip.peer_port"]
 	edges := make([]Edge, 2)
 	group, groupCtx := errgroup.WithContext(ctx)
 	for _, m := range joiners {
@@ -234,10 +234,10 @@ func (r *run) start(ctx context.Context, mesh *Mesh) error {
 				return err
 			}
 			services, err := r.launch(groupCtx, m, seed)
-			if edge, ok := services[link.Edge]; ok {
+			if edge, ok := services[ipc.Edge]; ok {
 				https, _ := netip.ParseAddrPort(edge.Listeners["edge.https"])
 				http, _ := netip.ParseAddrPort(edge.Listeners["edge.http"]) // invalid if the user turned it off
-				edges[m.portOffset] = Edge{m.name, https, http, services[link.Node].Listeners["admin.listen"]}
+				edges[m.portOffset] = Edge{m.name, https, http, services[ipc.Node].Listeners["admin.listen"]}
 			}
 			return err
 		})
@@ -306,5 +306,5 @@ func (r *run) launch(ctx context.Context, m member, environ ...string) (map[stri
 }
 
 func (r *run) client(m member) *client.Client {
-	return probe.Prober{Dir: datadir.Dir(r.root.Path(m.name)), Network: new(network.System)}.Client(link.Node)
+	return probe.Prober{Dir: datadir.Dir(r.root.Path(m.name)), Network: new(network.System)}.Client(ipc.Node)
 }

@@ -11,8 +11,8 @@ import (
 	dto "github.com/prometheus/client_model/go"
 
 	"github.com/sandmesh/sandmesh/internal/identity"
-	"github.com/sandmesh/sandmesh/internal/link"
 	"github.com/sandmesh/sandmesh/node/internal/dashboard"
+	"github.com/sandmesh/sandmesh/node/internal/ipc"
 	"github.com/sandmesh/sandmesh/node/internal/probe"
 )
 
@@ -30,7 +30,7 @@ func (d *Daemon) adminRoutes(board http.Handler) http.Handler {
 func (d *Daemon) newDashboard() *dashboard.Dashboard {
 	c := dashboard.Config{Reader: d.reader, Status: d.fullStatus, Nodes: d.nodes, Hosts: []string{d.Self.Name, d.Settings.Advertise.String()}}
 	if d.Self.Roles.Has(identity.Edge) {
-		c.EdgeMetrics = func(ctx context.Context) ([]*dto.MetricFamily, error) { return d.prober.Metrics(ctx, link.Edge) }
+		c.EdgeMetrics = func(ctx context.Context) ([]*dto.MetricFamily, error) { return d.prober.Metrics(ctx, ipc.Edge) }
 	}
 	return dashboard.New(c)
 }
@@ -45,7 +45,7 @@ func (d *Daemon) serveMetrics(w http.ResponseWriter, r *http.Request) {
 	}, []string{"service"})
 	scrape := prometheus.NewRegistry()
 	scrape.MustRegister(up, ready)
-	up.WithLabelValues(link.Node).Set(1)
+	up.WithLabelValues(ipc.Node).Set(1)
 
 	all := prometheus.Gatherers{d.Metrics, scrape}
 	var asking sync.WaitGroup

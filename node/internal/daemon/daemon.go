@@ -24,13 +24,12 @@ import (
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/inproc"
-	"github.com/sandmesh/sandmesh/internal/link"
 	"github.com/sandmesh/sandmesh/internal/network"
 	"github.com/sandmesh/sandmesh/node/internal/activity"
 	"github.com/sandmesh/sandmesh/node/internal/api"
 	"github.com/sandmesh/sandmesh/node/internal/enrol"
 	"github.com/sandmesh/sandmesh/node/internal/explain"
-	"github.com/sandmesh/sandmesh/node/internal/hub"
+	"github.com/sandmesh/sandmesh/node/internal/ipc"
 	"github.com/sandmesh/sandmesh/node/internal/probe"
 	"github.com/sandmesh/sandmesh/node/internal/serve"
 )
@@ -63,7 +62,7 @@ type Daemon struct {
 	explain  *explain.Explainer
 	watch    *activity.Watch // nil unless the node is a worker
 	apiTLS   *tls.Config     // nil unless api.listen is on
-	hub      hub.Hub
+	hub      ipc.Hub
 	prober   probe.Prober
 	siblings []string // the other services that the roles need
 
@@ -216,7 +215,7 @@ func (d *Daemon) signalFeed(ctx context.Context) {
 // acted returns once this node's edge and forwarder have acted on the feed up to cursor.
 func (d *Daemon) acted(ctx context.Context, cursor int64) error {
 	for _, service := range d.siblings {
-		if service == link.Backhaul {
+		if service == ipc.Backhaul {
 			continue
 		}
 		if err := d.hub.Acted(ctx, cursor, service); err != nil {

@@ -10,7 +10,7 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/catalog/gossip"
 	"github.com/sandmesh/sandmesh/internal/identity"
-	"github.com/sandmesh/sandmesh/internal/link"
+	"github.com/sandmesh/sandmesh/node/internal/ipc"
 )
 
 // Looking at the members costs time in proportion to their number, so the pause
@@ -54,12 +54,12 @@ func (d *Daemon) watchMembers(ctx context.Context) {
 	}
 }
 
-func (d *Daemon) peers(members []gossip.Member) map[string]link.Peer {
-	peers := make(map[string]link.Peer, len(members))
+func (d *Daemon) peers(members []gossip.Member) map[string]ipc.Peer {
+	peers := make(map[string]ipc.Peer, len(members))
 	for _, m := range members {
-		peers[m.Name] = link.Peer{Live: m.Live, RTT: m.RTT}
+		peers[m.Name] = ipc.Peer{Live: m.Live, RTT: m.RTT}
 	}
-	peers[d.Self.Name] = link.Peer{Live: true, RTT: time.Nanosecond} // measured, and nearer than any other
+	peers[d.Self.Name] = ipc.Peer{Live: true, RTT: time.Nanosecond} // measured, and nearer than any other
 	return peers
 }
 

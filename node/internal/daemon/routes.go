@@ -10,9 +10,9 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
-	"github.com/sandmesh/sandmesh/internal/link"
 	"github.com/sandmesh/sandmesh/node/internal/api"
 	"github.com/sandmesh/sandmesh/node/internal/explain"
+	"github.com/sandmesh/sandmesh/node/internal/ipc"
 )
 
 // maxSpread is how long a write of the node's own routes waits for the edges.
@@ -37,10 +37,10 @@ func (d *Daemon) socketRoutes() http.Handler {
 	}))
 	mux.Handle("POST "+explain.Path, d.explain)
 	mux.HandleFunc("GET /metrics", d.serveMetrics)
-	mux.Handle("GET "+link.SessionPath+"{service}", &d.hub)
-	mux.Handle("POST "+link.UsagePath, fromService(d.takeUsage))
-	mux.Handle("POST "+link.WishPath, fromService(d.store.Wish))
-	mux.Handle("POST "+link.RecordPath, fromService(d.writeRecord))
+	mux.Handle("GET "+ipc.SessionPath+"{service}", &d.hub)
+	mux.Handle("POST "+ipc.UsagePath, fromService(d.takeUsage))
+	mux.Handle("POST "+ipc.WakePath, fromService(d.store.Wish))
+	mux.Handle("POST "+ipc.RecordPath, fromService(d.writeRecord))
 	return mux
 }
 
@@ -130,7 +130,7 @@ func (d *Daemon) takeUsage(ctx context.Context, report catalog.UsageReport) erro
 }
 
 // writeRecord waits for the edges, as an ACME challenge must be on all of them before the CA asks.
-func (d *Daemon) writeRecord(ctx context.Context, w link.RecordWrite) (err error) {
+func (d *Daemon) writeRecord(ctx context.Context, w ipc.RecordWrite) (err error) {
 	if w.Delete {
 		err = d.store.DeleteRecord(ctx, w.Kind, w.Key)
 	} else {

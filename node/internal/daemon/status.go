@@ -9,15 +9,15 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/catalog/gossip"
-	"github.com/sandmesh/sandmesh/internal/link"
 	"github.com/sandmesh/sandmesh/internal/version"
+	"github.com/sandmesh/sandmesh/node/internal/ipc"
 )
 
 // Status is the state of the node service alone.
 func (d *Daemon) Status() client.Service { return d.ownStatus(d.mesh.Status()) }
 
 func (d *Daemon) ownStatus(mesh gossip.Status) client.Service {
-	s := client.Service{Name: link.Node, PID: os.Getpid(), Version: version.Current().Version, Listeners: d.Listeners}
+	s := client.Service{Name: ipc.Node, PID: os.Getpid(), Version: version.Current().Version, Listeners: d.Listeners}
 	switch {
 	case mesh.Removed:
 		s.Detail = mesh.Problem

@@ -18,7 +18,7 @@ import (
 	"github.com/sandmesh/sandmesh/backhaul"
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/internal/identity"
-	"github.com/sandmesh/sandmesh/internal/link"
+	"github.com/sandmesh/sandmesh/node/internal/ipc"
 )
 
 // ReachPath is a route on the edge's socket. Only its own process may be able to dial the overlay.
@@ -86,15 +86,15 @@ func shakeHands(ctx context.Context, dial func(context.Context) (net.Conn, error
 
 func (e *exam) checkBackhaul(ctx context.Context) {
 	var reaches []reach
-	if s, _ := e.service(link.Edge); running(s) {
+	if s, _ := e.service(ipc.Edge); running(s) {
 		ctx, cancel := context.WithTimeout(ctx, maxAsk)
 		defer cancel()
-		if err := e.Ask(ctx, link.Edge, http.MethodGet, ReachPath, nil, &reaches); err != nil {
+		if err := e.Ask(ctx, ipc.Edge, http.MethodGet, ReachPath, nil, &reaches); err != nil {
 			e.note(fail("backhaul", "the edge could not try its workers: "+err.Error(), "read the edge's log, and reload it if it is an older build"))
 		}
 	}
 	var device backhaul.Status
-	if s, _ := e.service(link.Backhaul); running(s) {
+	if s, _ := e.service(ipc.Backhaul); running(s) {
 		var err error
 		if device, err = e.Device(ctx); err != nil {
 			e.note(fail("backhaul", "cannot read the device: "+err.Error(), "read the backhaul's log, and restart it if it is an older build"))

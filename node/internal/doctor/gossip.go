@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog/client"
-	"github.com/sandmesh/sandmesh/internal/link"
+	"github.com/sandmesh/sandmesh/node/internal/ipc"
 )
 
 func (e *exam) checkGossip(ctx context.Context) {
@@ -17,7 +17,7 @@ func (e *exam) checkGossip(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, maxAsk)
 	defer cancel()
 	var list struct{ Nodes []client.Node }
-	if s, _ := e.service(link.Node); !s.Ready || e.Ask(ctx, link.Node, http.MethodGet, "/v1/nodes", nil, &list) != nil {
+	if s, _ := e.service(ipc.Node); !s.Ready || e.Ask(ctx, ipc.Node, http.MethodGet, "/v1/nodes", nil, &list) != nil {
 		return // the node's own finding says why
 	}
 	var findings []Finding

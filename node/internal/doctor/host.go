@@ -15,12 +15,12 @@ import (
 
 	"github.com/sandmesh/sandmesh/backhaul"
 	"github.com/sandmesh/sandmesh/forwarder/ktls"
-	"github.com/sandmesh/sandmesh/internal/link"
+	"github.com/sandmesh/sandmesh/node/internal/ipc"
 )
 
 func (e *exam) checkKernelTLS() {
 	const check = "kernel TLS"
-	if _, needed := e.service(link.Forwarder); !needed {
+	if _, needed := e.service(ipc.Forwarder); !needed {
 		return
 	}
 	switch err, off := ktls.Probe(), e.Config.Forwarder.KTLS == "off"; {
@@ -41,7 +41,7 @@ func (e *exam) checkKernelTLS() {
 
 func (e *exam) checkWireGuard() {
 	const check = "WireGuard"
-	s, needed := e.service(link.Backhaul)
+	s, needed := e.service(ipc.Backhaul)
 	if !needed {
 		return
 	}
@@ -78,17 +78,17 @@ func (e *exam) ports() []port {
 	}
 	at := func(host string, number uint16) string { return net.JoinHostPort(host, strconv.Itoa(int(number))) }
 	ports := []port{
-		{link.Node, "gossip.port", "udp", at(bind, c.Gossip.Port)}, {link.Node, "gossip.port", "tcp", at(bind, c.Gossip.Port)},
-		{link.Node, "gossip.peer_port", "tcp", at(bind, c.Gossip.PeerPort)},
-		{link.Node, "admin.listen", "tcp", c.Admin.Listen}, {link.Node, "api.listen", "tcp", c.API.Listen},
-		{link.Edge, "edge.https", "tcp", c.Edge.HTTPS}, {link.Edge, "edge.http", "tcp", c.Edge.HTTP},
-		{link.Edge, "edge.ssh", "tcp", c.Edge.SSH}, {link.Edge, "edge.health", "tcp", c.Edge.Health},
-		{link.Edge, "edge.dns", "udp", c.Edge.DNS}, {link.Edge, "edge.dns", "tcp", c.Edge.DNS},
+		{ipc.Node, "gossip.port", "udp", at(bind, c.Gossip.Port)}, {ipc.Node, "gossip.port", "tcp", at(bind, c.Gossip.Port)},
+		{ipc.Node, "gossip.peer_port", "tcp", at(bind, c.Gossip.PeerPort)},
+		{ipc.Node, "admin.listen", "tcp", c.Admin.Listen}, {ipc.Node, "api.listen", "tcp", c.API.Listen},
+		{ipc.Edge, "edge.https", "tcp", c.Edge.HTTPS}, {ipc.Edge, "edge.http", "tcp", c.Edge.HTTP},
+		{ipc.Edge, "edge.ssh", "tcp", c.Edge.SSH}, {ipc.Edge, "edge.health", "tcp", c.Edge.Health},
+		{ipc.Edge, "edge.dns", "udp", c.Edge.DNS}, {ipc.Edge, "edge.dns", "tcp", c.Edge.DNS},
 	}
 	if c.Backhaul.Mode == string(backhaul.Direct) {
-		return append(ports, port{link.Forwarder, "forwarder.port", "tcp", at(bind, c.Forwarder.Port)})
+		return append(ports, port{ipc.Forwarder, "forwarder.port", "tcp", at(bind, c.Forwarder.Port)})
 	}
-	return append(ports, port{link.Backhaul, "backhaul.port", "udp", at("", c.Backhaul.Port)})
+	return append(ports, port{ipc.Backhaul, "backhaul.port", "udp", at("", c.Backhaul.Port)})
 }
 
 // checkPorts opens, for a moment, those of the services that are not running.
@@ -108,7 +108,7 @@ func (e *exam) checkPorts(ctx context.Context) {
 		switch {
 		case err == nil:
 			good = append(good, p.kind+" "+cmp.Or(s.Listeners[p.key], p.addr))
-		case errors.Is(err, syscall.EADDRINUSE) && p.service == link.Backhaul && e.hasOverlayAddress():
+		case errors.Is(err, syscall.EADDRINUSE) && p.service == ipc.Backhaul && e.hasOverlayAddress():
 			good = append(good, p.kind+" "+p.addr) // a kernel device outlives its service
 		case errors.Is(err, syscall.EADDRINUSE):
 			e.note(fail(check, name+" is taken", `find what holds it with "ss -tulpn" and stop that, or change `+p.key))
@@ -186,7 +186,7 @@ func judgeDescriptors(services string, open, limit float64) Finding {
 	switch {
 	case open > 0.9*limit:
 		return fail(check, detail, fix)
-	case limit < minDescriptors && services != link.Node && services != link.Backhaul:
+	case limit < minDescriptors && services != ipc.Node && services != ipc.Backhaul:
 		return warn(check, fmt.Sprintf("%s, which allows about %.0f streams", detail, limit/2), fix)
 	}
 	return ok(check, "%s", detail)

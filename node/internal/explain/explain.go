@@ -23,8 +23,8 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/gossip"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/identity"
-	"github.com/sandmesh/sandmesh/internal/link"
 	"github.com/sandmesh/sandmesh/node/internal/api"
+	"github.com/sandmesh/sandmesh/node/internal/ipc"
 	"github.com/sandmesh/sandmesh/node/internal/probe"
 )
 
@@ -146,7 +146,7 @@ func (x *Explainer) askOtherEdge(ctx context.Context, q question) (answer client
 func (x *Explainer) askOwnEdge(ctx context.Context, url string) (answer client.Explanation) {
 	ctx, cancel := context.WithTimeout(ctx, maxWalk)
 	defer cancel()
-	err := x.Prober.Ask(ctx, link.Edge, http.MethodPost, Path, question{URL: url}, &answer)
+	err := x.Prober.Ask(ctx, ipc.Edge, http.MethodPost, Path, question{URL: url}, &answer)
 	if errors.Is(err, datadir.ErrNotRunning) {
 		err = errors.New("the edge service is not running")
 	}

@@ -22,8 +22,8 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/identity"
-	"github.com/sandmesh/sandmesh/internal/link"
 	"github.com/sandmesh/sandmesh/internal/network"
+	"github.com/sandmesh/sandmesh/node/internal/ipc"
 )
 
 // maxWait is how long a service has to answer.
@@ -31,22 +31,22 @@ const maxWait = 3 * time.Second
 
 // Needed lists the services that a node with these roles runs, node first.
 func Needed(roles identity.Roles, backhaulMode string) []string {
-	services := []string{link.Node}
+	services := []string{ipc.Node}
 	if roles.Has(identity.Edge|identity.Worker) && backhaulMode != "direct" {
-		services = append(services, link.Backhaul)
+		services = append(services, ipc.Backhaul)
 	}
 	if roles.Has(identity.Edge) {
-		services = append(services, link.Edge)
+		services = append(services, ipc.Edge)
 	}
 	if roles.Has(identity.Worker) {
-		services = append(services, link.Forwarder)
+		services = append(services, ipc.Forwarder)
 	}
 	return services
 }
 
 // Socket names a service's socket. The node's is the API's.
 func Socket(service string) string {
-	if service == link.Node {
+	if service == ipc.Node {
 		return datadir.APISocket
 	}
 	return service + ".sock"
@@ -81,7 +81,7 @@ func (p Prober) Client(service string) *client.Client {
 }
 
 func (p Prober) dialer(service string) network.DialFunc {
-	return link.Dialer(p.Dir, p.Network, Socket(service))
+	return ipc.Dialer(p.Dir, p.Network, Socket(service))
 }
 
 // Ask makes one call on a service's socket, as [client.Client.Do] does.
@@ -120,7 +120,7 @@ func (p Prober) Silent(service string, err error) client.Service {
 func (p Prober) Device(ctx context.Context) (status backhaul.Status, err error) {
 	ctx, cancel := context.WithTimeout(ctx, maxWait)
 	defer cancel()
-	err = p.Ask(ctx, link.Backhaul, http.MethodGet, devicePath, nil, &status)
+	err = p.Ask(ctx, ipc.Backhaul, http.MethodGet, devicePath, nil, &status)
 	return status, err
 }
 

@@ -1,10 +1,11 @@
-// Package link is how backhaul, edge and forwarder talk to their node, over api.sock.
+// Package ipc is how backhaul, edge and forwarder talk to their node, over api.sock.
+// It holds both ends: a [Client] in each service, and the node's [Hub].
 //
 // Each service keeps one session: an upgraded HTTP connection that carries JSON
 // lines, [Down] from the node and [Up] from the service. All else is a plain
 // POST. Nothing depends on the node being there: without a session the feed
 // is polled and every member counts as live.
-package link
+package ipc
 
 import (
 	"time"
@@ -20,7 +21,7 @@ const Protocol = "sandmesh-link/1"
 const (
 	SessionPath = "/v1/link/session/" // and the service's name
 	UsagePath   = "/v1/link/usage"    // a catalog.UsageReport
-	WishPath    = "/v1/link/wish"     // a catalog.Wish
+	WakePath    = "/v1/link/wish"     // a catalog.Wish
 	RecordPath  = "/v1/link/record"   // a RecordWrite
 )
 

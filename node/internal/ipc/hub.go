@@ -1,6 +1,4 @@
-// Package hub is the node's end of the services' sessions. It tells them when
-// the feed moves and who is alive, and knows how far each has acted.
-package hub
+package ipc
 
 import (
 	"context"
@@ -13,17 +11,16 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
-
-	"github.com/sandmesh/sandmesh/internal/link"
 )
 
-// A Hub holds the open sessions. The zero value is ready for use.
+// A Hub is the node's end of the sessions. It tells the services when the feed moves and
+// who is alive, and knows how far each has acted. The zero value is ready for use.
 type Hub struct {
 	mu       sync.Mutex
 	sessions map[*session]struct{}
-	peers    map[string]link.Peer // replaced, never changed
-	acts     signal               // a session came, went or acted
-	serves   signal               // the answer of Serving may have changed
+	peers    map[string]Peer // replaced, never changed
+	acts     signal          // a session came, went or acted
+	serves   signal          // the answer of Serving may have changed
 }
 
 type session struct {
@@ -31,7 +28,7 @@ type session struct {
 	wake    chan struct{}
 
 	// Guarded by Hub.mu.
-	up       link.Up
+	up       Up
 	moved    bool // the service has not been told
 	newPeers bool // likewise
 }
@@ -59,27 +56,20 @@ func (h *Hub) FeedMoved() {
 	defer h.mu.Unlock()
 	for s := range h.sessions {
 		s.moved = true
-		s.poke()
+		poke(s.wake)
 	}
 }
 
 // SetPeers tells the edges who is alive. The hub keeps the map.
-func (h *Hub) SetPeers(peers map[string]link.Peer) {
+func (h *Hub) SetPeers(peers map[string]Peer) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.peers = peers
 	for s := range h.sessions {
-		if s.service == link.Edge {
+		if s.service == Edge {
 			s.newPeers = true
-			s.poke()
+			poke(s.wake)
 		}
-	}
-}
-
-func (s *session) poke() {
-	select {
-	case s.wake <- struct{}{}:
-	default:
 	}
 }
 
@@ -125,9 +115,9 @@ func (h *Hub) Serving() (serving bool, next <-chan struct{}) {
 
 // ServeHTTP runs the session of the service in the path's {service}.
 func (h *Hub) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	if r.Header.Get("Upgrade") != link.Protocol {
-		w.Header().Set("Upgrade", link.Protocol)
-		http.Error(w, "this route is for the node's own services, and speaks "+link.Protocol, http.StatusUpgradeRequired)
+	if r.Header.Get("Upgrade") != Protocol {
+		w.Header().Set("Upgrade", Protocol)
+		http.Error(w, "this route is for the node's own services, and speaks "+Protocol, http.StatusUpgradeRequired)
 		return
 	}
 	conn, buffered, err := http.NewResponseController(w).Hijack()
@@ -136,7 +126,7 @@ func (h *Hub) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	defer conn.Close()
-	s := &session{service: r.PathValue("service"), wake: make(chan struct{}, 1), up: link.Up{Acted: -1}}
+	s := &session{service: r.PathValue("service"), wake: make(chan struct{}, 1), up: Up{Acted: -1}}
 	h.add(s)
 	defer h.remove(s)
 
@@ -154,7 +144,7 @@ func (h *Hub) add(s *session) {
 		h.sessions = map[*session]struct{}{}
 	}
 	h.sessions[s] = struct{}{}
-	s.newPeers = s.service == link.Edge
+	s.newPeers = s.service == Edge
 }
 
 func (h *Hub) remove(s *session) {
@@ -167,10 +157,10 @@ func (h *Hub) remove(s *session) {
 
 func (h *Hub) receive(s *session, conn net.Conn, in io.Reader) error {
 	for messages := json.NewDecoder(in); ; {
-		if s.service == link.Edge {
-			_ = conn.SetReadDeadline(time.Now().Add(link.MaxQuiet)) // fails only once closed, and so does the read
+		if s.service == Edge {
+			_ = conn.SetReadDeadline(time.Now().Add(MaxQuiet)) // fails only once closed, and so does the read
 		}
-		var up link.Up
+		var up Up
 		if err := messages.Decode(&up); err != nil {
 			return err
 		}
@@ -185,17 +175,17 @@ func (h *Hub) receive(s *session, conn net.Conn, in io.Reader) error {
 }
 
 func (h *Hub) send(ctx context.Context, s *session, conn net.Conn) error {
-	if _, err := fmt.Fprintf(conn, "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: %s\r\n\r\n", link.Protocol); err != nil {
+	if _, err := fmt.Fprintf(conn, "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: %s\r\n\r\n", Protocol); err != nil {
 		return err
 	}
 	var beat <-chan time.Time
-	if s.service == link.Edge {
-		beat = time.Tick(link.Heartbeat)
+	if s.service == Edge {
+		beat = time.Tick(Heartbeat)
 	}
-	var told map[string]link.Peer
+	var told map[string]Peer
 	for out := json.NewEncoder(conn); ; {
 		h.mu.Lock()
-		down, peers, fresh := link.Down{Feed: s.moved}, h.peers, s.newPeers
+		down, peers, fresh := Down{Feed: s.moved}, h.peers, s.newPeers
 		s.moved, s.newPeers = false, false
 		h.mu.Unlock()
 		if fresh {
@@ -214,8 +204,8 @@ func (h *Hub) send(ctx context.Context, s *session, conn net.Conn) error {
 	}
 }
 
-func difference(old, now map[string]link.Peer) (changed map[string]link.Peer, gone []string) {
-	changed = map[string]link.Peer{}
+func difference(old, now map[string]Peer) (changed map[string]Peer, gone []string) {
+	changed = map[string]Peer{}
 	for name, peer := range now {
 		if before, known := old[name]; !known || before != peer {
 			changed[name] = peer

@@ -1,4 +1,4 @@
-package link
+package ipc
 
 import (
 	"context"
@@ -16,7 +16,7 @@ import (
 // maxCall bounds a call to a node that hangs.
 const maxCall = 15 * time.Second
 
-// A Client is one service's end of the link. The calls work at once; all else needs [Client.Run].
+// A Client is one service's end of the protocol. The calls work at once; all else needs [Client.Run].
 type Client struct {
 	dial network.DialFunc
 	api  *client.Client
@@ -104,7 +104,7 @@ func (c *Client) Report(ctx context.Context, report catalog.UsageReport) error {
 
 // Wake asks for a paused sandbox to be woken.
 func (c *Client) Wake(ctx context.Context, wish catalog.Wish) error {
-	return c.post(ctx, WishPath, wish)
+	return c.post(ctx, WakePath, wish)
 }
 
 // PutRecord has the node sign and write a record.
