@@ -21,7 +21,6 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/internal/datadir"
-	"github.com/sandmesh/sandmesh/internal/inproc"
 	"github.com/sandmesh/sandmesh/internal/vnet"
 	"github.com/sandmesh/sandmesh/node"
 	"github.com/sandmesh/sandmesh/node/internal/ipc"
@@ -126,12 +125,12 @@ func (n *member) options(services ...string) node.Options {
 	log := slog.New(slog.NewTextHandler(&n.mesh.log, nil)).With("node", n.Name)
 	skew := n.skew
 	now := func() time.Time { return time.Now().Add(skew) }
-	return node.Options{Dir: n.Dir, Services: services, Network: n.host, Log: log, Now: now}
+	return node.Options{Dir: n.Dir, Services: services, Network: n.host, Log: log, Now: now, Volatile: !n.durable}
 }
 
 // start runs the services, or all of them, as one process would.
 func (n *member) start(services ...string) {
-	ctx, cancel := context.WithCancel(inproc.With(context.Background(), inproc.Options{Volatile: !n.durable}))
+	ctx, cancel := context.WithCancel(context.Background())
 	done := make(chan struct{})
 	go func() {
 		defer close(done)

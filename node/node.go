@@ -11,6 +11,7 @@ import (
 	"log/slog"
 	"time"
 
+	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/internal/network"
 	"github.com/sandmesh/sandmesh/node/internal/handover"
 )
@@ -26,6 +27,14 @@ type Options struct {
 	Log     *slog.Logger     // nil logs to stderr as the config says
 
 	Ready func() // called once, when all the services are ready
+
+	// The rest is for programs that run many nodes in one process.
+
+	// Pending says what else the program has yet to start, or "". Until then the node's status is not ready.
+	Pending  func() string
+	Opened   func(*catalog.Store) // called before gossip starts
+	Volatile bool                 // do not wait for the disk
+	Proofs   *catalog.ProofCache  // shared by the nodes of the process
 }
 
 // Run runs the services until one fails or ctx ends, which cuts their streams at once.

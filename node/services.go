@@ -24,7 +24,6 @@ import (
 	"github.com/sandmesh/sandmesh/edge"
 	"github.com/sandmesh/sandmesh/forwarder"
 	"github.com/sandmesh/sandmesh/internal/identity"
-	"github.com/sandmesh/sandmesh/internal/inproc"
 	"github.com/sandmesh/sandmesh/internal/typed"
 	"github.com/sandmesh/sandmesh/internal/version"
 	"github.com/sandmesh/sandmesh/node/internal/daemon"
@@ -79,7 +78,7 @@ func (p *process) openFollower(ctx context.Context, s *service) (err error) {
 func (p *process) openNode(ctx context.Context, s *service) (err error) {
 	c := daemon.Config{
 		Dir: p.dir, Self: p.self, Settings: p.config, Network: p.Network, Now: p.Now, Log: s.log, Metrics: s.metrics,
-		Listeners: s.bound, Options: inproc.From(ctx),
+		Listeners: s.bound, Pending: p.Pending, Opened: p.Opened, Volatile: p.Volatile, Proofs: p.Proofs,
 	}
 	if c.Socket, err = p.listenUnix(ctx, s); err != nil {
 		return err

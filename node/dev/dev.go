@@ -25,7 +25,6 @@ import (
 	"github.com/sandmesh/sandmesh/internal/config"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/identity"
-	"github.com/sandmesh/sandmesh/internal/inproc"
 	"github.com/sandmesh/sandmesh/internal/network"
 	"github.com/sandmesh/sandmesh/node"
 	"github.com/sandmesh/sandmesh/node/internal/ipc"
@@ -280,11 +279,11 @@ func (r *run) join(ctx context.Context, m member) error {
 func (r *run) launch(ctx context.Context, m member, environ ...string) (map[string]client.Service, error) {
 	ready := make(chan struct{})
 	options := node.Options{
-		Dir: r.root.Path(m.name), Log: r.log.With("node", m.name), Ready: func() { close(ready) },
+		Dir: r.root.Path(m.name), Log: r.log.With("node", m.name), Ready: func() { close(ready) }, Pending: r.pending,
 		Environ: slices.Concat(r.Environ, environ, []string{config.EnvName("edge.https") + "=" + r.httpsAddr(m)}),
 	}
 	r.tasks.Go(func() error {
-		if err := node.Run(inproc.With(r.ctx, inproc.Options{Pending: r.pending}), options); err != nil {
+		if err := node.Run(r.ctx, options); err != nil {
 			return fmt.Errorf("%s: %w", m.name, err)
 		}
 		return nil

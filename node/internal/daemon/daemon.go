@@ -23,7 +23,6 @@ import (
 	"github.com/sandmesh/sandmesh/internal/config"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/identity"
-	"github.com/sandmesh/sandmesh/internal/inproc"
 	"github.com/sandmesh/sandmesh/internal/network"
 	"github.com/sandmesh/sandmesh/node/internal/activity"
 	"github.com/sandmesh/sandmesh/node/internal/api"
@@ -49,7 +48,11 @@ type Config struct {
 	Log     *slog.Logger
 	Metrics *prometheus.Registry
 
-	inproc.Options
+	// These are optional, and mean what they do in node.Options.
+	Pending  func() string
+	Opened   func(*catalog.Store)
+	Volatile bool
+	Proofs   *catalog.ProofCache
 }
 
 // A Daemon is one run of the node service.

@@ -21,7 +21,6 @@ import (
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/internal/datadir"
-	"github.com/sandmesh/sandmesh/internal/inproc"
 	"github.com/sandmesh/sandmesh/internal/vnet"
 	"github.com/sandmesh/sandmesh/node"
 	"github.com/sandmesh/sandmesh/sim/internal/play"
@@ -192,10 +191,11 @@ func (w *World) Start(ctx context.Context, i int) (*play.Boot, error) {
 			return nil, err
 		}
 	}
-	options := node.Options{Dir: string(m.dir), Environ: m.environ(), Network: host, Now: m.now, Log: w.log.With("node", m.Name)}
-	running, cancel := context.WithCancel(inproc.With(context.Background(), inproc.Options{
+	options := node.Options{
+		Dir: string(m.dir), Environ: m.environ(), Network: host, Now: m.now, Log: w.log.With("node", m.Name),
 		Volatile: true, Proofs: w.proofs, Opened: func(store *catalog.Store) { opened <- store },
-	}))
+	}
+	running, cancel := context.WithCancel(context.Background())
 	m.host, m.cancel, m.ended = host, cancel, ended
 	go func() {
 		defer close(ended)
