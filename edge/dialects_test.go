@@ -346,9 +346,9 @@ func TestNoDialectOpensADoorInAnother(t *testing.T) {
 				m.get("https://"+door, routed...).wantHeader("X-Sandmesh-Error", strings.Fields(want)...)
 			}
 
-			// Another platform's exemption and its spelling of a token mean nothing here.
+			// Another platform's spelling of a token means nothing here.
 			for _, c := range []struct{ owner, port, query, header string }{
-				{owner: "e2b", port: "49983"},
+				{owner: "e2b", port: "49983", header: "X-Access-Token"},
 				{owner: "e2b", header: "E2b-Traffic-Access-Token"},
 				{owner: "daytona", header: "X-Daytona-Preview-Token"},
 				{owner: "daytona", query: "DAYTONA_SANDBOX_AUTH_KEY=secret"},

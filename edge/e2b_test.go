@@ -74,7 +74,7 @@ func TestE2BTokensAndErrors(t *testing.T) {
 	})
 }
 
-func TestE2BDaemonPortIsExemptOnlyWhenPublished(t *testing.T) {
+func TestE2BDaemonPortAdmitsNoStranger(t *testing.T) {
 	speakingDialects(t, func(t *testing.T, m *mesh) {
 		const url = "https://49983-box.e2b.test"
 		l, _ := m.listen(m.worker.net, loopback, 49983)
@@ -89,11 +89,24 @@ func TestE2BDaemonPortIsExemptOnlyWhenPublished(t *testing.T) {
 		for _, r := range []row{
 			{"ports": `[{"port": 49983, "host": "localhost:{port}"}]`},
 			{"ports": `[{"port": "*", "host": "localhost:{port}"}]`, "all_ports": 1},
+			{"ports": `[{"port": 49983, "access": "private"}]`, "access": "public"},
 		} {
 			publish(r)
+			m.sql("DELETE FROM links")
+			m.get(url).wantError(403, "token_required")
+			m.get(url, "X-Access-Token", "its-own").wantError(403, "token_invalid")
+			m.linkTo("its-own", "box", 49983, time.Hour)
 			m.get(url, "X-Access-Token", "its-own").wantBody("49983-box.e2b.test its-own")
-			m.get("https://49982-box.e2b.test").wantError(403, "token_required")
+			m.get(url, "X-Access-Token", "other", "e2b-traffic-access-token", "secret").wantBody("49983-box.e2b.test other")
 		}
+
+		// On any other port the header is the app's alone.
+		publish(row{"ports": "[3000]"})
+		m.get("https://3000-box.e2b.test", "X-Access-Token", "secret").wantError(403, "token_required")
+
+		// A stranger is refused at once, and not held for a wake.
+		publish(row{"ports": "[49983]", "state": "paused", "wake": 1})
+		m.get(url+"/files").wantError(403, "token_required")
 	})
 }
 
@@ -190,7 +203,7 @@ func e2bDaemon() http.HandlerFunc {
 		send(2, `{}`)
 	})
 	return func(w http.ResponseWriter, r *http.Request) {
-		if r.Header.Get("X-Access-Token") != "daemon-token" {
+		if r.Header.Get("X-Access-Token") != "running-daemon" {
 			http.Error(w, `{"code": 401, "message": "wrong access token"}`, http.StatusUnauthorized)
 			return
 		}
@@ -220,6 +233,7 @@ func TestTheE2BSDKWorksUnchanged(t *testing.T) {
 	m.sql("INSERT INTO domains (name, dialect) VALUES ('e2b.test', 'e2b')")
 	for id, port := range map[string]uint16{"running": m.worker.serve(e2bDaemon()), "paused": 1, "restarting": m.worker.serveConns(func(net.Conn) {})} {
 		m.publish(id, 0, private("secret"), row{"domain": "e2b.test", "ports": fmt.Sprintf(`[{"port": 49983, "target_port": %d}]`, port)})
+		m.linkTo(id+"-daemon", id, 49983, time.Hour)
 	}
 	m.sql("UPDATE sandboxes SET state = 'paused' WHERE id = 'paused'")
 

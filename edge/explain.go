@@ -154,7 +154,7 @@ func (w *walk) access(context.Context) (string, *fault) {
 	if s.port.Public && !v.addr.Private {
 		return "public", nil
 	}
-	creds, _ := access.Take(w.request.Header, w.request.RequestURI, v.addr.Domain.Tokens(), func() bool { return false })
+	creds, _ := access.Take(w.request.Header, w.request.RequestURI, v.addr.Domain.Tokens(v.addr.Port), func() bool { return false })
 	v.creds, v.raw = append(v.creds, creds...), !s.port.HTTPOnly
 	switch {
 	case len(v.creds) > 0:

@@ -130,7 +130,7 @@ func (c *call) readTarget() *fault {
 
 func (c *call) takeCredentials() {
 	v := c.visit
-	creds, target := access.Take(c.r.Header, c.target, v.addr.Domain.Tokens(), func() bool {
+	creds, target := access.Take(c.r.Header, c.target, v.addr.Domain.Tokens(v.addr.Port), func() bool {
 		return !v.addr.Shared && access.CookieCounts(c.r, v.addr.Domain.Origins, func(host string) bool { return c.edge.sameSandbox(v, host) })
 	})
 	if c.target = target; v.creds == nil {

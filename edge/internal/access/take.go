@@ -26,6 +26,9 @@ func Take(h http.Header, target string, places *dialect.Tokens, cookieCounts fun
 			delete(h, name)
 		}
 	}
+	for _, value := range h[places.Kept] {
+		found.add(Header, value, 0)
+	}
 	for _, value := range h["Authorization"] {
 		if token, ok := bearerToken(value); ok && places.Bearer {
 			found.add(Bearer, token, 0)

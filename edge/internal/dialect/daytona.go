@@ -48,7 +48,7 @@ func (daytona) locate(label string, r *http.Request) (Address, bool) {
 	return Address{Name: id, Port: daytonaToolboxPort, Target: target, Prefix: daytonaToolboxPath + id, Shared: true}, isName(id)
 }
 
-func (daytona) Tokens() *Tokens { return daytonaTokens }
+func (daytona) Tokens(uint16) *Tokens { return daytonaTokens }
 
 func (daytona) Port(p catalog.Port) Port {
 	p.Host = cmp.Or(p.Host, "localhost:{port}")

@@ -21,8 +21,8 @@ type Dialect interface {
 	// choice reads what a request asks of an app's replicas.
 	choice(r *http.Request) Choice
 
-	// Tokens says where a request may carry a token. The result is shared.
-	Tokens() *Tokens
+	// Tokens says where a request to a port may carry a token. The result is shared.
+	Tokens(port uint16) *Tokens
 
 	// Port applies the platform's reservations to a port that the row publishes.
 	Port(p catalog.Port) Port
@@ -41,7 +41,7 @@ type Dialect interface {
 }
 
 // named returns the dialect that a row in domains asks for. A name from a newer
-// build gets native, which exempts no port.
+// build gets native, which reserves no port.
 func named(name string) Dialect {
 	switch name {
 	case "e2b":
@@ -60,7 +60,9 @@ func named(name string) Dialect {
 type Tokens struct {
 	Headers []string // canonical names
 	Bearer  bool     // whether "Authorization: Bearer" counts
-	Query   []QueryToken
+	// Kept names a header that the app checks too, and so still gets.
+	Kept  string
+	Query []QueryToken
 }
 
 // A QueryToken is a query parameter that holds a token and sets the mesh's cookie.

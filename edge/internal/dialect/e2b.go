@@ -10,14 +10,18 @@ import (
 )
 
 const (
-	// e2bDaemonPort is where E2B's daemon listens. It checks X-Access-Token itself.
+	// e2bDaemonPort is where E2B's daemon listens.
 	e2bDaemonPort = 49983
 	// maxEscapes is how many layers of percent-encoding are peeled off a path.
 	// A path with more is refused.
 	maxEscapes = 4
 )
 
-var e2bTokens = &Tokens{Headers: []string{"E2b-Traffic-Access-Token", meshHeader}, Query: nativeTokens.Query}
+var (
+	e2bTokens = &Tokens{Headers: []string{"E2b-Traffic-Access-Token", meshHeader}, Query: nativeTokens.Query}
+	// The SDK shows the daemon's port nothing but the daemon's own token, so a link with that token lets it in.
+	e2bDaemonTokens = &Tokens{Headers: e2bTokens.Headers, Kept: "X-Access-Token", Query: nativeTokens.Query}
+)
 
 type e2b struct{ native }
 
@@ -37,13 +41,18 @@ func (e2b) locate(label string, r *http.Request) (Address, bool) {
 	return a, ok
 }
 
-func (e2b) Tokens() *Tokens { return e2bTokens }
+func (e2b) Tokens(port uint16) *Tokens {
+	if port == e2bDaemonPort {
+		return e2bDaemonTokens
+	}
+	return e2bTokens
+}
 
 func (e2b) Port(p catalog.Port) Port {
 	if p.Port != e2bDaemonPort {
 		return Port{Port: p}
 	}
-	p.Public, p.Host = true, ""
+	p.Host = ""
 	return Port{Port: p, HTTPOnly: true}
 }
 

@@ -29,7 +29,7 @@ func (native) choice(r *http.Request) Choice {
 	}
 }
 
-func (native) Tokens() *Tokens                   { return nativeTokens }
+func (native) Tokens(uint16) *Tokens             { return nativeTokens }
 func (native) Port(p catalog.Port) Port          { return Port{Port: p} }
 func (native) Blocks(uint16, *http.Request) bool { return false }
 func (native) CORS(*http.Request) CORS           { return CORSPrivate }

@@ -4,7 +4,7 @@ import { randomBytes } from 'node:crypto'
 import { Sandbox } from 'e2b'
 
 // Sandbox.connect would ask E2B's control plane for these values; that is the orchestrator's part.
-const attach = (sandboxId, envdAccessToken = 'daemon-token') =>
+const attach = (sandboxId, envdAccessToken = `${sandboxId}-daemon`) =>
   new Sandbox({ sandboxId, envdAccessToken, envdVersion: '0.4.0', sandboxDomain: 'e2b.test' })
 
 const sandbox = attach('running')
@@ -12,7 +12,8 @@ assert.equal(await sandbox.isRunning(), true)
 assert.equal(await attach('missing').isRunning(), false)
 assert.equal(await attach('paused').isRunning(), false)
 await assert.rejects(attach('restarting').isRunning(), /503/)
-await assert.rejects(attach('running', 'wrong').isRunning(), { name: 'AuthenticationError' })
+await assert.rejects(attach('running', 'wrong').isRunning(), /403/)
+await assert.rejects(attach('running', '').commands.run('id'), /permission_denied|403/)
 
 await sandbox.files.write('/home/user/héllo world.txt', 'through the mesh')
 assert.equal(await sandbox.files.read('/home/user/héllo world.txt'), 'through the mesh')
