@@ -15,7 +15,7 @@ import (
 	"github.com/sandmesh/sandmesh/edge/internal/access"
 	"github.com/sandmesh/sandmesh/edge/internal/acme"
 	"github.com/sandmesh/sandmesh/edge/internal/dialect"
-	"github.com/sandmesh/sandmesh/edge/internal/h1"
+	"github.com/sandmesh/sandmesh/edge/internal/front/h1"
 )
 
 // errorPage takes the code, the message, the request's id and the edge's name.

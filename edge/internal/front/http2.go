@@ -8,7 +8,7 @@ import (
 	"runtime"
 	"time"
 
-	"github.com/sandmesh/sandmesh/edge/internal/h1"
+	"github.com/sandmesh/sandmesh/edge/internal/front/h1"
 	"github.com/sandmesh/sandmesh/edge/internal/pipe"
 )
 

@@ -15,7 +15,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/sandmesh/sandmesh/edge/internal/h1"
+	"github.com/sandmesh/sandmesh/edge/internal/front/h1"
 	"github.com/sandmesh/sandmesh/edge/internal/pipe"
 )
 

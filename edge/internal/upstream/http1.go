@@ -14,7 +14,7 @@ import (
 	"golang.org/x/net/http/httpguts"
 
 	"github.com/sandmesh/sandmesh/catalog"
-	"github.com/sandmesh/sandmesh/edge/internal/h1"
+	"github.com/sandmesh/sandmesh/edge/internal/front/h1"
 	"github.com/sandmesh/sandmesh/edge/internal/pipe"
 	"github.com/sandmesh/sandmesh/edge/internal/tunnel"
 )
