@@ -33,6 +33,7 @@ func TestProductionPath(t *testing.T) {
 		return
 	}
 	t.Run("no copies", testSystemCalls)
+	t.Run("small pipes", testSmallPipes)
 	t.Run("every cipher suite", testEverySuite)
 	t.Run("over kernel WireGuard", testOverKernelWireGuard) // last, because it shrinks the socket buffers
 }
@@ -86,8 +87,7 @@ func testOverKernelWireGuard(t *testing.T) {
 		check(syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 3, Max: limit.Max}))
 		defer func() { check(syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit)) }()
 		l.eventually("both directions to copy", func() bool {
-			runtime.GC() // drops the pooled pipes
-			runtime.GC()
+			dropPooledPipes()
 			before := l.counted("ktls_copied_bytes_total", "")
 			must(p.edge.Write([]byte("ping")))
 			wantRead(t, p.app, "ping")

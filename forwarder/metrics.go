@@ -33,7 +33,7 @@ func newMetrics(registerer prometheus.Registerer, path string, tunnels func() in
 		closed:        counters("closed_total", "Tunnels that ended, by reason.", "reason"),
 		bytesIn:       bytes.WithLabelValues("in"),
 		bytesOut:      bytes.WithLabelValues("out"),
-		copied:        counter("ktls_copied_bytes_total", "Payload that the kTLS relay copied, for want of a descriptor for a pipe."),
+		copied:        counter("ktls_copied_bytes_total", "Payload that the kTLS relay copied, for want of a pipe that is large enough."),
 		reportsFailed: counter("reports_failed_total", "Usage reports that the node did not take, and that will be sent again."),
 	}
 }

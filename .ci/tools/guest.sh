@@ -18,7 +18,7 @@ cd "$work"
 download() {
   local package
   package=$(apt-cache depends "$meta" | awk '$1 == "Depends:" && $2 ~ /^linux-image/ { print $2 }')
-  [[ -n $package ]] && apt-get download -qq "$package"
+  apt-get download -qq "${package:-$meta}" # a package that depends on no kernel is one itself
 }
 download || { apt-get update -qq && download; }
 dpkg -x linux-image-*.deb kernel

@@ -41,7 +41,7 @@ func Attach(conn net.Conn) error {
 }
 
 // New gives the kernel the keys of an attached connection whose handshake has just ended.
-// Should the process run out of descriptors for pipes, payload is copied after all, and copied is told.
+// Payload for which there is no pipe, or none large enough, is copied after all, and copied is told.
 func New(conn net.Conn, keys record.Keys, copied func(n int)) (*Conn, error) {
 	if err := install(conn, optionTX, keys.Write); err != nil {
 		return nil, err
