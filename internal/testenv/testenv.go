@@ -3,6 +3,7 @@
 package testenv
 
 import (
+	"cmp"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -43,14 +44,15 @@ func Program(tb testing.TB, name string) string {
 // packages, such as a guest kernel or node_modules, and returns its path.
 func Tool(tb testing.TB, name string) string {
 	tb.Helper()
-	dir := os.Getenv("SANDMESH_TEST_TOOLS")
-	if dir == "" {
-		cache, _ := os.UserCacheDir() // without one, the look-up below fails and says so
-		dir = filepath.Join(cache, "sandmesh-test-tools")
-	}
-	path := filepath.Join(dir, name)
+	path := filepath.Join(ToolDir(), name)
 	if _, err := os.Stat(path); err != nil {
 		Lacks(tb, path+", which .ci/run sets up")
 	}
 	return path
+}
+
+// ToolDir is where tools are kept from one run of the tests to the next.
+func ToolDir() string {
+	cache, _ := os.UserCacheDir() // without one, the caller's first use fails and says so
+	return cmp.Or(os.Getenv("SANDMESH_TEST_TOOLS"), filepath.Join(cache, "sandmesh-test-tools"))
 }

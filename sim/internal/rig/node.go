@@ -1,6 +1,7 @@
 package rig
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"crypto/x509"
@@ -25,6 +26,7 @@ type NodeSpec struct {
 	InviteFlags  []string          // such as --read-only
 	Host         *Host             // default: a new one
 	Advertise    netip.Addr        // default: the host's IPv4 address
+	Binary       string            // default: the rig's
 }
 
 // A Node is a data directory on a host.
@@ -34,13 +36,15 @@ type Node struct {
 	Dir  string
 	Set  map[string]string // the config keys in force, defaults included
 
-	roles string
+	roles  string
+	binary string
 }
 
 // AddNode sets up a node, without starting it. The first founds the mesh with
 // `init`; later ones `join` it, so the first must be running by then.
 func (r *Rig) AddNode(ctx context.Context, spec NodeSpec) (n *Node, err error) {
 	n = &Node{Host: spec.Host, Name: spec.Name, Dir: filepath.Join(r.Dir, spec.Name), Set: r.defaults(), roles: spec.Roles}
+	n.binary = cmp.Or(spec.Binary, r.config.Binary)
 	maps.Copy(n.Set, spec.Set)
 	if n.Host == nil {
 		if n.Host, err = r.AddHost(spec.Name); err != nil {
@@ -91,7 +95,7 @@ func (r *Rig) defaults() map[string]string {
 
 // Command prepares a sandmesh command for this node.
 func (n *Node) Command(ctx context.Context, args ...string) *exec.Cmd {
-	cmd := exec.CommandContext(ctx, n.rig.config.Binary, args...)
+	cmd := exec.CommandContext(ctx, n.binary, args...)
 	cmd.Env = append(os.Environ(), "SANDMESH_DIR="+n.Dir)
 	return cmd
 }
