@@ -2,7 +2,6 @@ package main
 
 import (
 	"cmp"
-	"context"
 	"crypto/rand"
 	"fmt"
 	"maps"
@@ -33,15 +32,17 @@ func (c *cli) publishCommand() *cobra.Command {
 		Short: "Give a sandbox its URLs",
 		Long: "Writes the sandbox's row, waits for the edges and prints its URLs.\n" +
 			"A private sandbox that has no token gets one, which is printed this once.\n" +
-			"Publishing an id again replaces its whole row, but keeps its token.",
+			"Publishing an id again replaces its whole row, but keeps its token, and moves it only with --worker.\n" +
+			"With no other flag of the row, --new-token or --token changes the token alone.",
 		Example: "  sandmesh publish web --target 10.8.0.2 --port 3000 --public\n" +
-			"  sandmesh publish box --target 10.8.0.3 --port 80:8080 --port 22/ssh --idle-timeout 5m --wake",
+			"  sandmesh publish box --target 10.8.0.3 --port 80:8080 --port 22/ssh --idle-timeout 5m --wake\n" +
+			"  sandmesh publish box --new-token",
 		Args: cobra.ExactArgs(1),
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&f.sandbox.Target, "target", "", "the sandbox's IP address, as its worker dials it")
 	flags.StringSliceVar(&f.ports, "port", nil, "a port, as `PORT[:TARGET_PORT][/PROTOCOL]`; repeat for more")
-	flags.StringVar(&f.sandbox.Worker, "worker", "", "the node that hosts it (default this node)")
+	flags.StringVar(&f.sandbox.Worker, "worker", "", "the node that hosts it (default this node, unless that would move it)")
 	flags.BoolVar(&f.public, "public", false, "admit everyone, with no token")
 	flags.BoolVar(&f.sandbox.AllPorts, "all-ports", false, "also serve every port that is not listed")
 	flags.StringVar(&f.sandbox.Domain, "domain", "", "base domain (default the mesh's first)")
@@ -58,41 +59,47 @@ func (c *cli) publishCommand() *cobra.Command {
 	wait, asJSON := waitFlag(cmd), jsonFlag(cmd)
 
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		sandbox, err := f.row(args[0])
+		p := publisher{cmd: cmd, api: c.client(), wait: wait(), asJSON: *asJSON}
+		token := typed.Word(f.sandbox.Token)
+		switch {
+		case args[0] == "":
+			return usagef("the id is empty")
+		case token == "" && f.sandbox.Token != "":
+			return usagef("--token is blank")
+		case f.replaceToken:
+			p.madeToken = newToken()
+			token = p.madeToken
+		}
+		if token != "" && !namesRow(cmd) {
+			return p.changeToken(args[0], token)
+		}
+		sandbox, err := f.row(args[0], token)
 		if err != nil {
 			return err
 		}
-		api := c.client()
-		if sandbox.Worker, err = chooseWorker(cmd, api, sandbox.Worker); err != nil {
-			return err
-		}
-		written, err := putWithToken(cmd.Context(), api, sandbox, f.replaceToken, wait())
-		if err != nil {
-			return err
-		}
-		warnOfSpread(cmd, written.Spread)
-		if *asJSON {
-			return printJSON(cmd, struct {
-				sandboxRecord
-				client.Spread
-				Activity *client.Activity `json:"activity,omitempty"` // the answer to a write has none
-			}{sandboxRecord: recordOf(written.Sandbox), Spread: written.Spread})
-		}
-		printPublished(cmd, written.Sandbox)
-		return nil
+		return p.report(p.put(sandbox))
 	}
 	return cmd
 }
 
+// namesRow reports whether any flag describes the row beyond its token.
+func namesRow(cmd *cobra.Command) bool {
+	n := cmd.Flags().NFlag()
+	for _, other := range []string{"token", "new-token", "wait", "json", "dir"} {
+		if cmd.Flags().Changed(other) {
+			n--
+		}
+	}
+	return n > 0
+}
+
+func newToken() string { return strings.ToLower(rand.Text()) }
+
 // row checks only what the node cannot: how the flags are spelled.
-func (f *publishFlags) row(id string) (client.Sandbox, error) {
+func (f *publishFlags) row(id, token string) (client.Sandbox, error) {
 	s := f.sandbox
-	s.ID, s.Token = id, typed.Word(s.Token)
+	s.ID, s.Token = id, token
 	switch {
-	case id == "":
-		return s, usagef("the id is empty")
-	case s.Token == "" && f.sandbox.Token != "":
-		return s, usagef("--token is blank")
 	case s.Target == "":
 		return s, usagef("--target is required: the sandbox's IP address, such as 127.0.0.1")
 	case len(f.ports) == 0 && !s.AllPorts:
@@ -135,6 +142,9 @@ func (f *publishFlags) row(id string) (client.Sandbox, error) {
 			s.SSHKeys = append(s.SSHKeys, line)
 		}
 	}
+	if len(s.SSHKeys) == 0 {
+		return s, fmt.Errorf("--ssh-keys: %s holds no key; to admit none, leave the flag out", f.sshKeys)
+	}
 	return s, nil
 }
 
@@ -157,55 +167,77 @@ func portNumber(s string) (int, bool) {
 	return int(n), err == nil && n != 0
 }
 
-// chooseWorker defaults to this node. A row may name a worker that has yet to join, so that only gets a warning.
-func chooseWorker(cmd *cobra.Command, api *client.Client, named string) (string, error) {
-	if named == "" {
-		status, err := api.Status(cmd.Context())
-		if err != nil {
-			return "", err
-		}
-		if !slices.Contains(status.Roles, "worker") {
-			return "", usagef("this node, %s, is not a worker: name the sandbox's worker with --worker (see `sandmesh nodes`)", status.Name)
-		}
-		return status.Name, nil
-	}
-	found, err := api.SQL(cmd.Context(), []client.Statement{{SQL: "SELECT 1 FROM nodes WHERE name = ? AND roles LIKE '%worker%'", Args: []any{named}}})
-	if err == nil && len(found.Results[0].Rows) == 0 {
-		cmd.PrintErrf("warning: no worker is named %q, so the URLs fail until one is: see `sandmesh nodes`\n", named)
-	}
-	return named, err
+// A publisher is one run of the publish command.
+type publisher struct {
+	cmd       *cobra.Command
+	api       *client.Client
+	wait      []client.Option
+	asJSON    bool
+	madeToken string // the token that this run made, which nobody else can tell the user
 }
 
-// putWithToken writes the row. If it had to make a token, the answer holds it.
-func putWithToken(ctx context.Context, api *client.Client, s client.Sandbox, replace bool, opts []client.Option) (client.Written, error) {
-	put := func(token string, guard ...client.Option) (client.Written, error) {
-		s := s
-		s.Token = cmp.Or(token, s.Token)
-		written, err := api.Put(ctx, s, slices.Concat(opts, guard)...)
-		written.Token = token
-		return written, err
+// changeToken replaces a sandbox's token. Its links have tokens of their own, so it names them.
+func (p *publisher) changeToken(id, token string) error {
+	ctx := p.cmd.Context()
+	links, err := p.api.Links(ctx, id)
+	if err != nil {
+		return err
 	}
-	fresh := strings.ToLower(rand.Text())
-	switch {
-	case replace:
-		return put(fresh)
-	case s.Access == client.Public || s.Token != "":
-		return put("")
+	written, err := p.api.Patch(ctx, id, client.Patch{Token: &token}, p.wait...)
+	if client.HasCode(err, client.CodeNotFound) {
+		return fmt.Errorf("%w; to publish a new one, give --target and --port", err)
+	} else if err := p.report(written, err); err != nil {
+		return err
 	}
-	// The guards see to it that of two racing commands, only one prints a token.
-	const attempts = 5
-	for range attempts {
-		var written client.Written
-		current, err := api.Get(ctx, s.ID)
+	for _, link := range links {
+		if link.Expires > time.Now().UnixMilli() {
+			p.cmd.PrintErrf("A link to port %d still works until %s. To revoke it: sandmesh link rm %s\n", link.Port, formatMillis(link.Expires), link.TokenSHA256)
+		}
+	}
+	return nil
+}
+
+// maxPublishAttempts bounds how often publish reads the row again because another writer changed it.
+const maxPublishAttempts = 5
+
+// put writes the whole row, and gives a private sandbox a token if it has none.
+//
+// Whether the write is a move, and whether it needs a token, depends on the row that it replaces.
+// So it is conditional on that row, and of two racing commands only one prints a token.
+func (p *publisher) put(s client.Sandbox) (client.Written, error) {
+	ctx, named := p.cmd.Context(), s.Worker != ""
+	if !named {
+		status, err := p.api.Status(ctx)
+		if err != nil {
+			return client.Written{}, err
+		}
+		if !slices.Contains(status.Roles, "worker") {
+			return client.Written{}, usagef("this node, %s, is not a worker: name the sandbox's worker with --worker (see `sandmesh nodes`)", status.Name)
+		}
+		s.Worker = status.Name
+	} else if err := p.warnOfUnknownWorker(s.Worker); err != nil {
+		return client.Written{}, err
+	}
+	for range maxPublishAttempts {
+		current, err := p.api.Get(ctx, s.ID)
+		guard := client.IfMatch(current.Version)
 		switch {
 		case client.HasCode(err, client.CodeNotFound):
-			written, err = put(fresh, client.IfAbsent())
+			guard = client.IfAbsent()
 		case err != nil:
-		case current.TokenSHA256 == "":
-			written, err = put(fresh, client.IfMatch(current.Version))
-		default:
-			written, err = put("", client.IfMatch(current.Version))
+			return client.Written{}, err
+		case !named && current.Worker != "" && current.Worker != s.Worker:
+			return client.Written{}, fmt.Errorf("%s is on %s: give --worker %[2]s to leave it there, or --worker %s to move it here", s.ID, current.Worker, s.Worker)
 		}
+		next := s
+		if s.Token == "" {
+			p.madeToken = ""
+			if s.Access != client.Public && current.TokenSHA256 == "" {
+				p.madeToken = newToken()
+			}
+			next.Token = p.madeToken
+		}
+		written, err := p.api.Put(ctx, next, append(slices.Clip(p.wait), guard)...)
 		if !client.HasCode(err, client.CodePreconditionFailed) {
 			return written, err
 		}
@@ -213,17 +245,75 @@ func putWithToken(ctx context.Context, api *client.Client, s client.Sandbox, rep
 	return client.Written{}, fmt.Errorf("another writer keeps changing %s: try again", s.ID)
 }
 
-func printPublished(cmd *cobra.Command, s client.Sandbox) {
+// warnOfUnknownWorker only warns, since a row may name a worker that has yet to join.
+func (p *publisher) warnOfUnknownWorker(name string) error {
+	found, err := p.api.SQL(p.cmd.Context(), []client.Statement{{SQL: "SELECT 1 FROM nodes WHERE name = ? AND roles LIKE '%worker%'", Args: []any{name}}})
+	if err == nil && len(found.Results[0].Rows) == 0 {
+		p.cmd.PrintErrf("warning: no worker is named %q, so the URLs fail until one is: see `sandmesh nodes`\n", name)
+	}
+	return err
+}
+
+// report prints the outcome of a write.
+func (p *publisher) report(written client.Written, err error) error {
+	if err != nil {
+		return err
+	}
+	written.Token = p.madeToken
+	warnOfSpread(p.cmd, written.Spread)
+	if p.asJSON {
+		return printJSON(p.cmd, struct {
+			sandboxRecord
+			client.Spread
+			Activity *client.Activity `json:"activity,omitempty"` // the answer to a write has none
+		}{sandboxRecord: recordOf(written.Sandbox), Spread: written.Spread})
+	}
+	p.printURLs(written.Sandbox)
+	return p.printToken()
+}
+
+func (p *publisher) printURLs(s client.Sandbox) {
 	for _, port := range slices.Sorted(maps.Keys(s.URLs)) {
-		fmt.Fprintln(cmd.OutOrStdout(), s.URLs[port])
+		fmt.Fprintln(p.cmd.OutOrStdout(), s.URLs[port])
 	}
 	if s.AllPorts {
-		cmd.PrintErrf("Every port is served, under the name <port>-%s.%s\n", s.ID, s.Domain)
+		p.cmd.PrintErrf("Every port is served, under the name <port>-%s.%s\n", s.ID, s.Domain)
 	}
-	if s.Token != "" {
-		fmt.Fprintln(cmd.OutOrStdout(), "token:", s.Token)
-		cmd.PrintErrln("Keep the token: it is not shown again. Send it in the header X-Sandmesh-Token, or as ?sandmesh_token=.")
+	for _, port := range s.Ports {
+		if command := clientCommand(s, port); command != "" {
+			p.cmd.PrintErrf("To reach port %d: %s\n", port.Port, command)
+		}
 	}
+}
+
+// clientCommand is the command line that reaches a port which no browser can open, or "".
+func clientCommand(s client.Sandbox, port client.Port) string {
+	url, listed := s.URLs[int(port.Port)]
+	if !listed {
+		return ""
+	}
+	var env string
+	if cmp.Or(port.Access, s.Access) != client.Public {
+		env = "SANDMESH_TOKEN=$TOKEN "
+	}
+	switch port.Protocol {
+	case "ssh":
+		return fmt.Sprintf("%sssh -o ProxyCommand='sandmesh connect %s' %s", env, url, shellWord(cmp.Or(port.User, "root")+"@"+s.ID))
+	case "tcp":
+		return fmt.Sprintf("%ssandmesh connect %s --listen %d", env, url, port.Port)
+	}
+	return ""
+}
+
+func (p *publisher) printToken() error {
+	if p.madeToken == "" {
+		return nil
+	}
+	if _, err := fmt.Fprintln(p.cmd.OutOrStdout(), "token:", p.madeToken); err != nil {
+		return fmt.Errorf("the sandbox has a new token, which cannot be printed: %w; make another with --new-token", err)
+	}
+	p.cmd.PrintErrln("Keep the token: it is not shown again. Send it in the header X-Sandmesh-Token, or as ?sandmesh_token=.")
+	return nil
 }
 
 func (c *cli) unpublishCommand() *cobra.Command {
