@@ -19,7 +19,8 @@ type InviteOptions struct {
 	Roles     string        // such as "edge,worker"
 	TTL       time.Duration // 0 is no limit
 	Uses      int           // 0 is no limit
-	ReadOnly  bool
+	ReadOnly  bool          // the node may write no route
+	Writer    bool          // a worker may write every route, as an edge or a control node may
 	Ephemeral time.Duration // remove the node once it has been dead this long; 0 is never
 }
 
@@ -47,7 +48,7 @@ func Invite(options InviteOptions) (token string, err error) {
 	if addr.Port() == 0 {
 		return "", errors.New("gossip.peer_port is 0, so it is not known yet: start the node first")
 	}
-	made, err := enrol.Book{Dir: dir}.Add(terms, self.Mesh.ID, addr)
+	made, err := enrol.Store{Dir: dir}.Add(terms, self.Mesh.ID, addr)
 	if err != nil {
 		return "", fmt.Errorf("store the invite: %w", err)
 	}
@@ -70,6 +71,8 @@ func (o InviteOptions) terms() (enrol.Terms, error) {
 		return terms, &OptionError{"uses", negative}
 	case o.Ephemeral < 0:
 		return terms, &OptionError{"ephemeral", negative}
+	case o.ReadOnly && o.Writer:
+		return terms, &OptionError{"writer", errors.New("a node cannot be both a writer and read-only")}
 	case o.ReadOnly && roles.Has(identity.Control):
 		return terms, &OptionError{"read-only", errors.New("a control node could admit writers, so it cannot be read-only")}
 	}
@@ -94,11 +97,11 @@ type Invitation struct {
 
 // Invitations lists a control node's invites, oldest first.
 func Invitations(dir string) ([]Invitation, error) {
-	book, err := openBook(dir)
+	store, err := openInvites(dir)
 	if err != nil {
 		return nil, err
 	}
-	invites, err := book.List()
+	invites, err := store.List()
 	list := make([]Invitation, len(invites))
 	for i, invite := range invites {
 		list[i] = Invitation{
@@ -119,17 +122,17 @@ func Invitations(dir string) ([]Invitation, error) {
 
 // RevokeInvite removes the invite with the given id or token. The nodes that it admitted stay.
 func RevokeInvite(dir, idOrToken string) error {
-	book, err := openBook(dir)
+	store, err := openInvites(dir)
 	if err != nil {
 		return err
 	}
-	return book.Revoke(idOrToken)
+	return store.Revoke(idOrToken)
 }
 
-func openBook(path string) (enrol.Book, error) {
+func openInvites(path string) (enrol.Store, error) {
 	dir, self, _, err := load(path, nil)
 	if err == nil && self.Authority == nil {
 		err = notControl(self)
 	}
-	return enrol.Book{Dir: dir}, err
+	return enrol.Store{Dir: dir}, err
 }

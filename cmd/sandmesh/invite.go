@@ -26,6 +26,7 @@ func (c *cli) inviteCommand() *cobra.Command {
 	flags.DurationVar(&options.TTL, "ttl", time.Hour, "how long the token is good; 0 is for ever")
 	flags.IntVar(&options.Uses, "uses", 1, "how many nodes it admits; 0 is any number")
 	flags.BoolVar(&options.ReadOnly, "read-only", false, "the node may not write routes")
+	flags.BoolVar(&options.Writer, "writer", false, "a worker may write every route, and not only its own sandboxes")
 	flags.DurationVar(&options.Ephemeral, "ephemeral", 0, "remove the node once it has been dead this long")
 	require(cmd, "roles")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {

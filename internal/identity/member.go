@@ -14,6 +14,7 @@ type Grant struct {
 	Name      string
 	Roles     Roles
 	ReadOnly  bool          // may not write routes
+	Confined  bool          // is ReadOnly, but a writer makes the writes of its own sandboxes for it
 	Ephemeral time.Duration // removed once dead this long; 0 is never
 }
 
@@ -28,7 +29,8 @@ type Member struct {
 //
 //	sandmesh:1?ephemeral=0s&read_only=false&roles=edge%2Cworker
 //
-// The name is the subject's common name.
+// The name is the subject's common name. A confined worker's has confined=true beside
+// read_only=true, so a build that does not know the term takes it for a read-only member.
 const (
 	grantScheme  = "sandmesh"
 	grantVersion = "1"
@@ -37,8 +39,11 @@ const (
 func (g Grant) uri() *url.URL {
 	terms := url.Values{
 		"roles":     {g.Roles.String()},
-		"read_only": {strconv.FormatBool(g.ReadOnly)},
+		"read_only": {strconv.FormatBool(g.ReadOnly || g.Confined)},
 		"ephemeral": {g.Ephemeral.String()},
+	}
+	if g.Confined {
+		terms.Set("confined", "true")
 	}
 	return &url.URL{Scheme: grantScheme, Opaque: grantVersion, RawQuery: terms.Encode()}
 }
@@ -58,5 +63,6 @@ func grantOf(cert *x509.Certificate) (Grant, error) {
 	if err := errors.Join(errRoles, errReadOnly, errEphemeral); err != nil {
 		return Grant{}, err
 	}
-	return Grant{Name: cert.Subject.CommonName, Roles: roles, ReadOnly: readOnly, Ephemeral: ephemeral}, nil
+	confined := readOnly && terms.Get("confined") == "true"
+	return Grant{Name: cert.Subject.CommonName, Roles: roles, ReadOnly: readOnly, Confined: confined, Ephemeral: ephemeral}, nil
 }

@@ -265,7 +265,7 @@ func (r *run) join(ctx context.Context, m member) error {
 		return nil
 	}
 	home := r.root.Path(founder.name)
-	token, err := node.Invite(node.InviteOptions{Dir: home, Roles: m.roles, TTL: maxStart, Uses: 1})
+	token, err := node.Invite(node.InviteOptions{Dir: home, Roles: m.roles, Writer: true, TTL: maxStart, Uses: 1})
 	if err != nil {
 		return err
 	}

@@ -104,8 +104,8 @@ func (d *Daemon) wire() error {
 		Seeds: append(seeds, c.Gossip.Seeds...), Acted: d.acted, Now: d.Now,
 	}
 	if d.Self.Authority != nil {
-		gc.Enrol = enrol.NewDesk(enrol.DeskConfig{
-			Book: enrol.Book{Dir: d.Dir}, Self: d.Self, Members: d.reader, Extras: d.welcomeExtras,
+		gc.Enrol = enrol.NewServer(enrol.ServerConfig{
+			Store: enrol.Store{Dir: d.Dir}, Self: d.Self, Members: d.reader, Extras: d.welcomeExtras,
 			Now: d.Now, Log: d.Log, Metrics: d.Metrics,
 		}).Serve
 	}

@@ -94,7 +94,7 @@ func (d *Daemon) keyOf(name string) (identity.Key, error) {
 	if label, err := config.ParseLabel(name); err != nil || label != name {
 		return identity.Key{}, d.noSuchNode(name)
 	}
-	key, err := enrol.Book{Dir: d.Dir}.Holder(name)
+	key, err := enrol.Store{Dir: d.Dir}.Holder(name)
 	if errors.Is(err, fs.ErrNotExist) {
 		return key, d.noSuchNode(name)
 	} else if err != nil {

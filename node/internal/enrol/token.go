@@ -1,4 +1,4 @@
-// Package enrol admits nodes: the invite token, the control node's book of
+// Package enrol admits nodes: the invite token, the control node's store of
 // invites, and the exchange that turns one into a certificate.
 package enrol
 

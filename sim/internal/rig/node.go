@@ -23,7 +23,7 @@ type NodeSpec struct {
 	Name, Region string
 	Roles        string            // as for --roles; the first node is made a control node too
 	Set          map[string]string // config keys, over the rig's defaults
-	InviteFlags  []string          // such as --read-only
+	InviteFlags  []string          // such as --read-only; nil is --writer, and an empty list the default
 	Host         *Host             // default: a new one
 	Advertise    netip.Addr        // default: the host's IPv4 address
 	Binary       string            // default: the rig's
@@ -61,6 +61,9 @@ func (r *Rig) AddNode(ctx context.Context, spec NodeSpec) (n *Node, err error) {
 		}
 		args = []string{"init", "--domain", Domain, "--roles", n.roles}
 	} else {
+		if spec.InviteFlags == nil {
+			spec.InviteFlags = []string{"--writer"}
+		}
 		token, err := r.nodes[0].Sandmesh(ctx, append([]string{"invite", "--roles", n.roles}, spec.InviteFlags...)...)
 		if err != nil {
 			return nil, err

@@ -149,7 +149,7 @@ func (m *machine) setup() node.Setup {
 func (w *World) enrol(ctx context.Context, progress func(string)) error {
 	tokens := map[string]string{}
 	for _, role := range []string{"edge", "worker"} {
-		token, err := node.Invite(node.InviteOptions{Dir: string(w.Dir(0)), Roles: role})
+		token, err := node.Invite(node.InviteOptions{Dir: string(w.Dir(0)), Roles: role, Writer: true})
 		if err != nil {
 			return err
 		}

@@ -18,7 +18,7 @@ import (
 	"github.com/sandmesh/sandmesh/internal/identity"
 )
 
-// A Book is a control node's invites. It is plain files, so that invites are
+// A Store is a control node's invites. It is plain files, so that invites are
 // made and revoked with the node stopped, and outlive a lost catalog:
 //
 //	invites/<id>/invite.json   the terms, and the secret's hash
@@ -26,18 +26,18 @@ import (
 //	admitted/<name>.json       the key that holds a name, known before that node first runs
 //
 // Commands only add and remove invites; only the running node redeems them.
-type Book struct{ Dir datadir.Dir }
+type Store struct{ Dir datadir.Dir }
 
-// Folders of a book, in the data directory.
+// Folders of a store, in the data directory.
 const (
 	InvitesFolder  = "invites"
 	AdmittedFolder = "admitted"
 )
 
 const (
-	bookVersion = 1
-	termsFile   = "invite.json"
-	idLength    = 12 // leading hex digits of the secret's hash
+	storeVersion = 1
+	termsFile    = "invite.json"
+	idLength     = 12 // leading hex digits of the secret's hash
 )
 
 // Terms is what an invite grants, and for how long.
@@ -50,7 +50,7 @@ type Terms struct {
 	Uses      int            `json:"uses"`             // 0 is no limit
 }
 
-// An Invite is one entry of the book.
+// An Invite is one entry of the store.
 type Invite struct {
 	Terms
 	SecretSHA256 string `json:"secret_sha256"`
@@ -61,16 +61,16 @@ type Invite struct {
 func (i Invite) ID() string { return i.SecretSHA256[:idLength] }
 
 // Add records an invite, and returns its token.
-func (b Book) Add(terms Terms, mesh identity.MeshID, control netip.AddrPort) (Token, error) {
+func (s Store) Add(terms Terms, mesh identity.MeshID, control netip.AddrPort) (Token, error) {
 	token := Token{Mesh: mesh, Addr: control}
 	_, _ = rand.Read(token.secret[:]) // documented never to fail
 	invite := Invite{Terms: terms, SecretSHA256: token.secret.hash()}
-	return token, b.write(invite, InvitesFolder, invite.ID(), termsFile)
+	return token, s.write(invite, InvitesFolder, invite.ID(), termsFile)
 }
 
 // List returns the invites, oldest first.
-func (b Book) List() ([]Invite, error) {
-	entries, err := os.ReadDir(b.Dir.Path(InvitesFolder))
+func (s Store) List() ([]Invite, error) {
+	entries, err := os.ReadDir(s.Dir.Path(InvitesFolder))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
@@ -79,7 +79,7 @@ func (b Book) List() ([]Invite, error) {
 		if !entry.IsDir() {
 			continue
 		}
-		invite, err := b.invite(entry.Name())
+		invite, err := s.invite(entry.Name())
 		if errors.Is(err, fs.ErrNotExist) {
 			continue // being added or revoked
 		} else if err != nil {
@@ -92,28 +92,28 @@ func (b Book) List() ([]Invite, error) {
 }
 
 // Revoke removes the invite with the given id or token. The nodes that it admitted stay.
-func (b Book) Revoke(idOrToken string) error {
+func (s Store) Revoke(idOrToken string) error {
 	id := strings.ToLower(strings.TrimSpace(idOrToken))
 	if token, err := ParseToken(idOrToken); err == nil {
 		id = token.secret.hash()[:idLength]
 	}
-	invites, err := b.List()
+	invites, err := s.List()
 	if err != nil {
 		return err
 	}
 	if !slices.ContainsFunc(invites, func(i Invite) bool { return i.ID() == id }) {
 		return fmt.Errorf("this node has no invite %.20q: see `sandmesh invite ls` on the control node that made it", id)
 	}
-	if err := os.RemoveAll(b.Dir.Path(InvitesFolder, id)); err != nil {
+	if err := os.RemoveAll(s.Dir.Path(InvitesFolder, id)); err != nil {
 		return err
 	}
-	return durable.SyncDir(b.Dir.Path(InvitesFolder))
+	return durable.SyncDir(s.Dir.Path(InvitesFolder))
 }
 
-func (b Book) invite(id string) (Invite, error) {
+func (s Store) invite(id string) (Invite, error) {
 	var invite Invite
-	path := b.Dir.Path(InvitesFolder, id, termsFile)
-	if err := datadir.ReadJSON(path, bookVersion, &invite); err != nil {
+	path := s.Dir.Path(InvitesFolder, id, termsFile)
+	if err := datadir.ReadJSON(path, storeVersion, &invite); err != nil {
 		return Invite{}, err
 	}
 	if len(invite.SecretSHA256) < idLength {
@@ -129,22 +129,22 @@ func (b Book) invite(id string) (Invite, error) {
 }
 
 // find returns the invite that a secret opens, or fs.ErrNotExist.
-func (b Book) find(s secret) (Invite, error) {
-	hash := s.hash()
-	invite, err := b.invite(hash[:idLength])
+func (s Store) find(presented secret) (Invite, error) {
+	hash := presented.hash()
+	invite, err := s.invite(hash[:idLength])
 	if err == nil && subtle.ConstantTimeCompare([]byte(invite.SecretSHA256), []byte(hash)) != 1 {
 		return Invite{}, fs.ErrNotExist
 	}
 	return invite, err
 }
 
-func (b Book) usePath(invite Invite, key identity.Key) string {
-	return b.Dir.Path(InvitesFolder, invite.ID(), key.String()+".used")
+func (s Store) usePath(invite Invite, key identity.Key) string {
+	return s.Dir.Path(InvitesFolder, invite.ID(), key.String()+".used")
 }
 
 // usedBy returns the name under which an invite admitted a key, if it did.
-func (b Book) usedBy(invite Invite, key identity.Key) string {
-	name, _ := os.ReadFile(b.usePath(invite, key)) // unreadable counts as unused, which admits no more
+func (s Store) usedBy(invite Invite, key identity.Key) string {
+	name, _ := os.ReadFile(s.usePath(invite, key)) // unreadable counts as unused, which admits no more
 	return string(name)
 }
 
@@ -153,28 +153,28 @@ type admission struct {
 }
 
 // Holder returns the key that this control node last admitted under a valid name, or fs.ErrNotExist.
-func (b Book) Holder(name string) (key identity.Key, err error) {
+func (s Store) Holder(name string) (key identity.Key, err error) {
 	var a admission
-	err = datadir.ReadJSON(b.Dir.Path(AdmittedFolder, name+".json"), bookVersion, &a)
+	err = datadir.ReadJSON(s.Dir.Path(AdmittedFolder, name+".json"), storeVersion, &a)
 	copy(key[:], a.Key)
 	return key, err
 }
 
 // spend records a use, and then the name. A join that is repeated after a crash between them completes both.
-func (b Book) spend(invite Invite, name string, key identity.Key) error {
-	if err := durable.WriteFile(b.usePath(invite, key), []byte(name), 0o600); err != nil {
+func (s Store) spend(invite Invite, name string, key identity.Key) error {
+	if err := durable.WriteFile(s.usePath(invite, key), []byte(name), 0o600); err != nil {
 		return err
 	}
-	return b.write(admission{key[:]}, AdmittedFolder, name+".json")
+	return s.write(admission{key[:]}, AdmittedFolder, name+".json")
 }
 
-func (b Book) write(content any, name ...string) error {
-	path := b.Dir.Path(name...)
+func (s Store) write(content any, name ...string) error {
+	path := s.Dir.Path(name...)
 	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return err
 	}
-	if err := datadir.WriteJSON(path, bookVersion, content); err != nil {
+	if err := datadir.WriteJSON(path, storeVersion, content); err != nil {
 		return err
 	}
-	return errors.Join(durable.SyncDir(b.Dir.Path(name[0])), b.Dir.Adopt(name[0]))
+	return errors.Join(durable.SyncDir(s.Dir.Path(name[0])), s.Dir.Adopt(name[0]))
 }

@@ -20,16 +20,16 @@ import (
 	"github.com/sandmesh/sandmesh/internal/identity"
 )
 
-// Members is what a [Desk] asks of the catalog.
+// Members is what a [Server] asks of the catalog.
 type Members interface {
 	Ready() (bool, error)
 	Node(name string) (catalog.Node, error)
 	Removed(identity.Key) (bool, error)
 }
 
-// DeskConfig is what a control node's [Desk] needs.
-type DeskConfig struct {
-	Book    Book
+// ServerConfig is what a control node's [Server] needs.
+type ServerConfig struct {
+	Store   Store
 	Self    *identity.Self
 	Members Members
 	Extras  func() (caPEM []byte, seeds []netip.AddrPort, err error) // for each [Welcome]
@@ -38,22 +38,22 @@ type DeskConfig struct {
 	Metrics prometheus.Registerer
 }
 
-// A Desk redeems invites.
-type Desk struct {
-	DeskConfig
+// A Server redeems invites.
+type Server struct {
+	ServerConfig
 	turn  chan struct{} // held from judging a request until its use is on disk
 	joins *prometheus.CounterVec
 }
 
-// NewDesk returns a desk. Its node must hold the mesh key.
-func NewDesk(c DeskConfig) *Desk {
-	return &Desk{DeskConfig: c, turn: make(chan struct{}, 1), joins: promauto.With(c.Metrics).NewCounterVec(prometheus.CounterOpts{
+// NewServer returns a server. Its node must hold the mesh key.
+func NewServer(c ServerConfig) *Server {
+	return &Server{ServerConfig: c, turn: make(chan struct{}, 1), joins: promauto.With(c.Metrics).NewCounterVec(prometheus.CounterOpts{
 		Name: "sandmesh_node_joins_total", Help: "Requests to join, by outcome: admitted, or the reason for refusing.",
 	}, []string{"outcome"})}
 }
 
 // Serve answers one newcomer on a handshaken connection.
-func (d *Desk) Serve(ctx context.Context, conn *tls.Conn) {
+func (s *Server) Serve(ctx context.Context, conn *tls.Conn) {
 	ctx, cancel := context.WithTimeout(ctx, maxExchange)
 	defer cancel()
 	defer context.AfterFunc(ctx, func() { conn.NetConn().Close() })()
@@ -61,17 +61,17 @@ func (d *Desk) Serve(ctx context.Context, conn *tls.Conn) {
 	var answer reply
 	req, err := readRequest(conn)
 	if err == nil {
-		answer.Welcome, err = d.admit(req)
+		answer.Welcome, err = s.admit(req)
 	}
-	log := d.Log.With("name", req.Name, "from", conn.RemoteAddr())
+	log := s.Log.With("name", req.Name, "from", conn.RemoteAddr())
 	if err == nil {
-		d.joins.WithLabelValues("admitted").Inc()
+		s.joins.WithLabelValues("admitted").Inc()
 		log.Info("admitted a node")
 	} else {
 		if !errors.As(err, &answer.Refusal) {
 			answer.Refusal = &Refusal{"control_failed", "the control node could not admit this one: see its log"}
 		}
-		d.joins.WithLabelValues(answer.Refusal.Reason).Inc()
+		s.joins.WithLabelValues(answer.Refusal.Reason).Inc()
 		log.Warn("refused a node", "err", err)
 	}
 	_ = json.NewEncoder(conn).Encode(answer) // a newcomer that did not hear asks again
@@ -92,34 +92,34 @@ func readRequest(conn *tls.Conn) (request, error) {
 	return req, nil
 }
 
-func (d *Desk) admit(req request) (*Welcome, error) {
-	d.turn <- struct{}{}
-	defer func() { <-d.turn }()
+func (s *Server) admit(req request) (*Welcome, error) {
+	s.turn <- struct{}{}
+	defer func() { <-s.turn }()
 
-	invite, err := d.Book.find(secret(req.Secret))
+	invite, err := s.Store.find(secret(req.Secret))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, &Refusal{"invite_unknown", "the invite is wrong or was revoked: make another with `sandmesh invite`"}
 	} else if err != nil {
 		return nil, err
 	}
 	key := identity.Key(req.Key)
-	if d.Book.usedBy(invite, key) != req.Name {
-		if err := usable(invite, d.Now()); err != nil {
+	if s.Store.usedBy(invite, key) != req.Name {
+		if err := usable(invite, s.Now()); err != nil {
 			return nil, err
 		}
 	}
-	if err := d.checkName(req.Name, key); err != nil {
+	if err := s.checkName(req.Name, key); err != nil {
 		return nil, err
 	}
 	welcome := new(Welcome)
-	if welcome.CAPEM, welcome.Seeds, err = d.Extras(); err != nil {
+	if welcome.CAPEM, welcome.Seeds, err = s.Extras(); err != nil {
 		return nil, err
 	}
 	grant := identity.Grant{Name: req.Name, Roles: invite.Roles, ReadOnly: invite.ReadOnly, Ephemeral: invite.Ephemeral}
-	if welcome.Credentials, err = d.Self.Authority.Admit(key, grant); err != nil {
+	if welcome.Credentials, err = s.Self.Authority.Admit(key, grant); err != nil {
 		return nil, err
 	}
-	return welcome, d.Book.spend(invite, req.Name, key)
+	return welcome, s.Store.spend(invite, req.Name, key)
 }
 
 // usable says why an invite admits no further node, if it does not.
@@ -140,30 +140,30 @@ func (i Invite) Expired(now time.Time) bool { return !i.Expires.IsZero() && !now
 func (i Invite) UsedUp() bool { return i.Uses > 0 && i.Used >= i.Uses }
 
 // checkName refuses a removed key, and a name that another key holds.
-func (d *Desk) checkName(name string, key identity.Key) error {
-	if ready, err := d.Members.Ready(); err != nil {
+func (s *Server) checkName(name string, key identity.Key) error {
+	if ready, err := s.Members.Ready(); err != nil {
 		return err
 	} else if !ready {
 		return &Refusal{"not_ready", "the control node has not synced its catalog yet: try again when its `sandmesh status` is content"}
 	}
-	if removed, err := d.Members.Removed(key); err != nil {
+	if removed, err := s.Members.Removed(key); err != nil {
 		return err
 	} else if removed {
 		return &Refusal{"key_removed", "this directory's key was removed from the mesh: join from an empty directory"}
 	}
 	taken := &Refusal{"name_taken", fmt.Sprintf("the name %s is taken: choose another, or free it with `sandmesh nodes rm %[1]s`", name)}
-	if member, err := d.Members.Node(name); err == nil && member.Key != key {
+	if member, err := s.Members.Node(name); err == nil && member.Key != key {
 		return taken
 	} else if err != nil && !errors.Is(err, catalog.ErrNotFound) {
 		return err
 	}
-	holder, err := d.Book.Holder(name)
+	holder, err := s.Store.Holder(name)
 	if errors.Is(err, fs.ErrNotExist) || holder == key {
 		return nil
 	} else if err != nil {
 		return err
 	}
-	if removed, err := d.Members.Removed(holder); err != nil || removed {
+	if removed, err := s.Members.Removed(holder); err != nil || removed {
 		return err
 	}
 	return taken
