@@ -9,8 +9,9 @@ import (
 
 // The sizes of a [Page].
 const (
-	defaultPage = 100
-	maxPage     = 10_000
+	defaultPage  = 100
+	maxPage      = 10_000
+	maxPageBytes = 4 << 20 // a page ends after the row that passes it
 )
 
 // A Query selects sandboxes. Empty fields select all.
@@ -35,17 +36,17 @@ func (r *Reader) List(q Query) (Page, error) {
 		q.Limit = defaultPage
 	}
 	return readSnapshot(r, func(v *view) (Page, error) {
-		page := Page{Cursor: v.lastCursor()}
+		page, size := Page{Cursor: v.lastCursor()}, 0
 		visit := func(s *sqlite.Stmt) bool {
 			r := v.parse(s.Text(0))
 			switch {
 			case r == nil:
 				return false
 			case q.Label != "" && !hasLabel(r.Fields(settingsPart).At[fieldLabels], q.Label):
-			case len(page.Rows) == min(q.Limit, maxPage):
+			case len(page.Rows) == min(q.Limit, maxPage) || size >= maxPageBytes:
 				page.Next = page.Rows[len(page.Rows)-1].ID
 			default:
-				page.Rows = append(page.Rows, sandboxRowOf(r))
+				page.Rows, size = append(page.Rows, sandboxRowOf(r)), size+len(s.Raw(0))
 			}
 			return page.Next == ""
 		}

@@ -1,7 +1,9 @@
 package main
 
 import (
+	"bytes"
 	"cmp"
+	"encoding/json"
 	"fmt"
 	"maps"
 	"slices"
@@ -19,28 +21,49 @@ func (c *cli) lsCommand() *cobra.Command {
 	cmd.Flags().StringVar(&filter.Label, "label", "", "only those with this label, as `KEY[=VALUE]`")
 	asJSON := jsonFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		sandboxes := []client.Sandbox{}
+		if *asJSON {
+			return listAsJSON(cmd, c.client(), filter)
+		}
+		t, rows := newTable(cmd, "ID", "STATE", "ACCESS", "WORKER", "TARGET", "IN", "OUT", "ACTIVE", "URL"), 0
 		_, err := c.client().Each(cmd.Context(), filter, func(s client.Sandbox) error {
-			sandboxes = append(sandboxes, s)
+			t.row(sandboxCells(s, time.Now())...)
+			if rows++; rows%maxAligned == 0 {
+				return t.flush()
+			}
 			return nil
 		})
 		if err != nil {
 			return err
 		}
-		if *asJSON {
-			records := make([]sandboxRecord, len(sandboxes))
-			for i, s := range sandboxes {
-				records[i] = recordOf(s)
-			}
-			return printJSON(cmd, records)
-		}
-		t := newTable(cmd, "ID", "STATE", "ACCESS", "WORKER", "TARGET", "IN", "OUT", "ACTIVE", "URL")
-		for _, s := range sandboxes {
-			t.row(sandboxCells(s, time.Now())...)
-		}
 		return t.flush()
 	}
 	return cmd
+}
+
+// maxAligned is how many rows ls holds back in order to align their columns.
+const maxAligned = 5000
+
+// listAsJSON prints one array, a row at a time. A listing that fails leaves it open, so no part passes for the whole.
+func listAsJSON(cmd *cobra.Command, api *client.Client, filter client.Filter) error {
+	var text bytes.Buffer
+	enc := json.NewEncoder(&text)
+	enc.SetEscapeHTML(false)
+	enc.SetIndent("  ", "  ")
+	before, end := "[\n  ", "[]\n"
+	_, err := api.Each(cmd.Context(), filter, func(s client.Sandbox) error {
+		text.Reset()
+		text.WriteString(before)
+		if err := enc.Encode(recordOf(s)); err != nil {
+			return err
+		}
+		before, end = ",\n  ", "\n]\n"
+		_, err := cmd.OutOrStdout().Write(bytes.TrimSuffix(text.Bytes(), []byte("\n")))
+		return err
+	})
+	if err == nil {
+		_, err = fmt.Fprint(cmd.OutOrStdout(), end)
+	}
+	return err
 }
 
 // A sandboxRecord is a sandbox as the API sends it, so that a script finds every

@@ -42,10 +42,11 @@ type Config struct {
 // mode is the guard there; on a network, put it behind [Server.RequireKey].
 type Server struct {
 	Config
-	reader    *catalog.Reader
-	mux       *http.ServeMux
-	streams   chan struct{} // holds one token for each open event stream
-	makingKey chan struct{} // holds a token from the check of a key's name until it is stored
+	reader          *catalog.Reader
+	mux             *http.ServeMux
+	streams         chan struct{} // holds one token for each open event stream
+	makingKey       chan struct{} // holds a token from the check of a key's name until it is stored
+	pages, largeSQL turns
 
 	requests    *prometheus.CounterVec
 	refusals    *prometheus.CounterVec
@@ -62,7 +63,7 @@ type route struct {
 func (s *Server) routes() []route {
 	wait := []string{"wait"}
 	return []route{
-		{"GET", "/v1/sandboxes", s.listSandboxes, []string{"worker", "label", "after", "limit"}},
+		{"GET", "/v1/sandboxes", paged(s.pages, s.listSandboxes), []string{"worker", "label", "after", "limit"}},
 		{"GET", "/v1/sandboxes/{id}", s.getSandbox, nil},
 		{"PUT", "/v1/sandboxes/{id}", s.putSandbox, wait},
 		{"PATCH", "/v1/sandboxes/{id}", s.patchSandbox, wait},
@@ -78,13 +79,13 @@ func (s *Server) routes() []route {
 		{"PATCH", "/v1/domains/{name}", s.writeDomain, wait},
 		{"DELETE", "/v1/domains/{name}", s.deleteDomain, wait},
 
-		{"GET", "/v1/hosts", s.listHosts, []string{"after", "limit"}},
+		{"GET", "/v1/hosts", paged(s.pages, s.listHosts), []string{"after", "limit"}},
 		{"GET", "/v1/hosts/{name}", s.getHost, nil},
 		{"PUT", "/v1/hosts/{name}", s.writeHost, wait},
 		{"PATCH", "/v1/hosts/{name}", s.writeHost, wait},
 		{"DELETE", "/v1/hosts/{name}", s.deleteHost, wait},
 
-		{"GET", "/v1/links", s.listLinks, []string{"sandbox", "after", "limit"}},
+		{"GET", "/v1/links", paged(s.pages, s.listLinks), []string{"sandbox", "after", "limit"}},
 		{"POST", "/v1/links", s.createLink, wait},
 		{"GET", "/v1/links/{token_sha256}", s.getLink, nil},
 		{"PATCH", "/v1/links/{token_sha256}", s.extendLink, wait},
@@ -114,6 +115,8 @@ func New(config Config) *Server {
 		mux:         http.NewServeMux(),
 		streams:     make(chan struct{}, maxStreams),
 		makingKey:   make(chan struct{}, 1),
+		pages:       newTurns("pages", maxPages),
+		largeSQL:    newTurns("large SQL requests", maxLargeSQL),
 		requests:    counter("requests_total", "Requests, by route.", "route"),
 		refusals:    counter("refusals_total", "Requests that got an error, by its code.", "code"),
 		streamDrops: counter("event_streams_dropped_total", "Event streams that the node ended, by reason.", "reason"),

@@ -48,21 +48,25 @@ func readStruct(w http.ResponseWriter, r *http.Request, v any, limit int64) erro
 	}
 	dec := json.NewDecoder(bytes.NewReader(body))
 	dec.DisallowUnknownFields()
-	err = dec.Decode(v)
-	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok && wrong.Field != "" {
-		return invalid(wrong.Field, "cannot be the JSON %s that was sent", wrong.Value)
-	}
-	if err != nil {
-		// The decoder has no error type for this.
-		if name, ok := strings.CutPrefix(err.Error(), "json: unknown field "); ok {
-			return invalid(strings.Trim(name, `"`), "no such field: /v1/openapi.json lists them")
-		}
-		return notJSON(err)
+	if err := dec.Decode(v); err != nil {
+		return decodingError("", err)
 	}
 	if dec.InputOffset() != int64(len(body)) {
 		return invalid("body", "has more after its JSON object")
 	}
 	return nil
+}
+
+// decodingError blames the field at which the decoding of a struct failed. The struct lies in parent, or is the body.
+func decodingError(parent string, err error) error {
+	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok && parent+wrong.Field != "" {
+		return invalid(strings.Trim(parent+"."+wrong.Field, "."), "cannot be the JSON %s that was sent", wrong.Value)
+	}
+	// The decoder has no error type for this.
+	if name, ok := strings.CutPrefix(err.Error(), "json: unknown field "); ok {
+		return invalid(strings.Trim(name, `"`), "no such field: /v1/openapi.json lists them")
+	}
+	return notJSON(err)
 }
 
 // readBody returns text that starts as a JSON object. It ignores Content-Type, which curl gets wrong by default.

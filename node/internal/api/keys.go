@@ -151,6 +151,7 @@ func (s *Server) createKey(w http.ResponseWriter, r *http.Request) error {
 	if err := s.Store.PutRecord(r.Context(), catalog.Record{Kind: catalog.APIKeyRecord, Key: key.Name, Value: value}); err != nil {
 		return err
 	}
+	s.Log.Info("made an API key", "name", key.Name, "read_only", key.ReadOnly)
 	answer := key.render()
 	answer.Key = secret
 	WriteJSON(w, http.StatusOK, answer)
@@ -186,6 +187,7 @@ func (s *Server) deleteKey(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return named(err, "API key", name)
 	}
+	s.Log.Info("revoked an API key", "name", name)
 	WriteJSON(w, http.StatusOK, struct{}{})
 	return nil
 }

@@ -8,10 +8,25 @@ const (
 	// bodyTimeout bounds the reading of one request's body.
 	bodyTimeout = 30 * time.Second
 
+	// What SQL may ask for in one request. Both are counted while the body is decoded.
+	maxStatements = 100_000
+	maxArguments  = 500_000
+
 	maxWait = 5 * time.Minute
 
 	defaultPageSize = 1000
 	maxPageSize     = 10000
+
+	// maxPageBytes ends a page of sandboxes after the row that passes it.
+	maxPageBytes = 4 << 20
+
+	// A page, or SQL with a body over maxBody, holds megabytes until its answer is sent. So only
+	// so many are served at once, and the others wait for maxTurnWait.
+	maxPages    = 8
+	maxLargeSQL = 4
+	maxTurnWait = 10 * time.Second
+	// answerTimeout is how long the client of one of these may take to read its answer.
+	answerTimeout = 30 * time.Second
 
 	maxToken = 512 // it has to fit into a cookie and a query
 

@@ -192,23 +192,21 @@ func (s *Server) getLink(w http.ResponseWriter, r *http.Request) error {
 	return nil
 }
 
-func (s *Server) listLinks(w http.ResponseWriter, r *http.Request) error {
+type linkPage struct {
+	Links []client.Link `json:"links"`
+	Next  string        `json:"next"`
+}
+
+func (s *Server) listLinks(r *http.Request) (linkPage, error) {
 	filter, args := "", []any{}
 	if sandbox := r.URL.Query().Get("sandbox"); sandbox != "" {
 		filter, args = "sandbox = ? AND", []any{sandbox}
 	}
 	rows, next, err := s.selectPage(r, `SELECT token_sha256, sandbox, port, expires FROM links
 		WHERE `+filter+` token_sha256 > ? ORDER BY token_sha256 LIMIT ?`, args...)
-	if err != nil {
-		return err
-	}
 	links := []client.Link{}
 	for _, c := range rows {
 		links = append(links, client.Link{TokenSHA256: c.text(0), Sandbox: c.text(1), Port: int(c.integer(2)), Expires: c.integer(3)})
 	}
-	WriteJSON(w, http.StatusOK, struct {
-		Links []client.Link `json:"links"`
-		Next  string        `json:"next"`
-	}{links, next})
-	return nil
+	return linkPage{links, next}, err
 }

@@ -125,20 +125,18 @@ func (s *Server) deleteDomain(w http.ResponseWriter, r *http.Request) error {
 	return s.remove(w, r, "domain", dnsName(r), (*catalog.Tx).DeleteDomain)
 }
 
-func (s *Server) listHosts(w http.ResponseWriter, r *http.Request) error {
+type hostPage struct {
+	Hosts []client.Host `json:"hosts"`
+	Next  string        `json:"next"`
+}
+
+func (s *Server) listHosts(r *http.Request) (hostPage, error) {
 	rows, next, err := s.selectPage(r, `SELECT name, sandbox, app, port FROM hosts WHERE name > ? ORDER BY name LIMIT ?`)
-	if err != nil {
-		return err
-	}
 	hosts := []client.Host{}
 	for _, c := range rows {
 		hosts = append(hosts, client.Host{Name: c.text(0), Sandbox: c.text(1), App: c.text(2), Port: int(c.integer(3))})
 	}
-	WriteJSON(w, http.StatusOK, struct {
-		Hosts []client.Host `json:"hosts"`
-		Next  string        `json:"next"`
-	}{hosts, next})
-	return nil
+	return hostPage{hosts, next}, err
 }
 
 func (s *Server) getHost(w http.ResponseWriter, r *http.Request) error {

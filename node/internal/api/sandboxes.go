@@ -1,7 +1,10 @@
 package api
 
 import (
+	"bytes"
+	"encoding/json"
 	"errors"
+	"fmt"
 	"maps"
 	"net/http"
 	"slices"
@@ -138,26 +141,37 @@ func (s *Server) getSandbox(w http.ResponseWriter, r *http.Request) error {
 	return nil
 }
 
-func (s *Server) listSandboxes(w http.ResponseWriter, r *http.Request) error {
+type sandboxPage struct {
+	Sandboxes []json.RawMessage `json:"sandboxes"`
+	Next      string            `json:"next"`
+	Cursor    string            `json:"cursor"`
+}
+
+func (s *Server) listSandboxes(r *http.Request) (sandboxPage, error) {
 	query := r.URL.Query()
 	limit, err := pageSize(query)
 	if err != nil {
-		return err
+		return sandboxPage{}, err
 	}
-	page, err := s.reader.List(catalog.Query{Worker: query.Get("worker"), Label: query.Get("label"), After: query.Get("after"), Limit: limit})
+	stored, err := s.reader.List(catalog.Query{Worker: query.Get("worker"), Label: query.Get("label"), After: query.Get("after"), Limit: limit})
 	if err != nil {
-		return err
+		return sandboxPage{}, err
 	}
-	sandboxes := make([]*sandboxJSON, len(page.Rows))
-	for i, stored := range page.Rows {
-		if sandboxes[i], err = s.renderWithActivity(stored); err != nil {
-			return err
+	page, size := sandboxPage{[]json.RawMessage{}, stored.Next, s.formatCursor(stored.Cursor)}, 0
+	for i, r := range stored.Rows {
+		if size >= maxPageBytes {
+			page.Next = stored.Rows[i-1].ID
+			break
 		}
+		answer, err := s.renderWithActivity(r)
+		if err != nil {
+			return sandboxPage{}, err
+		}
+		var text bytes.Buffer
+		if err := newEncoder(&text).Encode(answer); err != nil {
+			return sandboxPage{}, fmt.Errorf("encode %s: %w", r.ID, err)
+		}
+		page.Sandboxes, size = append(page.Sandboxes, text.Bytes()), size+text.Len()
 	}
-	WriteJSON(w, http.StatusOK, struct {
-		Sandboxes []*sandboxJSON `json:"sandboxes"`
-		Next      string         `json:"next"`
-		Cursor    string         `json:"cursor"`
-	}{sandboxes, page.Next, s.formatCursor(page.Cursor)})
-	return nil
+	return page, nil
 }

@@ -15,30 +15,77 @@ import (
 
 const sqlPath = "/v1/sql"
 
-type sqlRequest struct {
-	Statements []struct {
-		SQL  string            `json:"sql"`
-		Args []json.RawMessage `json:"args"`
-	} `json:"statements"`
+// readStatements decodes one statement and one argument at a time. A value takes many times
+// more memory than its text, so a request with too many is refused before they all exist.
+func readStatements(w http.ResponseWriter, r *http.Request) (statements []catalog.Statement, err error) {
+	var req struct {
+		Statements json.RawMessage `json:"statements"`
+	}
+	if err := readStruct(w, r, &req, maxSQLBody); err != nil {
+		return nil, err
+	}
+	type statement struct {
+		SQL  string          `json:"sql"`
+		Args json.RawMessage `json:"args"`
+	}
+	arguments := 0
+	err = eachElement("statements", req.Statements, func(given statement) error {
+		switch {
+		case len(statements) == maxStatements:
+			return refuse(client.CodeTooLarge, "one request may have %d statements: send fewer at once", maxStatements)
+		case strings.TrimSpace(given.SQL) == "":
+			return invalid(fmt.Sprintf("statements[%d].sql", len(statements)), "is empty")
+		}
+		next := catalog.Statement{SQL: given.SQL}
+		err := eachElement("statements.args", given.Args, func(arg json.RawMessage) error {
+			if arguments++; arguments > maxArguments {
+				return refuse(client.CodeTooLarge, "one request may have %d arguments: send fewer at once", maxArguments)
+			}
+			next.Args = append(next.Args, bindable(arg))
+			return nil
+		})
+		statements = append(statements, next)
+		return err
+	})
+	if err == nil && len(statements) == 0 {
+		err = invalid("statements", `must hold at least one, such as {"sql": "SELECT * FROM routes"}`)
+	}
+	return statements, err
+}
+
+// eachElement visits the elements of a field's valid JSON, which must be an array, null or absent.
+func eachElement[T any](field string, array json.RawMessage, visit func(T) error) error {
+	if len(array) == 0 || string(array) == "null" {
+		return nil
+	}
+	dec := json.NewDecoder(bytes.NewReader(array))
+	dec.DisallowUnknownFields()
+	if opening, _ := dec.Token(); opening != json.Delim('[') {
+		return invalid(field, "must be an array")
+	}
+	for dec.More() {
+		var element T
+		if err := dec.Decode(&element); err != nil {
+			return decodingError(field, err)
+		}
+		if err := visit(element); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func (s *Server) runSQL(w http.ResponseWriter, r *http.Request) error {
-	var req sqlRequest
-	if err := readStruct(w, r, &req, maxSQLBody); err != nil {
+	if r.ContentLength < 0 || r.ContentLength > maxBody {
+		done, err := s.largeSQL.take(r)
+		if err != nil {
+			return err
+		}
+		defer done()
+	}
+	statements, err := readStatements(w, r)
+	if err != nil {
 		return err
-	}
-	if len(req.Statements) == 0 {
-		return invalid("statements", `must hold at least one, such as {"sql": "SELECT * FROM routes"}`)
-	}
-	statements := make([]catalog.Statement, len(req.Statements))
-	for i, given := range req.Statements {
-		if strings.TrimSpace(given.SQL) == "" {
-			return invalid(fmt.Sprintf("statements[%d].sql", i), "is empty")
-		}
-		statements[i].SQL = given.SQL
-		for _, arg := range given.Args {
-			statements[i].Args = append(statements[i].Args, bindable(arg))
-		}
 	}
 
 	run := s.Store.Exec
@@ -61,7 +108,7 @@ func (s *Server) runSQL(w http.ResponseWriter, r *http.Request) error {
 	}
 	var status int
 	status, answer.Spread = s.spread(r, result)
-	WriteJSON(w, status, answer)
+	writeInTime(w, status, answer)
 	return nil
 }
 
