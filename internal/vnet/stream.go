@@ -11,8 +11,7 @@ import (
 )
 
 const (
-	// maxUnread bounds what a stream holds for its reader. Write cannot wait for
-	// room, so beyond this it fails.
+	// maxUnread bounds what a stream without a window holds for its reader. Beyond it, Write fails.
 	maxUnread = 256 << 20
 
 	// Retransmissions back off between these, as on Linux.
@@ -55,7 +54,8 @@ type conn struct {
 	resetAt   time.Time // when the peer's reset arrives
 	timeoutAt time.Time // when keepalives give up; zero while the path works
 	probeAt   time.Time // when a keepalive finds that the peer has forgotten the stream
-	bell      bell
+	bell      bell      // wakes Read
+	room      bell      // wakes Write
 
 	readDeadline, writeDeadline time.Time
 
@@ -114,29 +114,49 @@ func (c *conn) take(p []byte, now time.Time) (n int) {
 			*head, c.inbound = segment{}, c.inbound[1:]
 		}
 	}
-	c.unread -= n
+	if c.unread -= n; n > 0 {
+		c.peer.room.ring()
+	}
 	return n
 }
 
-func (c *conn) Write(p []byte) (int, error) {
+func (c *conn) Write(p []byte) (n int, _ error) {
 	c.net.mu.Lock()
 	defer c.net.mu.Unlock()
-	now := time.Now()
-	err := c.unusable(c.writeDeadline, now)
-	switch {
-	case err != nil:
-	case c.writeClosed || reached(c.resetAt, now):
-		err = syscall.EPIPE
-	case c.peer.unread+len(p) > maxUnread:
-		err = syscall.ENOBUFS
+	for {
+		now, size := time.Now(), len(p)-n
+		if window := c.net.window; window > 0 {
+			size = min(size, window-c.peer.unread)
+		}
+		err := c.unusable(c.writeDeadline, now)
+		switch {
+		case err != nil:
+		case c.writeClosed || reached(c.resetAt, now):
+			err = syscall.EPIPE
+		case c.peer.unread+size > maxUnread:
+			err = syscall.ENOBUFS
+		}
+		if err != nil {
+			return n, c.opError("write", err)
+		}
+		if size > 0 {
+			c.send(segment{data: bytes.Clone(p[n : n+size])})
+			n += size
+		}
+		if n == len(p) {
+			return n, nil
+		}
+		if c.peer.unread >= c.net.window {
+			c.room.wait(&c.net.mu, earliest(earliest(c.writeDeadline, c.resetAt), earliest(c.timeoutAt, c.probeAt)))
+		}
 	}
-	if err != nil {
-		return 0, c.opError("write", err)
-	}
-	if len(p) > 0 {
-		c.send(segment{data: bytes.Clone(p)})
-	}
-	return len(p), nil
+}
+
+// wake has whoever waits on c look again, and a peer's Write that waits for c to read.
+func (c *conn) wake() {
+	c.bell.ring()
+	c.room.ring()
+	c.peer.room.ring()
 }
 
 // unusable returns why an operation with this deadline cannot go on, or nil.
@@ -166,7 +186,7 @@ func (c *conn) checkKeepalive(now time.Time) {
 // fail ends c without a word to the peer.
 func (c *conn) fail(err error) {
 	c.failure, c.inbound, c.unread = err, nil, 0
-	c.bell.ring()
+	c.wake()
 }
 
 // gone reports whether c's host has forgotten the stream.
@@ -229,7 +249,7 @@ func (c *conn) answerWithReset(at time.Time) {
 		s := segment{end: reset}
 		c.schedule(&s, at)
 		to.inbound = append(to.inbound, s)
-		to.bell.ring()
+		to.wake()
 	}
 }
 
@@ -241,7 +261,7 @@ func (c *conn) reviewPath() {
 	if c.gone() {
 		return
 	}
-	defer c.bell.ring()
+	defer c.wake()
 	if peer.reaches() && !c.heldSince.IsZero() {
 		c.release(now)
 	}
@@ -295,6 +315,7 @@ func (c *conn) CloseWrite() error {
 	if !c.writeClosed {
 		c.writeClosed = true
 		c.send(segment{end: finish})
+		c.wake()
 	}
 	return nil
 }
@@ -331,7 +352,7 @@ func (c *conn) close(end ending) {
 	if !c.host.dead { // a dead host's streams tell its next boot whom to reset
 		delete(c.host.conns, c)
 	}
-	c.bell.ring()
+	c.wake()
 }
 
 func (c *conn) SetDeadline(t time.Time) error {
@@ -350,7 +371,7 @@ func (c *conn) setDeadlines(t time.Time, deadlines ...*time.Time) error {
 	for _, deadline := range deadlines {
 		*deadline = t
 	}
-	c.bell.ring()
+	c.wake()
 	return nil
 }
 

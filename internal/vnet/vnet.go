@@ -3,9 +3,8 @@
 // it runs on virtual time. Create the [Net] inside the bubble.
 //
 // Streams behave as TCP does on Linux: loss delays them, a cut path stalls them
-// until a retransmission gets through, and keepalives end them in the end. The
-// one difference is that Write never waits, because a writer that waits while it
-// holds a lock, as crypto/tls does, would stop the virtual clock.
+// until a retransmission gets through, and keepalives end them in the end.
+// Write waits for a slow reader only after [Net.SetWindow].
 package vnet
 
 import (
@@ -41,6 +40,7 @@ type Net struct {
 	hosts   map[netip.Addr]*Host // the latest boot at each address
 	links   func(from, to netip.Addr) Link
 	filter  Filter
+	window  int                // see SetWindow
 	side    map[netip.Addr]int // of the partition, from 1
 	cuts    map[[2]netip.Addr]bool
 	traffic map[netip.Addr]*Traffic  // outlives a boot
@@ -69,6 +69,13 @@ func (n *Net) SetLink(l Link) {
 // network's lock, so it must not call the network.
 func (n *Net) SetLinks(links func(from, to netip.Addr) Link) {
 	n.change(func() { n.links = links })
+}
+
+// SetWindow gives streams flow control: Write waits while that many bytes are on their way
+// or unread. Virtual time stands still while a goroutine waits for a mutex, so it also shows
+// up code that takes a lock which a blocked writer holds.
+func (n *Net) SetWindow(bytes int) {
+	n.change(func() { n.window = bytes })
 }
 
 // SetFilter cuts whatever f refuses, on top of the other faults. Nil removes it.

@@ -168,3 +168,51 @@ func TestPacketsAreLostRepeatedReorderedAndCounted(t *testing.T) {
 		}
 	})
 }
+
+func TestAWriterWaitsForItsReaderOnceTheWindowIsFull(t *testing.T) {
+	story(t, func(t *testing.T, n *vnet.Net, client, server net.Conn) {
+		n.SetWindow(4)
+		_ = client.SetWriteDeadline(time.Now().Add(time.Second))
+		if sent, err := io.WriteString(client, "unread"); sent != 4 || !errors.Is(err, os.ErrDeadlineExceeded) {
+			t.Fatalf("wrote %d, %v", sent, err)
+		}
+		_ = client.SetWriteDeadline(time.Time{})
+		go func() {
+			must(io.WriteString(client, "ad no more"))
+			client.Close()
+		}()
+		wantRead(t, server, "unread no more", nil, 3*delay)
+	})
+}
+
+func TestAWaitingWriterLearnsThatItsReaderHasGone(t *testing.T) {
+	story(t, func(t *testing.T, n *vnet.Net, client, server net.Conn) {
+		n.SetWindow(4)
+		time.AfterFunc(time.Second, func() { server.Close() })
+		for {
+			if _, err := io.WriteString(client, "more than fits"); err != nil {
+				if !errors.Is(err, syscall.EPIPE) {
+					t.Fatal(err)
+				}
+				return
+			}
+			time.Sleep(delay)
+		}
+	})
+}
+
+func TestAFrozenProcessAcceptsButAnswersOnlyAfterItsThaw(t *testing.T) {
+	story(t, func(t *testing.T, n *vnet.Net, _, _ net.Conn) {
+		process := n.Host(sjc).Process()
+		l := must(process.Listen(t.Context(), "tcp", ":81"))
+		go func() {
+			server := must(l.Accept())
+			must(io.WriteString(server, "at last"))
+			server.Close()
+		}()
+		process.Freeze()
+		client := must(n.Host(ams).DialContext(t.Context(), "tcp", "192.0.2.2:81"))
+		time.AfterFunc(time.Minute, process.Thaw)
+		wantRead(t, client, "at last", nil, time.Minute+delay)
+	})
+}

@@ -28,7 +28,11 @@ type generator struct {
 	regions, nodes, workers []string
 	// anchor keeps its catalog and its address. Without one such node a mesh
 	// needs an operator: to restore with --alone, or to name a new seed.
-	anchor                 string
+	anchor string
+	// landlord is the worker that gives one address to one tenant after another. It keeps its catalog
+	// too: a tenant whose row was lost with it could not be told from the one before.
+	landlord               string
+	tenants                int
 	dead, backedUp, skewed map[string]bool
 	targets                int
 }
@@ -69,8 +73,9 @@ func Scenario(seed int) []byte {
 func pick[T any](g *generator, from []T) T { return from[g.IntN(len(from))] }
 
 func (g *generator) mesh() {
-	fmt.Fprintf(&g.text, "\n[network]\ndelay = \"%dms\"\njitter = \"%dms\"\nloss = %v\nrepeat = %v\nreorder = %v\n",
-		5+g.IntN(120), g.IntN(40), pick(g, []float64{0, 0.01, 0.05, 0.15}), pick(g, []float64{0, 0.1}), pick(g, []float64{0, 0.2}))
+	fmt.Fprintf(&g.text, "\n[network]\ndelay = \"%dms\"\njitter = \"%dms\"\nloss = %v\nrepeat = %v\nreorder = %v\nwindow = %d\n",
+		5+g.IntN(120), g.IntN(40), pick(g, []float64{0, 0.01, 0.05, 0.15}), pick(g, []float64{0, 0.1}), pick(g, []float64{0, 0.2}),
+		pick(g, []int{1 << 10, 16 << 10, 4 << 20}))
 	g.regions = []string{"ams", "sjc", "syd"}[:2+g.IntN(2)]
 	for i, region := range g.regions {
 		edges, workers := 1, 1
@@ -88,7 +93,7 @@ func (g *generator) mesh() {
 			g.nodes, g.workers = append(g.nodes, name), append(g.workers, name)
 		}
 	}
-	g.anchor = pick(g, g.nodes)
+	g.anchor, g.landlord = pick(g, g.nodes), pick(g, g.workers)
 }
 
 // pause is mostly shorter than a message's trip or than failure detection, and
@@ -117,9 +122,12 @@ func (g *generator) write() {
 	sql := func(format string, args ...any) {
 		g.try("sql = { on = %q, statement = %q }", on, fmt.Sprintf(format, args...))
 	}
-	switch g.IntN(14) {
+	publish := func(on string) {
+		g.try("publish = { id = %q, worker = %q, on = %q, label_bytes = %d%s }", id, worker, on, pick(g, []int{0, 0, 0, 3000}), g.token())
+	}
+	switch g.IntN(18) {
 	case 0, 1, 2:
-		g.try("publish = { id = %q, worker = %q, on = %q, label_bytes = %d }", id, worker, on, pick(g, []int{0, 0, 0, 3000}))
+		publish(on)
 	case 3, 4, 5:
 		g.try("unpublish = { id = %q, on = %q }", id, on)
 	case 6, 7:
@@ -137,12 +145,28 @@ func (g *generator) write() {
 		sql("REPLACE INTO links (token_sha256, sandbox, port, expires) VALUES ('%064x', '%s', 3000, 4102444800000)", g.IntN(4), id)
 	case 13:
 		g.step("load = { writes_per_second = %d, for = \"2s\" }", 1+g.IntN(10))
+	case 14: // the second node has yet to hear of the first write
+		publish(on)
+		publish(pick(g, g.running()))
+	default:
+		g.tenant(on)
+	}
+}
+
+func (g *generator) token() string { return pick(g, []string{"", `, token = "chaos-secret"`}) }
+
+// tenant gives the landlord's address to a new sandbox. The rows of earlier ones are mostly forgotten.
+func (g *generator) tenant(on string) {
+	g.tenants++
+	g.try(`publish = { id = "tenant-%d", worker = %q, on = %q, target = "10.9.0.2"%s }`, g.tenants, g.landlord, on, g.token())
+	if g.tenants > 1 && g.IntN(4) == 0 {
+		g.try(`unpublish = { id = "tenant-%d", on = %q }`, 1+g.IntN(g.tenants-1), pick(g, g.running()))
 	}
 }
 
 func (g *generator) fault() {
 	node, running := pick(g, g.nodes), g.running()
-	switch choice := g.IntN(16); {
+	switch choice := g.IntN(20); {
 	case choice < 3:
 		order := slices.Clone(pick(g, [][]string{g.regions, g.nodes}))
 		g.Shuffle(len(order), func(i, j int) { order[i], order[j] = order[j], order[i] })
@@ -151,19 +175,25 @@ func (g *generator) fault() {
 	case choice < 4:
 		others := slices.DeleteFunc(slices.Clone(g.nodes), func(other string) bool { return other == node })
 		g.step("cut = { from = %q, to = %q }", node, pick(g, others))
-	case choice < 7:
-		g.step("heal = true")
+	case choice < 5:
+		g.step("block = %q", node)
 	case choice < 8:
+		g.step("heal = true")
+	case choice < 10:
 		g.skewed[node] = true
-		g.step("skew = { node = %q, by = %q }", node, pick(g, []string{"-1h", "-3s", "0s", "3s", "1h", "365d"}))
-	case g.dead[node] || choice < 9:
+		g.step("skew = { node = %q, by = %q }", node, pick(g, []string{"-1h", "-30s", "-3s", "0s", "3s", "30s", "1h", "365d"}))
+	case g.dead[node] || choice < 11:
 		g.revive("restart = %q", node)
-	case choice < 11 && len(running) > 1:
+	case choice < 12:
+		g.freeze(node)
+	case choice < 14 && len(running) > 1:
 		g.dead[node] = true
 		g.step("kill = %q", node)
 	case node == g.anchor:
 		g.step("heal = true")
-	case choice == 11:
+	case node == g.landlord:
+		g.revive("readdress = %q", node)
+	case choice == 14:
 		g.revive(pick(g, []string{"wipe = %q", "readdress = %q"}), node)
 	case g.backedUp[node]:
 		g.revive("restore = %q\nmay_fail = true", node)
@@ -171,6 +201,14 @@ func (g *generator) fault() {
 		g.backedUp[node] = true
 		g.try("backup = %q", node)
 	}
+}
+
+func (g *generator) freeze(node string) {
+	service := "edge"
+	if slices.Contains(g.workers, node) {
+		service = "forwarder"
+	}
+	g.step("freeze = { node = %q, service = %q, for = \"%ds\" }", node, pick(g, []string{"node", service}), 1+g.IntN(20))
 }
 
 func (g *generator) revive(format, node string) {

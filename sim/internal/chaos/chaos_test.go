@@ -24,7 +24,7 @@ func TestEverySeedIsAValidScenarioAndAllFaultsOccur(t *testing.T) {
 	}
 	for _, kind := range []string{
 		"publish", "unpublish", "move", "pause", "resume", "sql", "load",
-		"partition", "cut", "heal", "kill", "restart", "skew", "backup", "restore", "wipe", "readdress",
+		"partition", "cut", "heal", "kill", "restart", "skew", "backup", "restore", "wipe", "readdress", "block", "freeze",
 	} {
 		if kinds[kind] < 10 {
 			t.Errorf("100 seeds have %d %s steps", kinds[kind], kind)

@@ -14,6 +14,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
@@ -44,8 +45,9 @@ func Ignored(s *scenario.Scenario) []string {
 	var keys, notes []string
 	n := s.Network
 	for key, set := range map[string]bool{
-		"delay":       n.Delay > 0 || slices.ContainsFunc(n.Links, func(l scenario.Link) bool { return l.Delay != nil }),
-		"local_delay": s.Has("network.local_delay"), "jitter": n.Jitter > 0, "repeat": n.Repeat > 0, "reorder": n.Reorder > 0,
+		"delay":       n.Delay.Duration > 0 || slices.ContainsFunc(n.Links, func(l scenario.Link) bool { return l.Delay != nil }),
+		"local_delay": s.Has("network.local_delay"), "jitter": n.Jitter.Duration > 0, "repeat": n.Repeat > 0, "reorder": n.Reorder > 0,
+		"window": s.Has("network.window"),
 	} {
 		if set {
 			keys = append(keys, "network."+key)
@@ -76,7 +78,7 @@ type machine struct {
 	host      *rig.Host
 	sandboxes *rig.Host // of a worker: it answers for every target
 	node      *rig.Node
-	process   *rig.Process
+	processes map[string]*rig.Process // by service; one for all is under ""
 	reader    *catalog.Reader
 }
 
@@ -200,7 +202,11 @@ func (w *World) Start(ctx context.Context, i int) (*play.Boot, error) {
 		return nil, err
 	}
 	m.reader = catalog.OpenReader(w.Dir(i).Path(datadir.CatalogFile))
-	stopped := make(chan error, 1)
+	services := []string{""}
+	if m.Freezes {
+		services = m.node.Services()
+	}
+	stopped := make(chan error, len(services))
 	boot := &play.Boot{API: client.Local(m.node.Dir), Reader: m.reader, Signal: poll, Stopped: stopped}
 	var err error
 	if m.Edge {
@@ -208,18 +214,29 @@ func (w *World) Start(ctx context.Context, i int) (*play.Boot, error) {
 	} else if boot.Apps, err = m.sandboxes.Listen(ctx, "tcp", fmt.Sprint(":", play.AppPort)); err != nil {
 		return nil, err
 	}
-	run := m.node.Command(context.Background(), "run")
-	run.Env = append(run.Env, "SANDMESH_ADVERTISE="+m.host.Addr.String())
-	process, err := m.host.StartCommand(run)
-	if err != nil {
-		return nil, err
+	m.processes = map[string]*rig.Process{}
+	for _, service := range services {
+		run := m.node.Command(context.Background(), strings.Fields("run "+service)...)
+		run.Env = append(run.Env, "SANDMESH_ADVERTISE="+m.host.Addr.String())
+		process, err := m.host.StartCommand(run)
+		if err != nil {
+			return nil, err
+		}
+		m.processes[service] = process
+		go func() {
+			err, log := process.Wait(context.Background()), process.Log()
+			stopped <- errors.Join(err, errors.New(log[max(len(log)-logTail, 0):]))
+		}()
 	}
-	m.process = process
-	go func() {
-		err, log := process.Wait(context.Background()), process.Log()
-		stopped <- errors.Join(err, errors.New(log[max(len(log)-logTail, 0):]))
-	}()
 	return boot, nil
+}
+
+// Freeze implements [play.World].
+func (w *World) Freeze(i int, service string) (thaw func(), _ error) {
+	process := w.machines[i].processes[service]
+	return func() {
+		_ = process.Signal(syscall.SIGCONT) // it may have been killed meanwhile
+	}, process.Signal(syscall.SIGSTOP)
 }
 
 func poll(context.Context, int64) { time.Sleep(pollInterval) }
@@ -230,14 +247,20 @@ func (w *World) Kill(ctx context.Context, i int) error {
 	err := m.host.Nft(ctx, replaceTable("unplugged", `
 		chain in { type filter hook input priority -20; iifname "eth0" drop; }
 		chain out { type filter hook output priority -20; oifname "eth0" drop; }`))
-	m.process.Kill()
+	m.kill()
 	return err
+}
+
+func (m *machine) kill() {
+	for _, process := range m.processes {
+		process.Kill()
+	}
 }
 
 // Ended implements [play.World].
 func (w *World) Ended(i int) {
 	m := w.machines[i]
-	m.process.Kill()
+	m.kill()
 	m.reader.Close()
 	m.reader = nil
 }

@@ -51,6 +51,16 @@ func (w *World) hosts(nodes []int) []*rig.Host {
 	return hosts
 }
 
+// Block implements [play.World].
+func (w *World) Block(ctx context.Context, nodes []int) error {
+	for _, host := range w.hosts(nodes) {
+		if err := host.Drop(ctx, fmt.Sprintf("meta l4proto { tcp, udp } th dport { %d, %d }", play.GossipPort, play.PeerPort)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // Heal implements [play.World].
 func (w *World) Heal(ctx context.Context) error {
 	w.cuts = nil

@@ -5,6 +5,7 @@
 package ledger
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -20,12 +21,15 @@ const (
 	Agreement    Check = "all nodes agree after healing"
 	Durability   Check = "no acknowledged write is lost"
 	Deletion     Check = "no deleted row returns"
+	Privacy      Check = "no row turns public unless a write said so"
 	Routing      Check = "no request reaches the wrong sandbox, or one twice"
 	Availability Check = "no node stops by itself"
 )
 
 // Checks lists them all.
-func Checks() []Check { return []Check{Agreement, Durability, Deletion, Routing, Availability} }
+func Checks() []Check {
+	return []Check{Agreement, Durability, Deletion, Privacy, Routing, Availability}
+}
 
 // A Violation is a broken promise.
 type Violation struct {
@@ -41,9 +45,10 @@ func violation(check Check, format string, args ...any) *Violation {
 type Ledger struct {
 	names []string
 
-	mu     sync.Mutex
-	rows   map[string]*history
-	writes []*write // in order of commit
+	mu      sync.Mutex
+	rows    map[string]*history
+	writes  []*write       // in order of commit
+	allowed map[string]int // see AllowPublic
 }
 
 // A history is all that is known of one id.
@@ -68,7 +73,9 @@ type write struct {
 const never = time.Duration(1<<63 - 1)
 
 // New returns an empty ledger for the named nodes.
-func New(names []string) *Ledger { return &Ledger{names: names, rows: map[string]*history{}} }
+func New(names []string) *Ledger {
+	return &Ledger{names: names, rows: map[string]*history{}, allowed: map[string]int{}}
+}
 
 // See notes that a node holds s for an id at a time. It returns what is wrong with that, if anything.
 func (l *Ledger) See(at time.Duration, node int, id string, s State) *Violation {
@@ -87,7 +94,7 @@ func (l *Ledger) See(at time.Duration, node int, id string, s State) *Violation 
 		// A collected tombstone leaves nothing, and so does a row that a full copy drops.
 		s = h.tombstoneOver(before)
 	}
-	wrong := l.judge(node, id, before, s, h.merged)
+	wrong := cmp.Or(l.judge(node, id, before, s, h.merged), l.exposure(node, id, h, s))
 	if _, known := h.states[s]; !known {
 		h.states[s] = &s
 		l.noteWrites(at, node, h, s)

@@ -34,7 +34,7 @@ func (s State) placed(generation, at uint64, worker string) State {
 }
 
 func (s State) private(at uint64) State {
-	s.Access = part[string]{catalog.Version{Stamp: clock(at)}, "private"}
+	s.Access = part[Access]{catalog.Version{Stamp: clock(at)}, Access{}}
 	return s
 }
 
@@ -134,4 +134,29 @@ func TestAWriteArrivesWithWhateverWinsOverIt(t *testing.T) {
 	if got, want := l.Lag(syd, 99, 4), []time.Duration{15, 40, 40, 0}; !slices.Equal(got, want) {
 		t.Errorf("lag %v, want %v", got, want)
 	}
+}
+
+func TestARowTurnsPublicOnlyWhileAWriteSaysSo(t *testing.T) {
+	reopened := func(at uint64) State {
+		s := row(1)
+		s.Access.Version.Stamp = clock(at)
+		return s
+	}
+	l := newLedger()
+	see := func(node int, s State, want Check) {
+		t.Helper()
+		if got := checkOf(l.See(0, node, "web", s)); got != want {
+			t.Errorf("%+v broke %q, want %q", s.Access, got, want)
+		}
+	}
+	see(ams, row(1), "")
+	see(ams, row(1).private(2), "")
+	see(sjc, row(1), "") // it is only behind
+	withdraw := l.AllowPublic("web")
+	see(ams, reopened(3), "")
+	withdraw()
+	see(sjc, reopened(3), "")
+	see(ams, row(1).private(4), "")
+	l.AllowPublic("another")
+	see(sjc, reopened(5), Privacy)
 }

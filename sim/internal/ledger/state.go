@@ -14,7 +14,7 @@ type State struct {
 	Ended bool // a tombstone, whose parts are zero
 
 	Placement part[Place]
-	Access    part[string]
+	Access    part[Access]
 	Settings  part[catalog.Settings]
 }
 
@@ -23,6 +23,12 @@ type Place struct {
 	Worker string
 	Target netip.Addr
 	Paused bool
+}
+
+// Access is the value of a row's access part.
+type Access struct {
+	Public bool
+	Rest   string
 }
 
 // A part merges as a whole. Only a placement's version has a generation.
@@ -38,14 +44,14 @@ func StateOf(e catalog.Entry) State {
 		return State{Life: e.Ended, Ended: e.Ended != catalog.Stamp{}}
 	}
 	p, a := row.Placement, row.Access
-	access := fmt.Appendf(nil, "public=%t token=%s keys=%q domain=%s app=%s ports=", a.Public, a.TokenSHA256, a.SSHKeys, a.Domain, a.App)
+	access := fmt.Appendf(nil, "token=%s keys=%q domain=%s app=%s ports=", a.TokenSHA256, a.SSHKeys, a.Domain, a.App)
 	for _, port := range a.Ports {
 		access = fmt.Appendf(access, "%d:%d,", port.Port, port.TargetPort)
 	}
 	return State{
 		Life:      row.Life,
 		Placement: part[Place]{p.Version, Place{p.Worker, p.Target, p.Paused}},
-		Access:    part[string]{catalog.Version{Stamp: a.Stamp}, string(access)},
+		Access:    part[Access]{catalog.Version{Stamp: a.Stamp}, Access{a.Public, string(access)}},
 		Settings:  part[catalog.Settings]{catalog.Version{Stamp: row.Settings.Stamp}, row.Settings},
 	}
 }
@@ -135,7 +141,7 @@ func (s State) contrast(t State) string {
 	case s.Life != t.Life:
 		return fmt.Sprintf("the life begun at clock %d", s.Life.Clock)
 	case s.Access != t.Access:
-		return fmt.Sprintf("access {%s} of clock %d", s.Access.Value, s.Access.Version.Stamp.Clock)
+		return fmt.Sprintf("access %+v of clock %d", s.Access.Value, s.Access.Version.Stamp.Clock)
 	case s.Settings != t.Settings:
 		return fmt.Sprintf("labels %.60s of clock %d", s.Settings.Value.Labels, s.Settings.Version.Stamp.Clock)
 	}

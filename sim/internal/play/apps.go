@@ -34,6 +34,8 @@ type apps struct {
 	mu        sync.Mutex
 	next      netip.Addr
 	occupants map[address]string
+	reserved  map[address]string // by the sandbox that moves in once its worker holds its row
+	reused    map[address]bool   // reserved while another sandbox had it
 	homes     map[home]netip.Addr
 	vacated   []string        // unpublished ids, oldest first, whose addresses may be given again
 	forgetful map[string]bool // workers that lose their catalog at some point
@@ -58,7 +60,8 @@ type usage struct {
 func newApps(p *player) *apps {
 	a := &apps{
 		player: p, next: netip.AddrFrom4([4]byte{10, 128, 0, 1}),
-		occupants: map[address]string{}, homes: map[home]netip.Addr{}, forgetful: map[string]bool{},
+		occupants: map[address]string{}, reserved: map[address]string{}, reused: map[address]bool{},
+		homes: map[home]netip.Addr{}, forgetful: map[string]bool{},
 		usage: map[string]*usage{}, posts: map[string]bool{},
 	}
 	for _, step := range p.Steps {
@@ -67,11 +70,21 @@ func newApps(p *player) *apps {
 	return a
 }
 
-// start runs an app on a worker, at ip if that is valid, and returns its address.
+// start runs an app on a worker, and returns its address.
+//
+// A valid ip evicts the app that has it. The new one then starts only when its worker holds its row,
+// as under a careful orchestrator: until then nothing could keep the old row's visitors from it.
 func (a *apps) start(id, worker string, ip netip.Addr) netip.Addr {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.vacated = slices.DeleteFunc(a.vacated, func(other string) bool { return other == id })
+	if at := (address{worker, ip}); ip.IsValid() && a.occupants[at] != id {
+		a.reused[at] = a.occupants[at] != "" || a.reserved[at] != ""
+		delete(a.homes, home{worker, a.occupants[at]})
+		delete(a.occupants, at)
+		a.reserved[at] = id
+		return ip
+	}
 	if !ip.IsValid() {
 		ip = a.homes[home{worker, id}]
 	}
@@ -81,6 +94,14 @@ func (a *apps) start(id, worker string, ip netip.Addr) netip.Addr {
 	delete(a.homes, home{worker, a.occupants[address{worker, ip}]})
 	a.occupants[address{worker, ip}], a.homes[home{worker, id}] = id, ip
 	return ip
+}
+
+// contested reports whether an address was taken from another sandbox, and whether the app of id runs there now.
+func (a *apps) contested(id string, place ledger.Place) (contested, runs bool) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	at := address{place.Worker, place.Target}
+	return a.reused[at], a.occupants[at] == id
 }
 
 // maxVacated bounds the dead sandboxes whose addresses are remembered for reuse.
@@ -108,11 +129,16 @@ func (a *apps) vacate(id string) {
 	delete(a.usage, id)
 }
 
-// adopt starts an app for a row that names an empty address, as one written by SQL does.
-func (a *apps) adopt(id string, place ledger.Place) {
+// adopt starts the app of a row that a node shows: at an address that is reserved
+// for it, or at an empty one, as a row that was written by SQL names.
+func (a *apps) adopt(node, id string, place ledger.Place) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if at := (address{place.Worker, place.Target}); a.occupants[at] == "" && scenario.Targets.Contains(at.ip) {
+	switch at := (address{place.Worker, place.Target}); {
+	case a.reserved[at] == id && node == at.worker:
+		a.occupants[at], a.homes[home{at.worker, id}] = id, at.ip
+		delete(a.reserved, at)
+	case a.reserved[at] == "" && a.occupants[at] == "" && scenario.Targets.Contains(at.ip):
 		a.occupants[at] = id
 	}
 }

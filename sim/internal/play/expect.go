@@ -38,7 +38,7 @@ func (p *player) expect(ctx context.Context, step scenario.Step) {
 	start, tried := p.now(), time.Duration(0)
 	var want string
 	var v verdict
-	_ = eventually(ctx, e.Within, func() error { // v keeps the outcome
+	_ = eventually(ctx, e.Within.Duration, func() error { // v keeps the outcome
 		if want != "" {
 			tried = p.now() - start
 		}
@@ -51,8 +51,8 @@ func (p *player) expect(ctx context.Context, step scenario.Step) {
 	if !v.held {
 		text = "expected " + want
 	}
-	if e.Within > 0 && !v.held {
-		text += fmt.Sprintf(" within %v", e.Within)
+	if e.Within.Duration > 0 && !v.held {
+		text += fmt.Sprintf(" within %v", e.Within.Duration)
 	}
 	if v.saw != "" {
 		text += "; saw " + v.saw
@@ -146,8 +146,8 @@ func (p *player) tryRequest(ctx context.Context, e *scenario.Expect) (string, ve
 	if e.Worker != "" {
 		want += " from " + e.Worker
 	}
-	if e.FasterThan > 0 {
-		want += fmt.Sprintf(" in under %v", e.FasterThan)
+	if e.FasterThan.Duration > 0 {
+		want += fmt.Sprintf(" in under %v", e.FasterThan.Duration)
 	}
 	v := visit{sandbox: e.Sandbox, token: e.Token}
 	var a answer
@@ -169,12 +169,12 @@ func (p *player) tryRequest(ctx context.Context, e *scenario.Expect) (string, ve
 	if e.Client != "" && a.edge != "" {
 		saw += " through " + a.edge
 	}
-	if trips := p.roundTrips(a); e.FasterThan > 0 && trips > 0 {
+	if trips := p.roundTrips(a); e.FasterThan.Duration > 0 && trips > 0 {
 		saw += fmt.Sprintf(", %.1f round trips to the worker", trips)
 	}
 	is := func(got, want string) bool { return want == "" || got == want }
 	return want, verdict{saw: saw, held: a.err == nil && a.status == e.Status &&
-		is(a.code, e.Error) && is(a.worker, e.Worker) && is(a.edge, e.Edge) && (e.FasterThan == 0 || a.took < e.FasterThan)}
+		is(a.code, e.Error) && is(a.worker, e.Worker) && is(a.edge, e.Edge) && (e.FasterThan.Duration == 0 || a.took < e.FasterThan.Duration)}
 }
 
 // lossyTries is how often served asks over a lossy network, where one of many requests is bound to time out.
@@ -202,6 +202,11 @@ func (p *player) served(ctx context.Context) verdict {
 			for try := 1; try < lossyTries && p.Network.Loss > 0 && a.code == "worker_unreachable"; try++ {
 				a = p.ask(ctx, edge, visit{sandbox: id, pooled: true})
 			}
+			// Which of an address's rows is served is the catalog's to say. The apps see to it that it is no wrong one.
+			contested, runs := p.apps.contested(id, p.ledger.View(edge.node, id).Placement.Value)
+			if contested && (a.code == "target_taken" || a.code == "app_failed" && !runs) {
+				want = a
+			}
 			if a.outcome() != want.outcome() || a.worker != want.worker {
 				return verdict{saw: fmt.Sprintf("%v for %s on %s, not %s", a, id, edge.name, strings.TrimSpace(want.outcome()+" "+want.worker))}
 			}
@@ -217,7 +222,7 @@ func (p *player) roundTrips(a answer) float64 {
 	if edge < 0 || worker < 0 {
 		return 0
 	}
-	delay := p.Network.Between(p.Nodes[edge].Region, p.Nodes[worker].Region).Delay
+	delay := p.Network.Between(p.Nodes[edge].Region, p.Nodes[worker].Region).Delay.Duration
 	if delay == 0 {
 		return 0
 	}

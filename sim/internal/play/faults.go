@@ -23,6 +23,12 @@ func (p *player) disturb(ctx context.Context, step scenario.Step) error {
 		from, to := p.Select(step.Cut.From...), p.Select(step.Cut.To...)
 		p.noteCut(text, append(from, to...))
 		return p.world.Cut(ctx, from, to)
+	case "block":
+		nodes := p.Select(step.Block...)
+		p.noteCut("block the gossip ports of "+list(step.Block), nodes)
+		return p.world.Block(ctx, nodes)
+	case "freeze":
+		return p.freeze(ctx, step.Freeze)
 	case "heal":
 		p.noteHeal("heal")
 		return p.world.Heal(ctx)
@@ -33,8 +39,8 @@ func (p *player) disturb(ctx context.Context, step scenario.Step) error {
 		p.note(Repair, "restart %s", list(step.Restart))
 		return p.reboot(ctx, nil, p.Select(step.Restart...)...)
 	case "skew":
-		p.note(Fault, "set the clock of %s off by %v", step.Skew.Node, step.Skew.By)
-		p.world.Skew(p.Index(step.Skew.Node), step.Skew.By)
+		p.note(Fault, "set the clock of %s off by %v", step.Skew.Node, step.Skew.By.Duration)
+		p.world.Skew(p.Index(step.Skew.Node), step.Skew.By.Duration)
 		return nil
 	case "backup":
 		p.note(Action, "back up %s", step.Backup)
@@ -52,6 +58,19 @@ func (p *player) disturb(ctx context.Context, step scenario.Step) error {
 		p.ledger.Forget(node)
 		return p.tolerate(step, replace(ctx, node))
 	}, p.Index(name))
+}
+
+func (p *player) freeze(ctx context.Context, f *scenario.Freeze) error {
+	p.note(Fault, "freeze the %s service of %s for %v", f.Service, f.Node, f.For)
+	thaw, err := p.world.Freeze(p.Index(f.Node), f.Service)
+	if err != nil {
+		return err
+	}
+	p.background.Go(func() {
+		sleep(ctx, f.For.Duration)
+		thaw()
+	})
+	return nil
 }
 
 func (p *player) wipe(_ context.Context, node int) error {

@@ -14,15 +14,15 @@ import (
 func (p *player) tryFigure(ctx context.Context, e *scenario.Expect, since mark) (want string, v verdict) {
 	switch e.Kind {
 	case "propagation_p99":
-		return p.propagation("every node", indexes(p.members()), since, e.PropagationP99)
+		return p.propagation("every node", indexes(p.members()), since, e.PropagationP99.Duration)
 	case "edge_propagation_p99":
-		return p.propagation("the edges", p.Edges(nil), since, e.EdgePropagationP99)
+		return p.propagation("the edges", p.Edges(nil), since, e.EdgePropagationP99.Duration)
 	case "bytes_per_second":
 		return p.bandwidth(e.On, since, e.BytesPerSecond)
 	case "activity_within":
 		totals := p.apps.totals()
-		sleep(ctx, e.ActivityWithin)
-		return fmt.Sprintf("activity shows on every node within %v", e.ActivityWithin), p.activity(ctx, totals, false)
+		sleep(ctx, e.ActivityWithin.Duration)
+		return fmt.Sprintf("activity shows on every node within %v", e.ActivityWithin.Duration), p.activity(ctx, totals, false)
 	case "totals_exact":
 		return "every node has the apps' exact byte totals", p.activity(ctx, p.apps.totals(), true)
 	case "failed_requests":
@@ -42,7 +42,7 @@ func (p *player) tryFigure(ctx context.Context, e *scenario.Expect, since mark) 
 	if e.Kind == "wakes" {
 		return fmt.Sprintf("%d wake events for %s", *e.Wakes, e.Sandbox), verdict{len(signals) == *e.Wakes, strconv.Itoa(len(signals))}
 	}
-	return fmt.Sprintf("idle for %s comes within %v of its deadline, and not before", e.Sandbox, e.IdleWithin), punctual(signals, e.IdleWithin)
+	return fmt.Sprintf("idle for %s comes within %v of its deadline, and not before", e.Sandbox, e.IdleWithin.Duration), punctual(signals, e.IdleWithin.Duration)
 }
 
 func (p *player) propagation(to string, nodes []int, since mark, limit time.Duration) (string, verdict) {

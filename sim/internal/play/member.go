@@ -172,7 +172,7 @@ func (p *player) look(m *member, id string) ledger.State {
 	state := ledger.StateOf(entry)
 	p.violate(p.ledger.See(p.now(), m.node, id, state))
 	if state.Live() {
-		p.apps.adopt(id, state.Placement.Value)
+		p.apps.adopt(m.name, id, state.Placement.Value)
 	}
 	return state
 }

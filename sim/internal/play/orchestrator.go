@@ -64,7 +64,7 @@ func (p *player) react(m *member, e client.Event) {
 		return
 	}
 	m.tasks.Go(func() {
-		if !idle && !sleep(m.ctx, p.Orchestrator.Resume) {
+		if !idle && !sleep(m.ctx, p.Orchestrator.Resume.Duration) {
 			return
 		}
 		if err := p.setPaused(m.ctx, m.node, e.Sandbox, idle); err != nil && m.ctx.Err() == nil {

@@ -200,11 +200,11 @@ func (p *player) tellTime(ctx context.Context) {
 // waits for the one before; otherwise a slow expectation holds up nothing.
 func (p *player) playSteps(ctx context.Context) error {
 	for i, step := range p.Steps {
-		if !p.sleepUntil(ctx, step.At) {
+		if !p.sleepUntil(ctx, step.At.Duration) {
 			return ctx.Err()
 		}
 		if step.Expect != nil && !p.actionFollows(i) {
-			if i == 0 || p.Steps[i-1].At != step.At || p.Steps[i-1].Expect == nil {
+			if i == 0 || p.Steps[i-1].At.Duration != step.At.Duration || p.Steps[i-1].Expect == nil {
 				p.background.Go(func() { p.expectFrom(ctx, i) })
 			}
 		} else if err := p.perform(ctx, step); err != nil {
@@ -217,7 +217,7 @@ func (p *player) playSteps(ctx context.Context) error {
 // actionFollows reports whether a later step of the same time does more than expect.
 func (p *player) actionFollows(i int) bool {
 	for _, later := range p.Steps[i+1:] {
-		if later.At != p.Steps[i].At {
+		if later.At.Duration != p.Steps[i].At.Duration {
 			break
 		}
 		if later.Expect == nil {
@@ -230,7 +230,7 @@ func (p *player) actionFollows(i int) bool {
 // expectFrom judges the run of expectations that ends the steps of one time.
 func (p *player) expectFrom(ctx context.Context, i int) {
 	for _, step := range p.Steps[i:] {
-		if step.At != p.Steps[i].At {
+		if step.At.Duration != p.Steps[i].At.Duration {
 			return
 		}
 		p.expect(ctx, step)
@@ -242,11 +242,11 @@ func (p *player) perform(ctx context.Context, step scenario.Step) error {
 	case "publish", "unpublish", "move", "pause", "resume", "sql":
 		p.write(ctx, step)
 	case "load":
-		p.note(Action, "load: %v writes a second for %v", step.Load.WritesPerSecond, step.Load.For)
+		p.note(Action, "load: %v writes a second for %v", step.Load.WritesPerSecond, step.Load.For.Duration)
 		p.background.Go(func() { p.load(ctx, step) })
 	case "traffic":
 		t := step.Traffic
-		p.note(Action, "traffic: %v %ss a second to %s for %v", t.RequestsPerSecond, t.Method, t.Sandbox, t.For)
+		p.note(Action, "traffic: %v %ss a second to %s for %v", t.RequestsPerSecond, t.Method, t.Sandbox, t.For.Duration)
 		p.background.Go(func() { p.traffic(ctx, step) })
 	case "measure":
 		p.measure()

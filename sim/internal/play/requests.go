@@ -112,7 +112,7 @@ func (p *player) ask(ctx context.Context, edge *member, v visit) answer {
 // lastPublish returns the latest step, up to a time, that publishes an id or a count of them.
 func (p *player) lastPublish(id string, at time.Duration) *scenario.Publish {
 	for _, step := range slices.Backward(p.Steps) {
-		if step.At <= at && step.Publish != nil && step.Publish.ID == id {
+		if step.At.Duration <= at && step.Publish != nil && step.Publish.ID == id {
 			return step.Publish
 		}
 	}
@@ -121,10 +121,10 @@ func (p *player) lastPublish(id string, at time.Duration) *scenario.Publish {
 
 func (p *player) traffic(ctx context.Context, step scenario.Step) {
 	t := step.Traffic
-	spec := p.lastPublish(t.Sandbox, step.At)
+	spec := p.lastPublish(t.Sandbox, step.At.Duration)
 	ids, among := spec.IDs(), p.Edges(t.Edge)
 	var total, failed atomic.Int64
-	p.repeat(ctx, step.At, t.RequestsPerSecond, t.For, func(n int) {
+	p.repeat(ctx, step.At.Duration, t.RequestsPerSecond, t.For.Duration, func(n int) {
 		at, edges := p.now(), p.members(among...)
 		defer p.await()()
 		total.Add(1)

@@ -15,6 +15,8 @@ const (
 	Domain = "mesh.test"
 	// AppPort is the one port of every simulated sandbox.
 	AppPort = 3000
+	// GossipPort and PeerPort are the defaults, which every simulated node keeps.
+	GossipPort, PeerPort = 7946, 7947
 )
 
 // A World holds the machines that a scenario is played on: virtual ones, or
@@ -28,6 +30,9 @@ type World interface {
 
 	// Kill takes a running node away without a word to its peers.
 	Kill(ctx context.Context, node int) error
+	// Freeze stops one service of a running node, until thaw is called or the node is killed.
+	// Thaw may be called from any goroutine.
+	Freeze(node int, service string) (thaw func(), err error)
 	// Ended waits until a killed node has let go of its files.
 	Ended(node int)
 	// Start boots a node that was killed. It need not wait until the node answers.
@@ -44,7 +49,9 @@ type World interface {
 
 	// Cut drops what some nodes send to others, on top of earlier cuts.
 	Cut(ctx context.Context, from, to []int) error
-	// Heal ends all cuts.
+	// Block drops all that arrives at some nodes' gossip and peer ports. What they dial themselves still works.
+	Block(ctx context.Context, nodes []int) error
+	// Heal ends all cuts and blocks.
 	Heal(ctx context.Context) error
 
 	// Traffic returns a node's bytes so far.

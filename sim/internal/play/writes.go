@@ -3,7 +3,9 @@ package play
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"net/http"
 	"net/netip"
 	"strings"
 	"sync"
@@ -34,16 +36,39 @@ func (p *player) write(ctx context.Context, step scenario.Step) {
 		text, err = fmt.Sprintf("move %s to %s, written on %s", m.ID, m.Worker, m.On), p.move(ctx, p.Index(m.On), m.ID, m.Worker)
 	case "sql":
 		text = fmt.Sprintf("on %s: %.100s", step.SQL.On, strings.Join(strings.Fields(step.SQL.Statement), " "))
-		err = p.call(ctx, p.Index(step.SQL.On), func(ctx context.Context, m *member) error {
-			_, err := m.API.SQL(ctx, []client.Statement{{SQL: step.SQL.Statement}})
-			return err
-		})
+		err = p.sql(ctx, p.Index(step.SQL.On), step.SQL.Statement)
 	}
 	entry := Entry{At: at, Kind: Action, Line: step.Line, Text: text}
 	if err != nil {
 		entry.Text, entry.Failed = fmt.Sprintf("%s: refused: %v", text, err), !step.MayFail
 	}
 	p.record(entry)
+}
+
+func (p *player) sql(ctx context.Context, on int, statement string) error {
+	return p.exposing("", strings.Contains(statement, client.Public), func() error {
+		return p.call(ctx, on, func(ctx context.Context, m *member) error {
+			_, err := m.API.SQL(ctx, []client.Statement{{SQL: statement}})
+			return err
+		})
+	})
+}
+
+// sightingDelay is how long the ledger may take to see a write on the node that has answered it.
+const sightingDelay = 100 * time.Millisecond
+
+// exposing runs a write. If that says "public", it tells the ledger for how long it may make a row so.
+func (p *player) exposing(id string, public bool, write func() error) error {
+	if !public {
+		return write()
+	}
+	withdraw := p.ledger.AllowPublic(id)
+	err := write()
+	var refusal *client.Error
+	if err == nil || errors.As(err, &refusal) && refusal.Status < http.StatusInternalServerError {
+		time.AfterFunc(sightingDelay, withdraw)
+	}
+	return err
 }
 
 func describePublish(p *scenario.Publish) string {
@@ -95,9 +120,11 @@ func (p *player) publish(ctx context.Context, on int, id, worker string, spec *s
 	if !p.ledger.View(on, id).Live() {
 		p.apps.count(id, 0, 0)
 	}
-	return p.change(ctx, on, id, placedAt(place), func(ctx context.Context, api *client.Client) error {
-		_, err := api.Put(ctx, row)
-		return err
+	return p.exposing(id, row.Access == client.Public, func() error {
+		return p.change(ctx, on, id, placedAt(place), func(ctx context.Context, api *client.Client) error {
+			_, err := api.Put(ctx, row)
+			return err
+		})
 	})
 }
 
@@ -174,7 +201,7 @@ func (p *player) load(ctx context.Context, step scenario.Step) {
 		total, refused int
 		refusal        error
 	)
-	p.repeat(ctx, step.At, step.Load.WritesPerSecond, step.Load.For, func(int) {
+	p.repeat(ctx, step.At.Duration, step.Load.WritesPerSecond, step.Load.For.Duration, func(int) {
 		writers := p.members(among...)
 		if len(writers) == 0 {
 			return

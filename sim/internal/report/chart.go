@@ -212,7 +212,7 @@ func (b bar) String() string {
 
 // barWidth is a whole number of probe intervals, so that steady probes make level bars.
 func (c *chart) barWidth() time.Duration {
-	if probe := c.result.Scenario.Probe; probe > 0 {
+	if probe := c.result.Scenario.Probe.Duration; probe > 0 {
 		return (c.end / maxBars).Truncate(probe) + probe
 	}
 	return roundUp(c.end / maxBars)

@@ -50,13 +50,16 @@ func (h *Host) StartCommand(cmd *exec.Cmd) (*Process, error) {
 }
 
 // Signal signals the process and all that it started.
-func (p *Process) Signal(sig syscall.Signal) error { return syscall.Kill(-p.PID, sig) }
+func (p *Process) Signal(sig syscall.Signal) error {
+	if !p.groupExists() {
+		return os.ErrProcessDone
+	}
+	return syscall.Kill(-p.PID, sig)
+}
 
 // Kill is kill -9. It returns once the process has ended.
 func (p *Process) Kill() {
-	if p.groupExists() {
-		_ = p.Signal(syscall.SIGKILL) // it may end by itself meanwhile
-	}
+	_ = p.Signal(syscall.SIGKILL) // it may have ended by itself
 	<-p.done
 }
 

@@ -30,7 +30,7 @@ func (f *faults) checkMesh() {
 			f.add(join("regions", i), "%s is also the name of a node: rename the region", r.Name)
 		}
 	}
-	if s.Probe != 0 && s.Probe < minProbe {
+	if s.Probe.Duration != 0 && s.Probe.Duration < minProbe {
 		f.add("probe", `probe must be at least %v, or "0s" for none`, minProbe)
 	}
 	if s.Orchestrator != nil {
@@ -67,6 +67,9 @@ func (f *faults) checkNetwork() {
 	f.atMost("network.delay", n.Delay, maxDelay)
 	f.atMost("network.local_delay", n.LocalDelay, maxDelay)
 	f.atMost("network.jitter", n.Jitter, maxDelay)
+	if n.Window < minWindow {
+		f.add("network.window", "window must be at least %d bytes", minWindow)
+	}
 	f.chance("network.loss", n.Loss)
 	f.chance("network.repeat", n.Repeat)
 	f.chance("network.reorder", n.Reorder)
@@ -93,7 +96,7 @@ func (f *faults) region(path, name string) {
 	}
 }
 
-func (f *faults) atMost(path string, d, limit time.Duration) {
+func (f *faults) atMost(path string, d Duration, limit time.Duration) {
 	if d.Abs() > limit {
 		f.add(path, "%s is %v, beyond the limit of %v", keyOf(path), d, limit)
 	}

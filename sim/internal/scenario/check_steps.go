@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"maps"
 	"net/http"
+	"reflect"
 	"regexp"
 	"slices"
 	"time"
@@ -34,12 +35,16 @@ func (f *faults) checkSteps() {
 	for i := range order {
 		order[i] = i
 	}
-	slices.SortStableFunc(order, func(a, b int) int { return cmp.Compare(s.Steps[a].At, s.Steps[b].At) })
+	slices.SortStableFunc(order, func(a, b int) int { return cmp.Compare(s.Steps[a].At.Duration, s.Steps[b].At.Duration) })
 	r := &rehearsal{faults: f, Scenario: s, dead: map[string]bool{}, backedUp: map[string]bool{}, workerOf: map[string]string{}, counted: map[string]bool{}}
 	steps := make([]Step, 0, len(order))
 	for _, i := range order {
 		step := s.Steps[i]
+		step.Kind = s.actions(join("steps", i), reflect.TypeFor[Step]())[0]
 		path := join(join("steps", i), step.Kind)
+		if step.Expect != nil {
+			step.Expect.Kind = s.actions(path, reflect.TypeFor[Expect]())[0]
+		}
 		step.Line = s.lines.of(path)
 		f.atMost(join(join("steps", i), "at"), step.At, maxDuration)
 		if r.step(path, step); !r.withinLimits(path) {
@@ -109,6 +114,10 @@ func (r *rehearsal) fault(path string, step Step) {
 		r.apart(path, step.Partition...)
 	case "cut":
 		r.apart(path, step.Cut.From, step.Cut.To)
+	case "block":
+		r.names(path, step.Block)
+	case "freeze":
+		r.freeze(path, step.Freeze)
 	case "kill":
 		nodes := r.names(path, step.Kill)
 		if len(nodes) > 0 && !slices.ContainsFunc(nodes, func(i int) bool { return !r.dead[r.Nodes[i].Name] }) {
@@ -123,7 +132,7 @@ func (r *rehearsal) fault(path string, step Step) {
 		}
 	case "skew":
 		r.node(join(path, "node"), step.Skew.Node)
-		r.atMost(join(path, "by"), step.Skew.By, maxSkew)
+		r.atMost(join(path, "by"), Duration(step.Skew.By), maxSkew)
 	case "backup":
 		r.backedUp[step.Backup] = r.running(path, step.Backup)
 	default:
@@ -139,6 +148,18 @@ func (r *rehearsal) fault(path string, step Step) {
 	}
 }
 
+func (r *rehearsal) freeze(path string, f *Freeze) {
+	r.atMost(join(path, "for"), f.For, maxDuration)
+	if !r.running(join(path, "node"), f.Node) {
+		return
+	}
+	node := &r.Nodes[r.Index(f.Node)]
+	if !slices.Contains(node.Services(), f.Service) {
+		r.add(join(path, "service"), "%s has no service %q: %s", f.Node, f.Service, suggest(f.Service, node.Services()))
+	}
+	node.Freezes = true
+}
+
 func (r *rehearsal) publish(path string, p *Publish) {
 	workers := r.Workers(p.Worker)
 	if len(r.names(join(path, "worker"), p.Worker)) == 0 {
@@ -151,11 +172,13 @@ func (r *rehearsal) publish(path string, p *Publish) {
 		return
 	case r.writes*float64(len(r.Nodes)) > maxSightings:
 		return
+	case r.Has(join(path, "target")) && !Targets.Contains(p.Target):
+		r.add(join(path, "target"), "target must be an address in %v", Targets)
 	case p.Target.IsValid() && p.Count > 1:
 		r.add(join(path, "target"), "%d sandboxes cannot share one target: remove target or count", p.Count)
 	case p.LabelBytes > maxLabelSize:
 		r.add(join(path, "label_bytes"), "label_bytes is beyond the limit of %d", maxLabelSize)
-	case p.IdleTimeout%time.Second != 0:
+	case p.IdleTimeout.Duration%time.Second != 0:
 		r.add(join(path, "idle_timeout"), "idle_timeout must be whole seconds, not %v", p.IdleTimeout)
 	}
 	ids := p.IDs()
@@ -186,7 +209,7 @@ func (r *rehearsal) traffic(path string, t *Traffic) {
 }
 
 // volume checks a rate and its duration, and returns their product.
-func (r *rehearsal) volume(path, key string, rate float64, d time.Duration) float64 {
+func (r *rehearsal) volume(path, key string, rate float64, d Duration) float64 {
 	r.atMost(join(path, "for"), d, maxDuration)
 	switch n := rate * d.Seconds(); {
 	case rate > maxRate:

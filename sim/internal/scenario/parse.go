@@ -5,8 +5,9 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"reflect"
+	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -25,22 +26,23 @@ func Parse(name string, file []byte) (*Scenario, error) {
 		return nil, fmt.Errorf("%s: a scenario may be at most %d MiB: use count or load in place of many steps", name, maxFileSize>>20)
 	}
 	file = typed.Text(file)
-	var tree map[string]any
-	if err := toml.Unmarshal(file, &tree); err != nil {
-		return nil, syntaxError(name, file, err)
+	s := &Scenario{
+		Name: name, Probe: Duration{time.Second}, lines: lines{},
+		Network: Network{LocalDelay: Duration{250 * time.Microsecond}, Window: defaultWindow},
 	}
-	s := &Scenario{Name: name, Probe: time.Second, Network: Network{LocalDelay: 250 * time.Microsecond}, lines: findLines(file)}
 	f := &faults{scenario: s}
-	if v, _ := tree["version"].(int64); v > formatVersion {
-		f.add("version", "the file has version %d and this build reads %d: upgrade sandmesh-sim", v, formatVersion)
+	f.outline(file)
+	if version := declaredVersion(file); version > formatVersion {
+		return nil, s.Refuse("version", fmt.Sprintf("the file has version %d and this build reads %d: upgrade sandmesh-sim", version, formatVersion))
+	}
+	if len(f.found) > 0 {
 		return nil, f.err()
 	}
-	// Each stage relies on the one before it, and would only echo its faults.
-	for _, stage := range []func(){
-		func() { f.decode("", tree, reflect.ValueOf(s).Elem(), false) },
-		f.checkMesh,
-		f.checkSteps,
-	} {
+	if err := toml.Unmarshal(file, s); err != nil {
+		return nil, decodeError(name, file, err)
+	}
+	// The steps rely on the mesh, and would only echo its faults.
+	for _, stage := range []func(){f.checkMesh, f.checkSteps} {
 		if stage(); len(f.found) > 0 {
 			return nil, f.err()
 		}
@@ -48,8 +50,24 @@ func Parse(name string, file []byte) (*Scenario, error) {
 	return s, nil
 }
 
-func syntaxError(name string, file []byte, err error) error {
-	message := strings.TrimPrefix(err.Error(), "toml: ")
+// declaredVersion reads the version alone, since the rest of a newer file may make no sense here.
+func declaredVersion(file []byte) int {
+	var parser unstable.Parser
+	parser.Reset(file)
+	for parser.NextExpression() && parser.Expression().Kind == unstable.KeyValue {
+		node := parser.Expression()
+		if key := node.Key(); key.Next() && string(key.Node().Data) == "version" {
+			version, _ := strconv.Atoi(string(node.Value().Data)) // the decoder refuses what is no number
+			return version
+		}
+	}
+	return 0
+}
+
+var wrongType = regexp.MustCompile(`^cannot decode TOML (.*?) into .*`)
+
+func decodeError(name string, file []byte, err error) error {
+	message := wrongType.ReplaceAllString(strings.TrimPrefix(err.Error(), "toml: "), "this key takes no $1")
 	var syntax *toml.DecodeError
 	if !errors.As(err, &syntax) {
 		return fmt.Errorf("%s: %s", name, message)
@@ -107,82 +125,4 @@ func suggest(word string, candidates []string) string {
 		return fmt.Sprintf("did you mean %s?", nearest)
 	}
 	return "choose from " + strings.Join(candidates, ", ")
-}
-
-// lines maps the path of each key and table, such as "steps.3.publish.id", to its line.
-type lines map[string]int
-
-// of returns the line of path, or of the nearest thing that holds it.
-func (l lines) of(path string) int {
-	for path != "" {
-		if line, ok := l[path]; ok {
-			return line
-		}
-		path = path[:max(strings.LastIndexByte(path, '.'), 0)]
-	}
-	return 1
-}
-
-func join[K string | int](path string, key K) string {
-	return strings.TrimPrefix(fmt.Sprintf("%s.%v", path, key), ".")
-}
-
-// findLines walks the syntax tree of a valid file, as only that knows positions.
-func findLines(file []byte) lines {
-	w := lineWalker{lines: lines{}, tables: map[string]int{}}
-	for offset, b := range file {
-		if b == '\n' {
-			w.lineEnds = append(w.lineEnds, uint32(offset))
-		}
-	}
-	var parser unstable.Parser
-	parser.Reset(file)
-	for table := ""; parser.NextExpression(); {
-		if node := parser.Expression(); node.Kind == unstable.KeyValue {
-			w.value(w.key(table, node), node.Value())
-		} else {
-			table = w.key("", node)
-		}
-	}
-	return w.lines
-}
-
-type lineWalker struct {
-	lines    lines
-	lineEnds []uint32
-	tables   map[string]int // how many [[path]] headers there have been
-}
-
-// key notes the line of a header's or an assignment's key, and returns its path.
-func (w *lineWalker) key(path string, node *unstable.Node) string {
-	for parts := node.Key(); parts.Next(); {
-		path = join(path, string(parts.Node().Data))
-		w.note(path, parts.Node())
-		if node.Kind == unstable.ArrayTable && parts.IsLast() {
-			w.tables[path]++
-		}
-		if n := w.tables[path]; n > 0 {
-			path = join(path, n-1)
-			w.note(path, parts.Node())
-		}
-	}
-	return path
-}
-
-func (w *lineWalker) value(path string, node *unstable.Node) {
-	for i, children := 0, node.Children(); children.Next(); i++ {
-		if child := children.Node(); child.Kind == unstable.KeyValue {
-			w.value(w.key(path, child), child.Value())
-		} else {
-			w.note(join(path, i), child)
-			w.value(join(path, i), child)
-		}
-	}
-}
-
-func (w *lineWalker) note(path string, node *unstable.Node) {
-	if _, seen := w.lines[path]; !seen && node.Raw.Length > 0 {
-		before, _ := slices.BinarySearch(w.lineEnds, node.Raw.Offset)
-		w.lines[path] = before + 1
-	}
 }

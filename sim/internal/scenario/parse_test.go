@@ -43,15 +43,15 @@ func TestRefusalsNameTheLineAndTheCause(t *testing.T) {
 		{"seed =\u00a01", "has a non-breaking space"},
 		{mesh + "workers = 2", "f:10: "},
 		{mesh + "[netork]", `f:10: unknown key "netork": did you mean network?`},
-		{mesh + "[network]\ndelay = 40", `f:11: delay must be a time with its unit`},
-		{mesh + "[network]\ndelay = \"-1s\"", `f:11: delay must be zero or more`},
+		{mesh + "[network]\ndelay = 40", `f:11: a time needs its unit`},
+		{mesh + "[network]\ndelay = \"-1s\"", `f:11: this time must be zero or more`},
 		{mesh + "[network]\nloss = 5", "f:11: loss is a fraction below 1"},
 		{mesh + "[network]\nloss = nan", "f:11: loss must be a number"},
 		{mesh + "[[network.links]]\nbetween = [\"ams\", \"sjx\"]", `f:11: unknown region "sjx": did you mean sjc?`},
 		{mesh + "[[regions]]\nname = \"ams\"\nedges = 1", "f:11: there is already a region named ams"},
 		{mesh + "[[regions]]\nname = \"syd\"\nworkers = 9223372036854775807", "f:10: region syd takes the mesh beyond the limit of 1000 nodes"},
-		{mesh + "[[regions]]\nname = \"\"", `f:11: name must be filled in`},
-		{mesh + "[[regions]]\nname = 7", `f:11: name must be text in quotes`},
+		{mesh + "[[regions]]\nname = \"\"", `f:11: a region's name is 1 to 20`},
+		{mesh + "[[regions]]\nname = 7", `f:11: this key takes no integer`},
 		{mesh + "[steps]\nat = \"1s\"", "f:10: steps must be a list of tables, each under [[steps]]"},
 		{mesh + "[[steps]]\nheal = true", "f:10: this entry of steps lacks at"},
 		{mesh + "[[steps]]\nat = \"8d\"\nheal = true", "f:11: at is 192h0m0s, beyond the limit"},
@@ -82,6 +82,11 @@ func TestRefusalsNameTheLineAndTheCause(t *testing.T) {
 		{steps(web, `expect = { edge = "ams-edge-1", sandbox = "web", status = 503, error = "pasued" }`), `f:15: the edge has no error "pasued": did you mean paused?`},
 		{steps(web, `expect = { failed_requests = 0 }`), "f:15: failed_requests counts the requests of traffic steps"},
 		{steps(`expect = { query = "SELECT 1" }`), "f:12: expect lacks rows"},
+		{steps(`freeze = { node = "ams-edge-1", service = "forwarder", for = "1s" }`), `f:12: ams-edge-1 has no service "forwarder"`},
+		{steps(`kill = []`), "f:12: kill must be a node or a region"},
+		{steps(`publish = "web"`), "f:12: publish lacks id and worker"},
+		{mesh + "[[regions]]\nname = \"syd\"\nedges = -1", "f:12: edges must be a number, zero or more"},
+		{"seed" + strings.Repeat(".a", 40_000) + " = 1", `f:1: unknown key "a"`},
 		{strings.Repeat("#\n", maxFileSize), "at most 1 MiB"},
 	} {
 		if _, err := Parse("f", []byte(tt.file)); err == nil || !strings.Contains(err.Error(), tt.want) {
@@ -106,7 +111,8 @@ func TestErrorCodesAreThoseOfTheManual(t *testing.T) {
 }
 
 func TestStepsAreOrderedByTimeAndGetTheirDefaults(t *testing.T) {
-	s, err := Parse("f", []byte(`steps = [
+	s, err := Parse("f", []byte(`description = ""
+	steps = [
 		{ at = "1d 1h", unpublish = { id = "web" } },
 		{ at = 0, `+web+` },
 		{ at = "40 ms", move = { id = "web", worker = "sjc-worker-1" } },
@@ -115,9 +121,9 @@ func TestStepsAreOrderedByTimeAndGetTheirDefaults(t *testing.T) {
 		t.Fatal(err)
 	}
 	want := []Step{
-		{Line: 3, Kind: "publish", Publish: &Publish{ID: "web", Worker: Names{"ams-worker-1"}}},
-		{Line: 4, Kind: "move", At: 40 * time.Millisecond, Move: &Move{ID: "web", Worker: "sjc-worker-1", On: "sjc-worker-1"}},
-		{Line: 2, Kind: "unpublish", At: 25 * time.Hour, Unpublish: &Change{ID: "web", On: "sjc-worker-1"}},
+		{Line: 4, Kind: "publish", Publish: &Publish{ID: "web", Worker: Names{"ams-worker-1"}}},
+		{Line: 5, Kind: "move", At: Duration{40 * time.Millisecond}, Move: &Move{ID: "web", Worker: "sjc-worker-1", On: "sjc-worker-1"}},
+		{Line: 3, Kind: "unpublish", At: Duration{25 * time.Hour}, Unpublish: &Change{ID: "web", On: "sjc-worker-1"}},
 	}
 	if !reflect.DeepEqual(s.Steps, want) {
 		t.Errorf("got %+v", s.Steps)
@@ -137,9 +143,9 @@ func TestALinkOverridesTheNetworkForItsPair(t *testing.T) {
 		t.Fatal(err)
 	}
 	for pair, want := range map[[2]string]Network{
-		{"ams", "syd"}: {Delay: 140 * time.Millisecond, Loss: 0.1},
-		{"sjc", "syd"}: {Delay: 40 * time.Millisecond, Loss: 0.1},
-		{"ams", "ams"}: {Delay: 250 * time.Microsecond},
+		{"ams", "syd"}: {Delay: Duration{140 * time.Millisecond}, Loss: 0.1},
+		{"sjc", "syd"}: {Delay: Duration{40 * time.Millisecond}, Loss: 0.1},
+		{"ams", "ams"}: {Delay: Duration{250 * time.Microsecond}},
 	} {
 		if got := s.Network.Between(pair[0], pair[1]); got.Delay != want.Delay || got.Loss != want.Loss {
 			t.Errorf("%v: got %+v", pair, got)

@@ -26,7 +26,14 @@ const (
 	maxLabelSize = 1 << 20
 	// maxSightings bounds writes times nodes: a run notes when each write reached each node.
 	maxSightings = 20_000_000
+
+	// defaultWindow is what Linux lets a TCP socket's send buffer grow to.
+	defaultWindow = 4 << 20
+	minWindow     = 1 << 10
 )
+
+// Targets holds every address that a simulated sandbox may have.
+var Targets = netip.MustParsePrefix("10.0.0.0/8")
 
 // A Scenario is a mesh, its network, and the steps to play on them.
 type Scenario struct {
@@ -36,7 +43,7 @@ type Scenario struct {
 	Version      int           `toml:"version"`
 	Description  string        `toml:"description"`
 	Seed         int           `toml:"seed"`
-	Probe        time.Duration `toml:"probe"` // how often edges are asked for the published sandboxes; 0 is never
+	Probe        Duration      `toml:"probe"` // how often edges are asked for the published sandboxes; 0 is never
 	Anycast      bool          `toml:"anycast"`
 	Network      Network       `toml:"network"`
 	Orchestrator *Orchestrator `toml:"orchestrator"`
@@ -48,20 +55,21 @@ type Scenario struct {
 
 // Network describes the links between regions. Within one, only LocalDelay applies.
 type Network struct {
-	Delay      time.Duration `toml:"delay"`
-	LocalDelay time.Duration `toml:"local_delay"`
-	Jitter     time.Duration `toml:"jitter"`
-	Loss       float64       `toml:"loss"`
-	Repeat     float64       `toml:"repeat"`
-	Reorder    float64       `toml:"reorder"`
-	Links      []Link        `toml:"links"`
+	Delay      Duration `toml:"delay"`
+	LocalDelay Duration `toml:"local_delay"`
+	Jitter     Duration `toml:"jitter"`
+	Loss       float64  `toml:"loss"`
+	Repeat     float64  `toml:"repeat"`
+	Reorder    float64  `toml:"reorder"`
+	Window     int      `toml:"window"` // bytes that a stream holds for its reader before its writer waits
+	Links      []Link   `toml:"links"`
 }
 
 // A Link sets one pair of regions apart from the rest.
 type Link struct {
-	Between []string       `toml:"between,required"`
-	Delay   *time.Duration `toml:"delay"`
-	Loss    *float64       `toml:"loss"`
+	Between []string  `toml:"between,required"`
+	Delay   *Duration `toml:"delay"`
+	Loss    *float64  `toml:"loss"`
 }
 
 // Between returns the network as it is between two regions.
@@ -86,7 +94,7 @@ func (n Network) Between(a, b string) Network {
 
 // An Orchestrator on each worker pauses its sandboxes on `idle` and resumes them on `wake`.
 type Orchestrator struct {
-	Resume time.Duration `toml:"resume"` // how long resuming takes
+	Resume Duration `toml:"resume"` // how long resuming takes
 }
 
 // A Region is a group of nodes close to each other.
@@ -98,9 +106,18 @@ type Region struct {
 
 // A Node is one member of the mesh.
 type Node struct {
-	Name   string
-	Region string
-	Edge   bool // else a worker
+	Name    string
+	Region  string
+	Edge    bool // else a worker
+	Freezes bool // a step freezes one of its services, so each runs as a process of its own
+}
+
+// Services lists what can be frozen on the node.
+func (n Node) Services() []string {
+	if n.Edge {
+		return []string{"node", "edge"}
+	}
+	return []string{"node", "forwarder"}
 }
 
 // Role is the node's role, as `sandmesh invite` spells it.
@@ -110,9 +127,6 @@ func (n Node) Role() string {
 	}
 	return "worker"
 }
-
-// Names is a list of nodes and regions. A file may give one without brackets.
-type Names []string
 
 // Select returns the indexes in Nodes of the named nodes, and of all in the named regions.
 func (s *Scenario) Select(names ...string) []int {
@@ -151,17 +165,20 @@ func (s *Scenario) regionNames() []string {
 	return names
 }
 
-// Duration is the time at which the last step, load or traffic ends.
+// Duration is the time at which the last step, load, traffic or freeze ends.
 func (s *Scenario) Duration() time.Duration {
 	var end time.Duration
 	for _, step := range s.Steps {
+		var lasts Duration
 		switch {
 		case step.Load != nil:
-			step.At += step.Load.For
+			lasts = step.Load.For
 		case step.Traffic != nil:
-			step.At += step.Traffic.For
+			lasts = step.Traffic.For
+		case step.Freeze != nil:
+			lasts = step.Freeze.For
 		}
-		end = max(end, step.At)
+		end = max(end, step.At.Duration+lasts.Duration)
 	}
 	return end
 }
@@ -169,9 +186,9 @@ func (s *Scenario) Duration() time.Duration {
 // A Step does one thing: exactly one field after MayFail is set.
 type Step struct {
 	Line    int
-	Kind    string        // the key of that field
-	At      time.Duration `toml:"at,required"`
-	MayFail bool          `toml:"may_fail"` // a refused write does not fail the run
+	Kind    string   // the key of that field
+	At      Duration `toml:"at,required"`
+	MayFail bool     `toml:"may_fail"` // a refused write does not fail the run
 
 	Publish   *Publish `toml:"publish,action"`
 	Unpublish *Change  `toml:"unpublish,action"`
@@ -184,9 +201,11 @@ type Step struct {
 
 	Partition []Names `toml:"partition,action"`
 	Cut       *Cut    `toml:"cut,action"`
+	Block     Names   `toml:"block,action"`
 	Heal      bool    `toml:"heal,action"`
 	Kill      Names   `toml:"kill,action"`
 	Restart   Names   `toml:"restart,action"`
+	Freeze    *Freeze `toml:"freeze,action"`
 	Skew      *Skew   `toml:"skew,action"`
 	Backup    string  `toml:"backup,action"`
 	Restore   string  `toml:"restore,action"`
@@ -199,15 +218,15 @@ type Step struct {
 
 // Publish starts an app and writes its row.
 type Publish struct {
-	ID          string        `toml:"id,required"`
-	Worker      Names         `toml:"worker,required"` // several take turns, with Count
-	On          string        `toml:"on"`              // empty is the worker
-	Count       int           `toml:"count"`           // publishes id-1 to id-Count instead
-	Target      netip.Addr    `toml:"target"`          // evicts the app that had the address
-	Token       string        `toml:"token"`           // makes it private
-	IdleTimeout time.Duration `toml:"idle_timeout"`
-	Wake        bool          `toml:"wake"`
-	LabelBytes  int           `toml:"label_bytes"`
+	ID          string     `toml:"id,required"`
+	Worker      Names      `toml:"worker,required"` // several take turns, with Count
+	On          string     `toml:"on"`              // empty is the worker
+	Count       int        `toml:"count"`           // publishes id-1 to id-Count instead
+	Target      netip.Addr `toml:"target"`          // evicts the app that had the address
+	Token       string     `toml:"token"`           // makes it private
+	IdleTimeout Duration   `toml:"idle_timeout"`
+	Wake        bool       `toml:"wake"`
+	LabelBytes  int        `toml:"label_bytes"`
 }
 
 // IDs lists the sandboxes that p publishes.
@@ -243,18 +262,18 @@ type SQL struct {
 
 // Load publishes, moves and unpublishes sandboxes of its own, in the background.
 type Load struct {
-	WritesPerSecond float64       `toml:"writes_per_second,required"`
-	For             time.Duration `toml:"for,required"`
-	On              Names         `toml:"on"` // empty is every running node
+	WritesPerSecond float64  `toml:"writes_per_second,required"`
+	For             Duration `toml:"for,required"`
+	On              Names    `toml:"on"` // empty is every running node
 }
 
 // Traffic sends requests in the background.
 type Traffic struct {
-	Sandbox           string        `toml:"sandbox,required"` // or the id of a publish with a count, for each in turn
-	RequestsPerSecond float64       `toml:"requests_per_second,required"`
-	For               time.Duration `toml:"for,required"`
-	Edge              Names         `toml:"edge"`   // empty is every running edge
-	Method            string        `toml:"method"` // GET or POST
+	Sandbox           string   `toml:"sandbox,required"` // or the id of a publish with a count, for each in turn
+	RequestsPerSecond float64  `toml:"requests_per_second,required"`
+	For               Duration `toml:"for,required"`
+	Edge              Names    `toml:"edge"`   // empty is every running edge
+	Method            string   `toml:"method"` // GET or POST
 }
 
 // Cut drops what some nodes send to others.
@@ -263,25 +282,32 @@ type Cut struct {
 	To   Names `toml:"to,required"`
 }
 
+// Freeze stops one service for a time, as SIGSTOP does.
+type Freeze struct {
+	Node    string   `toml:"node,required"`
+	Service string   `toml:"service,required"`
+	For     Duration `toml:"for,required"`
+}
+
 // Skew sets how far a node's wall clock is from true time.
 type Skew struct {
-	Node string        `toml:"node,required"`
-	By   time.Duration `toml:"by,required,signed"`
+	Node string `toml:"node,required"`
+	By   Offset `toml:"by,required"`
 }
 
 // An Expect states one thing that must hold: exactly one of its action fields is set.
 type Expect struct {
-	Kind   string        // the key of that field
-	Within time.Duration `toml:"within"` // keep trying for this long
+	Kind   string   // the key of that field
+	Within Duration `toml:"within"` // keep trying for this long
 
-	Status     int           `toml:"status,action"`
-	Sandbox    string        `toml:"sandbox"`
-	Edge       string        `toml:"edge"`
-	Client     string        `toml:"client"` // a region whose client asks the anycast address
-	Token      string        `toml:"token"`
-	Error      string        `toml:"error"`
-	Worker     string        `toml:"worker"`
-	FasterThan time.Duration `toml:"faster_than"`
+	Status     int      `toml:"status,action"`
+	Sandbox    string   `toml:"sandbox"`
+	Edge       string   `toml:"edge"`
+	Client     string   `toml:"client"` // a region whose client asks the anycast address
+	Token      string   `toml:"token"`
+	Error      string   `toml:"error"`
+	Worker     string   `toml:"worker"`
+	FasterThan Duration `toml:"faster_than"`
 
 	Converged  *bool    `toml:"converged,action"`
 	Served     bool     `toml:"served,action"`
@@ -292,17 +318,14 @@ type Expect struct {
 	On         Names    `toml:"on"` // empty is every running node
 
 	// Upper bounds on what happened since the last measure step.
-	PropagationP99     time.Duration `toml:"propagation_p99,action"`
-	EdgePropagationP99 time.Duration `toml:"edge_propagation_p99,action"`
-	BytesPerSecond     int           `toml:"bytes_per_second,action"`
-	FailedRequests     *int          `toml:"failed_requests,action"`
-	DeclaredDead       *int          `toml:"declared_dead,action"`
+	PropagationP99     Duration `toml:"propagation_p99,action"`
+	EdgePropagationP99 Duration `toml:"edge_propagation_p99,action"`
+	BytesPerSecond     int      `toml:"bytes_per_second,action"`
+	FailedRequests     *int     `toml:"failed_requests,action"`
+	DeclaredDead       *int     `toml:"declared_dead,action"`
 
-	Wakes          *int          `toml:"wakes,action"`
-	IdleWithin     time.Duration `toml:"idle_within,action"`
-	ActivityWithin time.Duration `toml:"activity_within,action"`
-	TotalsExact    bool          `toml:"totals_exact,action"`
+	Wakes          *int     `toml:"wakes,action"`
+	IdleWithin     Duration `toml:"idle_within,action"`
+	ActivityWithin Duration `toml:"activity_within,action"`
+	TotalsExact    bool     `toml:"totals_exact,action"`
 }
-
-// A Cell is a value in a query's result, as text.
-type Cell string

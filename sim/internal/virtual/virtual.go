@@ -19,7 +19,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/sandmesh/sandmesh/catalog"
-	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/vnet"
 	"github.com/sandmesh/sandmesh/node"
@@ -47,6 +46,7 @@ type World struct {
 	proofs   *catalog.ProofCache // shared, so that each signature is checked once and not by every node
 	machines []*machine
 	cut      []bool // by from*len(machines)+to; replaced, never changed
+	blocked  []int  // likewise
 }
 
 type machine struct {
@@ -56,10 +56,7 @@ type machine struct {
 	moves atomic.Int32 // how often its address has changed
 	skew  atomic.Int64
 
-	host   *vnet.Host
-	store  *catalog.Store
-	cancel context.CancelFunc
-	ended  chan struct{}
+	*boot // the latest; nil before the first
 }
 
 // addrAt is a machine's address after some moves. Its last two bytes are the machine's number.
@@ -96,9 +93,10 @@ func New(s *scenario.Scenario, dir string, log *slog.Logger) *World {
 	for i, from := range s.Regions {
 		for _, to := range s.Regions {
 			n := s.Network.Between(from.Name, to.Name)
-			links[i] = append(links[i], vnet.Link{Delay: n.Delay, Jitter: n.Jitter, Loss: n.Loss, Repeat: n.Repeat, Reorder: n.Reorder})
+			links[i] = append(links[i], vnet.Link{Delay: n.Delay.Duration, Jitter: n.Jitter.Duration, Loss: n.Loss, Repeat: n.Repeat, Reorder: n.Reorder})
 		}
 	}
+	w.net.SetWindow(s.Network.Window)
 	w.net.SetLinks(func(from, to netip.Addr) vnet.Link { return links[regions[indexOf(from)]][regions[indexOf(to)]] })
 	return w
 }
@@ -176,63 +174,6 @@ func (w *World) enrol(ctx context.Context, progress func(string)) error {
 // Dir implements [play.World].
 func (w *World) Dir(i int) datadir.Dir { return w.machines[i].dir }
 
-// Start implements [play.World].
-func (w *World) Start(ctx context.Context, i int) (*play.Boot, error) {
-	m := w.machines[i]
-	host := w.net.Host(m.addr())
-	stopped, opened, ended := make(chan error, 1), make(chan *catalog.Store, 1), make(chan struct{})
-	boot := &play.Boot{Stopped: stopped, API: client.New(client.Config{Socket: m.dir.Path(datadir.APISocket), Dial: host.DialContext})}
-	if m.Edge {
-		boot.DialEdge = func(ctx context.Context) (net.Conn, error) { return host.DialContext(ctx, "tcp", "127.0.0.1:443") }
-	} else {
-		host.AddLocalNet(scenario.Targets)
-		var err error
-		if boot.Apps, err = host.Listen(ctx, "tcp", fmt.Sprint(":", play.AppPort)); err != nil {
-			return nil, err
-		}
-	}
-	options := node.Options{
-		Dir: string(m.dir), Environ: m.environ(), Network: host, Now: m.now, Log: w.log.With("node", m.Name),
-		Volatile: true, Proofs: w.proofs, Opened: func(store *catalog.Store) { opened <- store },
-	}
-	running, cancel := context.WithCancel(context.Background())
-	m.host, m.cancel, m.ended = host, cancel, ended
-	go func() {
-		defer close(ended)
-		stopped <- node.Run(running, options)
-	}()
-	select {
-	case store := <-opened:
-		m.store = store
-		boot.Reader, boot.Signal = store.Reader(), store.Wait
-		return boot, nil
-	case err := <-stopped:
-		return nil, err
-	}
-}
-
-func (m *machine) environ() []string { return []string{"SANDMESH_ADVERTISE=" + m.addr().String()} }
-
-// Kill implements [play.World].
-func (w *World) Kill(_ context.Context, i int) error {
-	w.machines[i].kill()
-	return nil
-}
-
-func (m *machine) kill() {
-	if m.host != nil {
-		m.host.Kill()
-		m.cancel()
-	}
-}
-
-// Ended implements [play.World].
-func (w *World) Ended(i int) {
-	if ended := w.machines[i].ended; ended != nil {
-		<-ended
-	}
-}
-
 // Backup implements [play.World].
 func (w *World) Backup(ctx context.Context, i int) error {
 	m := w.machines[i]
@@ -273,16 +214,30 @@ func (w *World) Cut(_ context.Context, from, to []int) error {
 			cut[f*n+t] = true
 		}
 	}
-	w.cut = cut
-	w.net.SetFilter(func(_ string, from, to netip.AddrPort) bool { return !cut[indexOf(from.Addr())*n+indexOf(to.Addr())] })
+	w.setFaults(cut, w.blocked)
+	return nil
+}
+
+// Block implements [play.World].
+func (w *World) Block(_ context.Context, nodes []int) error {
+	w.setFaults(w.cut, slices.Concat(w.blocked, nodes))
 	return nil
 }
 
 // Heal implements [play.World].
 func (w *World) Heal(context.Context) error {
-	w.cut = nil
-	w.net.SetFilter(nil)
+	w.setFaults(nil, nil)
 	return nil
+}
+
+func (w *World) setFaults(cut []bool, blocked []int) {
+	w.cut, w.blocked = cut, blocked
+	w.net.SetFilter(func(_ string, from, to netip.AddrPort) bool {
+		if (to.Port() == play.GossipPort || to.Port() == play.PeerPort) && slices.Contains(blocked, indexOf(to.Addr())) {
+			return false
+		}
+		return cut == nil || !cut[indexOf(from.Addr())*len(w.machines)+indexOf(to.Addr())]
+	})
 }
 
 // Traffic implements [play.World].

@@ -1,0 +1,98 @@
+package virtual
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"sync"
+
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/internal/datadir"
+	"github.com/sandmesh/sandmesh/internal/vnet"
+	"github.com/sandmesh/sandmesh/node"
+	"github.com/sandmesh/sandmesh/sim/internal/play"
+	"github.com/sandmesh/sandmesh/sim/internal/scenario"
+)
+
+// A boot is one run of a machine, from its start until it is killed.
+type boot struct {
+	host      *vnet.Host
+	processes map[string]*vnet.Process // by service, on a machine that runs them apart
+	store     *catalog.Store
+	cancel    context.CancelFunc
+	running   sync.WaitGroup
+}
+
+// Start implements [play.World].
+func (w *World) Start(ctx context.Context, i int) (*play.Boot, error) {
+	m := w.machines[i]
+	host := w.net.Host(m.addr())
+	stopped, opened := make(chan error, len(m.Services())), make(chan *catalog.Store, 1)
+	started := &play.Boot{Stopped: stopped, API: client.New(client.Config{Socket: m.dir.Path(datadir.APISocket), Dial: host.DialContext})}
+	if m.Edge {
+		started.DialEdge = func(ctx context.Context) (net.Conn, error) { return host.DialContext(ctx, "tcp", "127.0.0.1:443") }
+	} else {
+		host.AddLocalNet(scenario.Targets)
+		var err error
+		if started.Apps, err = host.Listen(ctx, "tcp", fmt.Sprint(":", play.AppPort)); err != nil {
+			return nil, err
+		}
+	}
+	options := node.Options{
+		Dir: string(m.dir), Environ: m.environ(), Network: host, Now: m.now, Log: w.log.With("node", m.Name),
+		Volatile: true, Proofs: w.proofs, Opened: func(store *catalog.Store) { opened <- store },
+	}
+	alive, cancel := context.WithCancel(context.Background())
+	m.boot = &boot{host: host, processes: map[string]*vnet.Process{}, cancel: cancel}
+	run := func(options node.Options) { m.running.Go(func() { stopped <- node.Run(alive, options) }) }
+	if m.Freezes {
+		for _, service := range m.Services() {
+			m.processes[service] = host.Process()
+			options.Services, options.Network = []string{service}, m.processes[service]
+			run(options)
+		}
+	} else {
+		run(options)
+	}
+	select {
+	case m.store = <-opened:
+		started.Reader, started.Signal = m.store.Reader(), m.store.Wait
+		return started, nil
+	case err := <-stopped:
+		return nil, err
+	}
+}
+
+func (m *machine) environ() []string { return []string{"SANDMESH_ADVERTISE=" + m.addr().String()} }
+
+// Freeze implements [play.World].
+func (w *World) Freeze(i int, service string) (thaw func(), _ error) {
+	process := w.machines[i].processes[service]
+	process.Freeze()
+	return process.Thaw, nil
+}
+
+// Kill implements [play.World].
+func (w *World) Kill(_ context.Context, i int) error {
+	w.machines[i].kill()
+	return nil
+}
+
+func (m *machine) kill() {
+	if m.boot == nil {
+		return
+	}
+	m.host.Kill()
+	m.cancel()
+	for _, process := range m.processes {
+		process.Thaw()
+	}
+}
+
+// Ended implements [play.World].
+func (w *World) Ended(i int) {
+	if m := w.machines[i]; m.boot != nil {
+		m.running.Wait()
+	}
+}
