@@ -12,6 +12,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/network"
 )
 
 // Config is what an [Edge] needs. Self, Reader, Signal, Dial and Node are required.
@@ -43,6 +44,14 @@ type Config struct {
 	Log     *slog.Logger          // nil discards
 	Now     func() time.Time      // the wall clock; nil is time.Now
 	Metrics prometheus.Registerer // nil leaves the metrics unregistered
+}
+
+// ACMEConfig says where public certificates are ordered. With no Directory, none are.
+type ACMEConfig struct {
+	Directory string           // the CA's directory URL
+	Email     string           // the account's contact; may be empty
+	RootsPEM  []byte           // what signs the directory's own TLS; empty takes the system's roots
+	Dial      network.DialFunc // reaches the CA; nil takes the host's network
 }
 
 // Node is what an edge asks of the node service beside it. That service may be

@@ -25,6 +25,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/edge"
+	"github.com/sandmesh/sandmesh/edge/certadmin"
 	"github.com/sandmesh/sandmesh/forwarder"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/network"
@@ -115,7 +116,7 @@ func startMesh(t testing.TB, virtual *vnet.Net, options []option) *mesh {
 	m.self = must(m.authority.Enrol(identity.Grant{Name: "e1", Roles: identity.Control | identity.Edge}))
 	m.store = m.openStore(m.self)
 	m.node = &fakeNode{store: m.store, dead: map[string]bool{}, rtt: map[string]time.Duration{}, changed: make(chan struct{}, 1)}
-	records, caPEM, err := edge.FoundingSecrets(m.self, time.Now())
+	records, caPEM, err := certadmin.FoundingSecrets(m.self, time.Now())
 	m.ok(err)
 	for _, record := range records {
 		m.ok(m.store.PutRecord(t.Context(), record))

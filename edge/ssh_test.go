@@ -27,6 +27,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/edge"
+	"github.com/sandmesh/sandmesh/edge/certadmin"
 	"github.com/sandmesh/sandmesh/internal/testenv"
 )
 
@@ -50,7 +51,7 @@ func newSSHMesh(t *testing.T) *sshMesh {
 	for _, name := range []string{"host", "alice", "mallory"} {
 		s.ok(exec.Command(keygen, "-q", "-t", "ed25519", "-N", "", "-f", s.path(name)).Run())
 	}
-	gatewayKey, hostKey, err := edge.SSHKeys(s.store.Reader())
+	gatewayKey, hostKey, err := certadmin.SSHKeys(s.store.Reader())
 	s.ok(err)
 	s.write("authorized_keys", gatewayKey+"\n")
 	s.write("known_hosts", "mesh "+hostKey+"\n")

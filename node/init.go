@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
-	"github.com/sandmesh/sandmesh/edge"
+	"github.com/sandmesh/sandmesh/edge/certadmin"
 	"github.com/sandmesh/sandmesh/internal/config"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/identity"
@@ -93,7 +93,7 @@ func parseDomain(text string) (string, error) {
 
 // found writes a new mesh's first rows.
 func found(ctx context.Context, dir datadir.Dir, self *identity.Self, domain catalog.Domain) (caPEM []byte, err error) {
-	secrets, caPEM, err := edge.FoundingSecrets(self, time.Now())
+	secrets, caPEM, err := certadmin.FoundingSecrets(self, time.Now())
 	if err != nil {
 		return nil, err
 	}

@@ -10,7 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/sandmesh/sandmesh/edge"
+	"github.com/sandmesh/sandmesh/edge/certadmin"
 	"github.com/sandmesh/sandmesh/node"
 )
 
@@ -31,7 +31,7 @@ func (c *cli) certCommand() *cobra.Command {
 }
 
 // withCertificates makes a command's body out of a function of the node's certificates.
-func (c *cli) withCertificates(run func(*cobra.Command, edge.Certificates, []string) error) func(*cobra.Command, []string) error {
+func (c *cli) withCertificates(run func(*cobra.Command, certadmin.Certificates, []string) error) func(*cobra.Command, []string) error {
 	return func(cmd *cobra.Command, args []string) error {
 		dir, err := c.dir()
 		if err != nil {
@@ -49,7 +49,7 @@ func (c *cli) withCertificates(run func(*cobra.Command, edge.Certificates, []str
 func (c *cli) certLsCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "ls", Short: "List certificates with their expiry and last error", Args: cobra.NoArgs}
 	asJSON := jsonFlag(cmd)
-	cmd.RunE = c.withCertificates(func(cmd *cobra.Command, certs edge.Certificates, _ []string) error {
+	cmd.RunE = c.withCertificates(func(cmd *cobra.Command, certs certadmin.Certificates, _ []string) error {
 		list, err := certs.List()
 		if err != nil {
 			return err
@@ -75,7 +75,7 @@ func (c *cli) certImportCommand() *cobra.Command {
 		}
 		return nil
 	}
-	cmd.RunE = c.withCertificates(func(cmd *cobra.Command, certs edge.Certificates, paths []string) error {
+	cmd.RunE = c.withCertificates(func(cmd *cobra.Command, certs certadmin.Certificates, paths []string) error {
 		files, err := readCertFiles(cmd, append(paths, *certFile, *keyFile))
 		if err != nil {
 			return err
@@ -94,9 +94,9 @@ func (c *cli) certImportCommand() *cobra.Command {
 	return cmd
 }
 
-func readCertFiles(cmd *cobra.Command, paths []string) (files []edge.File, err error) {
+func readCertFiles(cmd *cobra.Command, paths []string) (files []certadmin.File, err error) {
 	for _, path := range paths {
-		file := edge.File{Name: path}
+		file := certadmin.File{Name: path}
 		switch path {
 		case "":
 			continue
@@ -134,7 +134,7 @@ func (c *cli) certRenewCommand() *cobra.Command {
 	}
 	asJSON := jsonFlag(cmd)
 	wait := cmd.Flags().Duration("wait", 5*time.Minute, "how long to wait for the outcome")
-	cmd.RunE = c.withCertificates(func(cmd *cobra.Command, certs edge.Certificates, names []string) error {
+	cmd.RunE = c.withCertificates(func(cmd *cobra.Command, certs certadmin.Certificates, names []string) error {
 		if *wait <= 0 {
 			return usagef("--wait must be above zero")
 		}
@@ -159,7 +159,7 @@ func (c *cli) certRmCommand() *cobra.Command {
 		Use:   "rm NAME",
 		Short: "Stop serving the public certificate of a name",
 		Args:  cobra.ExactArgs(1),
-		RunE: c.withCertificates(func(cmd *cobra.Command, certs edge.Certificates, args []string) error {
+		RunE: c.withCertificates(func(cmd *cobra.Command, certs certadmin.Certificates, args []string) error {
 			return certs.Remove(cmd.Context(), args[0])
 		}),
 	}
@@ -172,8 +172,8 @@ func (c *cli) certSSHKeyCommand() *cobra.Command {
 		Args:  cobra.NoArgs,
 	}
 	wantHost := cmd.Flags().Bool("host", false, "print the edges' host key instead, for clients' known_hosts")
-	cmd.RunE = c.withCertificates(func(cmd *cobra.Command, certs edge.Certificates, _ []string) error {
-		gateway, host, err := edge.SSHKeys(certs.Reader)
+	cmd.RunE = c.withCertificates(func(cmd *cobra.Command, certs certadmin.Certificates, _ []string) error {
+		gateway, host, err := certadmin.SSHKeys(certs.Reader)
 		if err != nil {
 			return err
 		}
@@ -187,7 +187,7 @@ func (c *cli) certSSHKeyCommand() *cobra.Command {
 	return cmd
 }
 
-func printCertificates(cmd *cobra.Command, list []edge.Certificate, asJSON bool) error {
+func printCertificates(cmd *cobra.Command, list []certadmin.Certificate, asJSON bool) error {
 	if asJSON {
 		return printJSON(cmd, list)
 	}

@@ -19,7 +19,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/sandmesh/sandmesh/edge"
+	"github.com/sandmesh/sandmesh/edge/certadmin"
 	"github.com/sandmesh/sandmesh/sim/internal/rig"
 )
 
@@ -69,10 +69,10 @@ func awaitSerial(t *testing.T, name string, roots *x509.CertPool, old string, ed
 }
 
 // listed waits until `cert ls` shows a name in the wanted way.
-func (m *mesh) listed(n *member, name string, wanted func(edge.Certificate) bool) (found edge.Certificate) {
+func (m *mesh) listed(n *member, name string, wanted func(certadmin.Certificate) bool) (found certadmin.Certificate) {
 	m.t.Helper()
 	eventually(m.t, func() error {
-		var list []edge.Certificate
+		var list []certadmin.Certificate
 		check(m.t, json.Unmarshal([]byte(m.sandmesh(n, "cert", "ls", "--json")), &list))
 		for _, found = range list {
 			if found.Name == name && wanted(found) {
@@ -101,12 +101,12 @@ func TestACMEWildcardRenewsWhileItsFirstIssuerIsDead(t *testing.T) {
 	issuers := map[string]*member{"ams": m.add(m.acmeEdge("ams", ca)), "sjc": m.add(m.acmeEdge("sjc", ca))}
 
 	awaitSerial(t, anySandbox, ca.roots, "", witness, issuers["ams"], issuers["sjc"])
-	first := m.listed(witness, wildcard, func(c edge.Certificate) bool { return issuers[c.OrderedBy] != nil })
+	first := m.listed(witness, wildcard, func(c certadmin.Certificate) bool { return issuers[c.OrderedBy] != nil })
 	issuers[first.OrderedBy].process[""].Kill()
 	delete(issuers, first.OrderedBy)
 
 	for name, survivor := range issuers {
-		m.listed(witness, wildcard, func(c edge.Certificate) bool { return c.OrderedBy == name && c.LastError == "" })
+		m.listed(witness, wildcard, func(c certadmin.Certificate) bool { return c.OrderedBy == name && c.LastError == "" })
 		awaitSerial(t, anySandbox, ca.roots, first.Serial, witness, survivor)
 	}
 }
@@ -155,7 +155,7 @@ func TestACMEFromRowsToCertificates(t *testing.T) {
 	// A failed renewal keeps the old certificate and says why; the next need not wait for the backoff.
 	ca.dns.Store("")
 	m.refuses(witness, "_acme-challenge", "cert", "renew", rig.Domain)
-	m.listed(worker, wildcard, func(c edge.Certificate) bool { return c.LastError != "" && c.Serial == serial })
+	m.listed(worker, wildcard, func(c certadmin.Certificate) bool { return c.LastError != "" && c.Serial == serial })
 	if got, err := servedSerial(anySandbox, ca.roots, edges...); got != serial {
 		t.Errorf("after a failed order the edges serve %s: %v", got, err)
 	}
@@ -191,7 +191,9 @@ func TestImportedCertificateReachesEveryEdge(t *testing.T) {
 	m.refuses(sjc, "no private key", "cert", "import", certFile)
 	m.sandmesh(sjc, "cert", "import", keyFile, certFile)
 	awaitSerial(t, anySandbox, roots, "", ams, sjc)
-	m.listed(ams, wildcard, func(c edge.Certificate) bool { return c.Source == "import" && c.Expires == cert.NotAfter.UnixMilli() })
+	m.listed(ams, wildcard, func(c certadmin.Certificate) bool {
+		return c.Source == "import" && c.Expires == cert.NotAfter.UnixMilli()
+	})
 
 	m.sandmesh(ams, "cert", "rm", wildcard)
 	awaitSerial(t, anySandbox, own, "", sjc)

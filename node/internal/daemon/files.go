@@ -11,7 +11,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/gossip"
-	"github.com/sandmesh/sandmesh/edge"
+	"github.com/sandmesh/sandmesh/edge/certadmin"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/durable"
 )
@@ -75,7 +75,7 @@ func (d *Daemon) welcomeExtras() (caPEM []byte, seeds []netip.AddrPort, err erro
 			seeds = append(seeds, netip.AddrPortFrom(n.Advertise, n.PeerPort))
 		}
 	}
-	caPEM, err = edge.CAPEM(d.reader)
+	caPEM, err = certadmin.CAPEM(d.reader)
 	return caPEM, seeds, err
 }
 
@@ -83,7 +83,7 @@ func (d *Daemon) welcomeExtras() (caPEM []byte, seeds []netip.AddrPort, err erro
 func (d *Daemon) restoreCAFile(ctx context.Context) {
 	for path := d.Dir.Path(datadir.CAFile); !exists(path) && ctx.Err() == nil; {
 		head := d.store.Cursor()
-		if caPEM, err := edge.CAPEM(d.reader); err == nil {
+		if caPEM, err := certadmin.CAPEM(d.reader); err == nil {
 			if err := durable.WriteFile(path, caPEM, 0o644); err != nil {
 				d.Log.Warn("cannot write the missing "+datadir.CAFile, "err", err)
 			}

@@ -3,14 +3,14 @@ package doctor
 import (
 	"time"
 
-	"github.com/sandmesh/sandmesh/edge"
+	"github.com/sandmesh/sandmesh/edge/certadmin"
 )
 
 func (e *exam) checkCertificates() {
 	if ready, _ := e.reader.Ready(); !ready {
 		return // the node's own finding says why
 	}
-	list, err := edge.Certificates{Self: e.Self, Reader: e.reader}.List()
+	list, err := certadmin.Certificates{Self: e.Self, Reader: e.reader}.List()
 	if err != nil {
 		e.note(fail("certificate", err.Error(), "see `sandmesh cert ls`"))
 	}
@@ -26,7 +26,7 @@ func (e *exam) checkCertificates() {
 // expirySoon is when a certificate is worth a warning, unless its renewal is still to come.
 const expirySoon = 14 * 24 * time.Hour
 
-func judgeCertificate(cert edge.Certificate, now time.Time) Finding {
+func judgeCertificate(cert certadmin.Certificate, now time.Time) Finding {
 	const check = "certificate"
 	fix := "see `sandmesh cert ls`, and try `sandmesh cert renew`"
 	if cert.Source == "import" {

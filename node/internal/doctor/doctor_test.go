@@ -9,13 +9,13 @@ import (
 
 	"github.com/sandmesh/sandmesh/backhaul"
 	"github.com/sandmesh/sandmesh/catalog/client"
-	"github.com/sandmesh/sandmesh/edge"
+	"github.com/sandmesh/sandmesh/edge/certadmin"
 )
 
 func TestVerdicts(t *testing.T) {
 	now := time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC)
 	days := func(n int) int64 { return now.AddDate(0, 0, n).UnixMilli() }
-	cert := func(c edge.Certificate) []Finding { return []Finding{judgeCertificate(c, now)} }
+	cert := func(c certadmin.Certificate) []Finding { return []Finding{judgeCertificate(c, now)} }
 	clocks := func(offset time.Duration, status string) []Finding {
 		return judgeClocks([]client.Node{{Name: "a", Status: "up"}, {Name: "b", Status: status, ClockOffsetMillis: offset.Milliseconds()}})
 	}
@@ -27,10 +27,10 @@ func TestVerdicts(t *testing.T) {
 		got           []Finding
 		verdict, text string
 	}{
-		{cert(edge.Certificate{Source: "import", Expires: days(-1)}), Fail, "cert import"},
-		{cert(edge.Certificate{Source: "import", Expires: days(5)}), Warn, "expires on 2030-01-06"},
-		{cert(edge.Certificate{Source: "acme", Expires: days(5), NextOrder: days(2)}), OK, "good until"},
-		{cert(edge.Certificate{Source: "mesh", LastError: "rate limited"}), Warn, "rate limited"},
+		{cert(certadmin.Certificate{Source: "import", Expires: days(-1)}), Fail, "cert import"},
+		{cert(certadmin.Certificate{Source: "import", Expires: days(5)}), Warn, "expires on 2030-01-06"},
+		{cert(certadmin.Certificate{Source: "acme", Expires: days(5), NextOrder: days(2)}), OK, "good until"},
+		{cert(certadmin.Certificate{Source: "mesh", LastError: "rate limited"}), Warn, "rate limited"},
 		{clocks(-time.Hour, "up"), Fail, "b is 1h0m0s behind"},
 		{clocks(5*time.Second, "up"), Warn, "b is 5s ahead"},
 		{clocks(time.Hour, "down"), OK, "within 0s"},

@@ -1,4 +1,6 @@
-package edge
+// Package certadmin is the operator's side of the certificates and keys that all edges share: it makes
+// them for a new mesh, and lists, imports, renews and removes them. It runs in commands, not in an edge.
+package certadmin
 
 import (
 	"context"

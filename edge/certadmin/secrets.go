@@ -1,4 +1,4 @@
-package edge
+package certadmin
 
 import (
 	"time"
@@ -7,16 +7,7 @@ import (
 	"github.com/sandmesh/sandmesh/edge/internal/certs"
 	"github.com/sandmesh/sandmesh/edge/internal/sshgw"
 	"github.com/sandmesh/sandmesh/internal/identity"
-	"github.com/sandmesh/sandmesh/internal/network"
 )
-
-// ACMEConfig says where public certificates are ordered. With no Directory, none are.
-type ACMEConfig struct {
-	Directory string           // the CA's directory URL
-	Email     string           // the account's contact; may be empty
-	RootsPEM  []byte           // what signs the directory's own TLS; empty takes the system's roots
-	Dial      network.DialFunc // reaches the CA; nil takes the host's network
-}
 
 // FoundingSecrets makes what the edges of a new mesh share: the CA for browsers
 // and the SSH keys. The first node stores the records; caPEM is what clients trust.
