@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog/internal/activity"
-	"github.com/sandmesh/sandmesh/catalog/internal/row"
+	"github.com/sandmesh/sandmesh/catalog/internal/engine"
 	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
 )
 
@@ -26,9 +26,9 @@ type Activity struct {
 
 // Activity reads a sandbox's activity.
 func (r *Reader) Activity(id string) (Activity, error) {
-	return read(r, func(v *view) (Activity, error) {
-		t, found, err := activity.Read(v.conn, id)
-		if v.fail(err); !found {
+	return read(r.pool, func(v *engine.View) (Activity, error) {
+		t, found, err := activity.Read(v.Conn, id)
+		if v.Fail(err); !found {
 			return Activity{}, ErrNotFound
 		}
 		return Activity{uint64(t.BytesIn), uint64(t.BytesOut), timeOf(t.LastActive), timeOf(t.IdleSince), timeOf(t.WakeSince)}, nil
@@ -37,12 +37,12 @@ func (r *Reader) Activity(id string) (Activity, error) {
 
 // LastIdle returns when a life was last declared idle, even if bytes or a pause have ended that; zero if never.
 func (r *Reader) LastIdle(id string, life Stamp) (time.Time, error) {
-	return readSnapshot(r, func(v *view) (time.Time, error) {
-		if h := v.load(Sandboxes, id); !h.served() || Stamp(h.Life) != life {
+	return readSnapshot(r.pool, func(v *engine.View) (time.Time, error) {
+		if stored := v.Load(Sandboxes, id); !stored.Served() || stored.Life != life {
 			return time.Time{}, nil
 		}
-		mark, err := activity.LastIdle(v.conn, id)
-		v.fail(err)
+		mark, err := activity.LastIdle(v.Conn, id)
+		v.Fail(err)
 		return timeOf(mark.At), nil
 	})
 }
@@ -54,16 +54,48 @@ func timeOf(millis int64) time.Time {
 	return time.UnixMilli(millis)
 }
 
+// Usage is what one counter has seen of one life of a sandbox. The totals run
+// from the counter's start, so a report that is lost or repeated does no harm.
+type Usage struct {
+	Sandbox    string
+	Life       Stamp
+	BytesIn    uint64    // towards the app
+	BytesOut   uint64    // from the app
+	LastActive time.Time // the last byte on a port that keeps the sandbox awake; zero if none
+}
+
+// A UsageReport is what a forwarder hands its node about once a second. An
+// empty one still tells the node that the forwarder is alive and saw no bytes.
+type UsageReport struct {
+	Counter uint64    // random for each forwarder process; two overlap in a handover
+	AsOf    time.Time // every byte before this moment is in this report or an accepted one
+	Usage   []Usage   // those that changed since the last accepted report
+	Final   bool      // the process is ending
+}
+
+// A Wish asks for one paused placement to be woken.
+type Wish struct {
+	Sandbox   string
+	Life      Stamp
+	Placement Version
+}
+
+// An ActivityLog records what sandboxes do: their bytes, their idleness, and requests to wake them.
+type ActivityLog struct {
+	book   *activity.Book
+	reader *Reader
+}
+
 // RecordUsage stores a forwarder's totals, and returns once they are on disk.
-func (s *Store) RecordUsage(ctx context.Context, report UsageReport) error {
+func (a *ActivityLog) RecordUsage(ctx context.Context, report UsageReport) error {
 	if len(report.Usage) == 0 {
 		return nil
 	}
 	counter := int64(report.Counter | 1) // never 0, which is for marks
-	return s.activity.Update(ctx, func(tx *activity.Tx) error {
+	return a.book.Update(ctx, func(tx *activity.Tx) error {
 		for _, u := range report.Usage {
 			_, err := tx.Record(counter, activity.Entry{
-				Sandbox: u.Sandbox, Life: row.Stamp(u.Life),
+				Sandbox: u.Sandbox, Life: u.Life,
 				BytesIn: int64(u.BytesIn), BytesOut: int64(u.BytesOut), LastActive: max(0, u.LastActive.UnixMilli()),
 			})
 			if err != nil {
@@ -75,37 +107,37 @@ func (s *Store) RecordUsage(ctx context.Context, report UsageReport) error {
 }
 
 // Touch counts as activity of a sandbox, on whichever node it is called.
-func (s *Store) Touch(ctx context.Context, id string) error {
-	sandbox, err := s.reader.Sandbox(id)
+func (a *ActivityLog) Touch(ctx context.Context, id string) error {
+	sandbox, err := a.reader.Sandbox(id)
 	if err != nil {
 		return err
 	}
-	return s.mark(ctx, sandbox, activity.Entry{LastActive: s.now().UnixMilli()})
+	return a.mark(ctx, sandbox, activity.Entry{LastActive: a.book.Now().UnixMilli()})
 }
 
 // Wish asks for a paused placement to be woken. Repeating it causes no second
 // event, but sends it to the worker again. A wish that is out of date does nothing.
-func (s *Store) Wish(ctx context.Context, wish Wish) error {
-	sandbox, err := s.reader.Sandbox(wish.Sandbox)
+func (a *ActivityLog) Wish(ctx context.Context, wish Wish) error {
+	sandbox, err := a.reader.Sandbox(wish.Sandbox)
 	switch {
 	case errors.Is(err, ErrNotFound):
 		return nil
 	case err != nil || sandbox.Life != wish.Life || sandbox.Placement.Version != wish.Placement || !sandbox.Placement.Paused:
 		return err
 	}
-	return s.mark(ctx, sandbox, activity.Entry{Wake: placementOf(sandbox).Mark(s.now())})
+	return a.mark(ctx, sandbox, activity.Entry{Wake: placementOf(sandbox).Mark(a.book.Now())})
 }
 
 // mark records news that the sandbox's worker must hear at once.
-func (s *Store) mark(ctx context.Context, sandbox *Sandbox, e activity.Entry) error {
-	e.Sandbox, e.Life = sandbox.ID, row.Stamp(sandbox.Life)
+func (a *ActivityLog) mark(ctx context.Context, sandbox *Sandbox, e activity.Entry) error {
+	e.Sandbox, e.Life = sandbox.ID, sandbox.Life
 	var page int64
-	err := s.activity.Update(ctx, func(tx *activity.Tx) (err error) {
+	err := a.book.Update(ctx, func(tx *activity.Tx) (err error) {
 		page, err = tx.Record(0, e)
 		return err
 	})
 	if err == nil {
-		s.activity.Hurry(page, sandbox.Placement.Worker)
+		a.book.Hurry(page, sandbox.Placement.Worker)
 	}
 	return err
 }
@@ -118,12 +150,12 @@ type Idleness struct {
 }
 
 // SetIdle records what the worker has decided.
-func (s *Store) SetIdle(ctx context.Context, news []Idleness) error {
-	return s.activity.Update(ctx, func(tx *activity.Tx) error {
+func (a *ActivityLog) SetIdle(ctx context.Context, news []Idleness) error {
+	return a.book.Update(ctx, func(tx *activity.Tx) error {
 		for _, n := range news {
 			mark := placementOf(n.Sandbox).Mark(n.Since)
 			mark.Ended = n.Ended
-			if _, err := tx.Record(0, activity.Entry{Sandbox: n.Sandbox.ID, Life: row.Stamp(n.Sandbox.Life), Idle: mark}); err != nil {
+			if _, err := tx.Record(0, activity.Entry{Sandbox: n.Sandbox.ID, Life: n.Sandbox.Life, Idle: mark}); err != nil {
 				return err
 			}
 		}
@@ -139,13 +171,13 @@ type Call struct {
 }
 
 // Unhandled returns the open call of a sandbox that is placed on this node, or [ErrNotFound].
-func (s *Store) Unhandled(id string) (Call, error) {
-	return readSnapshot(s.reader, func(v *view) (Call, error) {
-		if h := v.load(Sandboxes, id); !h.served() || sandboxOf(h.Row).Placement.Worker != s.self.Name {
+func (a *ActivityLog) Unhandled(id string) (Call, error) {
+	return readSnapshot(a.reader.pool, func(v *engine.View) (Call, error) {
+		if stored := v.Load(Sandboxes, id); !stored.Served() || sandboxOf(stored.Row).Placement.Worker != a.book.Self.Name {
 			return Call{}, ErrNotFound
 		}
-		event, mark, err := activity.Unhandled(v.conn, id)
-		if v.fail(err); event == "" {
+		event, mark, err := activity.Unhandled(v.Conn, id)
+		if v.Fail(err); event == "" {
 			return Call{}, ErrNotFound
 		}
 		return Call{id, event, mark}, nil
@@ -153,71 +185,65 @@ func (s *Store) Unhandled(id string) (Call, error) {
 }
 
 // SetHandled closes a call.
-func (s *Store) SetHandled(ctx context.Context, call Call) error {
-	return s.activity.Update(ctx, func(tx *activity.Tx) error { return tx.Handled(call.Sandbox, call.Event, call.mark) })
+func (a *ActivityLog) SetHandled(ctx context.Context, call Call) error {
+	return a.book.Update(ctx, func(tx *activity.Tx) error { return tx.Handled(call.Sandbox, call.Event, call.mark) })
 }
 
-// Activity returns the pages that catalog/gossip trades.
-func (r *Replica) Activity() *activity.Book { return r.activity }
-
-func (s *Store) newBook() *activity.Book {
+func newBook(ts *tables) *activity.Book {
+	e := ts.engine
 	return activity.NewBook(activity.Config{
-		Self: s.self, Origin: s.origin, Now: s.now, Log: s.log,
+		Self: e.Self, Origin: e.Origin, Now: e.Now, Log: e.Log,
 		Write: func(ctx context.Context, f func(*sqlite.Conn, activity.Catalog) error) error {
-			_, err := s.submit(ctx, &job{run: func(t *txn) error {
-				t.fail(f(t.conn, bookView{t}))
+			_, err := ts.write(ctx, func(t txn) error {
+				t.Fail(f(t.Conn, bookView{t}))
 				return nil
-			}})
+			})
 			return err
 		},
 		Read: func(f func(*sqlite.Conn) error) error {
-			_, err := read(s.reader, func(v *view) (struct{}, error) {
-				v.fail(f(v.conn))
-				return struct{}{}, nil
-			})
-			return err
+			return e.Readers.Read(func(v *engine.View) error { return engine.StorageError(f(v.Conn)) })
 		},
 	})
 }
 
 // lifeEnded runs in the transaction that ends a sandbox's life.
-func (t *txn) lifeEnded(id string, life row.Stamp) {
-	if t.err == nil {
-		t.fail(t.store.activity.In(t.conn, bookView{t}).LifeEnded(id, life))
+func lifeEnded(t txn, id string, life Stamp) {
+	if t.Err == nil {
+		t.Fail(t.tables.activity.In(t.Conn, bookView{t}).LifeEnded(id, life))
 	}
 }
 
 // placementChanged runs in the transaction that changes the placement of a life.
-func (t *txn) placementChanged(id string) {
-	if t.err == nil {
-		t.fail(t.store.activity.In(t.conn, bookView{t}).Moved(id))
+func placementChanged(t txn, id string) {
+	if t.Err == nil {
+		t.Fail(t.tables.activity.In(t.Conn, bookView{t}).Moved(id))
 	}
 }
 
 // bookView is a transaction as an [activity.Catalog].
-type bookView struct{ t *txn }
+type bookView struct{ t txn }
 
 func (b bookView) Placement(id string) (activity.Placement, bool, error) {
-	h := b.t.load(Sandboxes, id)
-	if !h.served() {
-		return activity.Placement{}, false, b.t.err
+	stored := b.t.Load(Sandboxes, id)
+	if !stored.Served() {
+		return activity.Placement{}, false, b.t.Err
 	}
-	return placementOf(sandboxOf(h.Row)), true, nil
+	return placementOf(sandboxOf(stored.Row)), true, nil
 }
 
-func (b bookView) Ended(id string, life row.Stamp) (bool, error) {
-	h := b.t.load(Sandboxes, id)
-	return h.Row != nil && !life.After(h.Life) || b.t.spansOf(life.Origin).Has(life.Number), b.t.err
+func (b bookView) Ended(id string, life Stamp) (bool, error) {
+	stored := b.t.Load(Sandboxes, id)
+	return stored.Row != nil && !life.After(stored.Life) || b.t.Has(life.Origin, life.Number), b.t.Err
 }
 
 func (b bookView) Emit(event, id, payload string) error {
-	b.t.feed(Change{Table: Events, Key: id, Event: event, Payload: payload})
-	return b.t.err
+	b.t.Feed(Change{Table: Events, Key: id, Event: event, Payload: payload})
+	return b.t.Err
 }
 
 func placementOf(s *Sandbox) activity.Placement {
 	p := s.Placement
 	return activity.Placement{
-		Life: row.Stamp(s.Life), Generation: p.Version.Generation, Stamp: row.Stamp(p.Version.Stamp), Worker: p.Worker, Paused: p.Paused,
+		Life: s.Life, Generation: p.Version.Generation, Stamp: p.Version.Stamp, Worker: p.Worker, Paused: p.Paused,
 	}
 }

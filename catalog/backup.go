@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 
+	"github.com/sandmesh/sandmesh/catalog/internal/engine"
 	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
 	"github.com/sandmesh/sandmesh/internal/durable"
 	"github.com/sandmesh/sandmesh/internal/identity"
@@ -33,7 +34,7 @@ func Restore(path, from string, self *identity.Self, alone bool) error {
 		return fmt.Errorf("restore %s: %w", from, err)
 	}
 	if err = adopt(draft, self, alone); err == nil {
-		err = moveAside(path, ".replaced")
+		err = engine.MoveAside(path, ".replaced")
 	}
 	if err != nil {
 		_ = os.Remove(draft) // the first error is the one to report
@@ -49,16 +50,16 @@ func adopt(draft string, self *identity.Self, alone bool) error {
 		return err
 	}
 	defer conn.Close()
-	v := view{conn: conn}
-	v.exec(`PRAGMA ignore_check_constraints = ON`)
-	v.fail(verify(conn))
-	if v.number(`SELECT mesh = ? FROM _meta`, self.Mesh.ID.String()) == 0 {
-		v.fail(errors.New("it is a backup of another mesh"))
+	v := engine.View{Conn: conn}
+	v.Exec(`PRAGMA ignore_check_constraints = ON`)
+	v.Fail(engine.Verify(conn))
+	if v.Number(`SELECT mesh = ? FROM _meta`, self.Mesh.ID.String()) == 0 {
+		v.Fail(errors.New("it is a backup of another mesh"))
 	}
 	// The feed gets a new name, since its cursors will be used again for other changes.
-	v.exec(`UPDATE _meta SET feed = ?, ready = ?, read_only = ?`, newFeedID(), alone, self.ReadOnly)
-	v.exec(`DELETE FROM _feed`)
-	return v.err
+	v.Exec(`UPDATE _meta SET feed = ?, ready = ?, read_only = ?`, engine.NewFeedID(), alone, self.ReadOnly)
+	v.Exec(`DELETE FROM _feed`)
+	return v.Err
 }
 
 // copyCatalog copies one snapshot of a catalog to a draft beside the given path.
@@ -66,7 +67,7 @@ func copyCatalog(from, beside string) (draft string, err error) {
 	if _, err := os.Stat(from); err != nil {
 		return "", err
 	}
-	conn, err := openForReading(from)
+	conn, err := engine.OpenForReading(from)
 	if errors.Is(err, ErrDamaged) || errors.Is(err, ErrNotReady) {
 		return "", errors.New("the file is damaged, or no sandmesh catalog")
 	} else if err != nil {
@@ -78,7 +79,7 @@ func copyCatalog(from, beside string) (draft string, err error) {
 		return "", err
 	}
 	defer f.Close()
-	if err = storageError(conn.Exec(`VACUUM INTO ?`, f.Name())); err == nil {
+	if err = engine.StorageError(conn.Exec(`VACUUM INTO ?`, f.Name())); err == nil {
 		err = f.Sync()
 	}
 	if err != nil {

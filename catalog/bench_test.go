@@ -66,7 +66,7 @@ func BenchmarkFirstSyncPerRow(b *testing.B) {
 		_ = ams.Replica().Send(b.Context(), sjc.Replica().Request(), func(f []byte) error { frames <- slices.Clone(f); return nil })
 		close(frames) // a sync that failed then fails to be received
 	}()
-	must(sjc.Replica().Receive(b.Context(), ams.self.Member, func() ([]byte, error) { return <-frames, nil }))
+	must(sjc.Replica().Receive(b.Context(), ams.cfg.Self.Member, func() ([]byte, error) { return <-frames, nil }))
 	<-frames
 }
 
@@ -74,7 +74,7 @@ func BenchmarkSandboxLookup(b *testing.B) {
 	const rows = 10_000
 	ams := newMesh(b).writer("ams").durable()
 	ams.fill(rows)
-	edge := OpenReader(ams.path)
+	edge := OpenReader(ams.cfg.Path)
 	defer edge.Close()
 	ids := must(edge.SandboxIDs())
 	b.ReportAllocs()

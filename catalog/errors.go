@@ -5,24 +5,25 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/sandmesh/sandmesh/catalog/internal/engine"
 	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
 )
 
 // The errors that callers tell apart, with errors.Is.
 var (
 	ErrNotFound          = errors.New("no such row")
-	ErrNotReady          = errors.New("this node has not finished its first sync; see sandmesh status")
+	ErrNotReady          = engine.ErrNotReady
 	ErrReadOnly          = errors.New("this node or key is read-only for that write; use another (`sandmesh nodes` marks the read-only nodes)")
 	ErrGenerationLowered = errors.New("generation may be raised, but never lowered; read the row again")
-	ErrLocked            = errors.New("another program holds the catalog's write lock; end its transaction")
-	ErrBusy              = errors.New("too many writes are waiting; try again")
-	ErrDiskFull          = errors.New("the catalog's disk is full; free some space")
-	ErrTooLarge          = errors.New("too large")
+	ErrLocked            = engine.ErrLocked
+	ErrBusy              = engine.ErrBusy
+	ErrDiskFull          = engine.ErrDiskFull
+	ErrTooLarge          = engine.ErrTooLarge
 	ErrTimeLimit         = errors.New("the SQL ran for too long; narrow it down, or use sqlite3 on the file")
-	ErrCursor            = errors.New("the cursor is not in this node's feed; list again")
+	ErrCursor            = engine.ErrCursor
 	ErrRemoved           = errors.New("the node was removed from the mesh")
-	ErrDamaged           = errors.New("the catalog file is lost or corrupt; a restart refills it from the peers")
-	ErrClosed            = errors.New("the catalog is closed")
+	ErrDamaged           = engine.ErrDamaged
+	ErrClosed            = engine.ErrClosed
 )
 
 // A FieldError says which column of a row was refused, and why.
@@ -49,29 +50,6 @@ func (f *faults) add(field, reason string) {
 	}
 }
 
-// optional checks a value unless it is empty.
-func (f *faults) optional(field, value string, check func(string) string) {
-	if value != "" {
-		f.add(field, check(value))
-	}
-}
-
-// storageError names the faults of the file and the disk.
-func storageError(err error) error {
-	e, ok := errors.AsType[*sqlite.Error](err)
-	switch {
-	case !ok:
-		return err
-	case e.Locked():
-		return ErrLocked
-	case e.Full():
-		return ErrDiskFull
-	case e.Corrupt():
-		return fmt.Errorf("%w (%s)", ErrDamaged, e.Message)
-	}
-	return err
-}
-
 // statementError names the faults of a user's statement.
 func statementError(err error) error {
 	e, ok := errors.AsType[*sqlite.Error](err)
@@ -89,7 +67,7 @@ func statementError(err error) error {
 	case e.BadStatement():
 		return &SQLError{e.Message}
 	}
-	return storageError(err)
+	return engine.StorageError(err)
 }
 
 // constraintError reads SQLite's message. The schema's own are "field: reason".

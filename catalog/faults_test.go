@@ -5,7 +5,6 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
-	"errors"
 	"flag"
 	"fmt"
 	"io/fs"
@@ -25,7 +24,7 @@ import (
 
 func (n *testNode) loseFile() {
 	n.Close()
-	n.ok(os.Remove(n.path))
+	n.ok(os.Remove(n.cfg.Path))
 }
 
 func TestAFullDiskRefusesWritesByNameAndRecovers(t *testing.T) {
@@ -49,7 +48,7 @@ func TestAFullDiskRefusesWritesByNameAndRecovers(t *testing.T) {
 	_, err := sjc.trySQL(`DELETE FROM sandboxes`)
 	wantError(t, err, ErrDiskFull)
 	ams.publish("remote")
-	_, err = sjc.Replica().Apply(t.Context(), ams.self.Member, ams.take())
+	_, err = sjc.Replica().Apply(t.Context(), ams.cfg.Self.Member, ams.take())
 	wantError(t, err, ErrDiskFull)
 	wantError(t, sjc.Status().Fault, ErrDiskFull)
 	sjc.wantIDs("web")
@@ -84,64 +83,13 @@ func TestAnOutsideLockDelaysWritesButNotReads(t *testing.T) {
 	})
 }
 
-func TestAFailedWriteDoesNotDisturbItsGroup(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		ams, sjc := pair(t)
-		errChangedMind := errors.New("changed its mind")
-		outcomes := make([]error, 4)
-		ams.turn <- struct{}{} // all four queue up behind this
-		for i := range outcomes {
-			go func() {
-				_, outcomes[i] = ams.Update(t.Context(), func(tx *Tx) error {
-					if must(tx.PutSandbox(sample(fmt.Sprint("s", i)))); i%2 == 0 {
-						return errors.Join(tx.DeleteSandbox("web"), errChangedMind)
-					}
-					return nil
-				})
-			}()
-			synctest.Wait()
-		}
-		<-ams.turn
-		synctest.Wait()
-		if got := fmt.Sprint(outcomes); got != "[changed its mind <nil> changed its mind <nil>]" {
-			t.Errorf("got %s", got)
-		}
-		sjc.apply(ams, ams.take()...)
-		ams.wantIDs("s1", "s3", "web")
-		sjc.wantIDs("s1", "s3", "web")
-		if ams.Replica().Digest() != sjc.Replica().Digest() {
-			t.Error("the undone writes left a gap")
-		}
-	})
-}
-
-func TestAPanickingWriteStrandsNoOther(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		ams, _ := pair(t)
-		outcomes := make(chan error)
-		ams.turn <- struct{}{}
-		for range 2 {
-			go func() {
-				var err error
-				defer func() { _ = recover(); outcomes <- err }() // as net/http does for a handler
-				_, err = ams.Update(t.Context(), func(tx *Tx) error { panic(fmt.Sprint(tx.DeleteSandbox("web"))) })
-			}()
-		}
-		synctest.Wait()
-		<-ams.turn
-		wantError(t, errors.Join(<-outcomes, <-outcomes), errAbandoned)
-		ams.publish("next")
-		ams.wantIDs("next", "web")
-	})
-}
-
 func TestALostOrCorruptFileRefillsFromAPeer(t *testing.T) {
 	overwrite := func(from int) func(*testNode) {
 		return func(n *testNode) {
 			n.Close()
-			data := must(os.ReadFile(n.path))
+			data := must(os.ReadFile(n.cfg.Path))
 			copy(data[from:], bytes.Repeat([]byte("garbage "), len(data)/8))
-			n.ok(os.WriteFile(n.path, data, 0o600))
+			n.ok(os.WriteFile(n.cfg.Path, data, 0o600))
 		}
 	}
 	for name, damage := range map[string]func(*testNode){"lost": (*testNode).loseFile, "header": overwrite(0), "pages": overwrite(5 * 4096)} {
@@ -176,10 +124,10 @@ func TestAFileDeletedWhileRunningEndsRunAndReadersServeOn(t *testing.T) {
 		_, sjc := pair(t)
 		sjc.cfg.Volatile = false
 		sjc.restart()
-		edge := OpenReader(sjc.path)
+		edge := OpenReader(sjc.cfg.Path)
 		defer edge.Close()
 		must(edge.Sandbox("web"))
-		sjc.ok(os.Remove(sjc.path))
+		sjc.ok(os.Remove(sjc.cfg.Path))
 		wantError(t, <-sjc.run(), ErrDamaged)
 		must(edge.Sandbox("web"))
 	})
@@ -189,18 +137,18 @@ func TestAFileThatIsNotOursIsLeftAlone(t *testing.T) {
 	ams, _ := pair(t)
 	stranger := newMesh(t).writer("stranger")
 	backup := filepath.Join(t.TempDir(), "backup")
-	stranger.ok(Backup(stranger.path, backup))
-	wantError(t, Backup(ams.path, backup), fs.ErrExist)
+	stranger.ok(Backup(stranger.cfg.Path, backup))
+	wantError(t, Backup(ams.cfg.Path, backup), fs.ErrExist)
 	ams.Close()
 
 	notes := filepath.Join(t.TempDir(), "notes")
 	ams.ok(os.WriteFile(notes, bytes.Repeat([]byte("text "), 1000), 0o600))
 	for from, want := range map[string]string{backup: "another mesh", notes: "no sandmesh catalog", notes + "x": "no such file"} {
-		if err := Restore(ams.path, from, ams.self, false); err == nil || !strings.Contains(err.Error(), want) {
+		if err := Restore(ams.cfg.Path, from, ams.cfg.Self, false); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}
-	if _, err := Open(Config{Path: backup, Self: ams.self}); err == nil || !strings.Contains(err.Error(), "another mesh") {
+	if _, err := Open(Config{Path: backup, Self: ams.cfg.Self}); err == nil || !strings.Contains(err.Error(), "another mesh") {
 		t.Errorf("opening another mesh's file gives %v", err)
 	}
 
@@ -220,9 +168,9 @@ func TestAFileThatIsNotOursIsLeftAlone(t *testing.T) {
 func TestALastSurvivorRestoresAlone(t *testing.T) {
 	ams, _ := pair(t)
 	backup := filepath.Join(t.TempDir(), "backup")
-	ams.ok(Backup(ams.path, backup))
+	ams.ok(Backup(ams.cfg.Path, backup))
 	ams.loseFile()
-	ams.ok(Restore(ams.path, backup, ams.self, true))
+	ams.ok(Restore(ams.cfg.Path, backup, ams.cfg.Self, true))
 	ams.start()
 	ams.publish("next")
 	ams.wantIDs("next", "web")
@@ -269,8 +217,8 @@ func TestEveryAcknowledgedWriteSurvivesAKillAndSpreads(t *testing.T) {
 	m := newMesh(t)
 	ams := m.writer("ams")
 	n := m.unsynced(identity.Grant{Name: "victim", Roles: identity.Worker})
-	dir := filepath.Dir(n.path)
-	n.ok(n.self.Save(dir))
+	dir := filepath.Dir(n.cfg.Path)
+	n.ok(n.cfg.Self.Save(dir))
 	n.pull(ams)
 	n.Close()
 

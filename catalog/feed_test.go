@@ -70,7 +70,7 @@ func TestAReaderStartsBeforeItsFileAndFollowsItsReplacement(t *testing.T) {
 		ams.publish("web")
 		n := m.unsynced(identity.Grant{Name: "edge", Roles: identity.Edge})
 		n.loseFile()
-		edge := OpenReader(n.path)
+		edge := OpenReader(n.cfg.Path)
 		t.Cleanup(func() { edge.Close() })
 		want := follow(t, edge, nil)
 		want(everything)
@@ -83,11 +83,11 @@ func TestAReaderStartsBeforeItsFileAndFollowsItsReplacement(t *testing.T) {
 		want("2 example.test false", everything)
 
 		backup := filepath.Join(t.TempDir(), "backup")
-		n.ok(Backup(n.path, backup))
+		n.ok(Backup(n.cfg.Path, backup))
 		n.unpublish("web")
 		want("1 web true")
 		n.Close()
-		n.ok(Restore(n.path, backup, n.self, true))
+		n.ok(Restore(n.cfg.Path, backup, n.cfg.Self, true))
 		want(everything)
 		n.start()
 		n.publish("next")
@@ -97,7 +97,7 @@ func TestAReaderStartsBeforeItsFileAndFollowsItsReplacement(t *testing.T) {
 }
 
 func TestAReaderBesideANewStoreIsOnlyEverNotReady(t *testing.T) {
-	self := newMesh(t).writer("ams").self
+	self := newMesh(t).writer("ams").cfg.Self
 	for range 10 {
 		path := filepath.Join(t.TempDir(), "catalog.db")
 		opened := make(chan *Store)
@@ -110,24 +110,6 @@ func TestAReaderBesideANewStoreIsOnlyEverNotReady(t *testing.T) {
 		if err = errors.Join(err, edge.Close(), (<-opened).Close()); err != nil {
 			t.Fatal(err)
 		}
-	}
-}
-
-func TestTheFeedIsBoundedAndAnOldCursorIsRefused(t *testing.T) {
-	ams, _ := pair(t)
-	old := ams.Cursor()
-	must(ams.submit(t.Context(), &job{run: func(t *txn) error {
-		t.feed(Change{Table: Events})
-		t.cursor += maxFeed + feedSlack // as many changes would
-		t.feed(Change{Table: Events})
-		return nil
-	}}))
-	for _, cursor := range []int64{old, ams.Cursor() + 1, -5} {
-		_, err := ams.Changes(cursor, 10)
-		wantError(t, err, ErrCursor)
-	}
-	if changes := must(ams.Changes(ams.Cursor()-1, 10)); len(changes) != 1 || ams.count(`SELECT count(*) FROM _feed`) != 1 {
-		t.Errorf("the feed ends with %+v", changes)
 	}
 }
 

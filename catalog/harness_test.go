@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sandmesh/sandmesh/catalog/internal/engine"
 	"github.com/sandmesh/sandmesh/internal/identity"
 )
 
@@ -175,13 +176,13 @@ func (n *testNode) wantIDs(want ...string) {
 		public = append(public, r[0].(string))
 	}
 	if served := must(n.Reader().SandboxIDs()); !slices.Equal(served, want) || !slices.Equal(public, want) {
-		n.t.Fatalf("%s serves %q and shows %q, want %q", n.self.Name, served, public, want)
+		n.t.Fatalf("%s serves %q and shows %q, want %q", n.cfg.Self.Name, served, public, want)
 	}
 }
 
 // count runs a query on the internal tables.
 func (n *testNode) count(query string) int64 {
-	return must(read(n.reader, func(v *view) (int64, error) { return v.number(query), nil }))
+	return must(read(n.reader.pool, func(v *engine.View) (int64, error) { return v.Number(query), nil }))
 }
 
 // take returns the node's new writes, as it would push them.
@@ -194,7 +195,7 @@ func (n *testNode) take() (writes [][]byte) {
 
 func (n *testNode) apply(from *testNode, writes ...[]byte) Applied {
 	n.t.Helper()
-	applied, err := n.Replica().Apply(context.Background(), from.self.Member, writes)
+	applied, err := n.Replica().Apply(context.Background(), from.cfg.Self.Member, writes)
 	n.ok(err)
 	return applied
 }
@@ -210,7 +211,7 @@ func (n *testNode) answer(request []byte) (frames [][]byte) {
 }
 
 func (n *testNode) receive(from *testNode, frames [][]byte) (Applied, error) {
-	return n.Replica().Receive(context.Background(), from.self.Member, func() (frame []byte, _ error) {
+	return n.Replica().Receive(context.Background(), from.cfg.Self.Member, func() (frame []byte, _ error) {
 		if len(frames) == 0 {
 			return nil, io.ErrUnexpectedEOF
 		}

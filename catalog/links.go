@@ -1,94 +1,168 @@
 package catalog
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math"
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog/internal/check"
+	"github.com/sandmesh/sandmesh/catalog/internal/engine"
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
 	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
 	"github.com/sandmesh/sandmesh/internal/identity"
 )
 
-// A link has one part. The positions of its fields are stored.
-const (
-	linkSandbox = iota
-	linkLife
-	linkPort
-	linkExpires
+// A Link admits the bearer of a token to one port, until it expires or its sandbox's life ends.
+type Link struct {
+	TokenSHA256 string
+	Sandbox     string
+	Life        Stamp
+	Port        uint16
+	Expires     time.Time
+}
+
+// linkLife is the field that holds the life which a link was made for. It is no column.
+const linkLife = 1
+
+var linkCodec = newCodec("links", nil,
+	col("token_sha256", keySlot, text, check.Hash, func(l *Link) *string { return &l.TokenSHA256 }),
+	col("sandbox", slot{0, 0}, text, check.ID, func(l *Link) *string { return &l.Sandbox }),
+	col("port", slot{0, 2}, portNumber, between[uint16](1, math.MaxUint16), func(l *Link) *uint16 { return &l.Port }),
+	col("expires", slot{0, 3}, unixMillis, checkExpiry, func(l *Link) *time.Time { return &l.Expires }),
 )
 
+var linksTable = &descriptor{
+	id:          Links,
+	materialize: materializeLink,
+	retract:     linkCodec.deleteSQL,
+	drain:       linkCodec.drainBy(putLink),
+	bulk:        true,
+}
+
+func checkExpiry(expires time.Time) string {
+	if check.Between(expires.UnixMilli(), 1, check.MaxExpiry) != "" {
+		return "must be a time in Unix milliseconds"
+	}
+	return ""
+}
+
 func linkOf(r *row.Row) Link {
-	f := r.Fields(0)
-	life := row.Decoder{Rest: f.At[linkLife]}
-	return Link{
-		TokenSHA256: r.Key,
-		Sandbox:     f.At[linkSandbox],
-		Life:        Stamp(life.Stamp(row.Stamp{})),
-		Port:        portOf(f.Int(linkPort)),
-		Expires:     time.UnixMilli(f.Int(linkExpires)),
-	}
+	l := linkCodec.decode(r)
+	life := row.Decoder{Rest: r.Fields(0).At[linkLife]}
+	l.Life = life.Stamp(Stamp{})
+	return *l
 }
 
-func (l Link) check() error {
-	var f faults
-	f.add("token_sha256", check.Hash(l.TokenSHA256))
-	f.add("sandbox", check.ID(l.Sandbox))
-	f.add("port", check.Between(int64(l.Port), 1, math.MaxUint16))
-	if check.Between(l.Expires.UnixMilli(), 1, check.MaxExpiry) != "" {
-		f.add("expires", "must be a time in Unix milliseconds")
+// materializeLink indexes a link under its sandbox and its expiry.
+func materializeLink(t txn, r *row.Row) (engine.Index, error) {
+	l := linkOf(r)
+	if err := linkCodec.check(&l); err != nil {
+		return engine.Index{}, err
 	}
-	return f.err
-}
-
-func (l Link) encode(f *row.Fields) {
-	f.At[linkSandbox] = l.Sandbox
-	f.At[linkLife] = string(row.AppendStamp(nil, row.Stamp(l.Life), row.Stamp{}))
-	f.SetInt(linkPort, int64(l.Port))
-	f.SetInt(linkExpires, l.Expires.UnixMilli())
+	t.tables.hasLinks.Store(true)
+	listLink(t, l)
+	return engine.Index{Owner: sqlite.Nullable(l.Sandbox), Tag: sqlite.Nullable(expiryTag(l.Expires))}, nil
 }
 
 // expiryTag spells a time so that the tag column sorts by it.
 func expiryTag(t time.Time) string { return fmt.Sprintf("%015d", t.UnixMilli()) }
 
-// opens reports whether the life that a link was made for goes on.
-func (v *view) opens(l Link) bool {
-	sandbox := v.load(Sandboxes, l.Sandbox)
-	return sandbox.served() && Stamp(sandbox.Life) == l.Life
+// listLink has the public table show a link only while the life that it was made for is here, and reports whether it is.
+func listLink(t txn, l Link) bool {
+	if !opens(&t.View, l) {
+		t.tables.Retract(t.Txn, Links, l.TokenSHA256)
+		return false
+	}
+	linkCodec.replace(&t.View, &l)
+	return true
 }
 
-func (v *view) link(tokenSHA256 string) (Link, error) {
-	if h := v.load(Links, tokenSHA256); h.served() {
-		if l := linkOf(h.Row); v.opens(l) {
+// relistLinks follows the beginning or the end of a sandbox's life.
+func relistLinks(t txn, id string) {
+	if !t.tables.hasLinks.Load() {
+		return
+	}
+	for _, r := range t.Owned(Links, id) {
+		listed := listLink(t, linkOf(r))
+		feed(t, Change{Table: Links, Key: r.Key, Deleted: !listed})
+	}
+}
+
+// opens reports whether the life that a link was made for goes on.
+func opens(v *engine.View, l Link) bool {
+	sandbox := v.Load(Sandboxes, l.Sandbox)
+	return sandbox.Served() && sandbox.Life == l.Life
+}
+
+func readLink(v *engine.View, tokenSHA256 string) (Link, error) {
+	if stored := v.Load(Links, tokenSHA256); stored.Served() {
+		if l := linkOf(stored.Row); opens(v, l) {
 			return l, nil
 		}
 	}
 	return Link{}, ErrNotFound
 }
 
+func putLink(t txn, l Link) error {
+	if err := linkCodec.check(&l); err != nil {
+		return err
+	}
+	sandbox := t.Load(Sandboxes, l.Sandbox)
+	if !sandbox.Served() {
+		return cmp.Or[error](t.Err, &FieldError{"sandbox", "no such sandbox"})
+	}
+	e := beginEdit(t, Links, l.TokenSHA256)
+	e.fields = linkCodec.encode(&l, e.was.LiveRow())
+	e.fields[0].At[linkLife] = string(row.AppendStamp(nil, sandbox.Life, Stamp{}))
+	_, err := e.apply(t)
+	return err
+}
+
+// deleteLinksOf precedes the delete of a sandbox. A link to a later life that has not arrived here is left alone.
+func deleteLinksOf(t txn, sandbox engine.Stored) error {
+	if !t.tables.hasLinks.Load() {
+		return nil
+	}
+	for _, r := range t.Owned(Links, sandbox.Key) {
+		if !linkOf(r).Life.After(sandbox.Life) {
+			if err := originateDelete(t, engine.Stored{Row: r}); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
 const (
 	// linkGrace is how long an expired link stays, so that its bearer learns why it fails.
-	linkGrace = time.Hour
-	maxSweep  = 4096
+	linkGrace     = time.Hour
+	sweepInterval = time.Minute
+	maxSweep      = 4096
 )
 
-// sweepLinks deletes links that expired a while ago. Each is deleted by the
-// node that wrote it, by whose clock it expires; so a node whose clock is ahead
-// harms no other's links. The first writer by name acts for those who have left.
-func (s *Store) sweepLinks(ctx context.Context) {
-	if st := s.snapshot(); !st.hasLinks || !st.ready || s.self.ReadOnly {
-		return
+// sweepLinks deletes links that expired a while ago, until ctx ends.
+func sweepLinks(ctx context.Context, ts *tables) {
+	for running := true; running; running = engine.Sleep(ctx, sweepInterval) {
+		if ts.hasLinks.Load() && ts.engine.State().Ready && !ts.self.ReadOnly {
+			_ = deleteExpiredLinks(ctx, ts) // faults are logged, and it is tried again
+		}
 	}
-	cutoff := expiryTag(s.now().Add(-linkGrace))
-	due, err := read(s.reader, func(v *view) (due []string, _ error) {
+}
+
+// deleteExpiredLinks deletes those that this node answers for. Each link is deleted
+// by the node that wrote it, by whose clock it expires; so a node whose clock is ahead
+// harms no other's links. The first writer by name acts for those who have left.
+func deleteExpiredLinks(ctx context.Context, ts *tables) error {
+	cutoff := expiryTag(ts.engine.Now().Add(-linkGrace))
+	due, err := read(ts.engine.Readers, func(v *engine.View) (due []string, _ error) {
 		var ours func(Origin) bool
-		v.while(`SELECT data FROM _rows INDEXED BY _rows_by_tag WHERE tbl = 4 AND tag < ?`, func(st *sqlite.Stmt) bool {
+		v.While(`SELECT data FROM _rows INDEXED BY _rows_by_tag WHERE tbl = 4 AND tag < ?`, func(s *sqlite.Stmt) bool {
 			if ours == nil {
-				ours = answersFor(s.self.Key, v.nodes())
+				ours = answersFor(ts.self.Key, readNodes(v))
 			}
-			if r := v.parse(st.Text(0)); r != nil && ours(r.Newest().Origin) {
+			if r := v.Parse(s.Text(0)); r != nil && ours(r.Newest().Origin) {
 				due = append(due, r.Key)
 			}
 			return len(due) < maxSweep
@@ -96,30 +170,31 @@ func (s *Store) sweepLinks(ctx context.Context) {
 		return due, nil
 	})
 	if err != nil || len(due) == 0 {
-		return
+		return err
 	}
-	_, _ = s.submit(ctx, &job{run: func(t *txn) error { // faults are logged, and it is tried again
+	_, err = ts.write(ctx, func(t txn) error {
 		for _, key := range due {
-			if h := t.load(Links, key); h.served() && expiryTag(linkOf(h.Row).Expires) < cutoff {
-				if err := t.delete(Links, key); err != nil {
+			if stored := t.Load(Links, key); stored.Served() && expiryTag(linkOf(stored.Row).Expires) < cutoff {
+				if err := originateDelete(t, stored); err != nil {
 					return err
 				}
 			}
 		}
 		return nil
-	}})
+	})
+	return err
 }
 
 // answersFor returns a test of whether the node with the given key looks after an origin's rows.
 func answersFor(self identity.Key, nodes []Node) func(Origin) bool {
-	members, heir := map[[originKeyBytes]byte]bool{}, identity.Key{}
+	members, heir := map[[engine.OriginKeyBytes]byte]bool{}, identity.Key{}
 	for _, n := range nodes {
-		members[[originKeyBytes]byte(n.Key[:])] = true
+		members[[engine.OriginKeyBytes]byte(n.Key[:])] = true
 		if heir == (identity.Key{}) && !n.ReadOnly {
 			heir = n.Key
 		}
 	}
 	return func(o Origin) bool {
-		return originOf(o, self) || heir == self && !members[[originKeyBytes]byte(o[:])]
+		return originOf(o, self) || heir == self && !members[[engine.OriginKeyBytes]byte(o[:])]
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"strings"
 
+	"github.com/sandmesh/sandmesh/catalog/internal/engine"
 	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
 )
 
@@ -35,10 +36,10 @@ func (r *Reader) List(q Query) (Page, error) {
 	if q.Limit <= 0 {
 		q.Limit = defaultPage
 	}
-	return readSnapshot(r, func(v *view) (Page, error) {
-		page, size := Page{Cursor: v.lastCursor()}, 0
+	return readSnapshot(r.pool, func(v *engine.View) (Page, error) {
+		page, size := Page{Cursor: v.LastCursor()}, 0
 		visit := func(s *sqlite.Stmt) bool {
-			r := v.parse(s.Text(0))
+			r := v.Parse(s.Text(0))
 			switch {
 			case r == nil:
 				return false
@@ -51,9 +52,9 @@ func (r *Reader) List(q Query) (Page, error) {
 			return page.Next == ""
 		}
 		if q.Worker == "" {
-			v.while(`SELECT data FROM _rows WHERE tbl = 1 AND key > ? AND state = 0 AND instr(key, ?) ORDER BY key`, visit, q.After, q.Search)
+			v.While(`SELECT data FROM _rows WHERE tbl = 1 AND key > ? AND state = 0 AND instr(key, ?) ORDER BY key`, visit, q.After, q.Search)
 		} else {
-			v.while(`SELECT data FROM _rows WHERE tbl = 1 AND key IN (
+			v.While(`SELECT data FROM _rows WHERE tbl = 1 AND key IN (
 				SELECT key FROM _rows INDEXED BY _rows_by_owner WHERE tbl = 1 AND owner >= ? AND owner < ? AND key > ? AND instr(key, ?)
 			) ORDER BY key`, visit, q.Worker+" ", q.Worker+"!", q.After, q.Search)
 		}

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sandmesh/sandmesh/catalog/internal/engine"
 	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
 )
 
@@ -30,8 +31,8 @@ func TestManualListsEveryTableWithItsColumns(t *testing.T) {
 	listed["sandboxes"] = cells("catalog.md", "### sandboxes", "", 1)
 	listed["activity"] = cells("activity.md", "## The `activity` table", "", 1)
 
-	_, err := read(newMesh(t).writer("ams").reader, func(v *view) (struct{}, error) {
-		v.each(`SELECT t.name, group_concat(c.name, ' ' ORDER BY c.cid) FROM sqlite_schema t, pragma_table_info(t.name) c
+	_, err := read(newMesh(t).writer("ams").reader.pool, func(v *engine.View) (struct{}, error) {
+		v.Each(`SELECT t.name, group_concat(c.name, ' ' ORDER BY c.cid) FROM sqlite_schema t, pragma_table_info(t.name) c
 			WHERE t.type IN ('table', 'view') AND t.name NOT GLOB '_*' GROUP BY t.name`, func(s *sqlite.Stmt) {
 			if table, want := s.Text(0), strings.Fields(s.Text(1)); !slices.Equal(listed[table], want) {
 				t.Errorf("the table %s has the columns %v, and the manual %v", table, want, listed[table])

@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sandmesh/sandmesh/catalog/internal/engine"
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
 	"github.com/sandmesh/sandmesh/catalog/internal/vector"
 	"github.com/sandmesh/sandmesh/internal/identity"
@@ -45,7 +46,7 @@ func TestALabelEditDoesNotUndoMakingItPrivate(t *testing.T) {
 
 	for _, n := range []*testNode{ams, sjc} {
 		if c := n.row("web"); c.Access != "private" || c.Labels != `{"team":"a"}` || c.Target != "10.0.0.2" {
-			t.Errorf("%s holds %+v", n.self.Name, c)
+			t.Errorf("%s holds %+v", n.cfg.Self.Name, c)
 		}
 	}
 }
@@ -248,13 +249,13 @@ func TestARestoredNodeDropsWhatWasDeletedAndCollected(t *testing.T) {
 	ams, sjc := pair(t)
 	sjc.publish("unsent")
 	backup, feed := t.TempDir()+"/backup.db", sjc.FeedID()
-	sjc.ok(Backup(sjc.path, backup))
+	sjc.ok(Backup(sjc.cfg.Path, backup))
 	sjc.Close()
 	ams.unpublish("web")
 	ams.publish("new")
 	collect(ams)
 
-	sjc.ok(Restore(sjc.path, backup, sjc.self, false))
+	sjc.ok(Restore(sjc.cfg.Path, backup, sjc.cfg.Self, false))
 	sjc.start()
 	wantError(t, sjc.tryPut(sample("early")), ErrNotReady)
 	if sjc.FeedID() == feed {
@@ -308,7 +309,7 @@ func TestWhatALaterVersionWritesIsKeptAndRelayed(t *testing.T) {
 	if got := sjc.Status().Unserved; got != 2 {
 		t.Errorf("status counts %d unserved rows, want 2", got)
 	}
-	r := must(read(sjc.reader, func(v *view) (held, error) { return v.load(Sandboxes, "field"), nil }))
+	r := must(read(sjc.reader.pool, func(v *engine.View) (engine.Stored, error) { return v.Load(Sandboxes, "field"), nil }))
 	if r.Fields(accessPart).At[12] != "new field" || r.Parts[3].Value != "new part" || sjc.row("field").Access != "public" {
 		t.Errorf("the edited row is %+v", r.Row)
 	}

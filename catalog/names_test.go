@@ -7,6 +7,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/sandmesh/sandmesh/catalog/internal/engine"
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
 )
 
@@ -15,13 +16,13 @@ var someHash = strings.Repeat("a", 64)
 func (n *testNode) link(hash string, ttl time.Duration) {
 	n.t.Helper()
 	n.update(func(tx *Tx) error {
-		return tx.PutLink(Link{TokenSHA256: hash, Sandbox: "web", Port: 3000, Expires: n.now().Add(ttl)})
+		return tx.PutLink(Link{TokenSHA256: hash, Sandbox: "web", Port: 3000, Expires: n.cfg.Now().Add(ttl)})
 	})
 }
 
 // servedLinks counts the links that an edge would honour.
 func (n *testNode) servedLinks() (served int) {
-	for _, r := range must(read(n.reader, func(v *view) ([]*row.Row, error) { return v.all(Links), nil })) {
+	for _, r := range must(read(n.reader.pool, func(v *engine.View) ([]*row.Row, error) { return v.All(Links), nil })) {
 		if _, err := n.Reader().Link(r.Key); err == nil {
 			served++
 		}
@@ -32,7 +33,7 @@ func (n *testNode) servedLinks() (served int) {
 func (n *testNode) wantLinks(want int) {
 	n.t.Helper()
 	if served, shown := n.servedLinks(), len(n.sql(`SELECT * FROM links`)); served != want || shown != want {
-		n.t.Fatalf("%s serves %d links and shows %d, want %d", n.self.Name, served, shown, want)
+		n.t.Fatalf("%s serves %d links and shows %d, want %d", n.cfg.Self.Name, served, shown, want)
 	}
 }
 
@@ -88,7 +89,7 @@ func TestAnExpiredLinkIsDeletedByItsAuthorOrItsHeir(t *testing.T) {
 		time.Sleep(3 * time.Minute)
 		ams.wantLinks(1) // the other is for sjc, and its clock, to judge
 
-		ams.ok(ams.RemoveKey(t.Context(), "sjc", sjc.self.Key))
+		ams.ok(ams.RemoveKey(t.Context(), "sjc", sjc.cfg.Self.Key))
 		time.Sleep(2 * time.Minute)
 		ams.wantLinks(0)
 	})

@@ -37,7 +37,7 @@ func TestMergeOutcomes(t *testing.T) {
 				h.checkOutcome()
 				for _, n := range h.nodes {
 					if left := n.count(`SELECT count(*) FROM _rows WHERE state = 1`); left != 0 {
-						t.Errorf("%s keeps %d tombstones", n.self.Name, left)
+						t.Errorf("%s keeps %d tombstones", n.cfg.Self.Name, left)
 					}
 				}
 			})
@@ -120,11 +120,11 @@ func (h *history) step() {
 		n.skew = time.Duration(h.random.IntN(3)-1) * year
 	case roll < 95:
 		h.backups[n] = filepath.Join(h.t.TempDir(), "backup")
-		n.ok(Backup(n.path, h.backups[n]))
+		n.ok(Backup(n.cfg.Path, h.backups[n]))
 	case h.backups[n] != "" && peer.Ready():
 		peer.pull(n) // a write that only the lost disk held is lost, which the model does not follow
 		n.Close()
-		n.ok(Restore(n.path, h.backups[n], n.self, false))
+		n.ok(Restore(n.cfg.Path, h.backups[n], n.cfg.Self, false))
 		n.start()
 		delete(h.reported, n)
 		clear(h.showing[n])
@@ -200,7 +200,7 @@ func (h *history) checkNoLifeReturns() {
 		now := map[string]Stamp{}
 		for _, s := range append(must(n.Reader().OnWorker("w1")), must(n.Reader().OnWorker("w2"))...) {
 			if now[s.ID] = s.Life; h.ended[n][s.Life] {
-				h.t.Fatalf("a life of %s came back on %s", s.ID, n.self.Name)
+				h.t.Fatalf("a life of %s came back on %s", s.ID, n.cfg.Self.Name)
 			}
 		}
 		for id, life := range h.showing[n] {
@@ -218,7 +218,7 @@ func (h *history) checkAgreement() {
 				continue
 			}
 			if !maps.Equal(h.showing[a], h.showing[b]) {
-				h.t.Fatalf("%s serves %v and %s serves %v", a.self.Name, h.showing[a], b.self.Name, h.showing[b])
+				h.t.Fatalf("%s serves %v and %s serves %v", a.cfg.Self.Name, h.showing[a], b.cfg.Self.Name, h.showing[b])
 			}
 		}
 	}
@@ -239,7 +239,7 @@ func (h *history) checkOutcome() {
 		want := Sandbox{id, model.life, model.placement.Placement, model.access.Access, model.settings.Settings}
 		for _, n := range h.nodes {
 			if got := n.sandbox(id); fmt.Sprint(*got) != fmt.Sprint(want) {
-				h.t.Fatalf("%s holds\n%+v, want\n%+v", n.self.Name, *got, want)
+				h.t.Fatalf("%s holds\n%+v, want\n%+v", n.cfg.Self.Name, *got, want)
 			}
 		}
 	}
@@ -250,7 +250,7 @@ func (h *history) checkOutcome() {
 			h.t.Fatalf("the public tables differ:\n%s\n%s", got, want)
 		}
 		if n.Replica().Digest() != first.Replica().Digest() {
-			h.t.Fatalf("the digests of %s and %s differ", n.self.Name, first.self.Name)
+			h.t.Fatalf("the digests of %s and %s differ", n.cfg.Self.Name, first.cfg.Self.Name)
 		}
 	}
 }

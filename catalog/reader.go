@@ -1,17 +1,36 @@
 package catalog
 
 import (
+	"cmp"
 	"errors"
 	"net/netip"
 
+	"github.com/sandmesh/sandmesh/catalog/internal/engine"
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
 	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
 	"github.com/sandmesh/sandmesh/internal/identity"
 )
 
+// A Reader reads each row's last replicated value, never the public tables. It
+// needs no Store, and is safe for concurrent use. A missing row is [ErrNotFound];
+// while there is no file, every read fails with [ErrNotReady].
+type Reader struct {
+	pool  *engine.Pool
+	owner *tables // nil unless this is a Store's own Reader
+}
+
+// OpenReader returns a Reader of the catalog at path, which may not exist yet and may be replaced later.
+func OpenReader(path string) *Reader { return &Reader{pool: engine.NewPool(path)} }
+
+// Close frees the Reader's connections.
+func (r *Reader) Close() error {
+	r.pool.Close()
+	return nil
+}
+
 // Ready reports whether the node has finished its first sync.
 func (r *Reader) Ready() (bool, error) {
-	ready, err := read(r, func(v *view) (bool, error) { return v.number(`SELECT ready FROM _meta`) != 0, nil })
+	ready, err := read(r.pool, func(v *engine.View) (bool, error) { return v.Number(`SELECT ready FROM _meta`) != 0, nil })
 	if errors.Is(err, ErrNotReady) {
 		return false, nil
 	}
@@ -19,11 +38,11 @@ func (r *Reader) Ready() (bool, error) {
 }
 
 func readOne[T any](r *Reader, table Table, key string, decode func(*row.Row) T) (T, error) {
-	return read(r, func(v *view) (T, error) { return get(v, table, key, decode) })
+	return read(r.pool, func(v *engine.View) (T, error) { return get(v, table, key, decode) })
 }
 
-func (r *Reader) sandboxes(find func(*view) []*row.Row) ([]*Sandbox, error) {
-	return read(r, func(v *view) ([]*Sandbox, error) { return convert(find(v), sandboxOf), nil })
+func (r *Reader) sandboxes(find func(*engine.View) []*row.Row) ([]*Sandbox, error) {
+	return read(r.pool, func(v *engine.View) ([]*Sandbox, error) { return convert(find(v), sandboxOf), nil })
 }
 
 // Sandbox reads a sandbox.
@@ -31,26 +50,26 @@ func (r *Reader) Sandbox(id string) (*Sandbox, error) { return readOne(r, Sandbo
 
 // Replicas lists the sandboxes of an app, by id.
 func (r *Reader) Replicas(app string) ([]*Sandbox, error) {
-	return r.sandboxes(func(v *view) []*row.Row {
-		return v.rows(`SELECT data FROM _rows INDEXED BY _rows_by_tag WHERE tbl = 1 AND tag = ? ORDER BY key`, app)
+	return r.sandboxes(func(v *engine.View) []*row.Row {
+		return v.Rows(`SELECT data FROM _rows INDEXED BY _rows_by_tag WHERE tbl = 1 AND tag = ? ORDER BY key`, app)
 	})
 }
 
 // ByToken lists the sandboxes that have an SSH port and the given token, by id.
 func (r *Reader) ByToken(tokenSHA256 string) ([]*Sandbox, error) {
-	return r.sandboxes(func(v *view) []*row.Row {
-		return v.rows(`SELECT data FROM _rows INDEXED BY _rows_by_login WHERE tbl = 1 AND login = ? ORDER BY key`, tokenSHA256)
+	return r.sandboxes(func(v *engine.View) []*row.Row {
+		return v.Rows(`SELECT data FROM _rows INDEXED BY _rows_by_login WHERE tbl = 1 AND login = ? ORDER BY key`, tokenSHA256)
 	})
 }
 
 // OnTarget lists the sandboxes that name one worker and address, paused or not.
 func (r *Reader) OnTarget(worker string, target netip.Addr) ([]*Sandbox, error) {
-	return r.sandboxes(func(v *view) []*row.Row { return v.owned(Sandboxes, worker+" "+target.Unmap().String()) })
+	return r.sandboxes(func(v *engine.View) []*row.Row { return v.Owned(Sandboxes, worker+" "+target.Unmap().String()) })
 }
 
 // OnWorker lists the sandboxes that name a worker, paused or not.
 func (r *Reader) OnWorker(worker string) ([]*Sandbox, error) {
-	return r.sandboxes(func(v *view) []*row.Row { return v.onWorker(worker) })
+	return r.sandboxes(func(v *engine.View) []*row.Row { return onWorker(v, worker) })
 }
 
 // An Entry is all that a node knows of an id, at one moment.
@@ -62,23 +81,21 @@ type Entry struct {
 
 // Lookup reads an id's entry, and whether the node has seen the write s.
 func (r *Reader) Lookup(id string, s Stamp) (Entry, error) {
-	return readSnapshot(r, func(v *view) (e Entry, _ error) {
-		switch h := v.load(Sandboxes, id); {
-		case h.served():
-			e.Sandbox = sandboxOf(h.Row)
-		case h.state == tombstone && h.Row != nil:
-			e.Ended = Stamp(h.Life)
+	return readSnapshot(r.pool, func(v *engine.View) (e Entry, _ error) {
+		switch stored := v.Load(Sandboxes, id); {
+		case stored.Served():
+			e.Sandbox = sandboxOf(stored.Row)
+		case stored.State == engine.Tombstone && stored.Row != nil:
+			e.Ended = stored.Life
 		}
-		v.each(`SELECT seen FROM _origins WHERE origin = ?`, func(st *sqlite.Stmt) {
-			e.Covered = v.spans(st.Raw(0)).Has(s.Number)
-		}, s.Origin[:])
+		e.Covered = v.Seen(s)
 		return e, nil
 	})
 }
 
 // Link reads a link whose sandbox lives. It may have expired.
 func (r *Reader) Link(tokenSHA256 string) (Link, error) {
-	return readSnapshot(r, func(v *view) (Link, error) { return v.link(tokenSHA256) })
+	return readSnapshot(r.pool, func(v *engine.View) (Link, error) { return readLink(v, tokenSHA256) })
 }
 
 // Host reads a custom host name.
@@ -86,19 +103,19 @@ func (r *Reader) Host(name string) (Host, error) { return readOne(r, Hosts, name
 
 // Hosts lists the custom host names.
 func (r *Reader) Hosts() ([]Host, error) {
-	return read(r, func(v *view) ([]Host, error) { return convert(v.all(Hosts), hostOf), nil })
+	return read(r.pool, func(v *engine.View) ([]Host, error) { return convert(v.All(Hosts), hostOf), nil })
 }
 
 // Domains lists the domains. The mesh's first comes first.
 func (r *Reader) Domains() ([]Domain, error) {
-	return read(r, func(v *view) ([]Domain, error) { return v.readNaming().domains, nil })
+	return read(r.pool, func(v *engine.View) ([]Domain, error) { return readNaming(v).domains, nil })
 }
 
 func (r *Reader) naming() (*naming, error) {
 	if r.owner != nil {
-		return r.owner.snapshot().naming, nil
+		return r.owner.committedNaming.Load(), nil
 	}
-	return read(r, func(v *view) (*naming, error) { return v.readNaming(), nil })
+	return read(r.pool, func(v *engine.View) (*naming, error) { return readNaming(v), nil })
 }
 
 // Routes spells the URLs of a sandbox's listed ports. It has none if its domain is missing.
@@ -121,20 +138,20 @@ func (r *Reader) URL(domain Domain, name string, port uint16) (string, error) {
 
 // Nodes lists the current members, by name.
 func (r *Reader) Nodes() ([]Node, error) {
-	return readSnapshot(r, func(v *view) ([]Node, error) {
-		defer v.conn.Shrink() // a large mesh's rows would fill the cache, and are seldom read again
-		return v.nodes(), nil
+	return readSnapshot(r.pool, func(v *engine.View) ([]Node, error) {
+		defer v.Conn.Shrink() // a large mesh's rows would fill the cache, and are seldom read again
+		return readNodes(v), nil
 	})
 }
 
 // Node reads a current member.
 func (r *Reader) Node(name string) (Node, error) {
-	return readSnapshot(r, func(v *view) (Node, error) { return v.node(name) })
+	return readSnapshot(r.pool, func(v *engine.View) (Node, error) { return readNode(v, name) })
 }
 
 // Removed reports whether a key was removed from the mesh.
 func (r *Reader) Removed(key identity.Key) (bool, error) {
-	return read(r, func(v *view) (bool, error) { return v.removed(key.String()), nil })
+	return read(r.pool, func(v *engine.View) (bool, error) { return isRemoved(v, key.String()), nil })
 }
 
 // Record reads a record.
@@ -144,9 +161,9 @@ func (r *Reader) Record(kind RecordKind, key string) (Record, error) {
 
 // Records lists the records of a kind whose keys begin with prefix, by key.
 func (r *Reader) Records(kind RecordKind, prefix string) ([]Record, error) {
-	return read(r, func(v *view) ([]Record, error) {
+	return read(r.pool, func(v *engine.View) ([]Record, error) {
 		from := recordKey(kind, prefix) // no valid UTF-8 holds the byte 0xff
-		rows := v.rows(`SELECT data FROM _rows WHERE tbl = 6 AND key >= ? AND key < ? AND state = 0 ORDER BY key`, from, from+"\xff")
+		rows := v.Rows(`SELECT data FROM _rows WHERE tbl = 6 AND key >= ? AND key < ? AND state = 0 ORDER BY key`, from, from+"\xff")
 		return convert(rows, recordOf), nil
 	})
 }
@@ -156,13 +173,52 @@ func (r *Reader) Row(id string) (SandboxRow, error) { return readOne(r, Sandboxe
 
 // Count is the number of sandboxes. It reads a whole table.
 func (r *Reader) Count() (int64, error) {
-	return read(r, func(v *view) (int64, error) { return v.number(`SELECT count(*) FROM sandboxes`), nil })
+	return read(r.pool, func(v *engine.View) (int64, error) { return v.Number(`SELECT count(*) FROM sandboxes`), nil })
 }
 
 // SandboxIDs lists the ids of all sandboxes, in order.
 func (r *Reader) SandboxIDs() ([]string, error) {
-	return read(r, func(v *view) (ids []string, _ error) {
-		v.each(`SELECT key FROM _rows WHERE tbl = 1 AND state = 0 ORDER BY key`, func(s *sqlite.Stmt) { ids = append(ids, s.Text(0)) })
+	return read(r.pool, func(v *engine.View) (ids []string, _ error) {
+		v.Each(`SELECT key FROM _rows WHERE tbl = 1 AND state = 0 ORDER BY key`, func(s *sqlite.Stmt) { ids = append(ids, s.Text(0)) })
 		return ids, nil
 	})
+}
+
+// read is [engine.Pool.Read] for a function with a result.
+func read[T any](pool *engine.Pool, fn func(*engine.View) (T, error)) (T, error) {
+	return readBy(pool.Read, fn)
+}
+
+// readSnapshot is like read, but all statements see the same commit.
+func readSnapshot[T any](pool *engine.Pool, fn func(*engine.View) (T, error)) (T, error) {
+	return readBy(pool.Snapshot, fn)
+}
+
+func readBy[T any](open func(func(*engine.View) error) error, fn func(*engine.View) (T, error)) (T, error) {
+	var value, zero T
+	err := open(func(v *engine.View) (err error) {
+		value, err = fn(v)
+		return err
+	})
+	if err != nil {
+		return zero, err
+	}
+	return value, nil
+}
+
+// get reads one served row.
+func get[T any](v *engine.View, table Table, key string, decode func(*row.Row) T) (value T, err error) {
+	stored := v.Load(table, key)
+	if !stored.Served() {
+		return value, cmp.Or(v.Err, ErrNotFound)
+	}
+	return decode(stored.Row), nil
+}
+
+func convert[T any](rows []*row.Row, f func(*row.Row) T) []T {
+	out := make([]T, len(rows))
+	for i, r := range rows {
+		out[i] = f(r)
+	}
+	return out
 }

@@ -14,21 +14,21 @@ import (
 func (n *testNode) backUp() string {
 	n.t.Helper()
 	backup := filepath.Join(n.t.TempDir(), "backup.db")
-	n.ok(Backup(n.path, backup))
+	n.ok(Backup(n.cfg.Path, backup))
 	return backup
 }
 
 func (n *testNode) restore(backup string) {
 	n.t.Helper()
 	n.Close()
-	n.ok(Restore(n.path, backup, n.self, false))
+	n.ok(Restore(n.cfg.Path, backup, n.cfg.Self, false))
 	n.start()
 }
 
 func (n *testNode) loseFileAndRefill(from *testNode) {
 	n.t.Helper()
 	n.Close()
-	n.ok(os.Remove(n.path))
+	n.ok(os.Remove(n.cfg.Path))
 	n.start()
 	n.pull(from)
 }
@@ -36,7 +36,7 @@ func (n *testNode) loseFileAndRefill(from *testNode) {
 func (n *testNode) wantNoTombstone() {
 	n.t.Helper()
 	if must(n.Replica().Tombstones(n.t.Context())) {
-		n.t.Fatalf("%s keeps a tombstone", n.self.Name)
+		n.t.Fatalf("%s keeps a tombstone", n.cfg.Self.Name)
 	}
 }
 

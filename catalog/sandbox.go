@@ -1,8 +1,13 @@
 package catalog
 
 import (
+	"cmp"
+	"math"
 	"net/netip"
 	"time"
+
+	"github.com/sandmesh/sandmesh/catalog/internal/check"
+	"github.com/sandmesh/sandmesh/catalog/internal/row"
 )
 
 // A Sandbox is the replicated value of one row of the sandboxes table.
@@ -83,4 +88,66 @@ func (s *Sandbox) Port(number uint16) (Port, bool) {
 	p := *s.Access.Others
 	p.Port, p.TargetPort = number, number
 	return p, true
+}
+
+// sandboxOf reads a live row.
+func sandboxOf(r *row.Row) *Sandbox {
+	c := columnsOf(r)
+	stamp := func(part int) Stamp { return r.Parts[min(part, len(r.Parts)-1)].Stamp }
+	target, _ := netip.ParseAddr(c.Target) // empty gives the invalid address
+	s := &Sandbox{
+		ID:   c.ID,
+		Life: r.Life,
+		Placement: Placement{
+			Version: Version{Generation: uint64(c.Generation), Stamp: stamp(placementPart)},
+			Worker:  c.Worker, Target: target, Paused: c.State == "paused", Claimed: r.Life,
+		},
+		Access: Access{
+			Stamp:  stamp(accessPart),
+			Public: c.Access == "public", TokenSHA256: c.TokenSHA256, SSHKeys: c.SSHKeys, Domain: c.Domain, App: c.App,
+		},
+		Settings: Settings{
+			Stamp:       stamp(settingsPart),
+			IdleTimeout: time.Duration(c.IdleTimeout) * time.Second,
+			Wake:        c.Wake, MaxConnections: int(c.MaxConnections), Labels: c.Labels,
+		},
+	}
+	if claimed := r.Fields(placementPart).At[fieldClaimed]; claimed != "" {
+		d := row.Decoder{Rest: claimed}
+		s.Placement.Claimed = d.Stamp(r.Life)
+	}
+	s.readPorts(c, r.Fields(accessPart).At[fieldPortClaims])
+	return s
+}
+
+func (s *Sandbox) readPorts(c *SandboxRow, claims string) {
+	since := map[uint16]Stamp{}
+	for d := (row.Decoder{Rest: claims}); d.Rest != ""; {
+		target := uint16(d.Uint(math.MaxUint16))
+		since[target] = d.Stamp(s.Life)
+	}
+	withDefaults := func(p check.Port) Port {
+		return Port{
+			Port:       p.Port,
+			TargetPort: p.Target(),
+			Public:     cmp.Or(p.Access, c.Access) == "public",
+			Protocol:   cmp.Or(Protocol(p.Protocol), HTTP),
+			Host:       p.Host,
+			User:       cmp.Or(p.User, "root"),
+			Wake:       p.Wake == nil && c.Wake || p.Wake != nil && *p.Wake,
+			KeepsAwake: p.KeepsAwake == nil || *p.KeepsAwake,
+			Claimed:    cmp.Or(since[p.Target()], s.Life),
+		}
+	}
+	var others check.Port
+	for _, p := range c.ports() {
+		if p.Port == 0 {
+			others = p
+		} else {
+			s.Access.Ports = append(s.Access.Ports, withDefaults(p))
+		}
+	}
+	if c.AllPorts {
+		s.Access.Others = new(withDefaults(others))
+	}
 }

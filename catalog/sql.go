@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/sandmesh/sandmesh/catalog/internal/engine"
 	"github.com/sandmesh/sandmesh/catalog/internal/schema"
 	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
 )
@@ -37,39 +38,58 @@ type Answer struct {
 	Changed int64 // rows inserted, updated or deleted
 }
 
+// SQL runs users' statements, within a fence and limits.
+type SQL struct {
+	tables    *tables
+	timeLimit time.Duration
+	queries   chan struct{} // one for each query that runs
+}
+
+func newSQL(ts *tables) *SQL {
+	return &SQL{tables: ts, timeLimit: maxSQLTime, queries: make(chan struct{}, maxQueries)}
+}
+
 // errWrites ends a script that was run for reading.
 var errWrites = errors.New("the statement writes")
 
 // Exec runs a user's statements as one transaction. They may read the public
 // tables and write sandboxes, domains, hosts and links: nothing else. Statements
 // that only read wait for no writer.
-func (s *Store) Exec(ctx context.Context, statements ...Statement) (Result, error) {
+func (s *SQL) Exec(ctx context.Context, statements ...Statement) (Result, error) {
 	if result, err := s.query(ctx, statements); !errors.Is(err, errWrites) {
 		return result, err
 	}
-	return s.submit(ctx, &job{alone: true, run: func(t *txn) (err error) {
-		if err := t.mayWriteRoutes(); err != nil {
+	var answers []Answer
+	receipt, err := s.tables.engine.WriteAlone(ctx, func(et *engine.Txn) (err error) {
+		t := txn{et, s.tables}
+		if err := mayWriteRoutes(t); err != nil {
 			return err
 		}
-		t.fail(t.conn.Script(`PRAGMA ignore_check_constraints = OFF`))
-		t.conn.SetTriggers(true)
-		if t.err == nil {
-			t.result.Answers, err = s.runScript(ctx, t.conn, statements, true)
+		t.Fail(t.Conn.Script(`PRAGMA ignore_check_constraints = OFF`))
+		t.Conn.SetTriggers(true)
+		if t.Err == nil {
+			answers, err = s.runScript(ctx, t.Conn, statements, true)
 		}
-		t.conn.SetTriggers(false)
-		t.fail(t.conn.Script(`PRAGMA ignore_check_constraints = ON`))
+		t.Conn.SetTriggers(false)
+		t.Fail(t.Conn.Script(`PRAGMA ignore_check_constraints = ON`))
 		if errors.Is(err, ErrDiskFull) || errors.Is(err, ErrDamaged) {
-			t.fail(err)
+			t.Fail(err)
 		}
 		if err != nil {
 			return err
 		}
-		return t.drain(false)
-	}})
+		return drain(t, fromSQL)
+	})
+	if err != nil {
+		return Result{}, err
+	}
+	result := resultOf(receipt)
+	result.Answers = answers
+	return result, nil
 }
 
-// Query is like [Store.Exec], but refuses to write, with [ErrReadOnly].
-func (s *Store) Query(ctx context.Context, statements ...Statement) (Result, error) {
+// Query is like [SQL.Exec], but refuses to write, with [ErrReadOnly].
+func (s *SQL) Query(ctx context.Context, statements ...Statement) (Result, error) {
 	result, err := s.query(ctx, statements)
 	if errors.Is(err, errWrites) {
 		err = ErrReadOnly
@@ -77,16 +97,16 @@ func (s *Store) Query(ctx context.Context, statements ...Statement) (Result, err
 	return result, err
 }
 
-func (s *Store) query(ctx context.Context, statements []Statement) (Result, error) {
+func (s *SQL) query(ctx context.Context, statements []Statement) (Result, error) {
 	select {
 	case s.queries <- struct{}{}: // users' SQL never takes all of the Reader's connections
 		defer func() { <-s.queries }()
 	case <-ctx.Done():
 		return Result{}, ctx.Err()
 	}
-	return readSnapshot(s.reader, func(v *view) (result Result, err error) {
-		result.Cursor = v.lastCursor()
-		result.Answers, err = s.runScript(ctx, v.conn, statements, false)
+	return readSnapshot(s.tables.engine.Readers, func(v *engine.View) (result Result, err error) {
+		result.Cursor = v.LastCursor()
+		result.Answers, err = s.runScript(ctx, v.Conn, statements, false)
 		return result, err
 	})
 }
@@ -99,7 +119,7 @@ type script struct {
 	rows, size int
 }
 
-func (s *Store) runScript(ctx context.Context, conn *sqlite.Conn, statements []Statement, mayWrite bool) ([]Answer, error) {
+func (s *SQL) runScript(ctx context.Context, conn *sqlite.Conn, statements []Statement, mayWrite bool) ([]Answer, error) {
 	text := 0
 	for _, st := range statements {
 		text += len(st.SQL)
@@ -122,7 +142,7 @@ func (s *Store) runScript(ctx context.Context, conn *sqlite.Conn, statements []S
 		Tick: func() bool {
 			steps += sqlite.StepsPerTick
 			switch {
-			case steps > maxSQLSteps || time.Since(start) > s.sqlTime:
+			case steps > maxSQLSteps || time.Since(start) > s.timeLimit:
 				stopped = ErrTimeLimit
 			case conn.TotalChanged()-changes > maxSQLChanges:
 				stopped = fmt.Errorf("%w: one request may write about %d rows; split it, or use sqlite3 on the file", ErrTooLarge, maxSQLChanges/2)

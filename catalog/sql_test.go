@@ -21,13 +21,13 @@ import (
 
 // outsider opens the node's file as another program would.
 func (n *testNode) outsider() *sqlite.Conn {
-	conn := must(sqlite.Open(n.path, sqlite.ReadWrite))
+	conn := must(sqlite.Open(n.cfg.Path, sqlite.ReadWrite))
 	n.t.Cleanup(conn.Close)
 	return conn
 }
 
 func (n *testNode) sqlite3(sql string) (string, error) {
-	out, err := exec.Command(testenv.Program(n.t, "sqlite3"), "-cmd", ".timeout 30000", n.path, sql).CombinedOutput()
+	out, err := exec.Command(testenv.Program(n.t, "sqlite3"), "-cmd", ".timeout 30000", n.cfg.Path, sql).CombinedOutput()
 	return strings.TrimSpace(string(out)), err
 }
 
@@ -149,7 +149,7 @@ func TestSqlite3WritesReplicateAlsoWhenTheNodeWasDown(t *testing.T) {
 	if out, err := ams.sqlite3(`DELETE FROM sandboxes; INSERT INTO sandboxes (id, worker, target, ports) VALUES ('a', 'w1', '10.0.0.1', '[80]')`); err != nil {
 		t.Fatal(out)
 	}
-	edge := OpenReader(ams.path)
+	edge := OpenReader(ams.cfg.Path)
 	defer edge.Close()
 	if _, err := edge.Sandbox("web"); err != nil {
 		t.Errorf("the write took effect with the node down: %v", err)
@@ -239,10 +239,10 @@ func TestSQLHasLimits(t *testing.T) {
 		cancel()
 		wantError(t, err, context.DeadlineExceeded)
 
-		ams.sqlTime = 50 * time.Millisecond
+		ams.timeLimit = 50 * time.Millisecond
 		_, err = ams.trySQL(sql)
 		wantError(t, err, ErrTimeLimit)
-		ams.sqlTime = maxSQLTime
+		ams.timeLimit = maxSQLTime
 	}
 	_, err := ams.trySQL(`DELETE FROM sandboxes; INSERT OR ROLLBACK INTO sandboxes (id) VALUES ('x')`)
 	wantField(t, err, "worker")

@@ -1,26 +1,23 @@
 package catalog
 
 import (
+	"github.com/sandmesh/sandmesh/catalog/internal/engine"
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
 	"github.com/sandmesh/sandmesh/catalog/internal/vector"
+	"github.com/sandmesh/sandmesh/internal/identity"
 )
 
 // An Origin is one boot of one node: the first ten bytes of the node's key, then
 // six that tell its boots apart. Each origin numbers its own writes from 1.
 type Origin = vector.Origin
 
-// A Stamp names one write. The zero Stamp is before all others.
-type Stamp struct {
-	Clock  uint64 // hybrid logical clock: Unix milliseconds << 16, plus a counter
-	Origin Origin
-	Number uint64 // among the origin's writes
+// originOf reports whether an origin is a boot of the node with the given key.
+func originOf(o Origin, key identity.Key) bool {
+	return [engine.OriginKeyBytes]byte(o[:]) == [engine.OriginKeyBytes]byte(key[:])
 }
 
-// Compare orders writes by clock, then origin, then number.
-func (s Stamp) Compare(t Stamp) int { return row.Stamp(s).Compare(row.Stamp(t)) }
-
-// After reports whether s wins over t.
-func (s Stamp) After(t Stamp) bool { return s.Compare(t) > 0 }
+// A Stamp names one write, by its Clock, its Origin and its Number. The zero Stamp is before all others.
+type Stamp = row.Stamp
 
 // A Version orders the placements of one life.
 type Version struct {

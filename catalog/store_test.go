@@ -3,14 +3,16 @@ package catalog
 import (
 	"fmt"
 	"testing"
+
+	"github.com/sandmesh/sandmesh/catalog/internal/engine"
 )
 
 func TestWritesBeyondTheOutboxArePulled(t *testing.T) {
 	ams, sjc := pair(t)
-	const rows = maxOutbox + 100
+	const rows = engine.MaxOutbox + 100
 	ams.fill(rows)
 	pushed := ams.take()
-	if len(pushed) != maxOutbox {
+	if len(pushed) != engine.MaxOutbox {
 		t.Fatalf("the outbox held %d writes", len(pushed))
 	}
 	sjc.apply(ams, pushed...)
@@ -30,7 +32,7 @@ func TestARowWrittenOnOneNodeIsServedByAnother(t *testing.T) {
 	ams.sql(`INSERT INTO sandboxes (id, worker, target, ports, access) VALUES ('web', 'ams', '10.8.0.2', '[3000]', 'public')`)
 	sjc.apply(ams, ams.take()...)
 
-	edge := OpenReader(sjc.path)
+	edge := OpenReader(sjc.cfg.Path)
 	defer edge.Close()
 	s := must(edge.Sandbox("web"))
 	if p, ok := s.Port(3000); !ok || !p.Public || s.Placement.Target.String() != "10.8.0.2" || s.Access.Domain != "example.test" {
@@ -40,7 +42,7 @@ func TestARowWrittenOnOneNodeIsServedByAnother(t *testing.T) {
 	if got := fmt.Sprint(sjc.sql(`SELECT * FROM routes`)); got != want {
 		t.Errorf("routes shows %s, want %s", got, want)
 	}
-	if n := must(edge.Node("ams")); n.Key != ams.self.Key || n.Region != "eu" {
+	if n := must(edge.Node("ams")); n.Key != ams.cfg.Self.Key || n.Region != "eu" {
 		t.Errorf("the edge reads the node %+v", n)
 	}
 

@@ -10,6 +10,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/sandmesh/sandmesh/catalog/internal/engine"
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
 	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
 	"github.com/sandmesh/sandmesh/catalog/internal/vector"
@@ -50,7 +51,7 @@ var errMalformedSync = errors.New("malformed sync message")
 // Request returns what a peer's [Replica.Send] needs to bring this node up to date.
 func (r *Replica) Request() []byte {
 	request := []byte{syncVersion, 0}
-	if !(*Store)(r).Ready() {
+	if !r.Ready() {
 		request[1] = flagFull
 	}
 	return r.Vector().Append(request)
@@ -112,37 +113,31 @@ func (r *Replica) Send(ctx context.Context, request []byte, emit func(frame []by
 	if err != nil {
 		return err
 	}
-	conn, file, err := r.reader.take() // but no slot, which a slow peer would keep from other readers
-	if err != nil {
-		return err
-	}
-	defer r.reader.give(conn, file)
-	out := sender{view: view{conn: conn}, ctx: ctx, emit: emit, frame: []byte{frameRows}}
-	out.exec(`BEGIN`)
-	h := out.header(has, request[1]&flagFull != 0, r.self.Member)
-	out.send(h.encode())
-	if h.flags&flagFull != 0 {
-		out.each(`SELECT data FROM _rows ORDER BY tbl, key`, func(s *sqlite.Stmt) { out.add(s.Raw(0)) })
-	} else {
-		out.changesSince(has, r.self.Member)
-	}
-	out.exec(`COMMIT`)
-	out.flush()
-	out.send([]byte{frameEnd})
-	(*Store)(r).noteDamage(out.err)
-	return out.err
+	return r.engine.Readers.Stream(func(v *engine.View) error {
+		out := sender{View: v, ctx: ctx, emit: emit, frame: []byte{frameRows}}
+		h := out.header(has, request[1]&flagFull != 0, r.self.Member)
+		out.send(h.encode())
+		if h.flags&flagFull != 0 {
+			out.Each(`SELECT data FROM _rows ORDER BY tbl, key`, func(s *sqlite.Stmt) { out.add(s.Raw(0)) })
+		} else {
+			out.changesSince(has, r.self.Member)
+		}
+		out.flush()
+		out.send([]byte{frameEnd})
+		return nil
+	})
 }
 
 type sender struct {
-	view
+	*engine.View
 	ctx   context.Context
 	emit  func([]byte) error
 	frame []byte
 }
 
 func (out *sender) send(frame []byte) {
-	if out.fail(out.ctx.Err()); out.err == nil {
-		out.fail(out.emit(frame))
+	if out.Fail(out.ctx.Err()); out.Err == nil {
+		out.Fail(out.emit(frame))
 	}
 }
 
@@ -160,17 +155,17 @@ func (out *sender) add(data []byte) {
 }
 
 func (out *sender) header(has vector.Vector, wantsFull bool, self identity.Member) (h syncHeader) {
-	out.each(`SELECT clock, ready FROM _meta`, func(s *sqlite.Stmt) {
+	out.Each(`SELECT clock, ready FROM _meta`, func(s *sqlite.Stmt) {
 		if h.clock = uint64(s.Int(0)); s.Bool(1) {
 			h.flags = flagReady
 		}
 	})
-	h.seen, h.floor = out.vectors()
+	h.seen, h.floor = out.Vectors()
 	if self.ReadOnly {
 		h.keepOwn(self.Key)
 	} else if wantsFull || !has.Covers(h.floor) {
 		h.flags |= flagFull
-		h.total = uint64(out.number(`SELECT count(*) FROM _rows`))
+		h.total = uint64(out.Number(`SELECT count(*) FROM _rows`))
 		return h
 	}
 	maps.DeleteFunc(h.seen, func(o Origin, spans vector.Spans) bool { return has[o].Lacks(spans) == 0 })
@@ -182,7 +177,7 @@ func (out *sender) header(has vector.Vector, wantsFull bool, self identity.Membe
 // _writes, and leaps over each span that the peer holds.
 func (out *sender) changesSince(has vector.Vector, self identity.Member) {
 	if self.ReadOnly { // its own rows are few, and may be under its floor
-		for _, r := range out.rows(`SELECT data FROM _rows WHERE tbl IN (?, ?, ?)`, int(Nodes), int(Records), int(removals)) {
+		for _, r := range out.Rows(`SELECT data FROM _rows WHERE tbl IN (?, ?, ?)`, int(Nodes), int(Records), int(removals)) {
 			if originOf(r.Life.Origin, self.Key) && !shownBy(r, has.Has) {
 				out.add(r.Append(nil))
 			}
@@ -193,7 +188,7 @@ func (out *sender) changesSince(has vector.Vector, self identity.Member) {
 	var number uint64
 	for leapt := true; leapt; {
 		leapt = false
-		out.while(`SELECT origin, number, tbl, key FROM _writes WHERE (origin, number) > (?, ?) ORDER BY origin, number`, func(s *sqlite.Stmt) bool {
+		out.While(`SELECT origin, number, tbl, key FROM _writes WHERE (origin, number) > (?, ?) ORDER BY origin, number`, func(s *sqlite.Stmt) bool {
 			copy(origin[:], s.Raw(0))
 			number = uint64(s.Int(1))
 			if span, ok := has[origin].Find(number); ok {
@@ -201,12 +196,12 @@ func (out *sender) changesSince(has vector.Vector, self identity.Member) {
 				return false
 			}
 			// A row that shows several such writes is sent for the first of them.
-			r := out.load(Table(s.Int(2)), s.Text(3))
-			stamps := slices.DeleteFunc(r.Stamps(), func(w row.Stamp) bool { return has.Has(w.Origin, w.Number) })
+			r := out.Load(Table(s.Int(2)), s.Text(3))
+			stamps := slices.DeleteFunc(r.Stamps(), func(w Stamp) bool { return has.Has(w.Origin, w.Number) })
 			if len(stamps) > 0 && stamps[0].Origin == origin && stamps[0].Number == number {
 				out.add(r.Append(nil))
 			}
-			return out.err == nil
+			return out.Err == nil
 		}, slices.Clone(origin[:]), int64(number))
 	}
 }
@@ -230,7 +225,7 @@ func (r *Replica) Receive(ctx context.Context, peer identity.Member, next func()
 	if in.full = in.header.flags&flagFull != 0; in.full {
 		defer r.setProgress(Progress{})
 		r.setProgress(Progress{Total: int64(in.header.total)})
-		if !(*Store)(r).Ready() {
+		if !r.Ready() {
 			in.limit = firstSyncCommit
 		}
 	}
@@ -257,6 +252,16 @@ func (r *Replica) Receive(ctx context.Context, peer identity.Member, next func()
 	}
 }
 
+// Progress counts the rows of a full copy.
+type Progress struct{ Rows, Total int64 }
+
+// Progress is that of the full copy which is under way; otherwise zero.
+func (r *Replica) Progress() Progress {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.progress
+}
+
 func (r *Replica) setProgress(p Progress) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -271,7 +276,7 @@ type receiver struct {
 	limit   int
 	applied Applied
 
-	pending []arrival
+	pending []remoteRow
 	size    int   // of pending, in bytes
 	rows    int64 // so far
 
@@ -293,7 +298,7 @@ func placeOf(r *row.Row) place { return place{int(r.Table), r.Key} }
 
 func (in *receiver) read(rows string) error {
 	for d := (row.Decoder{Rest: rows}); d.Rest != ""; {
-		a := arrival{data: d.Text()}
+		a := remoteRow{data: d.Text()}
 		var err error
 		if a.Row, err = row.Parse(a.data); err != nil {
 			return err // adopting the vector would hide the row for good
@@ -314,22 +319,22 @@ func (in *receiver) read(rows string) error {
 
 // commit merges the pending rows; at the end of the sync, it also adopts the vector.
 func (in *receiver) commit(ctx context.Context, end bool) error {
-	if end && !in.full && len(in.pending) == 0 && len(in.header.seen) == 0 && in.header.clock <= (*Store)(in.Replica).snapshot().clock {
+	if end && !in.full && len(in.pending) == 0 && len(in.header.seen) == 0 && in.header.clock <= in.engine.State().Clock {
 		return nil
 	}
 	if end {
 		in.last = place{table: math.MaxInt32}
 	}
 	fresh := 0
-	err := in.receive(ctx, in.peer, func(t *txn) {
+	err := in.receive(ctx, in.peer, func(t txn) {
 		if in.full {
 			// The floor rises first, so that the writes under it need no index. Until the
 			// vector has caught up with it, this node both asks for and gives full copies.
-			t.raiseFloor(in.header.floor)
+			t.RaiseFloor(in.header.floor)
 			in.dropMissing(t)
 		}
 		for _, a := range in.pending {
-			if t.merge(a) {
+			if in.merge(t, a) {
 				fresh++
 			}
 		}
@@ -351,34 +356,32 @@ func (in *receiver) commit(ctx context.Context, end bool) error {
 
 // dropMissing drops the rows, in the stretch that pending spans, whose life the
 // peer has seen and no longer holds: it was deleted, and its tombstone collected.
-func (in *receiver) dropMissing(t *txn) {
+func (in *receiver) dropMissing(t txn) {
 	var gone []place
-	t.each(`SELECT tbl, key, data FROM _rows WHERE (tbl, key) > (?, ?) AND (tbl, key) <= (?, ?) AND state <> 1`, func(s *sqlite.Stmt) {
+	t.Each(`SELECT tbl, key, data FROM _rows WHERE (tbl, key) > (?, ?) AND (tbl, key) <= (?, ?) AND state <> 1`, func(s *sqlite.Stmt) {
 		at := place{int(s.Int(0)), s.Text(1)}
 		if table := Table(at.table); table == Nodes || table == removals {
 			return // a member goes only by a signed removal, and that never goes
 		}
-		i, sent := slices.BinarySearchFunc(in.pending, at, func(a arrival, p place) int { return placeOf(a.Row).compare(p) })
-		r := t.parse(s.Text(2))
+		i, sent := slices.BinarySearchFunc(in.pending, at, func(a remoteRow, p place) int { return placeOf(a.Row).compare(p) })
+		r := t.Parse(s.Text(2))
 		if r != nil && (!sent || r.Life.After(in.pending[i].Life)) && in.header.seen.Has(r.Life.Origin, r.Life.Number) {
 			gone = append(gone, at)
 		}
 	}, in.committed.table, in.committed.key, in.last.table, in.last.key)
 	for _, at := range gone {
-		if h := t.load(Table(at.table), at.key); h.Row != nil {
-			t.drop(h)
+		if h := t.Load(Table(at.table), at.key); h.Row != nil {
+			t.Drop(h)
 		}
 	}
 }
 
-func (in *receiver) adopt(t *txn) {
-	t.observe(in.header.clock)
+func (in *receiver) adopt(t txn) {
+	t.Observe(in.header.clock)
 	for o, spans := range in.header.seen {
-		if held := t.spansOf(o); o != t.store.origin && held.Lacks(spans) > 0 {
-			t.seen[o] = held.Union(spans)
-		}
+		t.See(o, spans)
 	}
 	if in.full && in.header.flags&flagReady != 0 {
-		t.becomeReady()
+		t.BecomeReady()
 	}
 }

@@ -33,7 +33,7 @@ func TestAReadOnlyMemberChangesNoRoute(t *testing.T) {
 	sjc.pull(worker)
 	sjc.wantIDs()
 	must(sjc.Reader().Node("worker"))
-	if sjc.snapshot().clock >= worker.Replica().Head().Clock {
+	if sjc.engine.State().Clock >= worker.Replica().Head().Clock {
 		t.Error("it moved a writer's clock")
 	}
 
@@ -58,13 +58,13 @@ func TestASignedRowNeedsItsAuthorsSignatureAndRole(t *testing.T) {
 		"an altered value":      {0, func(r *row.Row) { r.Parts[0].Value = "other" }, false},
 		"an API key":            {0, func(r *row.Row) { r.Key = "apikey/k" }, true},
 		"a role of its own":     {1, func(r *row.Row) { setField(r, 0, nodeRoles, "\x07") }, true},
-		"another node's row":    {1, func(r *row.Row) { r.Key = ams.self.Key.String() }, true},
-		"a removal":             {1, func(r *row.Row) { r.Table, r.Key = uint8(removals), ams.self.Key.String() }, true},
-		"another node's number": {0, func(r *row.Row) { r.Life.Origin = ams.origin; r.Parts[0].Stamp = r.Life }, true},
+		"another node's row":    {1, func(r *row.Row) { r.Key = ams.cfg.Self.Key.String() }, true},
+		"a removal":             {1, func(r *row.Row) { r.Table, r.Key = removals, ams.cfg.Self.Key.String() }, true},
+		"another node's number": {0, func(r *row.Row) { r.Life.Origin = ams.engine.Origin; r.Parts[0].Stamp = r.Life }, true},
 	} {
 		r := must(row.Parse(string(writes[test.write])))
 		if test.change(r); test.resign {
-			r.Signature = string(edge.self.Sign(rowPurpose, r.AppendUnsigned(nil)))
+			r.Signature = string(edge.cfg.Self.Sign(rowPurpose, r.AppendUnsigned(nil)))
 		}
 		if applied := ams.apply(edge, r.Append(nil)); applied.Refused != 1 {
 			t.Errorf("%s was taken", name)
@@ -92,10 +92,10 @@ func TestARemovedKeyStaysOutAndItsNameIsFree(t *testing.T) {
 		t.Error("the drain does not show")
 	}
 
-	ams.ok(ams.RemoveKey(t.Context(), "w1", old.self.Key))
+	ams.ok(ams.RemoveKey(t.Context(), "w1", old.cfg.Self.Key))
 	old.ok(old.SetNodeInfo(t.Context(), NodeInfo{Region: "still here"}))
 	sjc.pull(old)
-	_, err := ams.Replica().Apply(t.Context(), old.self.Member, old.take())
+	_, err := ams.Replica().Apply(t.Context(), old.cfg.Self.Member, old.take())
 	wantError(t, err, ErrRemoved)
 
 	fresh := m.writer("w1")
@@ -104,13 +104,13 @@ func TestARemovedKeyStaysOutAndItsNameIsFree(t *testing.T) {
 	fresh.ok(fresh.SetNodeInfo(t.Context(), info))
 	converge(ams, sjc, fresh)
 	for _, n := range []*testNode{ams, sjc} {
-		if got := must(n.Reader().Nodes()); !reflect.DeepEqual(got, []Node{{fresh.self.Member, info, false}}) {
+		if got := must(n.Reader().Nodes()); !reflect.DeepEqual(got, []Node{{fresh.cfg.Self.Member, info, false}}) {
 			t.Errorf("the members are %+v", got)
 		}
 		if got := fmt.Sprint(n.sql(`SELECT name, region, state FROM nodes, sandboxes`)); got != "[[w1 new paused]]" {
 			t.Errorf("SQL shows %s", got)
 		}
-		if !must(n.Reader().Removed(old.self.Key)) {
+		if !must(n.Reader().Removed(old.cfg.Self.Key)) {
 			t.Error("the key is not removed")
 		}
 	}
@@ -120,10 +120,10 @@ func TestAFullCopyCannotTakeBackARemoval(t *testing.T) {
 	m := newMesh(t)
 	ams, sjc, old := m.writer("ams"), m.writer("sjc"), m.writer("old")
 	ams.ok(ams.SetNodeInfo(t.Context(), NodeInfo{}))
-	ams.ok(ams.RemoveKey(t.Context(), "old", old.self.Key))
+	ams.ok(ams.RemoveKey(t.Context(), "old", old.cfg.Self.Key))
 	empty := syncHeader{flags: flagFull, seen: ams.Replica().Vector()}
 	must(ams.receive(sjc, [][]byte{empty.encode(), {frameEnd}}))
-	if !must(ams.Reader().Removed(old.self.Key)) || len(must(ams.Reader().Nodes())) != 1 {
+	if !must(ams.Reader().Removed(old.cfg.Self.Key)) || len(must(ams.Reader().Nodes())) != 1 {
 		t.Error("a writer's word changed who is a member")
 	}
 }

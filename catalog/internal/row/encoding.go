@@ -38,7 +38,7 @@ func (r *Row) Append(b []byte) []byte {
 
 // AppendUnsigned encodes all of r that a signature covers.
 func (r *Row) AppendUnsigned(b []byte) []byte {
-	b = AppendString(append(b, version, r.Table), r.Key)
+	b = AppendString(append(b, version, byte(r.Table)), r.Key)
 	b = AppendStamp(b, r.Life, Stamp{})
 	b = binary.AppendUvarint(b, uint64(len(r.Parts)))
 	if len(r.Parts) == 0 {
@@ -74,7 +74,7 @@ func Parse(data string) (*Row, error) {
 		return nil, fmt.Errorf("a row has format %d and this build reads %d: upgrade sandmesh", data[0], version)
 	}
 	d := Decoder{Rest: data[2:]}
-	r := &Row{Table: data[1], Key: d.Text(), Life: d.Stamp(Stamp{})}
+	r := &Row{Table: Table(data[1]), Key: d.Text(), Life: d.Stamp(Stamp{})}
 	count := d.Uint(maxParts)
 	if count == 0 {
 		r.Ended = d.Stamp(r.Life)

@@ -47,33 +47,42 @@ func (f *Fields) Encode() string {
 	return string(append(b, f.rest...))
 }
 
-// Int reads a number. One that is malformed reads as -1, which no column allows.
-func (f *Fields) Int(i int) int64 {
-	if f.At[i] == "" {
+// Int reads a number with [DecodeInt].
+func (f *Fields) Int(i int) int64 { return DecodeInt(f.At[i]) }
+
+// SetInt sets a number that is not negative.
+func (f *Fields) SetInt(i int, n int64) { f.At[i] = EncodeInt(n) }
+
+// Bool reads a flag.
+func (f *Fields) Bool(i int) bool { return f.At[i] != "" }
+
+// SetBool sets a flag.
+func (f *Fields) SetBool(i int, on bool) { f.At[i] = EncodeBool(on) }
+
+// DecodeInt reads a field as a number. One that is malformed reads as -1, which no column allows.
+func DecodeInt(field string) int64 {
+	if field == "" {
 		return 0
 	}
-	d := Decoder{Rest: f.At[i]}
+	d := Decoder{Rest: field}
 	if n := d.Uint(math.MaxInt64); !d.Failed {
 		return int64(n)
 	}
 	return -1
 }
 
-// SetInt sets a number that is not negative.
-func (f *Fields) SetInt(i int, n int64) {
-	f.At[i] = ""
-	if n != 0 {
-		f.At[i] = string(binary.AppendUvarint(make([]byte, 0, binary.MaxVarintLen64), uint64(n)))
+// EncodeInt spells a number that is not negative as a field.
+func EncodeInt(n int64) string {
+	if n == 0 {
+		return ""
 	}
+	return string(binary.AppendUvarint(make([]byte, 0, binary.MaxVarintLen64), uint64(n)))
 }
 
-// Bool reads a flag.
-func (f *Fields) Bool(i int) bool { return f.At[i] != "" }
-
-// SetBool sets a flag.
-func (f *Fields) SetBool(i int, on bool) {
-	f.At[i] = ""
+// EncodeBool spells a flag as a field.
+func EncodeBool(on bool) string {
 	if on {
-		f.At[i] = "\x01"
+		return "\x01"
 	}
+	return ""
 }

@@ -16,9 +16,9 @@ import (
 
 // A Stamp names one write. The zero Stamp is before all others.
 type Stamp struct {
-	Clock  uint64
+	Clock  uint64 // hybrid logical clock: Unix milliseconds << 16, plus a counter
 	Origin vector.Origin
-	Number uint64
+	Number uint64 // among the origin's writes
 }
 
 // Compare orders writes by clock, then origin, then number.
@@ -33,9 +33,12 @@ func (s Stamp) Compare(t Stamp) int {
 // After reports whether s wins over t.
 func (s Stamp) After(t Stamp) bool { return s.Compare(t) > 0 }
 
+// A Table says what kind of row a [Row] is. Its values are stored.
+type Table uint8
+
 // A Row is one life of a key, or the tombstone that ended it. Rows are never changed in place.
 type Row struct {
-	Table uint8
+	Table Table
 	Key   string
 	Life  Stamp // the insert
 	Ended Stamp // the delete; zero while the row lives

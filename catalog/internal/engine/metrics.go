@@ -1,4 +1,4 @@
-package catalog
+package engine
 
 import (
 	"errors"
@@ -6,17 +6,18 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 )
 
-type metrics struct {
+// Metrics counts what an engine and its users do.
+type Metrics struct {
 	commits, jobs, local, remote, collected prometheus.Counter
 	refusals                                *prometheus.CounterVec
 	ready                                   prometheus.GaugeFunc
 }
 
-func newMetrics(s *Store) *metrics {
+func newMetrics(ready func() bool) *Metrics {
 	options := func(name, help string) prometheus.CounterOpts {
 		return prometheus.CounterOpts{Namespace: "sandmesh", Subsystem: "catalog", Name: name, Help: help}
 	}
-	m := &metrics{
+	m := &Metrics{
 		commits:   prometheus.NewCounter(options("commits_total", "Transactions committed.")),
 		jobs:      prometheus.NewCounter(options("commit_jobs_total", "Requests that shared those transactions.")),
 		local:     prometheus.NewCounter(options("local_writes_total", "Writes that began on this node.")),
@@ -24,7 +25,7 @@ func newMetrics(s *Store) *metrics {
 		collected: prometheus.NewCounter(options("collected_tombstones_total", "Tombstones dropped under the floor.")),
 		refusals:  prometheus.NewCounterVec(options("refusals_total", "Writes and rows refused or set aside, by reason."), []string{"reason"}),
 		ready: prometheus.NewGaugeFunc(prometheus.GaugeOpts(options("ready", "1 once the first sync is done.")), func() float64 {
-			if s.Ready() {
+			if ready() {
 				return 1
 			}
 			return 0
@@ -37,7 +38,8 @@ func newMetrics(s *Store) *metrics {
 	return m
 }
 
-func (m *metrics) register(r prometheus.Registerer) (err error) {
+// Register adds the metrics to a registry, which may be nil.
+func (m *Metrics) Register(r prometheus.Registerer) (err error) {
 	if r == nil {
 		return nil
 	}
@@ -47,29 +49,33 @@ func (m *metrics) register(r prometheus.Registerer) (err error) {
 	return err
 }
 
-func (m *metrics) refused(reason string) { m.refusals.WithLabelValues(reason).Inc() }
+// Refused counts a write or a row that was refused or set aside.
+func (m *Metrics) Refused(reason string) { m.refusals.WithLabelValues(reason).Inc() }
 
-func (m *metrics) committed(jobs int) {
+// Merged counts a row that another node's write has changed.
+func (m *Metrics) Merged() { m.remote.Inc() }
+
+func (m *Metrics) committed(jobs int) {
 	m.commits.Inc()
 	m.jobs.Add(float64(jobs))
 }
 
-func (m *metrics) wrote(writes, unqueued int) {
+func (m *Metrics) wrote(writes, unqueued int) {
 	m.local.Add(float64(writes))
 	if unqueued > 0 {
 		m.refusals.WithLabelValues("outbox_full").Add(float64(unqueued))
 	}
 }
 
-func (m *metrics) failed(err error) {
+func (m *Metrics) failed(err error) {
 	switch {
 	case errors.Is(err, ErrLocked):
-		m.refused("locked")
+		m.Refused("locked")
 	case errors.Is(err, ErrDiskFull):
-		m.refused("disk_full")
+		m.Refused("disk_full")
 	case errors.Is(err, ErrDamaged):
-		m.refused("damaged")
+		m.Refused("damaged")
 	default:
-		m.refused("storage_error")
+		m.Refused("storage_error")
 	}
 }

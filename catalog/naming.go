@@ -4,7 +4,7 @@ import (
 	"slices"
 	"strconv"
 
-	"github.com/sandmesh/sandmesh/catalog/internal/check"
+	"github.com/sandmesh/sandmesh/catalog/internal/engine"
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
 	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
 )
@@ -15,12 +15,22 @@ type naming struct {
 	urlPort string   // such as ":8443"; empty for 443
 }
 
-func (v *view) readNaming() *naming {
-	rows := v.all(Domains)
+func readNaming(v *engine.View) *naming {
+	rows := v.All(Domains)
 	slices.SortFunc(rows, func(a, b *row.Row) int { return a.Life.Compare(b.Life) })
 	n := &naming{domains: convert(rows, domainOf)}
-	v.each(`SELECT url_port FROM _meta`, func(s *sqlite.Stmt) { n.urlPort = s.Text(0) })
+	v.Each(`SELECT url_port FROM _meta`, func(s *sqlite.Stmt) { n.urlPort = s.Text(0) })
 	return n
+}
+
+// reloadNaming follows a change of the domains or of the edges' port.
+func reloadNaming(t txn) {
+	ts := t.tables
+	was, now := ts.naming, readNaming(&t.View)
+	ts.naming = now
+	t.Finally(func() { ts.committedNaming.Store(now) }, func() { ts.naming = was })
+	first, _ := now.domain("")
+	t.Exec(`UPDATE _meta SET first_domain = ?`, sqlite.Nullable(first.Name))
 }
 
 // domain finds a domain; the empty name is the mesh's first.
@@ -49,8 +59,7 @@ func (n *naming) routes(c SandboxRow) (routes []Route) {
 	if !ok {
 		return nil
 	}
-	ports, _ := check.Ports(c.Ports) // a bad column has no routes
-	for _, p := range ports {
+	for _, p := range c.ports() {
 		switch {
 		case p.Port == 0:
 		case d.Dialect == "fly" && len(routes) == 0:

@@ -1,0 +1,70 @@
+package catalog
+
+import (
+	"cmp"
+	"fmt"
+
+	"github.com/sandmesh/sandmesh/catalog/internal/check"
+	"github.com/sandmesh/sandmesh/catalog/internal/engine"
+	"github.com/sandmesh/sandmesh/catalog/internal/row"
+	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
+)
+
+// A Domain is a base domain that sandboxes are served under.
+type Domain struct {
+	Name    string
+	Dialect string   // native, e2b, daytona, tensorlake or fly
+	Origins []string // sites that may embed or call its sandboxes
+}
+
+var domainCodec = newCodec("domains", nil,
+	col("name", keySlot, text, check.Host, func(d *Domain) *string { return &d.Name }),
+	col("dialect", slot{0, 0}, textOr("native"), check.Dialect, func(d *Domain) *string { return &d.Dialect }),
+	col("origins", slot{0, 1}, lines("[]"), checkOrigins, func(d *Domain) *[]string { return &d.Origins }),
+)
+
+var domainsTable = &descriptor{
+	id: Domains,
+	materialize: func(t txn, r *row.Row) (engine.Index, error) {
+		return engine.Index{}, domainCodec.materialize(t, domainCodec.decode(r))
+	},
+	retract: domainCodec.deleteSQL,
+	drain:   domainCodec.drainBy(putDomain),
+	changed: func(t txn, name string, _, now engine.Stored) {
+		reloadNaming(t)
+		feed(t, Change{Table: Domains, Key: name, Deleted: !now.Served()})
+	},
+}
+
+func checkOrigins(origins []string) string {
+	return cmp.Or(checkLines(origins), check.Origins(origins))
+}
+
+func domainOf(r *row.Row) Domain { return *domainCodec.decode(r) }
+
+func putDomain(t txn, d Domain) error {
+	domainCodec.normalize(&d)
+	if err := domainCodec.check(&d); err != nil {
+		return err
+	}
+	if err := checkDialect(t, d); err != nil {
+		return err
+	}
+	return putChecked(t, Domains, d.Name, domainCodec, &d)
+}
+
+// checkDialect refuses a new dialect that cannot spell a sandbox which the domain already serves.
+func checkDialect(t txn, d Domain) (err error) {
+	naming := t.tables.naming
+	if was, _ := naming.domain(d.Name); was.Dialect == d.Dialect || t.tables.source == fromOutside || check.Spelling(d.Dialect, "1-a") == "" {
+		return nil // no dialect refuses other names and takes that one
+	}
+	first, _ := naming.domain("")
+	t.While(`SELECT id, app FROM sandboxes WHERE coalesce(domain, ?) = ? AND (id GLOB '*-*' OR app GLOB '*-*')`, func(s *sqlite.Stmt) bool {
+		if id := s.Text(0); check.Spelling(d.Dialect, id)+check.Spelling(d.Dialect, s.Text(1)) != "" {
+			err = &FieldError{"dialect", fmt.Sprintf("%s cannot spell the id or app of the sandbox %s; delete it, or move it to another domain", d.Dialect, id)}
+		}
+		return err == nil
+	}, cmp.Or(first.Name, d.Name), d.Name)
+	return err
+}

@@ -1,0 +1,279 @@
+package catalog
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"slices"
+
+	"golang.org/x/crypto/ssh"
+
+	"github.com/sandmesh/sandmesh/catalog/internal/check"
+	"github.com/sandmesh/sandmesh/catalog/internal/engine"
+	"github.com/sandmesh/sandmesh/catalog/internal/row"
+	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
+)
+
+// A SandboxRow is a sandbox as its columns spell it. Zero values stand for the defaults.
+type SandboxRow struct {
+	ID             string
+	Worker         string
+	Target         string
+	State          string
+	Generation     int64  // 0 leaves it to the catalog
+	Ports          string // JSON
+	AllPorts       bool
+	Access         string
+	TokenSHA256    string
+	SSHKeys        []string
+	Domain         string
+	App            string
+	IdleTimeout    int64 // seconds
+	Wake           bool
+	MaxConnections int64
+	Labels         string // JSON
+	ETag           string // changes with every write of the row; ignored when writing
+}
+
+// The parts of a sandbox, each of which merges as a whole, and their fields. All positions are stored.
+const (
+	placementPart = iota
+	accessPart
+	settingsPart
+	sandboxParts
+)
+
+const (
+	fieldWorker = iota
+	fieldTarget
+	fieldState
+	fieldClaimed    // the write that last changed worker or target; empty for the life's first
+	fieldLastWorker // the worker that was named last, while none is
+)
+
+const (
+	fieldPorts = iota
+	fieldAccess
+	fieldDomain
+	fieldToken
+	fieldApp
+	fieldAllPorts
+	fieldSSHKeys
+	fieldPortClaims // target ports that were first published after the life began, each with its write
+)
+
+const (
+	fieldLabels = iota
+	fieldIdleTimeout
+	fieldWake
+	fieldMaxConnections
+)
+
+var sandboxCodec = newCodec("sandboxes", checkPlaced,
+	col("id", keySlot, text, check.ID, func(c *SandboxRow) *string { return &c.ID }),
+
+	col("worker", slot{placementPart, fieldWorker}, text, optional(check.Worker), func(c *SandboxRow) *string { return &c.Worker }),
+	col("target", slot{placementPart, fieldTarget}, textAs(respellTarget), optional(reasonOf(check.Target)), func(c *SandboxRow) *string { return &c.Target }),
+	col("state", slot{placementPart, fieldState}, textOr("running"), oneOf("running", "paused"), func(c *SandboxRow) *string { return &c.State }),
+	col("generation", slot{placementPart, noField}, integer, between[int64](1, row.MaxRank), func(c *SandboxRow) *int64 { return &c.Generation }),
+
+	col("ports", slot{accessPart, fieldPorts}, jsonOr("[]"), reasonOf(check.Ports), func(c *SandboxRow) *string { return &c.Ports }),
+	col("all_ports", slot{accessPart, fieldAllPorts}, boolean, nil, func(c *SandboxRow) *bool { return &c.AllPorts }),
+	col("access", slot{accessPart, fieldAccess}, textOr("private"), oneOf("private", "public"), func(c *SandboxRow) *string { return &c.Access }),
+	col("token_sha256", slot{accessPart, fieldToken}, text, optional(check.Hash), func(c *SandboxRow) *string { return &c.TokenSHA256 }),
+	col("ssh_keys", slot{accessPart, fieldSSHKeys}, lines(""), checkLines, func(c *SandboxRow) *[]string { return &c.SSHKeys }),
+	col("domain", slot{accessPart, fieldDomain}, text, optional(check.Host), func(c *SandboxRow) *string { return &c.Domain }),
+	col("app", slot{accessPart, fieldApp}, text, optional(check.ID), func(c *SandboxRow) *string { return &c.App }),
+
+	col("idle_timeout", slot{settingsPart, fieldIdleTimeout}, integer, between[int64](0, check.MaxSeconds), func(c *SandboxRow) *int64 { return &c.IdleTimeout }),
+	col("wake", slot{settingsPart, fieldWake}, boolean, nil, func(c *SandboxRow) *bool { return &c.Wake }),
+	col("max_connections", slot{settingsPart, fieldMaxConnections}, integer, between[int64](0, check.MaxConnection), func(c *SandboxRow) *int64 { return &c.MaxConnections }),
+	col("labels", slot{settingsPart, fieldLabels}, jsonOr("{}"), check.Labels, func(c *SandboxRow) *string { return &c.Labels }),
+)
+
+var sandboxesTable = &descriptor{
+	id:          Sandboxes,
+	materialize: materializeSandbox,
+	retract:     sandboxCodec.deleteSQL,
+	drain:       sandboxCodec.drainBy(drainSandbox),
+	deleting:    deleteLinksOf,
+	changed:     sandboxChanged,
+	worker:      func(r *row.Row) string { return r.Fields(placementPart).At[fieldWorker] },
+	bulk:        true,
+}
+
+func respellTarget(target string) string {
+	if addr, reason := check.Target(target); reason == "" {
+		return addr.String()
+	}
+	return target
+}
+
+func checkPlaced(c *SandboxRow) error {
+	switch {
+	case c.State == "paused":
+	case c.Worker == "":
+		return &FieldError{"worker", "is required unless the sandbox is paused"}
+	case c.Target == "":
+		return &FieldError{"target", "is required unless the sandbox is paused"}
+	}
+	return nil
+}
+
+// columnsOf reads a live row's columns, except the ETag.
+func columnsOf(r *row.Row) *SandboxRow {
+	c := sandboxCodec.decode(r)
+	c.Generation = int64(r.Parts[placementPart].Rank)
+	return c
+}
+
+func sandboxRowOf(r *row.Row) SandboxRow {
+	c := columnsOf(r)
+	stamps := make([]byte, 0, 128)
+	for _, p := range r.Parts {
+		stamps = row.AppendStamp(stamps, p.Stamp, Stamp{})
+	}
+	sum := sha256.Sum256(stamps)
+	c.ETag = hex.EncodeToString(sum[:12])
+	return *c
+}
+
+// materializeSandbox indexes a sandbox under its worker and target, under its app, and, if it has an SSH port, under its token.
+func materializeSandbox(t txn, r *row.Row) (index engine.Index, err error) {
+	if len(r.Parts) < sandboxParts {
+		return index, row.ErrMalformed
+	}
+	c := columnsOf(r)
+	if err := sandboxCodec.materialize(t, c); err != nil {
+		return index, err
+	}
+	index.Tag = sqlite.Nullable(c.App)
+	if c.Worker != "" {
+		index.Owner = sqlite.Nullable(c.Worker + " " + c.Target)
+	}
+	if c.TokenSHA256 != "" && slices.ContainsFunc(c.ports(), func(p check.Port) bool { return p.Protocol == string(SSH) }) {
+		index.Login = sqlite.Nullable(c.TokenSHA256)
+	}
+	return index, nil
+}
+
+// ports reads the ports column. One that fails its check has none.
+func (c *SandboxRow) ports() []check.Port {
+	ports, _ := check.Ports(c.Ports)
+	return ports
+}
+
+// onWorker returns a worker's sandboxes.
+func onWorker(v *engine.View, worker string) []*row.Row {
+	return v.Rows(`SELECT data FROM _rows INDEXED BY _rows_by_owner WHERE tbl = 1 AND owner >= ? AND owner < ?`, worker+" ", worker+"!")
+}
+
+func sandboxChanged(t txn, id string, was, now engine.Stored) {
+	sameLife := was.Served() && now.Served() && was.Life == now.Life
+	if was.Served() && !sameLife {
+		feed(t, Change{Table: Sandboxes, Key: id, Deleted: true})
+		lifeEnded(t, id, was.Life)
+	}
+	if now.Served() {
+		feed(t, Change{Table: Sandboxes, Key: id})
+	}
+	if !sameLife {
+		relistLinks(t, id)
+	} else if was.Parts[placementPart].Stamp != now.Parts[placementPart].Stamp {
+		placementChanged(t, id)
+	}
+}
+
+func drainSandbox(t txn, c SandboxRow) error {
+	if c.Generation == 1 { // the column's default, which a REPLACE puts back
+		c.Generation = 0
+	}
+	_, err := putSandbox(t, c, nil)
+	if errors.Is(err, ErrGenerationLowered) && t.tables.source == fromOutside {
+		c.Generation = 0
+		_, err = putSandbox(t, c, nil)
+	}
+	return err
+}
+
+// putSandbox writes the parts that have changed, and those of the named columns.
+func putSandbox(t txn, c SandboxRow, named []string) (*row.Row, error) {
+	e := beginEdit(t, Sandboxes, c.ID)
+	sandboxCodec.normalize(&c)
+	if first, ok := t.tables.naming.domain(""); ok && c.Domain == "" {
+		c.Domain = first.Name
+	}
+	var err error
+	if c.Generation, err = generationFor(e.was.LiveRow(), &c); err != nil {
+		return nil, err
+	}
+	if err := sandboxCodec.check(&c); err != nil {
+		return nil, err
+	}
+	if err := checkAtPublish(t, e.was, &c); err != nil {
+		return nil, err
+	}
+	e.forced = sandboxCodec.partsOf(named)
+	e.forced[accessPart] = e.forced[accessPart] || slices.Contains(named, "token")
+	return writeSandbox(t, e, &c)
+}
+
+// writeSandbox completes an edit with checked columns.
+func writeSandbox(t txn, e edit, c *SandboxRow) (*row.Row, error) {
+	was := e.was.LiveRow()
+	e.fields, e.rank = sandboxCodec.encode(c, was), uint64(c.Generation)
+	if was != nil {
+		dateClaims(e, c)
+	}
+	return e.apply(t)
+}
+
+// generationFor decides a write's generation. It rises only when the row names
+// a new worker, so that the old worker's pause cannot undo a failover.
+func generationFor(was *row.Row, c *SandboxRow) (int64, error) {
+	if was == nil {
+		return cmp.Or(c.Generation, 1), nil
+	}
+	current, placement := int64(was.Parts[placementPart].Rank), was.Fields(placementPart)
+	switch {
+	case c.Generation < 0:
+		return c.Generation, nil // for the row's check to refuse
+	case c.Generation != 0 && c.Generation < current:
+		return 0, ErrGenerationLowered
+	case c.Worker != "" && c.Worker != cmp.Or(placement.At[fieldWorker], placement.At[fieldLastWorker]):
+		return max(c.Generation, current+1), nil
+	}
+	return max(c.Generation, current), nil
+}
+
+// checkAtPublish makes the checks that only the writing node makes, on the values
+// that change. They catch mistakes early; a row that fails them is still valid.
+func checkAtPublish(t txn, was engine.Stored, c *SandboxRow) error {
+	old := new(SandboxRow)
+	if was.Served() {
+		old = columnsOf(was.Row)
+	}
+	var f faults
+	naming, committed := t.tables.naming, t.tables.source == fromOutside
+	domain, known := naming.domain(c.Domain)
+	if c.Domain != old.Domain || old.ID == "" {
+		if !known && len(naming.domains) > 0 && !committed {
+			f.add("domain", fmt.Sprintf("%s is not in the domains table; add it there first", c.Domain))
+		}
+		f.add("id", check.Spelling(domain.Dialect, c.ID))
+	}
+	if c.Domain != old.Domain || c.App != old.App {
+		f.add("app", check.Spelling(domain.Dialect, c.App))
+	}
+	for i, line := range c.SSHKeys {
+		if committed || slices.Contains(old.SSHKeys, line) {
+			continue
+		}
+		if _, _, _, _, err := ssh.ParseAuthorizedKey([]byte(line)); err != nil {
+			f.add("ssh_keys", fmt.Sprintf("entry %d is no authorized_keys line; give the content of a .pub file", i+1))
+		}
+	}
+	return f.err
+}

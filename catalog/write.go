@@ -1,0 +1,101 @@
+package catalog
+
+import (
+	"cmp"
+
+	"github.com/sandmesh/sandmesh/catalog/internal/engine"
+	"github.com/sandmesh/sandmesh/catalog/internal/row"
+)
+
+// mayWriteRoutes says why this node cannot write the unsigned tables, if it cannot.
+func mayWriteRoutes(t txn) error {
+	switch {
+	case t.tables.self.ReadOnly:
+		return ErrReadOnly
+	case !t.Ready():
+		return ErrNotReady
+	}
+	return nil
+}
+
+// An edit is a local write of one unsigned row.
+type edit struct {
+	table  Table
+	key    string
+	was    engine.Stored
+	stamp  Stamp        // that the write gets, unless it changes nothing
+	fields []row.Fields // of each part
+	rank   uint64       // of the first part
+	forced partSet      // written even if they have not changed
+}
+
+// beginEdit loads a row that is about to be written. No other write may come before the edit's own.
+func beginEdit(t txn, table Table, key string) edit {
+	was := t.Load(table, key)
+	return edit{table: table, key: key, was: was, stamp: t.NextStamp(was.Row)}
+}
+
+// apply stamps the parts that have changed or are forced, and returns the row that results.
+func (e edit) apply(t txn) (*row.Row, error) {
+	now := &row.Row{Table: e.table, Key: e.key, Life: e.stamp}
+	var old []row.Part
+	if e.was.Live() {
+		now.Life, old = e.was.Life, e.was.Parts
+	}
+	parts, changed := make([]row.Part, len(e.fields)), false
+	for i := range parts {
+		p := row.Part{Stamp: e.stamp, Value: e.fields[i].Encode()}
+		if i == 0 {
+			p.Rank = e.rank
+		}
+		if i < len(old) && !e.forced[i] && old[i].Rank == p.Rank && old[i].Value == p.Value {
+			p = old[i]
+		} else {
+			changed = true
+		}
+		parts[i] = p
+	}
+	if !changed {
+		t.Report(t.tables.workersOf(e.table, e.was.Row), e.was.Stamps()...)
+		if t.tables.source != fromGo { // the public row may differ all the same, in its spelling or defaults
+			rematerialize(t, e.was)
+		}
+		return e.was.Row, t.Err
+	}
+	now.Parts = append(parts, old[min(len(old), len(parts)):]...) // those of a later version stay
+	return now, t.Originate(e.was, now, t.tables.workersOf(e.table, e.was.Row, now))
+}
+
+// rematerialize writes a stored row's public form again.
+func rematerialize(t txn, stored engine.Stored) {
+	if stored.Served() {
+		_, _ = t.tables.Materialize(t.Txn, stored.Row) // a served row has passed its checks
+	}
+}
+
+// putChecked writes a checked value of a table that keeps nothing but its columns.
+func putChecked[R any](t txn, table Table, key string, c *codec[R], value *R) error {
+	e := beginEdit(t, table, key)
+	e.fields = c.encode(value, e.was.LiveRow())
+	_, err := e.apply(t)
+	return err
+}
+
+// deleteRow ends the life of an unsigned row.
+func deleteRow(t txn, table Table, key string) error {
+	was := t.Load(table, key)
+	if !was.Live() {
+		return cmp.Or(t.Err, ErrNotFound)
+	}
+	if deleting := t.tables.describe(table).deleting; deleting != nil {
+		if err := deleting(t, was); err != nil {
+			return err
+		}
+	}
+	return originateDelete(t, was)
+}
+
+func originateDelete(t txn, was engine.Stored) error {
+	tombstone := &row.Row{Table: was.Table, Key: was.Key, Life: was.Life, Ended: t.NextStamp(was.Row)}
+	return t.Originate(was, tombstone, t.tables.workersOf(was.Table, was.Row))
+}
