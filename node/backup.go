@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -12,12 +13,12 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/gossip"
+	"github.com/sandmesh/sandmesh/internal/config"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/durable"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/node/internal/archive"
 	"github.com/sandmesh/sandmesh/node/internal/daemon"
-	"github.com/sandmesh/sandmesh/node/internal/ipc"
 )
 
 // backedUp is what a backup holds beside the catalog, in the order of restoring:
@@ -31,74 +32,122 @@ var backedUp = []string{
 
 // BackupOptions says what to save, and where.
 type BackupOptions struct {
-	Dir  string
-	File string // replaced only if it is a backup too, and only by a complete one
+	Dir     string
+	Environ []string  // as for [Options]
+	File    string    // replaced only if it is a backup of this node, and only by a complete one
+	Stream  io.Writer // takes the backup in place of File, unless it is nil
 }
 
 // Backup saves a node's keys, its config and one snapshot of its catalog. The node may be running.
 func Backup(ctx context.Context, options BackupOptions) error {
-	dir, self, _, err := load(options.Dir, nil)
+	dir, self, c, err := load(options.Dir, options.Environ)
 	if err != nil {
 		return err
 	}
-	if err := mayReplace(ctx, options.File); err != nil {
-		return err
+	// Not in the data directory, whose disk may be the reason for the backup.
+	folder := filepath.Dir(options.File)
+	if options.Stream != nil {
+		folder = os.TempDir()
 	}
-	if err := checkSynced(dir); err != nil {
-		return err
-	}
-	// Beside the result, as the data directory's disk may be the reason for the backup.
-	scratch, err := os.MkdirTemp(filepath.Dir(options.File), ".sandmesh-backup-")
+	scratch, err := os.MkdirTemp(folder, ".sandmesh-backup-")
 	if failure, ok := errors.AsType[*fs.PathError](err); ok {
-		return fmt.Errorf("cannot write in %s: %w", filepath.Dir(options.File), failure.Err)
+		return fmt.Errorf("cannot write in %s: %w", folder, failure.Err)
 	} else if err != nil {
 		return err
 	}
 	defer os.RemoveAll(scratch)
-
-	manifest := archive.Manifest{Node: self.Name, Mesh: self.Mesh.ID.String(), Taken: time.Now().UTC()}
-	paths := []string{filepath.Join(scratch, datadir.CatalogFile)}
-	if err := catalog.Backup(dir.Path(datadir.CatalogFile), paths[0]); err != nil {
-		return err
+	if options.Stream != nil {
+		return writeBackup(ctx, options.Stream, dir, self, c, scratch)
 	}
-	for _, name := range backedUp {
-		if _, err := os.Stat(dir.Path(name)); !errors.Is(err, fs.ErrNotExist) {
-			paths = append(paths, dir.Path(name))
-		}
+
+	if err := mayReplace(ctx, options.File, self, scratch); err != nil {
+		return err
 	}
 	draft, err := os.OpenFile(filepath.Join(scratch, "draft"), os.O_WRONLY|os.O_CREATE, 0o600)
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(archive.Write(ctx, draft, manifest, paths), draft.Sync(), draft.Close()); err != nil {
-		return fmt.Errorf("write the backup: %w", err)
+	if err := errors.Join(writeBackup(ctx, draft, dir, self, c, scratch), draft.Sync(), draft.Close()); err != nil {
+		return err
 	}
 	if err := os.Rename(draft.Name(), options.File); err != nil {
 		return err
 	}
-	return durable.SyncDir(filepath.Dir(options.File))
+	return durable.SyncDir(folder)
 }
 
-func mayReplace(ctx context.Context, path string) error {
-	info, err := os.Stat(path)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil
-	} else if err != nil {
+func writeBackup(ctx context.Context, w io.Writer, dir datadir.Dir, self *identity.Self, c *config.Config, scratch string) error {
+	if err := checkSynced(dir); err != nil {
 		return err
 	}
-	refusal := fmt.Errorf("%s exists and is not a backup, so it is left alone: name another file", path)
-	if !info.Mode().IsRegular() {
-		return refusal
+	manifest := archive.Manifest{Node: self.Name, Mesh: self.Mesh.ID.String(), Taken: time.Now().UTC(), Extras: extras(dir, c)}
+	files := []archive.File{{Name: datadir.CatalogFile, Path: filepath.Join(scratch, datadir.CatalogFile)}}
+	if err := catalog.Backup(dir.Path(datadir.CatalogFile), files[0].Path); err != nil {
+		return err
+	}
+	for _, name := range slices.Concat(manifest.Extras, backedUp) {
+		if _, err := os.Stat(dir.Path(name)); !errors.Is(err, fs.ErrNotExist) {
+			files = append(files, archive.File{Name: name, Path: dir.Path(name)})
+		}
+	}
+	if err := archive.Write(ctx, w, manifest, files); err != nil {
+		return fmt.Errorf("write the backup: %w", err)
+	}
+	return nil
+}
+
+// extras lists the files in the data directory that the config names, and without which the node would not start.
+func extras(dir datadir.Dir, c *config.Config) (names []string) {
+	for _, path := range []string{c.Worker.Hook, c.ACME.CAFile} {
+		name, inside := dir.Local(path)
+		if inside && !slices.Contains(backedUp, name) && !slices.Contains(names, name) {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
+// mayReplace lets a backup replace only an earlier one of the same node. Any
+// other may hold the only copy of a key, as a control node's does of the mesh's.
+func mayReplace(ctx context.Context, path string, self *identity.Self, scratch string) error {
+	refuse := func(what string) error {
+		return fmt.Errorf("%s exists and %s, so it is left alone: name another file", path, what)
+	}
+	switch info, err := os.Stat(path); {
+	case errors.Is(err, fs.ErrNotExist):
+		return nil
+	case err != nil:
+		return err
+	case !info.Mode().IsRegular():
+		return refuse("is not a backup")
+	case info.Size() == 0:
+		return nil
 	}
 	file, err := os.Open(path)
 	if err != nil {
 		return err
 	}
 	defer file.Close()
-	if _, err := archive.Open(ctx, file); info.Size() > 0 && errors.Is(err, archive.ErrNotBackup) {
-		return refusal
+	old, err := archive.Open(ctx, file)
+	switch {
+	case errors.Is(err, archive.ErrNotBackup):
+		return refuse("is not a backup")
+	case err != nil:
+		return refuse("is the backup of a newer sandmesh")
+	case old.Mesh != self.Mesh.ID.String():
+		return refuse("is the backup of " + old.Node + " in another mesh")
+	case old.Node != self.Name:
+		return refuse("is the backup of " + old.Node)
 	}
-	return nil
+	// A name can be used again, so the key decides. A backup that is too damaged to show one restores nothing.
+	keys := []string{identity.NodeKeyFile, identity.MeshKeyFile, identity.VaultKeyFile, identity.MeshCertFile, identity.NodeCertFile}
+	if err := old.Extract(scratch, keys); errors.As(err, new(*fs.PathError)) {
+		return err
+	}
+	if saved, err := identity.Load(scratch); err == nil && saved.Key != self.Key {
+		return refuse("is the backup of an earlier node called " + old.Node)
+	}
+	return ctx.Err()
 }
 
 // checkSynced keeps a half-filled catalog from replacing a good backup.
@@ -110,111 +159,4 @@ func checkSynced(dir datadir.Dir) error {
 		return errors.New("this node has not synced its catalog, so there is nothing to save yet: see `sandmesh status`")
 	}
 	return err
-}
-
-// RestoreOptions says what to restore, and where.
-type RestoreOptions struct {
-	Dir   string
-	File  string
-	Alone bool // no peer survives: be ready without a sync
-}
-
-// Restored is what [Restore] did.
-type Restored struct {
-	Name, Dir string
-	Taken     time.Time // when the backup was
-	Replaced  string    // where the catalog that was there is kept, if there was one
-}
-
-// Restore brings back a node that is stopped. A directory that holds no node gets
-// the whole backup; one that holds a node of the same mesh gets only the catalog.
-// Nothing is changed until all of the backup has proved sound.
-func Restore(ctx context.Context, options RestoreOptions) (done Restored, err error) {
-	file, err := os.Open(options.File)
-	if err != nil {
-		return done, err
-	}
-	defer file.Close()
-	backup, err := archive.Open(ctx, file)
-	if err != nil {
-		return done, fmt.Errorf("%s: %w", options.File, err)
-	}
-	dir, err := datadir.Open(options.Dir)
-	if err != nil {
-		abs, err := filepath.Abs(options.Dir)
-		if err != nil {
-			return done, err
-		}
-		dir = datadir.Dir(abs)
-	}
-	unlock, err := claim(dir)
-	if err != nil {
-		return done, err
-	}
-	defer unlock()
-	lock, err := dir.Lock(ipc.Node)
-	if err != nil {
-		return done, err
-	}
-	defer lock.Close()
-	defer func() { err = errors.Join(err, adoptAll(dir)) }()
-
-	staged := datadir.Dir(dir.Path(".restore"))
-	if err := errors.Join(os.RemoveAll(string(staged)), os.Mkdir(string(staged), 0o700)); err != nil {
-		return done, err
-	}
-	defer os.RemoveAll(string(staged))
-	if err := backup.Extract(string(staged), append(slices.Clone(backedUp), datadir.CatalogFile)); err != nil {
-		return done, fmt.Errorf("%s: %w", options.File, err)
-	}
-	self, files, err := planRestore(dir, staged)
-	if err != nil {
-		return done, err
-	}
-	done = Restored{Name: self.Name, Dir: string(dir), Taken: backup.Taken}
-	path := dir.Path(datadir.CatalogFile)
-	if _, err := os.Stat(path); err == nil {
-		done.Replaced = path + ".replaced"
-	}
-	if err := catalog.Restore(path, staged.Path(datadir.CatalogFile), self, options.Alone); err != nil {
-		return done, err
-	}
-	for _, name := range files {
-		if err := os.Rename(staged.Path(name), dir.Path(name)); err != nil {
-			return done, err
-		}
-	}
-	return done, durable.SyncDir(string(dir))
-}
-
-// planRestore returns the node that dir will hold, and the files to put there beside the catalog.
-func planRestore(dir, staged datadir.Dir) (self *identity.Self, files []string, err error) {
-	saved, err := identity.Load(string(staged))
-	if err != nil {
-		return nil, nil, fmt.Errorf("the backup's keys: %w", err)
-	}
-	present, err := identity.Load(string(dir))
-	switch {
-	case err == nil && present.Mesh.ID != saved.Mesh.ID:
-		return nil, nil, fmt.Errorf("%s holds %s, of another mesh than the backup of %s: name an empty directory with --dir", dir, present.Name, saved.Name)
-	case err == nil && present.Key != saved.Key && saved.ReadOnly:
-		return nil, nil, fmt.Errorf("the backup is of %s, which is read-only, and no other node takes routes from it: use a writer's backup", saved.Name)
-	case err == nil && present.Key != saved.Key:
-		return present, nil, nil
-	}
-	// The same node, or what is left of it: fill the gaps, and replace nothing.
-	for _, name := range backedUp {
-		want, errWant := os.ReadFile(staged.Path(name))
-		have, errHave := os.ReadFile(dir.Path(name))
-		switch isKey := name == identity.NodeKeyFile || name == identity.MeshKeyFile; {
-		case errWant != nil:
-		case errors.Is(errHave, fs.ErrNotExist):
-			files = append(files, name)
-		case isKey && err != nil && !slices.Equal(have, want):
-			return nil, nil, fmt.Errorf("%s is not the backup's, and is never overwritten: move it away, or name an empty directory with --dir", dir.Path(name))
-		case err != nil && slices.Contains([]string{identity.VaultKeyFile, identity.MeshCertFile, identity.NodeCertFile}, name):
-			files = append(files, name) // one of them is damaged
-		}
-	}
-	return saved, files, nil
 }

@@ -2,6 +2,7 @@ package node_test
 
 import (
 	"bytes"
+	"errors"
 	"os"
 	"path/filepath"
 	"testing"
@@ -98,6 +99,42 @@ func TestBadBackupChangesNothing(t *testing.T) {
 		if !home.up().holds("since") {
 			t.Error("the catalog was replaced")
 		}
+	})
+}
+
+func TestBackupReplacesOnlyThatOfTheSameNode(t *testing.T) {
+	inMesh(t, "control", func(t *testing.T, m *mesh, home *member) {
+		over := func(n *member, file string) error {
+			return node.Backup(t.Context(), node.BackupOptions{Dir: n.Dir, File: file})
+		}
+		worker := home.admit("worker", "worker").up()
+		homes, workers := home.backUp(), worker.backUp()
+		check(t, over(home, homes))
+		wantText(t, over(worker, homes), "is the backup of home, so it is left alone")
+
+		stranger := m.newMember("home")
+		_, err := node.Init(t.Context(), node.InitOptions{Setup: stranger.Setup, Domain: domain})
+		check(t, err)
+		wantText(t, over(stranger, homes), "in another mesh")
+
+		worker.down()
+		_, err = home.RemoveNode(t.Context(), "worker")
+		check(t, err)
+		wantText(t, over(home.admit("worker", "worker").up(), workers), "an earlier node called worker")
+	})
+}
+
+func TestFilesThatTheConfigNamesSurviveARestore(t *testing.T) {
+	inMesh(t, "control", func(t *testing.T, _ *mesh, home *member) {
+		n := home.admit("both", "edge,worker", "worker.hook=hooks/idle.sh", "edge.access_log=logs/edge/access.log")
+		check(t, errors.Join(os.Mkdir(n.path("hooks"), 0o750), os.MkdirAll(n.path("logs/edge"), 0o750)))
+		check(t, os.WriteFile(n.path("hooks/idle.sh"), []byte("#!/bin/sh\n"), 0o700))
+		file := n.up().backUp()
+		n.down()
+		check(t, os.RemoveAll(n.Dir))
+
+		check(t, n.restore(file, false))
+		wantText(t, string(n.up().read("hooks/idle.sh")), "#!/bin/sh")
 	})
 }
 

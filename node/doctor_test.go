@@ -28,6 +28,7 @@ func TestDoctorFindsWhatIsWrong(t *testing.T) {
 				t.Errorf("a healthy mesh has %+v", f)
 			}
 		}
+		wantText(t, home.doctor(), "Verdict:warn Detail:mesh.test is not on this build's copy of the Public Suffix List")
 		wantText(t, home.doctor(), "Verdict:ok Detail:the forwarder of worker shakes hands in 40ms")
 
 		worker.down()

@@ -1,10 +1,6 @@
 package main
 
-import (
-	"fmt"
-
-	"github.com/spf13/cobra"
-)
+import "github.com/spf13/cobra"
 
 func (c *cli) apikeyCommand() *cobra.Command {
 	cmd := &cobra.Command{
@@ -33,10 +29,10 @@ func (c *cli) apikeyCreateCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		if *asJSON {
-			return printJSON(cmd, key)
+		revoke := func() error { return c.client().DeleteAPIKey(cmd.Context(), key.Name) }
+		if err := printSecret(cmd, key.Key, key, *asJSON, revoke); err != nil || *asJSON {
+			return err
 		}
-		fmt.Fprintln(cmd.OutOrStdout(), key.Key)
 		cmd.PrintErrln("Keep the key: it is not shown again. Send it as `Authorization: Bearer KEY`.")
 		return nil
 	}

@@ -2,8 +2,10 @@ package main
 
 import (
 	"cmp"
+	"os"
 
 	"github.com/spf13/cobra"
+	"golang.org/x/term"
 
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/node"
@@ -13,7 +15,7 @@ func (c *cli) backupCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "backup FILE",
 		Short: "Save this node's catalog, config and keys",
-		Long: "Save this node's catalog, config and keys as a .tar.gz. The node may be running.\n" +
+		Long: "Save this node's catalog, config and keys as a .tar.gz; - is standard output. The node may be running.\n" +
 			"The file holds private keys: guard it as you do the data directory.",
 		Args: cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -21,10 +23,17 @@ func (c *cli) backupCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if err := node.Backup(cmd.Context(), node.BackupOptions{Dir: string(dir), File: args[0]}); err != nil {
+			options, where := node.BackupOptions{Dir: string(dir), Environ: os.Environ(), File: args[0]}, args[0]
+			if args[0] == "-" {
+				if term.IsTerminal(int(os.Stdout.Fd())) {
+					return usagef("a backup is not written to a terminal: redirect it, or name a file")
+				}
+				options.Stream, where = cmd.OutOrStdout(), "the backup to standard output"
+			}
+			if err := node.Backup(cmd.Context(), options); err != nil {
 				return err
 			}
-			cmd.PrintErrf("Saved %s. It holds the node's private keys.\n", args[0])
+			cmd.PrintErrf("Saved %s. It holds the node's private keys.\n", where)
 			return nil
 		},
 	}
@@ -34,14 +43,17 @@ func (c *cli) restoreCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "restore FILE",
 		Short: "Bring a stopped node back from a backup",
-		Long: "Bring a stopped node back from a backup. An empty directory gets the whole node.\n" +
+		Long: "Bring a stopped node back from a backup; - is standard input. An empty directory gets the whole node.\n" +
 			"One that holds a node of the same mesh gets the catalog, and its own is moved aside.",
 		Args: cobra.ExactArgs(1),
 	}
 	alone := cmd.Flags().Bool("alone", false, "no other node survives: serve the backup's rows without a sync")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		dir := cmp.Or(c.namedDir(), string(datadir.System))
-		restored, err := node.Restore(cmd.Context(), node.RestoreOptions{Dir: dir, File: args[0], Alone: *alone})
+		options := node.RestoreOptions{Dir: cmp.Or(c.namedDir(), string(datadir.System)), File: args[0], Alone: *alone}
+		if args[0] == "-" {
+			options.File, options.Stream = "standard input", cmd.InOrStdin()
+		}
+		restored, err := node.Restore(cmd.Context(), options)
 		if err != nil {
 			return err
 		}

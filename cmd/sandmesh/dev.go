@@ -58,7 +58,7 @@ func (c *cli) printDev(out io.Writer, mesh dev.Mesh) {
   workers    ams-worker, sjc-worker
   backhaul   WireGuard in userspace (%s), which needs no root
   last hop   %s relay, without kTLS
-  dashboard  http://%s/
+  dashboard  %s
   log        %s
 
 Fetch the demo on sjc-worker through the edge in ams:
@@ -78,7 +78,7 @@ Publish a server of your own, from another terminal:
   %s
 
 Ctrl-C stops the mesh, and keeps its rows and its CA.
-`, mesh.Dir, far.Name, far.HTTPS, near.Name, near.HTTPS, mesh.Backhaul, mesh.Relay, far.Admin, mesh.LogFile,
+`, mesh.Dir, far.Name, far.HTTPS, near.Name, near.HTTPS, mesh.Backhaul, mesh.Relay, cmp.Or(mesh.Dashboard, "(admin.listen is off)"), mesh.LogFile,
 		curlLine(mesh.CAFile, mesh.DemoHost, far.HTTPS), browse(mesh.DemoHost), mesh.SleepAfter, browse(mesh.SleepyHost), publish)
 }
 

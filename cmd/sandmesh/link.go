@@ -3,7 +3,6 @@ package main
 import (
 	"crypto/sha256"
 	"encoding/hex"
-	"fmt"
 	"net/url"
 	"strconv"
 	"strings"
@@ -36,13 +35,16 @@ func (c *cli) linkCommand() *cobra.Command {
 			return err
 		}
 		warnOfSpread(cmd, link.Spread)
-		switch {
-		case *asJSON:
-			return printJSON(cmd, link)
-		case *inHost:
-			fmt.Fprintln(cmd.OutOrStdout(), link.HostURL)
-		default:
-			fmt.Fprintln(cmd.OutOrStdout(), link.URL)
+		address := link.URL
+		if *inHost {
+			address = link.HostURL
+		}
+		revoke := func() error {
+			_, err := c.client().DeleteLink(cmd.Context(), link.TokenSHA256)
+			return err
+		}
+		if err := printSecret(cmd, address, link, *asJSON, revoke); err != nil || *asJSON {
+			return err
 		}
 		cmd.PrintErrf("It expires at %s. To revoke it: sandmesh link rm %s\n", formatMillis(link.Expires), link.TokenSHA256)
 		return nil

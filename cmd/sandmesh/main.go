@@ -23,6 +23,9 @@ const (
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop) // a second Ctrl-C ends even a command that waits on stdin
+	// A closed pipe is then an error like any other. It ends no service whose log it was,
+	// and a command can take back a secret that it could not print.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 	code := execute(ctx, newRoot())
 	stop()
 	os.Exit(code)
@@ -52,9 +55,17 @@ func execute(ctx context.Context, root *cobra.Command) int {
 			}
 		}
 	})
+	stdout := &output{WriteCloser: os.Stdout}
+	root.SetOut(stdout)
 	cmd, err := root.ExecuteContextC(ctx)
+	if err == nil && stdout.err != nil {
+		started, err = true, stdout.err
+	}
 	if err == nil {
 		return 0
+	}
+	if errors.Is(stdout.err, syscall.EPIPE) && errors.Is(stdout.err, err) {
+		return exitFailure // the reader, such as head, has had enough
 	}
 	root.PrintErrln("sandmesh:", err)
 	if started && !errors.As(err, new(usageError)) && !errors.As(err, new(*node.OptionError)) {

@@ -1,8 +1,10 @@
 package main
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
+	"io"
 	"regexp"
 	"strconv"
 	"strings"
@@ -12,6 +14,36 @@ import (
 
 	"github.com/spf13/cobra"
 )
+
+// An output is stdout, and remembers its first failure. No command exits 0 after
+// one, since what was lost may be a secret that is printed only once.
+type output struct {
+	io.WriteCloser
+	err error
+}
+
+func (o *output) Write(p []byte) (int, error) {
+	n, err := o.WriteCloser.Write(p)
+	o.err = cmp.Or(o.err, err)
+	return n, err
+}
+
+// printSecret prints what is shown only once: the line, or the result as JSON.
+// If that fails nobody holds the secret, so it is revoked.
+func printSecret[T any](cmd *cobra.Command, line string, result T, asJSON bool, revoke func() error) (err error) {
+	if asJSON {
+		err = printJSON(cmd, result)
+	} else {
+		_, err = fmt.Fprintln(cmd.OutOrStdout(), line)
+	}
+	if err == nil {
+		return nil
+	}
+	if errRevoke := revoke(); errRevoke != nil {
+		return fmt.Errorf("it was made, but could be neither printed (%w) nor revoked (%w)", err, errRevoke)
+	}
+	return fmt.Errorf("it could not be printed, so it is revoked: %w", err)
+}
 
 // jsonFlag gives a command that prints records its --json flag.
 func jsonFlag(cmd *cobra.Command) *bool {

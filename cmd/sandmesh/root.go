@@ -34,7 +34,7 @@ func newRoot() *cobra.Command {
 	addGroup(root, "Sandboxes",
 		c.publishCommand(), c.unpublishCommand(), c.lsCommand(), c.watchCommand(), c.sqlCommand(), c.linkCommand(), c.connectCommand())
 	addGroup(root, "Operate",
-		c.statusCommand(), c.doctorCommand(), c.explainCommand(), c.nodesCommand(), c.drainCommand(), c.undrainCommand(),
+		c.statusCommand(), c.dashboardCommand(), c.doctorCommand(), c.explainCommand(), c.nodesCommand(), c.drainCommand(), c.undrainCommand(),
 		c.certCommand(), c.apikeyCommand(), c.backupCommand(), c.restoreCommand())
 	root.AddCommand(c.versionCommand())
 	return root

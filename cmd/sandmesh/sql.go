@@ -35,7 +35,13 @@ func (c *cli) sqlCommand() *cobra.Command {
 		if strings.TrimSpace(statement.SQL) == "" {
 			return usagef("the statement is empty")
 		}
-		for _, value := range args[1:] {
+		if err := typed.CheckUTF8(statement.SQL); err != nil {
+			return fmt.Errorf("the statement: %w", err)
+		}
+		for i, value := range args[1:] {
+			if err := typed.CheckUTF8(value); err != nil {
+				return fmt.Errorf("value %d: %w", i+1, err)
+			}
 			statement.Args = append(statement.Args, value)
 		}
 		result, err := c.client().SQL(cmd.Context(), []client.Statement{statement}, wait()...)

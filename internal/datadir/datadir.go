@@ -40,6 +40,12 @@ func (d Dir) Resolve(path string) string {
 	return d.Path(path)
 }
 
+// Local returns the name in the directory of a path from the config file, if it lies inside.
+func (d Dir) Local(path string) (name string, inside bool) {
+	name, err := filepath.Rel(string(d), d.Resolve(path))
+	return name, err == nil && name != "." && filepath.IsLocal(name)
+}
+
 // isSetUp takes a directory that may not be read for one that is set up,
 // so that the user hears of the permission rather than of a dev mesh.
 func (d Dir) isSetUp() bool {

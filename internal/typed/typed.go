@@ -3,35 +3,35 @@ package typed
 
 import (
 	"bytes"
-	"encoding/binary"
+	"fmt"
 	"strings"
-	"unicode/utf16"
+	"unicode/utf8"
 
 	"github.com/agnivade/levenshtein"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
 
-// Text returns a file as UTF-8 with LF line ends and no byte order mark.
-// Every line keeps its number.
+// Text returns a file with LF line ends and no byte order mark, and as UTF-8 if
+// that mark named UTF-16. Every line keeps its number. Bytes that are no UTF-8
+// stay as they are, for [CheckUTF8] or a parser to refuse.
 func Text(file []byte) []byte {
-	switch {
-	case bytes.HasPrefix(file, []byte{0xff, 0xfe}):
-		file = fromUTF16(file, binary.LittleEndian)
-	case bytes.HasPrefix(file, []byte{0xfe, 0xff}):
-		file = fromUTF16(file, binary.BigEndian)
-	}
-	file = bytes.TrimPrefix(file, []byte("\ufeff"))
+	file, _, _ = transform.Bytes(unicode.BOMOverride(transform.Nop), file) // none of its decoders fails
 	for _, lineEnd := range []string{"\r\r\n", "\r\n", "\r"} {
 		file = bytes.ReplaceAll(file, []byte(lineEnd), []byte("\n"))
 	}
 	return file
 }
 
-func fromUTF16(file []byte, order binary.ByteOrder) []byte {
-	units := make([]uint16, len(file)/2)
-	for i := range units {
-		units[i] = order.Uint16(file[2*i:])
+// CheckUTF8 names the first byte of text that is no UTF-8, or a NUL. JSON would
+// turn the one into U+FFFD without a word, and C would end the text at the other.
+func CheckUTF8(text string) error {
+	for i, r := range text {
+		if r == 0 || r == utf8.RuneError && !strings.HasPrefix(text[i:], string(utf8.RuneError)) {
+			return fmt.Errorf("line %d has the byte %#02x, which is not text in UTF-8: save it as UTF-8", 1+strings.Count(text[:i], "\n"), text[i])
+		}
 	}
-	return []byte(string(utf16.Decode(units)))
+	return nil
 }
 
 // Word returns a token or a URL without what a paste or `$(cat FILE)` leaves

@@ -1,6 +1,10 @@
 package typed
 
-import "testing"
+import (
+	"fmt"
+	"strings"
+	"testing"
+)
 
 func TestTextKeepsLinesWhateverTheEditor(t *testing.T) {
 	for _, file := range []string{
@@ -9,6 +13,19 @@ func TestTextKeepsLinesWhateverTheEditor(t *testing.T) {
 	} {
 		if got := string(Text([]byte(file))); got != "é\n\nb" {
 			t.Errorf("Text(%q) = %q", file, got)
+		}
+	}
+}
+
+func TestOtherEncodingsAreNamedAndNotGuessed(t *testing.T) {
+	for file, want := range map[string]string{
+		"é \ufffd":         "<nil>",
+		"a\r\ncaf\xe9":     "line 2 has the byte 0xe9",
+		"\ufeffcaf\xe9":    "line 1 has the byte 0xe9",
+		"a\x00\n\x00b\x00": "line 1 has the byte 0x00",
+	} {
+		if got := fmt.Sprint(CheckUTF8(string(Text([]byte(file))))); !strings.HasPrefix(got, want) {
+			t.Errorf("%q gets %s, want %s", file, got, want)
 		}
 	}
 }

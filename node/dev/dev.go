@@ -71,6 +71,7 @@ type Mesh struct {
 	Dir, CAFile, LogFile string
 	Edges                []Edge // ams-edge, then sjc-edge
 	Backhaul, Relay      string // the paths in use
+	Dashboard            string // a URL that signs in to the first edge's; empty if admin.listen is off
 	DemoHost, SleepyHost string
 	SleepAfter           time.Duration
 }
@@ -79,7 +80,6 @@ type Mesh struct {
 type Edge struct {
 	Name        string
 	HTTPS, HTTP netip.AddrPort
-	Admin       string // of the dashboard
 }
 
 // maxStart is how long the mesh has to come up, on a machine that may be very busy.
@@ -236,7 +236,7 @@ func (r *run) start(ctx context.Context, mesh *Mesh) error {
 			if edge, ok := services[ipc.Edge]; ok {
 				https, _ := netip.ParseAddrPort(edge.Listeners["edge.https"])
 				http, _ := netip.ParseAddrPort(edge.Listeners["edge.http"]) // invalid if the user turned it off
-				edges[m.portOffset] = Edge{m.name, https, http, services[ipc.Node].Listeners["admin.listen"]}
+				edges[m.portOffset] = Edge{m.name, https, http}
 			}
 			return err
 		})
@@ -245,6 +245,10 @@ func (r *run) start(ctx context.Context, mesh *Mesh) error {
 		return err
 	}
 	mesh.Edges = edges
+	api := r.client(joiners[0])
+	defer api.Close()
+	signIn, _ := node.SignInToDashboard(ctx, api) // none if the user turned admin.listen off
+	mesh.Dashboard = signIn.URL
 	return r.publishDemos(ctx, mesh)
 }
 

@@ -63,6 +63,12 @@ func TestOrchestratorExampleFreezesAndThaws(t *testing.T) {
 	site := t.TempDir()
 	check(t, os.WriteFile(filepath.Join(site, "index.html"), []byte("awake"), 0o644))
 
+	// A row of that id which it did not write stays as it is.
+	m.sandmesh(worker, "sql", "INSERT INTO sandboxes (id, state) VALUES ('web', 'paused')")
+	printed(t, startExample(t, worker, "orchestrator", "-dir", worker.Dir, busybox, "true"), `(web exists and is not this program's)`)
+	check(t, holds(m.sandmesh(worker, "sql", "SELECT access FROM sandboxes"), "private"))
+	m.sandmesh(worker, "unpublish", "web")
+
 	orchestrator := startExample(t, worker, "orchestrator", "-dir", worker.Dir, "-idle", "1s", busybox, "httpd", "-f", "-p", "3000", "-h", site)
 	pid := printed(t, orchestrator, `started process (\d+) `)
 	url := printed(t, orchestrator, `(https://\S+)\n`)

@@ -47,12 +47,13 @@ func run(api *client.Client) error {
 	if err != nil {
 		return err
 	}
-	_, err = api.Put(ctx, client.Sandbox{
+	// The two conditions leave alone a sandbox of this id that someone else wrote.
+	row, err := api.Put(ctx, client.Sandbox{
 		ID: "hello", Worker: node.Name, Target: "127.0.0.1",
 		Ports: []client.Port{{Port: 80, TargetPort: ln.Addr().(*net.TCPAddr).Port}},
-	})
+	}, client.IfAbsent())
 	if err != nil {
-		return err
+		return fmt.Errorf("publish hello: %w", err)
 	}
 	link, err := api.CreateLink(ctx, "hello", 80, time.Hour, client.Wait(5*time.Second))
 	if err != nil {
@@ -61,6 +62,6 @@ func run(api *client.Client) error {
 	fmt.Println(link.URL)
 
 	<-ctx.Done()
-	_, err = api.Delete(context.Background(), "hello")
+	_, err = api.Delete(context.Background(), "hello", client.IfMatch(row.Version))
 	return err
 }

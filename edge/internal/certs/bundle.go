@@ -12,6 +12,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/sandmesh/sandmesh/internal/typed"
 )
 
 const (
@@ -42,8 +44,8 @@ func (b *Bundle) Add(file []byte) error {
 	if key, err := parseKey(file); err == nil {
 		return b.addKey(key)
 	}
-	// Dropping NULs reads UTF-16, as PowerShell writes it. Escaped line ends come from JSON.
-	text := strings.NewReplacer("\x00", "", `\r`, "\n", `\n`, "\n", `\/`, "/").Replace(string(file))
+	// Escaped line ends come from JSON.
+	text := strings.NewReplacer(`\r`, "\n", `\n`, "\n", `\/`, "/").Replace(string(typed.Text(file)))
 	blocks := pemBlock.FindAllStringSubmatch(text, -1)
 	if len(blocks) < strings.Count(text, "-----BEGIN ") {
 		return errors.New("is cut short: a BEGIN line has no END line")

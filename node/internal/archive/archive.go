@@ -20,7 +20,7 @@ import (
 const (
 	manifestName = "sandmesh-backup.json"
 	version      = 1
-	maxManifest  = 4 << 10
+	maxManifest  = 64 << 10
 )
 
 // ErrNotBackup means that a file does not begin as a backup does.
@@ -32,10 +32,19 @@ type Manifest struct {
 	Node    string    `json:"node"`
 	Mesh    string    `json:"mesh"`
 	Taken   time.Time `json:"taken"`
+
+	// Extras are the operator's own files, such as a hook, by their paths in the data directory.
+	Extras []string `json:"extras,omitempty"`
 }
 
-// Write packs the files, each under its base name.
-func Write(ctx context.Context, w io.Writer, manifest Manifest, paths []string) error {
+// A File is one to pack.
+type File struct {
+	Name string // in the backup
+	Path string // on disk
+}
+
+// Write packs the files.
+func Write(ctx context.Context, w io.Writer, manifest Manifest, files []File) error {
 	manifest.Version = version
 	text, err := json.Marshal(manifest)
 	if err != nil {
@@ -49,16 +58,16 @@ func Write(ctx context.Context, w io.Writer, manifest Manifest, paths []string) 
 	if _, err := out.Write(text); err != nil {
 		return err
 	}
-	for _, path := range paths {
-		if err := pack(ctx, out, path); err != nil {
+	for _, file := range files {
+		if err := pack(ctx, out, file); err != nil {
 			return err
 		}
 	}
 	return errors.Join(out.Close(), zip.Close())
 }
 
-func pack(ctx context.Context, out *tar.Writer, path string) error {
-	file, err := os.Open(path)
+func pack(ctx context.Context, out *tar.Writer, f File) error {
+	file, err := os.Open(f.Path)
 	if err != nil {
 		return err
 	}
@@ -67,7 +76,7 @@ func pack(ctx context.Context, out *tar.Writer, path string) error {
 	if err != nil {
 		return err
 	}
-	if err := out.WriteHeader(&tar.Header{Name: filepath.Base(path), Size: info.Size(), Mode: int64(info.Mode().Perm()), ModTime: info.ModTime()}); err != nil {
+	if err := out.WriteHeader(&tar.Header{Name: f.Name, Size: info.Size(), Mode: int64(info.Mode().Perm()), ModTime: info.ModTime()}); err != nil {
 		return err
 	}
 	_, err = io.Copy(out, interruptible{ctx, file})
@@ -107,6 +116,9 @@ func Open(ctx context.Context, in io.Reader) (*Reader, error) {
 	if r.Version > version {
 		return nil, fmt.Errorf("it has format %d and this build reads %d: upgrade sandmesh", r.Version, version)
 	}
+	if slices.ContainsFunc(r.Extras, func(name string) bool { return !filepath.IsLocal(name) }) {
+		return nil, ErrNotBackup
+	}
 	return r, nil
 }
 
@@ -124,7 +136,11 @@ func (r *Reader) Extract(folder string, wanted []string) error {
 		if header.Typeflag != tar.TypeReg || !slices.Contains(wanted, header.Name) {
 			continue
 		}
-		file, err := os.OpenFile(filepath.Join(folder, header.Name), os.O_WRONLY|os.O_CREATE|os.O_EXCL, fs.FileMode(header.Mode)&0o666|0o600)
+		path := filepath.Join(folder, header.Name)
+		if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+			return err
+		}
+		file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, fs.FileMode(header.Mode).Perm()|0o600)
 		if err != nil {
 			return err
 		}

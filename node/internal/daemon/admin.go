@@ -4,19 +4,21 @@ import (
 	"context"
 	"log/slog"
 	"net/http"
+	"net/netip"
 	"sync"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	dto "github.com/prometheus/client_model/go"
 
+	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/node/internal/dashboard"
 	"github.com/sandmesh/sandmesh/node/internal/ipc"
 	"github.com/sandmesh/sandmesh/node/internal/probe"
 )
 
-// adminRoutes is what admin.listen serves. It takes no key, so it changes nothing.
+// adminRoutes is what admin.listen serves. It changes nothing, and all but the dashboard is open to anyone.
 func (d *Daemon) adminRoutes(board http.Handler) http.Handler {
 	mux := http.NewServeMux()
 	mux.Handle("/", board)
@@ -28,11 +30,23 @@ func (d *Daemon) adminRoutes(board http.Handler) http.Handler {
 }
 
 func (d *Daemon) newDashboard() *dashboard.Dashboard {
-	c := dashboard.Config{Reader: d.reader, Status: d.fullStatus, Nodes: d.nodes, Hosts: []string{d.Self.Name, d.Settings.Advertise.String()}}
+	c := dashboard.Config{
+		Key: d.Self.PrivateKey, Now: d.Now, RequireKey: d.api.RequireKey,
+		Reader: d.reader, Status: d.fullStatus, Nodes: d.nodes, Hosts: []string{d.Self.Name, d.Settings.Advertise.String()},
+	}
 	if d.Self.Roles.Has(identity.Edge) {
 		c.EdgeMetrics = func(ctx context.Context) ([]*dto.MetricFamily, error) { return d.prober.Metrics(ctx, ipc.Edge) }
 	}
 	return dashboard.New(c)
+}
+
+// signIn is `sandmesh dashboard`.
+func (d *Daemon) signIn(*http.Request) (dashboard.SignIn, error) {
+	if d.Admin == nil {
+		return dashboard.SignIn{}, refuse(client.CodeConflict, "%s serves no dashboard: set admin.listen", d.Self.Name)
+	}
+	at, err := netip.ParseAddrPort(d.Admin.Addr().String())
+	return dashboard.NewSignIn(d.Self.PrivateKey, at, d.Now()), err
 }
 
 // serveMetrics merges the metrics of all the node's services, in whichever processes they run.

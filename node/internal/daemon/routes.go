@@ -11,6 +11,7 @@ import (
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/node/internal/api"
+	"github.com/sandmesh/sandmesh/node/internal/dashboard"
 	"github.com/sandmesh/sandmesh/node/internal/explain"
 	"github.com/sandmesh/sandmesh/node/internal/ipc"
 )
@@ -36,6 +37,7 @@ func (d *Daemon) socketRoutes() http.Handler {
 		return d.removeByName(r.Context(), r.PathValue("name"))
 	}))
 	mux.Handle("POST "+explain.Path, d.explain)
+	mux.Handle("POST "+dashboard.SignInPath, answer(d.signIn))
 	mux.HandleFunc("GET /metrics", d.serveMetrics)
 	mux.Handle("GET "+ipc.SessionPath+"{service}", &d.hub)
 	mux.Handle("POST "+ipc.UsagePath, fromService(d.takeUsage))

@@ -1,5 +1,6 @@
 // Package dashboard is the read-only web page on admin.listen: nodes, sandboxes
 // and recent errors. Its three files are embedded as they are, and load nothing else.
+// They hold no data, and are served to anyone; all that they fetch needs a sign-in or an API key.
 package dashboard
 
 import (
@@ -16,6 +17,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/node/internal/api"
 )
 
@@ -28,6 +30,11 @@ const policy = "default-src 'none'; script-src 'self'; style-src 'self'; connect
 
 // Config is what a [Dashboard] needs.
 type Config struct {
+	Key identity.PrivateKey // the node's, which signs sign-ins
+	Now func() time.Time
+	// RequireKey passes on the requests that bear an API key.
+	RequireKey func(http.Handler) http.Handler
+
 	Reader *catalog.Reader
 	Status func(context.Context) client.Status
 	Nodes  func(context.Context) ([]client.Node, error)
@@ -50,8 +57,8 @@ func New(config Config) *Dashboard {
 	for pattern, file := range map[string]string{"/{$}": "page.html", "/dashboard/page.js": "page.js", "/dashboard/page.css": "page.css"} {
 		d.mux.HandleFunc("GET "+pattern, func(w http.ResponseWriter, r *http.Request) { http.ServeFileFS(w, r, static, "static/"+file) })
 	}
-	d.mux.HandleFunc("GET /dashboard/overview", d.serveOverview)
-	d.mux.HandleFunc("GET /dashboard/sandboxes", d.serveSandboxes)
+	d.mux.Handle("GET /dashboard/overview", d.requireSignIn(d.serveOverview))
+	d.mux.Handle("GET /dashboard/sandboxes", d.requireSignIn(d.serveSandboxes))
 	return d
 }
 

@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"net/netip"
 	"os/exec"
 	"path/filepath"
 	"strings"
@@ -66,8 +67,18 @@ func edgeErrors() (*prometheus.CounterVec, func(context.Context) ([]*dto.MetricF
 	return counter, func(context.Context) ([]*dto.MetricFamily, error) { return registry.Gather() }
 }
 
+// signedIn returns a dashboard whose node has a key, and takes no API key.
+func signedIn(config Config) *Dashboard {
+	config.Key, config.Now = identity.NewPrivateKey(), time.Now
+	config.RequireKey = func(http.Handler) http.Handler { return http.NotFoundHandler() }
+	return New(config)
+}
+
+func tokenOf(d *Dashboard) string { return NewSignIn(d.config.Key, netip.AddrPort{}, time.Now()).Token }
+
 func get(d *Dashboard, url string) (int, string) {
 	r := httptest.NewRequest(http.MethodGet, url, nil)
+	r.Header.Set("Authorization", "Bearer "+tokenOf(d))
 	r = r.WithContext(context.WithValue(r.Context(), http.LocalAddrContextKey, &net.TCPAddr{IP: net.ParseIP("192.0.2.1"), Port: 7900}))
 	w := httptest.NewRecorder()
 	d.ServeHTTP(w, r)
@@ -75,7 +86,7 @@ func get(d *Dashboard, url string) (int, string) {
 }
 
 func TestForeignHostIsRefused(t *testing.T) {
-	d := New(Config{Reader: filled(t, 1), Hosts: []string{"admin.example"}})
+	d := signedIn(Config{Reader: filled(t, 1), Hosts: []string{"admin.example"}})
 	for host, want := range map[string]int{
 		"localhost:7900": 200, "LOCALHOST.": 200, "127.0.0.1:7900": 200, "[::1]:7900": 200, "[::1]": 200, "192.0.2.1:7900": 200, "Admin.example:7900": 200,
 		"other.example": 403, "localhost.other.example": 403, "127.0.0.1.other.example": 403, "80-web.sandmesh.localhost:7900": 403, "192.0.2.2": 403,
@@ -88,8 +99,20 @@ func TestForeignHostIsRefused(t *testing.T) {
 	}
 }
 
+func FuzzToken(f *testing.F) {
+	key, now := identity.NewPrivateKey(), time.Now()
+	f.Add(NewSignIn(identity.NewPrivateKey(), netip.AddrPort{}, now).Token)
+	f.Add(NewSignIn(key, netip.AddrPort{}, now.Add(-signInLife)).Token)
+	f.Add(tokenPrefix)
+	f.Fuzz(func(t *testing.T, token string) {
+		if isGood(token, key.Public(), now) {
+			t.Errorf("%q was taken", token)
+		}
+	})
+}
+
 func TestSearchFindsABoundedPageAndNoSecret(t *testing.T) {
-	d := New(Config{Reader: filled(t, 60)})
+	d := signedIn(Config{Reader: filled(t, 60)})
 	for query, want := range map[string]int{
 		"": pageSize, "after=box-6": 4, "q=X-5": 11, "q=worker:w0": 6, "q=worker:w0+x-5": 1, "q=label:note": 1, "q=note=other": 0, "q=%25": 0,
 	} {
@@ -135,7 +158,7 @@ func TestErrorsAgeOutAndSurviveARestartOfTheEdge(t *testing.T) {
 func TestPageRendersInChromiumAndLabelsStayText(t *testing.T) {
 	chromium := testenv.Program(t, "chromium")
 	counter, scrape := edgeErrors()
-	d := New(Config{
+	d := signedIn(Config{
 		Reader: filled(t, 20), EdgeMetrics: scrape,
 		Status: func(context.Context) client.Status {
 			return client.Status{Name: "n1", Services: []client.Service{{Name: "edge", Detail: "it is tired"}}}
@@ -154,13 +177,19 @@ func TestPageRendersInChromiumAndLabelsStayText(t *testing.T) {
 
 	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
 	defer cancel()
-	browser := exec.CommandContext(ctx, chromium, "--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage", "--user-data-dir="+t.TempDir(),
-		"--no-proxy-server", "--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-		"--virtual-time-budget=1000", "--dump-dom", server.URL+"/?q=7")
-	browser.Stderr = io.Discard
-	out, err := browser.Output()
-	check(t, err)
-	page := string(out)
+	open := func(path string) string {
+		browser := exec.CommandContext(ctx, chromium, "--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage", "--user-data-dir="+t.TempDir(),
+			"--no-proxy-server", "--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+			"--virtual-time-budget=1000", "--dump-dom", server.URL+path)
+		browser.Stderr = io.Discard
+		out, err := browser.Output()
+		check(t, err)
+		return string(out)
+	}
+	if page := open("/"); !strings.Contains(page, `<form id="sign-in">`) || strings.Contains(page, ">box-") {
+		t.Errorf("without a sign-in the page is:\n%s", page)
+	}
+	page := open("/?q=7#token=" + tokenOf(d))
 	const asText = "&lt;b id=bold&gt;bold&lt;/b&gt;"
 	for _, want := range []string{
 		"edge is not ready: it is tired", ">12.3 ms<", ">lag 1,234<", ">down<", "<h3>" + asText,
@@ -176,7 +205,7 @@ func TestPageRendersInChromiumAndLabelsStayText(t *testing.T) {
 }
 
 func BenchmarkRefreshWith100000Sandboxes(b *testing.B) {
-	d := New(Config{Reader: filled(b, 100_000)})
+	d := signedIn(Config{Reader: filled(b, 100_000)})
 	for _, query := range []string{"", "q=99999", "q=worker:w3", "q=label:note"} {
 		b.Run(query, func(b *testing.B) {
 			for b.Loop() {

@@ -13,7 +13,7 @@ import (
 // pageSize bounds the work of one refresh, in the node and in the browser.
 const pageSize = 50
 
-// A sandbox is what the page shows of a row. The page takes no key, so token hashes and SSH keys stay out.
+// A sandbox is what the page shows of a row. Token hashes and SSH keys stay out.
 type sandbox struct {
 	ID         string   `json:"id"`
 	State      string   `json:"state"` // running, idle, paused or waking

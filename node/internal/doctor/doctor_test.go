@@ -31,6 +31,8 @@ func TestVerdicts(t *testing.T) {
 		{cert(certadmin.Certificate{Source: "import", Expires: days(5)}), Warn, "expires on 2030-01-06"},
 		{cert(certadmin.Certificate{Source: "acme", Expires: days(5), NextOrder: days(2)}), OK, "good until"},
 		{cert(certadmin.Certificate{Source: "mesh", LastError: "rate limited"}), Warn, "rate limited"},
+		{[]Finding{judgeDomain("sbx.example.co.uk")}, Warn, "every name under example.co.uk"},
+		{[]Finding{judgeDomain("github.io")}, OK, "is a public suffix"},
 		{clocks(-time.Hour, "up"), Fail, "b is 1h0m0s behind"},
 		{clocks(5*time.Second, "up"), Warn, "b is 5s ahead"},
 		{clocks(time.Hour, "down"), OK, "within 0s"},

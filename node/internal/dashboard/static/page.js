@@ -36,6 +36,25 @@ function setAlerts(source, texts) {
   byID("alerts").replaceChildren(...[...new Set([...alerts.values()].flat())].map((text) => el("p", "alert", text)));
 }
 
+// The token is kept for this tab alone, and for this origin, which unlike a cookie's includes the port.
+function signIn(token) {
+  sessionStorage.setItem("token", token);
+  document.dispatchEvent(new Event("signin"));
+}
+
+// takeToken moves a token out of the address bar, where it could be copied or bookmarked by mistake.
+function takeToken() {
+  const token = new URLSearchParams(location.hash.slice(1)).get("token");
+  if (!token) return;
+  history.replaceState(null, "", location.pathname + location.search);
+  signIn(token);
+}
+
+function askToSignIn(refusal) {
+  byID("sign-in").hidden = false;
+  Object.assign(byID("refusal"), { textContent: refusal, hidden: !sessionStorage.getItem("token") });
+}
+
 // poll shows a URL's answer again and again while the page is visible, and returns a function that does so now.
 function poll(url, every, show) {
   let timer, request;
@@ -45,9 +64,12 @@ function poll(url, every, show) {
     const { signal } = (request = new AbortController());
     const began = performance.now();
     try {
-      const response = await fetch(url(), { signal });
+      const token = sessionStorage.getItem("token");
+      const response = await fetch(url(), { signal, headers: token ? { Authorization: `Bearer ${encodeURIComponent(token)}` } : {} });
       const answer = await response.json();
+      if (response.status === 401) return askToSignIn(token?.startsWith("smd_") ? "That sign-in has expired, or is another node's." : "That key is wrong or revoked.");
       if (!response.ok) throw new Error(answer.error.message);
+      byID("sign-in").hidden = true;
       show(answer);
       setAlerts(show, []);
     } catch (error) {
@@ -57,6 +79,7 @@ function poll(url, every, show) {
     if (!document.hidden) timer = setTimeout(refresh, Math.max(every, Math.min(restFactor * (performance.now() - began), trafficWindow)));
   }
   document.addEventListener("visibilitychange", () => document.hidden || refresh());
+  document.addEventListener("signin", refresh);
   refresh();
   return refresh;
 }
@@ -159,6 +182,14 @@ function showSandboxes({ sandboxes, next, now }) {
   byID("next").disabled = !next;
   byID("previous").disabled = starts.length === 1;
 }
+
+takeToken();
+addEventListener("hashchange", takeToken);
+byID("sign-in").addEventListener("submit", (event) => {
+  event.preventDefault();
+  signIn(byID("key").value.trim());
+  byID("key").value = "";
+});
 
 byID("search").value = new URLSearchParams(location.search).get("q") ?? "";
 poll(() => "dashboard/overview", overviewEvery, showOverview);
