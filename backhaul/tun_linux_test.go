@@ -4,10 +4,7 @@ import (
 	"io"
 	"net"
 	"net/netip"
-	"os"
-	"os/exec"
 	"strings"
-	"syscall"
 	"testing"
 
 	"github.com/vishvananda/netlink"
@@ -16,25 +13,8 @@ import (
 	"github.com/sandmesh/sandmesh/internal/testenv"
 )
 
-// isolated reports whether the test runs in a network namespace of its own.
-// If not, it runs the test again in one, and the caller has nothing left to do.
-func isolated(t *testing.T) bool {
-	if os.Getenv("SANDMESH_ISOLATED") != "" {
-		check(netlink.LinkSetUp(must(netlink.LinkByName("lo"))))
-		return true
-	}
-	testenv.Root(t)
-	again := exec.CommandContext(t.Context(), os.Args[0], "-test.run", "^"+t.Name()+"$", "-test.timeout", "5m")
-	again.Env = append(os.Environ(), "SANDMESH_ISOLATED=1")
-	again.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET}
-	if out, err := again.CombinedOutput(); err != nil {
-		t.Errorf("in a namespace: %v\n%s", err, out)
-	}
-	return false
-}
-
 func TestAStreamOutlivesATunRestart(t *testing.T) {
-	if !isolated(t) {
+	if !testenv.Isolated(t) {
 		return
 	}
 	m := newMesh(t)
@@ -60,7 +40,7 @@ func TestAStreamOutlivesATunRestart(t *testing.T) {
 }
 
 func TestSeveralTunNodesShareAHost(t *testing.T) {
-	if !isolated(t) {
+	if !testenv.Isolated(t) {
 		return
 	}
 	m := newMesh(t)
@@ -78,7 +58,7 @@ func TestSeveralTunNodesShareAHost(t *testing.T) {
 }
 
 func TestADeletedDeviceEndsRun(t *testing.T) {
-	if !isolated(t) {
+	if !testenv.Isolated(t) {
 		return
 	}
 	m := newMesh(t)

@@ -128,6 +128,33 @@ func TestTargetsOutsideTheNetworksAreNotDialled(t *testing.T) {
 	})
 }
 
+func TestAMemberThatWritesNoRoutesClosesNoTarget(t *testing.T) {
+	virtually(t, func(t *testing.T, w *world) {
+		w.echoAt("10.8.0.2:3000")
+		liar := must(w.authority.Enrol(identity.Grant{Name: "liar", Roles: identity.Worker, ReadOnly: true}))
+		store := w.openStore(liar, true)
+		check(store.SetNodeInfo(t.Context(), catalog.NodeInfo{Advertise: netip.MustParseAddr("10.8.0.2"), PeerPort: 3000}))
+		must(w.seen.Replica().Apply(t.Context(), liar.Member, [][]byte{store.Replica().Take()[0].Data}))
+		must(w.seen.Reader().Node("liar"))
+		w.open(w.publish("web", "10.8.0.2")).wantEcho()
+	})
+}
+
+func TestCheckSaysWhatTheForwarderWouldAnswer(t *testing.T) {
+	virtually(t, func(t *testing.T, w *world) {
+		w.publish("old", "10.8.0.2")
+		w.publish("new", "10.8.0.2")
+		w.publish("outside", "192.0.2.1")
+		w.change(insert, "own", "127.0.0.1", "[3000, 7443]")
+		w.change(insert, "shared", "127.0.0.1", "[4000]")
+		for id, want := range map[string]error{"old": ErrTargetTaken, "new": nil, "outside": ErrTargetNotAllowed, "own": ErrTargetNotAllowed, "shared": nil} {
+			if err := NewTargets(w.config).Check(must(w.seen.Reader().Sandbox(id))); !errors.Is(err, want) {
+				t.Errorf("%s: Check = %v, want %v", id, err, want)
+			}
+		}
+	})
+}
+
 func TestAForgottenRowNeverOpensTheNextTenant(t *testing.T) {
 	virtually(t, func(t *testing.T, w *world) {
 		w.echoAt("10.8.0.2:3000")

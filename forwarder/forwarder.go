@@ -42,7 +42,7 @@ type Config struct {
 	// KTLS requires kernel TLS and splice. Without it the relay runs in userspace.
 	KTLS bool
 
-	Networks  []netip.Prefix               // where targets may lie
+	Networks  []netip.Prefix               // where targets may lie; default: behind the veths and taps of the host
 	OwnPorts  []uint16                     // this node's services, which no row may open
 	HostAddrs func() ([]netip.Addr, error) // default: those of the host's interfaces
 	Dial      network.DialFunc             // to apps; default: the host's
@@ -63,7 +63,7 @@ type Forwarder struct {
 	metrics *metrics
 	ledger  *meter.Ledger
 	owners  *target.Owners
-	guards  guards
+	targets *Targets
 	placed  placements
 	tunnels table
 
@@ -87,7 +87,7 @@ func New(config Config) (*Forwarder, error) {
 			return nil, fmt.Errorf("%w: load it with `modprobe tls`, or set forwarder.ktls = \"off\" to relay in userspace", err)
 		}
 	}
-	f := &Forwarder{config: config.withDefaults(), drained: make(chan struct{})}
+	f := &Forwarder{config: config.withDefaults(), targets: NewTargets(config), drained: make(chan struct{})}
 	f.accepting, f.stopAccepting = context.WithCancel(context.Background())
 	f.tls = config.Self.ServerTLS(f.admitEdge)
 	f.metrics = newMetrics(config.Metrics, f.path(), f.tunnels.size)

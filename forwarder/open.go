@@ -66,7 +66,7 @@ func (f *Forwarder) judge(ctx context.Context, t *tunnel) error {
 	ready, errReady := f.config.Reader.Ready()
 	removed, errRemoved := f.config.Reader.Removed(t.edge)
 	v, errView := f.view(t.route)
-	guard, errGuard := f.guard()
+	guard, errGuard := f.targets.guard()
 	switch err := errors.Join(errReady, errRemoved, errView, errGuard); {
 	case exhausted(err):
 		return fmt.Errorf("%w: %w", refusedOverloaded, err)
@@ -127,6 +127,9 @@ func (f *Forwarder) mayWait(r preamble.Route) bool {
 // only ::1, so that stands in for 127.0.0.1, unless another row has the port there.
 func (f *Forwarder) dial(ctx context.Context, t *tunnel) (net.Conn, error) {
 	r := t.route
+	if err := f.targets.checkRoute(r.Target); err != nil {
+		return nil, err
+	}
 	app, err := f.config.Dial(ctx, "tcp", netip.AddrPortFrom(r.Target, r.TargetPort).String())
 	if r.Target != localhost4 || !errors.Is(err, syscall.ECONNREFUSED) {
 		return app, err
@@ -143,14 +146,18 @@ func (f *Forwarder) dial(ctx context.Context, t *tunnel) (net.Conn, error) {
 
 // isStarting reports whether a dial failed as it does while an app, or its network, comes up.
 func isStarting(err error) bool {
-	return errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, syscall.EHOSTUNREACH) || errors.Is(err, syscall.ENETUNREACH)
+	return errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, syscall.EHOSTUNREACH) || errors.Is(err, syscall.ENETUNREACH) ||
+		errors.Is(err, ErrTargetNotAllowed) // it has no device yet
 }
 
 func dialRefusal(err error) error {
 	why := refusedClosed
-	if netErr, ok := errors.AsType[net.Error](err); exhausted(err) || errors.Is(err, syscall.EADDRNOTAVAIL) {
+	switch netErr, _ := errors.AsType[net.Error](err); {
+	case errors.Is(err, ErrTargetNotAllowed):
+		why = refusedTarget
+	case exhausted(err), errors.Is(err, syscall.EADDRNOTAVAIL):
 		why = refusedOverloaded
-	} else if ok && netErr.Timeout() {
+	case netErr != nil && netErr.Timeout():
 		why = refusedTimeout
 	}
 	return fmt.Errorf("%w: %w", why, err)

@@ -48,7 +48,7 @@ func (f *Forwarder) tryApply(ctx context.Context, changes []catalog.Change) erro
 	}
 	everything := has(catalog.Everything)
 	if everything || has(catalog.Nodes) {
-		f.guards.membersChanged()
+		f.targets.membersChanged()
 		if err := f.reviewEdges(); err != nil {
 			return err
 		}
@@ -132,7 +132,7 @@ func (f *Forwarder) rivalsOf(row *catalog.Sandbox) ([]*tunnel, error) {
 	if len(tunnels) == 0 {
 		return nil, nil
 	}
-	guard, err := f.guard()
+	guard, err := f.targets.guard()
 	if err != nil {
 		return nil, err
 	}
@@ -180,7 +180,7 @@ func (f *Forwarder) review(ctx context.Context, tunnels []*tunnel) error {
 
 func (f *Forwarder) fateOf(ctx context.Context, route preamble.Route) (view, relay.Reason, error) {
 	v, errView := f.view(route)
-	guard, errGuard := f.guard()
+	guard, errGuard := f.targets.guard()
 	if err := errors.Join(errView, errGuard); err != nil {
 		return v, stillAllowed, err
 	}

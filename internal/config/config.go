@@ -27,7 +27,7 @@ type Config struct {
 	Forwarder struct {
 		Port     uint16
 		KTLS     string
-		Networks []netip.Prefix
+		Networks []netip.Prefix // none leaves it to the host's routes
 	}
 	Edge struct {
 		HTTPS, HTTP, SSH, DNS                 string
@@ -74,7 +74,7 @@ func (c *Config) settings() []setting {
 
 		{"forwarder.port", number(&c.Forwarder.Port, parsePort), "7443"},
 		{"forwarder.ktls", text(&c.Forwarder.KTLS, oneOf("require", "off")), "require"},
-		{"forwarder.networks", list(&c.Forwarder.Networks, parseNetwork), "10.0.0.0/8,172.16.0.0/12,192.168.0.0/16"},
+		{"forwarder.networks", list(&c.Forwarder.Networks, parseNetwork), ""},
 
 		{"edge.https", text(&c.Edge.HTTPS, parseListen), ":443"},
 		{"edge.http", text(&c.Edge.HTTP, parseListen), ":80"},

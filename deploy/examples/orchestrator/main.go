@@ -31,7 +31,7 @@ func main() {
 		idle    = flag.Duration("idle", 30*time.Second, "freeze the command after this long without a byte")
 		network netip.Prefix
 	)
-	flag.TextVar(&network, "net", netip.MustParsePrefix("10.99.0.0/30"), "an unused IPv4 /30 within forwarder.networks")
+	flag.TextVar(&network, "net", netip.MustParsePrefix("10.99.0.0/30"), "an unused IPv4 /30, within forwarder.networks if that is set")
 	flag.Usage = func() {
 		fmt.Fprintln(os.Stderr, "Usage: orchestrator [flags] COMMAND [ARG]...")
 		flag.PrintDefaults()

@@ -8,11 +8,11 @@ import (
 
 // A Guard keeps a row from opening what the operator never meant to publish.
 type Guard struct {
-	Networks []netip.Prefix          // forwarder.networks
+	Networks []netip.Prefix          // forwarder.networks; without any, [Routes] has the last word
 	Host     map[netip.Addr]bool     // this host's addresses; loopback need not be listed
 	OwnPorts []uint16                // where this node's services listen, on any of them
 	Overlay  netip.Prefix            // the backhaul
-	Members  map[netip.AddrPort]bool // where other nodes' services listen
+	Members  map[netip.Addr][]uint16 // where the mesh's nodes listen, which is often in the sandboxes' own range
 }
 
 // IsHost reports whether addr is the worker itself, which sandboxes share port by port.
@@ -24,8 +24,10 @@ func (g *Guard) Allows(target netip.AddrPort) bool {
 	switch {
 	case addr.IsUnspecified(), addr.IsMulticast(), addr.Is4In6(), addr.Zone() != "": // other names for other addresses
 		return false
-	case g.Overlay.Contains(addr), g.Members[target], g.IsHost(addr) && slices.Contains(g.OwnPorts, target.Port()):
+	case g.Overlay.Contains(addr), slices.Contains(g.Members[addr], target.Port()), g.IsHost(addr) && slices.Contains(g.OwnPorts, target.Port()):
 		return false
+	case len(g.Networks) == 0:
+		return !g.IsHost(addr) && g.Members[addr] == nil && !addr.IsLinkLocalUnicast()
 	}
 	return slices.ContainsFunc(g.Networks, func(network netip.Prefix) bool {
 		return network.Contains(addr) && g.meant(network, addr)

@@ -14,7 +14,12 @@ func TestGuard(t *testing.T) {
 		{"10.0.0.0/8", "10.8.0.2:3000", true},
 		{"10.0.0.0/8", "10.8.0.2:7443", true}, // a sandbox may use any port
 		{"10.0.0.0/8", "192.0.2.1:3000", false},
-		{"", "10.8.0.2:3000", false},
+		{"", "10.8.0.2:3000", true}, // if the route agrees
+		{"", "10.0.0.1:22", false},
+		{"", "127.0.0.1:3000", false},
+		{"", "10.0.0.2:22", false},
+		{"", "169.254.0.5:80", false},
+		{"", "[fd12:3456:789a::2]:3000", false},
 		{"10.0.0.0/8", "10.0.0.1:22", false}, // the host
 		{"10.0.0.0/8 10.0.0.1/32", "10.0.0.1:22", true},
 		{"10.0.0.1/32", "10.0.0.1:7443", false},
@@ -36,7 +41,7 @@ func TestGuard(t *testing.T) {
 		guard := Guard{
 			Host: map[netip.Addr]bool{netip.MustParseAddr("10.0.0.1"): true}, OwnPorts: []uint16{7443},
 			Overlay: netip.MustParsePrefix("fd12:3456:789a::/48"),
-			Members: map[netip.AddrPort]bool{netip.MustParseAddrPort("10.0.0.2:7947"): true},
+			Members: map[netip.Addr][]uint16{netip.MustParseAddr("10.0.0.2"): {7947}},
 		}
 		for network := range strings.FieldsSeq(c.networks) {
 			guard.Networks = append(guard.Networks, netip.MustParsePrefix(network))

@@ -35,8 +35,8 @@ func (c Claim) Meets(row *catalog.Sandbox) bool {
 	return row.ID != c.Sandbox && row.Placement.Target.Unmap() == c.Target.Addr() && (reaches || !c.Shared)
 }
 
-// losesTo reports whether the row took the target later. Its state and generation do not matter.
-func (c Claim) losesTo(row *catalog.Sandbox) bool {
+// LosesTo reports whether the row took the target later. Its state and generation do not matter.
+func (c Claim) LosesTo(row *catalog.Sandbox) bool {
 	if !c.Meets(row) {
 		return false
 	}
@@ -88,14 +88,14 @@ func (o *Owners) Taken(ctx context.Context, c Claim) (bool, error) {
 	if err == nil && c.Shared && len(rows) >= crowded {
 		err = o.index(ctx, c.Target.Addr())
 	}
-	return slices.ContainsFunc(rows, c.losesTo), err
+	return slices.ContainsFunc(rows, c.LosesTo), err
 }
 
 func (o *Owners) takenInCrowd(c Claim) (taken, indexed bool) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	crowd, indexed := o.crowds[c.Target.Addr()]
-	return slices.ContainsFunc(crowd[c.Target.Port()], c.losesTo) || slices.ContainsFunc(crowd[0], c.losesTo), indexed && c.Shared
+	return slices.ContainsFunc(crowd[c.Target.Port()], c.LosesTo) || slices.ContainsFunc(crowd[0], c.LosesTo), indexed && c.Shared
 }
 
 func (o *Owners) index(ctx context.Context, addr netip.Addr) error {

@@ -35,7 +35,7 @@ const (
 )
 
 // settings depart from the defaults only where a virtual host has no kernel to offer.
-var settings = []string{"backhaul.mode=direct", "forwarder.ktls=off", "edge.http=", "admin.listen="}
+var settings = []string{"backhaul.mode=direct", "forwarder.ktls=off", "forwarder.networks=" + scenario.Targets.String(), "edge.http=", "admin.listen="}
 
 // A World is a [play.World] of virtual machines.
 type World struct {
