@@ -131,13 +131,17 @@ func columnsOf(r *row.Row) *SandboxRow {
 
 func sandboxRowOf(r *row.Row) SandboxRow {
 	c := columnsOf(r)
+	c.ETag = etagOf(r)
+	return *c
+}
+
+func etagOf(r *row.Row) string {
 	stamps := make([]byte, 0, 128)
 	for _, p := range r.Parts {
 		stamps = row.AppendStamp(stamps, p.Stamp, Stamp{})
 	}
 	sum := sha256.Sum256(stamps)
-	c.ETag = hex.EncodeToString(sum[:12])
-	return *c
+	return hex.EncodeToString(sum[:12])
 }
 
 // materializeSandbox indexes a sandbox under its worker and target, under its app, and, if it has an SSH port, under its token.
@@ -215,7 +219,7 @@ func putSandbox(t txn, c SandboxRow, named []string) (*row.Row, error) {
 	if err := checkAtPublish(t, e.was, &c); err != nil {
 		return nil, err
 	}
-	e.forced = sandboxCodec.partsOf(named)
+	e.named, e.forced = named, sandboxCodec.partsOf(named)
 	e.forced[accessPart] = e.forced[accessPart] || slices.Contains(named, "token")
 	return writeSandbox(t, e, &c)
 }

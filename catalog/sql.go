@@ -56,15 +56,15 @@ var errWrites = errors.New("the statement writes")
 // tables and write sandboxes, domains, hosts and links: nothing else. Statements
 // that only read wait for no writer.
 func (s *SQL) Exec(ctx context.Context, statements ...Statement) (Result, error) {
+	return s.exec(ctx, new(journal), statements)
+}
+
+func (s *SQL) exec(ctx context.Context, j *journal, statements []Statement) (Result, error) {
 	if result, err := s.query(ctx, statements); !errors.Is(err, errWrites) {
 		return result, err
 	}
 	var answers []Answer
-	receipt, err := s.tables.engine.WriteAlone(ctx, func(et *engine.Txn) (err error) {
-		t := txn{et, s.tables}
-		if err := mayWriteRoutes(t); err != nil {
-			return err
-		}
+	result, err := j.run(ctx, s.tables, true, func(t txn) (err error) {
 		t.Fail(t.Conn.Script(`PRAGMA ignore_check_constraints = OFF`))
 		t.Conn.SetTriggers(true)
 		if t.Err == nil {
@@ -83,7 +83,6 @@ func (s *SQL) Exec(ctx context.Context, statements ...Statement) (Result, error)
 	if err != nil {
 		return Result{}, err
 	}
-	result := resultOf(receipt)
 	result.Answers = answers
 	return result, nil
 }

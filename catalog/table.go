@@ -83,8 +83,9 @@ type tables struct {
 	committedNaming atomic.Pointer[naming]
 
 	// The rest belongs to the running transaction.
-	naming *naming
-	source source
+	naming  *naming
+	source  source
+	journal *journal
 	// keepPublic is set while deletes must leave the public tables alone.
 	keepPublic bool
 }

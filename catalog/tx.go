@@ -3,8 +3,6 @@ package catalog
 import (
 	"cmp"
 	"context"
-
-	"github.com/sandmesh/sandmesh/catalog/internal/engine"
 )
 
 // A Writer makes typed writes to the public tables.
@@ -16,22 +14,15 @@ type Result struct {
 	Stamps  []Stamp  // a node that has seen these shows the rows that were put or deleted, changed or not
 	Workers []string // the workers of those sandboxes, before and after
 	Cursor  int64    // the feed holds the transaction's changes up to here
-}
 
-func resultOf(r engine.Receipt) Result {
-	return Result{Stamps: r.Stamps, Workers: r.Workers, Cursor: r.Cursor}
+	Versions map[string]string // the ETag of each sandbox that was put, changed or not, by id
+	Moved    bool              // one of them has left a worker, by this write or by one that it repeats
 }
 
 // Update calls fn once, and returns when all its writes are on disk; if fn
 // fails, none is made. Many calls share one commit, so fn must not block.
 func (w *Writer) Update(ctx context.Context, fn func(*Tx) error) (Result, error) {
-	receipt, err := w.tables.write(ctx, func(t txn) error {
-		if err := mayWriteRoutes(t); err != nil {
-			return err
-		}
-		return fn(&Tx{t})
-	})
-	return resultOf(receipt), err
+	return new(journal).run(ctx, w.tables, false, func(t txn) error { return fn(&Tx{t}) })
 }
 
 // A Tx reads and writes the four public tables. It lasts as long as the call that it was passed to.

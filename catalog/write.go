@@ -10,7 +10,7 @@ import (
 // mayWriteRoutes says why this node cannot write the unsigned tables, if it cannot.
 func mayWriteRoutes(t txn) error {
 	switch {
-	case t.tables.self.ReadOnly:
+	case t.tables.self.ReadOnly && (t.tables.journal == nil || !t.tables.journal.dryRun):
 		return ErrReadOnly
 	case !t.Ready():
 		return ErrNotReady
@@ -27,6 +27,7 @@ type edit struct {
 	fields []row.Fields // of each part
 	rank   uint64       // of the first part
 	forced partSet      // written even if they have not changed
+	named  []string     // the columns that forced them
 }
 
 // beginEdit loads a row that is about to be written. No other write may come before the edit's own.
@@ -56,6 +57,7 @@ func (e edit) apply(t txn) (*row.Row, error) {
 		parts[i] = p
 	}
 	if !changed {
+		t.tables.journal.note(t, e.was, e.was.Row, e.named)
 		t.Report(t.tables.workersOf(e.table, e.was.Row), e.was.Stamps()...)
 		if t.tables.source != fromGo { // the public row may differ all the same, in its spelling or defaults
 			rematerialize(t, e.was)
@@ -63,6 +65,7 @@ func (e edit) apply(t txn) (*row.Row, error) {
 		return e.was.Row, t.Err
 	}
 	now.Parts = append(parts, old[min(len(old), len(parts)):]...) // those of a later version stay
+	t.tables.journal.note(t, e.was, now, e.named)
 	return now, t.Originate(e.was, now, t.tables.workersOf(e.table, e.was.Row, now))
 }
 
@@ -96,6 +99,7 @@ func deleteRow(t txn, table Table, key string) error {
 }
 
 func originateDelete(t txn, was engine.Stored) error {
+	t.tables.journal.note(t, was, nil, nil)
 	tombstone := &row.Row{Table: was.Table, Key: was.Key, Life: was.Life, Ended: t.NextStamp(was.Row)}
 	return t.Originate(was, tombstone, t.tables.workersOf(was.Table, was.Row))
 }

@@ -63,6 +63,9 @@ func (t *Txn) Report(workers []string, stamps ...row.Stamp) {
 	}
 }
 
+// Receipt returns what the running job has reported so far, without a cursor.
+func (t *Txn) Receipt() Receipt { return *t.receipt }
+
 // Save replaces was by now, whose encoding is data. Every change of a row, local or remote, passes here.
 func (t *Txn) Save(was Stored, now *row.Row, data string) {
 	t.reindex(was.Row, now)
