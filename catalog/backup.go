@@ -34,7 +34,7 @@ func Restore(path, from string, self *identity.Self, alone bool) error {
 		return fmt.Errorf("restore %s: %w", from, err)
 	}
 	if err = adopt(draft, self, alone); err == nil {
-		err = engine.MoveAside(path, ".replaced")
+		_, err = engine.MoveAside(path, ".replaced")
 	}
 	if err != nil {
 		_ = os.Remove(draft) // the first error is the one to report

@@ -35,6 +35,8 @@ type NodeInfo struct {
 	HTTPSPort     uint16       // an edge's public port, for URLs
 	Serving       bool         // an edge that is synced, serving TLS and not cut off
 	Version       string       // of its sandmesh binary
+	Level         Level        // the lowest among its running services
+	NoDNS         bool         // an edge that does not serve DNS
 }
 
 var (
@@ -83,6 +85,8 @@ const (
 	infoHTTPSPort
 	infoServing
 	infoVersion
+	infoLevel
+	infoNoDNS
 )
 
 func encodeGrant(m identity.Member) row.Fields {
@@ -104,6 +108,8 @@ func encodeInfo(n NodeInfo) string {
 	f.SetInt(infoForwarderPort, int64(n.ForwarderPort))
 	f.SetInt(infoHTTPSPort, int64(n.HTTPSPort))
 	f.SetBool(infoServing, n.Serving)
+	f.SetInt(infoLevel, int64(n.Level))
+	f.SetBool(infoNoDNS, n.NoDNS)
 	var ips []byte
 	for _, ip := range n.PublicIPs {
 		ips = row.AppendString(ips, string(ip.AsSlice()))
@@ -123,6 +129,7 @@ func nodeOf(r *row.Row) Node {
 		GossipPort: portOf(f.Int(infoGossipPort)), PeerPort: portOf(f.Int(infoPeerPort)),
 		BackhaulPort: portOf(f.Int(infoBackhaulPort)), ForwarderPort: portOf(f.Int(infoForwarderPort)),
 		HTTPSPort: portOf(f.Int(infoHTTPSPort)), Serving: f.Bool(infoServing),
+		Level: max(Level(f.Int(infoLevel)), Level1), NoDNS: f.Bool(infoNoDNS),
 	}
 	n.Advertise, _ = netip.AddrFromSlice([]byte(f.At[infoAdvertise]))
 	copy(n.WireGuardKey[:], f.At[infoWireGuardKey])
@@ -162,7 +169,10 @@ func isRemoved(v *engine.View, hexKey string) bool {
 // nameIn reads the name in a node's row or in a removal.
 func nameIn(r *row.Row) string { return r.Fields(0).At[nodeName] }
 
-func nodeChanged(t txn, _ string, was, now engine.Stored) {
+func nodeChanged(t txn, hexKey string, was, now engine.Stored) {
+	if hexKey == t.tables.self.Key.String() {
+		closeFileToOldBuilds(t)
+	}
 	r := cmp.Or(now.LiveRow(), was.Row)
 	grant := r.Fields(0)
 	relistNode(t, nameIn(r), identity.Roles(grant.Int(nodeRoles)).Has(identity.Edge))

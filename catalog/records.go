@@ -6,6 +6,7 @@ import (
 	"strings"
 	"unicode/utf8"
 
+	"github.com/sandmesh/sandmesh/catalog/internal/engine"
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
 	"github.com/sandmesh/sandmesh/internal/identity"
 )
@@ -16,6 +17,7 @@ type RecordKind string
 // The kinds of record.
 const (
 	APIKeyRecord    RecordKind = "apikey"    // signed by a control node
+	VaultRecord     RecordKind = "vault"     // likewise: the keys that secrets are sealed with
 	SecretRecord    RecordKind = "secret"    // signed by an edge or a control node: the browser CA, SSH and ACME account keys
 	CertRecord      RecordKind = "cert"      // likewise: public certificates, their orders and errors
 	ChallengeRecord RecordKind = "challenge" // likewise: pending ACME challenges
@@ -34,11 +36,24 @@ type Record struct {
 const maxRecordKey = 400
 
 var recordsTable = &descriptor{
-	id: Records,
-	signed: &signing{
-		mayWrite:  func(author identity.Member, r *row.Row) bool { return author.Roles.Has(authorsOf(r.Key)) },
-		deletable: true,
+	id:     Records,
+	signed: &signing{mayWrite: mayWriteRecord, deletable: true},
+	changed: func(t txn, key string, _, now engine.Stored) {
+		if kindOf(key) == levelRecord {
+			closeFileToOldBuilds(t)
+		}
+		feed(t, Change{Table: Records, Key: key, Deleted: !now.Served()})
 	},
+}
+
+func mayWriteRecord(author identity.Member, r *row.Row) bool {
+	kind := kindOf(r.Key)
+	return author.Roles.Has(authorsOf(kind)) && (r.Live() || kind != levelRecord)
+}
+
+func kindOf(key string) RecordKind {
+	kind, _, _ := strings.Cut(key, "/")
+	return RecordKind(kind)
 }
 
 func recordKey(kind RecordKind, key string) string { return string(kind) + "/" + key }
@@ -48,9 +63,9 @@ func recordOf(r *row.Row) Record {
 	return Record{Kind: RecordKind(kind), Key: key, Value: []byte(r.Parts[0].Value), Stamp: r.Life}
 }
 
-// authorsOf returns the roles that may sign the record with the given key.
-func authorsOf(key string) identity.Roles {
-	if strings.HasPrefix(key, recordKey(APIKeyRecord, "")) {
+// authorsOf returns the roles that may sign records of a kind.
+func authorsOf(kind RecordKind) identity.Roles {
+	if kind == APIKeyRecord || kind == VaultRecord || kind == levelRecord {
 		return identity.Control
 	}
 	return identity.Control | identity.Edge
@@ -70,9 +85,11 @@ func (w *RecordWriter) DeleteRecord(ctx context.Context, kind RecordKind, key st
 }
 
 func (w *RecordWriter) write(ctx context.Context, kind RecordKind, key string, value ...string) error {
-	switch authors := authorsOf(recordKey(kind, key)); {
+	switch authors := authorsOf(kind); {
 	case kind == "" || strings.Contains(string(kind), "/"):
 		return &FieldError{"kind", "must be a word"}
+	case kind == levelRecord:
+		return &FieldError{"kind", "is the catalog's own"}
 	case key == "" || len(recordKey(kind, key)) > maxRecordKey || !utf8.ValidString(key):
 		return &FieldError{"key", "must be a short text"}
 	case !w.tables.self.Roles.Has(authors):

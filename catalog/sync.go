@@ -36,6 +36,10 @@ const (
 
 	flagFull  = 1 << 0 // asks for a full copy, or announces one
 	flagReady = 1 << 1 // the sender has finished its own first sync
+
+	// The upper half of the flags is the level of the sender's build, less one.
+	levelShift = 4
+	flagsLevel = byte(TopLevel-1) << levelShift
 )
 
 const (
@@ -50,9 +54,9 @@ var errMalformedSync = errors.New("malformed sync message")
 
 // Request returns what a peer's [Replica.Send] needs to bring this node up to date.
 func (r *Replica) Request() []byte {
-	request := []byte{syncVersion, 0}
+	request := []byte{syncVersion, flagsLevel}
 	if !r.Ready() {
-		request[1] = flagFull
+		request[1] |= flagFull
 	}
 	return r.Vector().Append(request)
 }
@@ -60,6 +64,14 @@ func (r *Replica) Request() []byte {
 func checkSyncVersion(version byte) error {
 	if version != syncVersion {
 		return fmt.Errorf("the peer syncs in format %d and this build in %d: upgrade sandmesh", version, syncVersion)
+	}
+	return nil
+}
+
+// checkLevel refuses a sync with a build that is below the mesh's level.
+func checkLevel(v *engine.View, flags byte) error {
+	if peer, mesh := Level(flags>>levelShift)+1, readLevel(v); peer < mesh {
+		return fmt.Errorf("the peer's build has level %d and the mesh %d: upgrade sandmesh there", peer, mesh)
 	}
 	return nil
 }
@@ -115,7 +127,13 @@ func (r *Replica) Send(ctx context.Context, request []byte, emit func(frame []by
 	}
 	return r.engine.Readers.Stream(func(v *engine.View) error {
 		out := sender{View: v, ctx: ctx, emit: emit, frame: []byte{frameRows}}
+		if err := checkLevel(v, request[1]); err != nil {
+			// A header in a format that no build reads has the old one tell its operator to upgrade.
+			out.send([]byte{frameHeader, syncVersion + 1, 0})
+			return err
+		}
 		h := out.header(has, request[1]&flagFull != 0, r.self.Member)
+		h.flags |= flagsLevel
 		out.send(h.encode())
 		if h.flags&flagFull != 0 {
 			out.Each(`SELECT data FROM _rows ORDER BY tbl, key`, func(s *sqlite.Stmt) { out.add(s.Raw(0)) })
@@ -217,6 +235,9 @@ func (r *Replica) Receive(ctx context.Context, peer identity.Member, next func()
 	}
 	in := receiver{Replica: r, peer: peer, limit: syncCommit}
 	if in.header, err = parseSyncHeader(frame); err != nil {
+		return Applied{}, err
+	}
+	if err := r.engine.Readers.Read(func(v *engine.View) error { return checkLevel(v, in.header.flags) }); err != nil {
 		return Applied{}, err
 	}
 	if peer.ReadOnly {

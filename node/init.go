@@ -102,6 +102,9 @@ func found(ctx context.Context, dir datadir.Dir, self *identity.Self, domain cat
 		return nil, err
 	}
 	defer store.Close()
+	if err := store.RaiseLevel(ctx); err != nil {
+		return nil, err
+	}
 	insert := catalog.Statement{SQL: "INSERT INTO domains (name, dialect) VALUES (?, ?)", Args: []any{domain.Name, domain.Dialect}}
 	if _, err := store.Exec(ctx, insert); err != nil {
 		return nil, err

@@ -25,7 +25,7 @@ var mayImport = map[string][]string{
 	"sim":            {"sim", "node", "edge", "forwarder", "backhaul", "catalog", "internal"},
 	"cmd":            {"cmd", "sim", "node", "edge", "forwarder", "backhaul", "catalog", "internal"},
 	"deploy":         {"deploy", "catalog/client"},
-	"internal":       {"internal", "catalog"},
+	"internal":       {"internal"},
 }
 
 func TestFoldersImportOnlyWhatTheyMay(t *testing.T) {

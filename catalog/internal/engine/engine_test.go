@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"os"
 	"path/filepath"
 	"slices"
 	"testing"
@@ -185,5 +186,20 @@ func TestTheFeedIsBoundedAndAnOldCursorIsRefused(t *testing.T) {
 	})
 	if err != nil {
 		t.Fatal(err)
+	}
+}
+
+func TestAFileThatWasMovedAsideIsNeverOverwritten(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "catalog.db")
+	for _, name := range []string{".old", ".old.2", ".old.3"} {
+		if err := os.WriteFile(path, []byte(name), 0o600); err != nil {
+			t.Fatal(err)
+		}
+		if kept := must(MoveAside(path, ".old")); kept != path+name || string(must(os.ReadFile(path+".old"))) != ".old" {
+			t.Errorf("the file was kept as %s", kept)
+		}
+	}
+	if kept := must(MoveAside(path, ".old")); kept != "" {
+		t.Errorf("a missing file was kept as %s", kept)
 	}
 }

@@ -128,16 +128,30 @@ func Verify(conn *sqlite.Conn) error {
 	return v.Err
 }
 
-// MoveAside renames a database with its WAL, so that another can take its place.
-func MoveAside(path, suffix string) error {
-	err := errors.Join(
-		unlessMissing(os.Rename(path, path+suffix)),
-		unlessMissing(os.Remove(path+suffix+"-wal")),
-		unlessMissing(os.Rename(path+"-wal", path+suffix+"-wal")),
+// MoveAside renames a database with its WAL, so that another can take its place. It may be the only
+// copy of some rows, so it takes the first free name of path+suffix, path+suffix+".2" and so on.
+// That name is returned, or "" if there was no file.
+func MoveAside(path, suffix string) (kept string, err error) {
+	kept = path + suffix
+	for n := 2; exists(kept) || exists(kept+"-wal"); n++ {
+		kept = fmt.Sprintf("%s%s.%d", path, suffix, n)
+	}
+	err = errors.Join(
+		unlessMissing(os.Rename(path, kept)),
+		unlessMissing(os.Rename(path+"-wal", kept+"-wal")),
 		unlessMissing(os.Remove(path+"-shm")),
 		unlessMissing(os.Remove(path+damageSuffix)),
+		durable.SyncDir(filepath.Dir(path)),
 	)
-	return errors.Join(err, durable.SyncDir(filepath.Dir(path)))
+	if !exists(kept) {
+		return "", err
+	}
+	return kept, err
+}
+
+func exists(path string) bool {
+	_, err := os.Lstat(path)
+	return err == nil
 }
 
 func unlessMissing(err error) error {

@@ -21,11 +21,7 @@ func (e *Engine) Open(founder bool) error {
 		err = e.connect(founder)
 	}
 	if errors.Is(err, ErrDamaged) {
-		e.file.recovered = "the catalog was corrupt and is refilled from the peers; the old file is " + e.Path + corruptSuffix
-		e.Log.Error(e.file.recovered, "err", err)
-		if err = MoveAside(e.Path, corruptSuffix); err == nil {
-			err = e.connect(false)
-		}
+		err = e.startAfresh(err)
 	}
 	if err != nil {
 		return err
@@ -35,6 +31,16 @@ func (e *Engine) Open(founder bool) error {
 		e.Log.Info("the catalog is new, lost or restored: not ready until a peer has filled it")
 	}
 	return nil
+}
+
+func (e *Engine) startAfresh(damage error) error {
+	kept, err := MoveAside(e.Path, corruptSuffix)
+	if err != nil {
+		return errors.Join(damage, err)
+	}
+	e.file.recovered = "the catalog was corrupt and is refilled from the peers; the old file is " + kept
+	e.Log.Error(e.file.recovered, "err", damage)
+	return e.connect(false)
 }
 
 func (e *Engine) connect(founder bool) error {

@@ -16,7 +16,7 @@ import (
 )
 
 // Version is the newest schema that this build knows.
-const Version = 1
+const Version = 2
 
 // applicationID marks a SQLite file as a catalog: "smsh".
 const applicationID = 0x736d7368
