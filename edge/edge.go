@@ -2,9 +2,9 @@
 // host name means, checks who asks, and carries the request or stream through
 // a tunnel to the sandbox's worker. It decides from the local catalog alone.
 //
-// A request's way is: http.go or raw.go take it in, resolve.go finds the rows
-// that admit it, replicas.go picks one, and carry.go gets it there through wakes
-// and moves. streams.go ends it when its row no longer allows it.
+// This package only wires the parts together. A connection is taken in by package front, and
+// read by an adapter: httpproxy, tcpproxy or sshgw. Each asks package gate where it may go, and
+// gets there through package tunnel. docs/architecture.md follows a request all the way.
 package edge
 
 import (
@@ -13,15 +13,20 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net/http"
-	"sync/atomic"
+	"net/url"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/edge/internal/acme"
+	"github.com/sandmesh/sandmesh/edge/internal/certs"
+	"github.com/sandmesh/sandmesh/edge/internal/explain"
 	"github.com/sandmesh/sandmesh/edge/internal/front"
+	"github.com/sandmesh/sandmesh/edge/internal/gate"
 	"github.com/sandmesh/sandmesh/edge/internal/routes"
+	"github.com/sandmesh/sandmesh/edge/internal/sshgw"
 	"github.com/sandmesh/sandmesh/edge/internal/tunnel"
 	"github.com/sandmesh/sandmesh/edge/internal/upstream"
 	"github.com/sandmesh/sandmesh/internal/identity"
@@ -35,22 +40,24 @@ const (
 
 // An Edge is the edge service of one node.
 type Edge struct {
-	cfg       Config
-	name      []string // the node's, as the value of a header
-	metrics   *metrics
-	accessLog slog.Handler // nil when off
-	routes    *routes.Cache
-	outer     *outer
-	front     *front.Server
-	tunnels   *tunnel.Dialer
-	apps      *upstream.Client
-	streams   registry
-	failures  failures
+	cfg     Config
+	metrics *metrics
 
-	held      atomic.Int64  // requests that wait for a wake
-	synced    atomic.Bool   // the catalog has had its first sync
-	draining  atomic.Bool   // Drain was called
-	listening chan struct{} // closed once Run has taken the listeners
+	// The path of a request, from the outside in.
+	front    *front.Server
+	ssh      *sshgw.Gateway // nil when off
+	gate     *gate.Gate
+	routes   *routes.Cache
+	upstream *upstream.Client
+	tunnels  *tunnel.Dialer
+
+	certs     *certs.Manager
+	acme      *acme.Issuer // nil when off
+	discovery *discovery
+
+	listening chan struct{}   // closed once Run has taken the listeners
+	draining  context.Context // ends when Drain is called
+	drain     context.CancelFunc
 }
 
 // New returns an edge. It reads nothing and accepts no one until Run.
@@ -71,41 +78,27 @@ func New(cfg Config) (*Edge, error) {
 		cfg.Now = time.Now
 	}
 
-	e := &Edge{cfg: cfg, name: []string{cfg.Self.Name}, listening: make(chan struct{})}
-	if cfg.AccessLog != nil {
-		e.accessLog = slog.NewJSONHandler(cfg.AccessLog, nil)
-	}
+	e := &Edge{cfg: cfg, listening: make(chan struct{})}
+	e.draining, e.drain = context.WithCancel(context.Background())
 	e.metrics = newMetrics(e)
-	e.routes = routes.New(cfg.Reader, e.metrics.cacheMisses.Inc)
-	e.tunnels = tunnel.NewDialer(tunnel.Config{
-		Self: cfg.Self, Dial: cfg.Dial, Node: e.routes.Node, Live: cfg.Node.Live, Opened: e.metrics.opened,
-		Outdated: func() { e.apps.CloseOutdated() },
-	})
-	e.apps = upstream.NewClient(e.tunnels)
-	var err error
-	if e.outer, err = newOuter(&e.cfg, e.open, e.tunnels.Reaches); err != nil {
+	if err := e.wireCertificates(); err != nil {
 		return nil, err
 	}
-	e.front = front.New(front.Config{
-		Handler:        http.HandlerFunc(e.serveHTTP),
-		Refuse:         e.refuseUnparsed,
-		Certificate:    e.outer.certificate,
-		IsRaw:          e.isRaw,
-		ServeRaw:       e.serveRaw,
-		TrustedProxies: cfg.TrustedProxies,
-		MaxConnections: cfg.MaxConnections,
-		Dropped:        func(reason string) { e.metrics.drops.WithLabelValues(reason).Inc() },
-		Log:            cfg.Log,
-	})
+	e.wireGate()
+	e.wireAdapters()
+	var err error
+	if e.discovery, err = newDiscovery(&e.cfg, e.serving, e.tunnels.Reaches); err != nil {
+		return nil, err
+	}
 	return e, nil
 }
 
 // Run serves until ctx ends, then cuts what is left. It may be called once.
 func (e *Edge) Run(ctx context.Context) error {
 	defer e.tunnels.Close()
-	defer e.apps.Close()
+	defer e.upstream.Close()
 	group, ctx := errgroup.WithContext(ctx)
-	e.noteSync()
+	e.routes.CheckReady()
 	if e.cfg.HTTPS != nil {
 		e.front.Start(ctx, e.cfg.HTTPS, true)
 	}
@@ -120,11 +113,20 @@ func (e *Edge) Run(ctx context.Context) error {
 		}
 		return nil
 	})
-	group.Go(func() error {
-		e.followLiveness(ctx)
-		return nil
-	})
-	group.Go(func() error { return e.outer.run(ctx) })
+	group.Go(func() error { e.gate.Run(ctx); return nil })
+	group.Go(func() error { e.followLiveness(ctx); return nil })
+	if e.ssh != nil {
+		group.Go(func() error { return e.ssh.Run(ctx) })
+	}
+
+	// The rest stops with a drain, as a successor may be carrying on.
+	current, stop := context.WithCancel(ctx)
+	defer stop()
+	defer context.AfterFunc(e.draining, stop)()
+	group.Go(func() error { return e.discovery.run(current) })
+	if e.acme != nil {
+		group.Go(func() error { return e.acme.Run(current) })
+	}
 	err := group.Wait()
 	return errors.Join(err, e.front.Wait(context.WithoutCancel(ctx)))
 }
@@ -132,14 +134,16 @@ func (e *Edge) Run(ctx context.Context) error {
 // Withdraw is for an edge that stops with no successor. It gives up the anycast
 // addresses and its place in DNS, and goes on serving for the few seconds that
 // clients take to learn of it. Call Drain next.
-func (e *Edge) Withdraw(ctx context.Context) { e.outer.withdraw(ctx) }
+func (e *Edge) Withdraw(ctx context.Context) { e.discovery.withdraw(ctx) }
 
 // Drain stops accepting, and returns when the open streams have ended or ctx does.
 // Meanwhile Run goes on following the catalog, so revocations still take effect.
 func (e *Edge) Drain(ctx context.Context) error {
-	e.draining.Store(true)
+	e.drain()
 	e.front.Drain()
-	e.outer.stop(ctx)
+	if e.ssh != nil {
+		e.ssh.Drain(ctx)
+	}
 	select {
 	case <-e.listening:
 	case <-ctx.Done():
@@ -148,23 +152,23 @@ func (e *Edge) Drain(ctx context.Context) error {
 	if err := e.front.Wait(ctx); err != nil {
 		return err
 	}
-	return e.streams.open.Wait(ctx)
+	return e.gate.WaitIdle(ctx)
 }
 
 // Status says whether the edge can serve, and how busy it is.
 func (e *Edge) Status() Status {
-	s := Status{Connections: e.front.Connections(), Streams: e.streams.open.Count()}
-	if !e.synced.Load() {
+	s := Status{Connections: e.front.Connections(), Streams: e.gate.Leases()}
+	if !e.routes.Ready() {
 		s.Reason = "the catalog has not finished its first sync"
 		return s
 	}
-	if err := e.outer.certs.Ready(); err != nil {
+	if err := e.certs.Ready(); err != nil {
 		s.Reason = "no certificate to serve: " + err.Error()
 		return s
 	}
 	s.Ready = true
-	switch err := e.outer.unfit(); {
-	case e.draining.Load():
+	switch err := e.discovery.unfit(); {
+	case e.draining.Err() != nil:
 		s.Reason = "draining"
 	case err != nil:
 		s.Reason = err.Error()
@@ -174,50 +178,52 @@ func (e *Edge) Status() Status {
 	return s
 }
 
-// noteSync keeps its last answer while the file cannot be read, as the cache still holds routes.
-func (e *Edge) noteSync() {
-	if ready, err := e.cfg.Reader.Ready(); err == nil {
-		e.synced.Store(ready)
+// serving returns why this edge cannot take a client.
+func (e *Edge) serving() error {
+	if e.cfg.HTTPS == nil && (e.cfg.HTTP == nil || !e.cfg.ServeHTTP) {
+		return errors.New("edge.https is off")
 	}
+	return e.certs.Ready()
 }
 
-// apply acts on a batch of the change feed. The cache forgets first, so that all after it reads the new rows.
+// Explain walks the path of a URL up to a trial connection to the app. It sends
+// the app no byte, wakes nothing, and needs no token.
+func (e *Edge) Explain(ctx context.Context, u *url.URL) client.Explanation {
+	explainer := explain.Explainer{
+		Self: e.cfg.Self.Name, Gate: e.gate, Routes: e.routes, Tunnels: e.tunnels, Node: e.cfg.Node, Dial: e.cfg.Dial, Now: e.cfg.Now,
+		Status: func() (ready, healthy bool, reason string) {
+			s := e.Status()
+			return s.Ready, s.Healthy, s.Reason
+		},
+	}
+	return explainer.Explain(ctx, u)
+}
+
+// apply acts on a batch of the change feed. The gate comes first, so that nothing delays a revocation.
 func (e *Edge) apply(changes []catalog.Change) {
-	e.routes.Apply(changes)
-	e.outer.apply(changes)
-	var everything, nodes bool
+	e.gate.Apply(changes)
 	for _, change := range changes {
 		switch change.Table {
-		case catalog.Everything, catalog.Domains:
-			everything = true
-		case catalog.Nodes:
-			nodes = true
 		case catalog.Sandboxes:
 			e.retire(change.Key)
-			fallthrough
-		case catalog.Links, catalog.Hosts:
-			e.reviewAll(e.streams.relyingOn(change.Table, change.Key))
+		case catalog.Everything, catalog.Domains:
+			for _, id := range e.upstream.Pooled() {
+				e.retire(id)
+			}
 		}
 	}
-	if everything || !e.synced.Load() {
-		e.noteSync()
+	e.certs.Apply(changes)
+	if e.acme != nil {
+		e.acme.Apply(changes)
 	}
-	if everything || nodes {
-		e.tunnels.NodesChanged()
-	}
-	if everything {
-		e.reviewAll(e.streams.all())
-		for _, id := range e.apps.Pooled() {
-			e.retire(id)
-		}
-	}
+	e.discovery.apply(changes)
 }
 
 // retire closes the pooled tunnels that a sandbox's row no longer leads to.
 func (e *Edge) retire(id string) {
-	if e.apps.Holds(id) {
+	if e.upstream.Holds(id) {
 		row, _ := e.routes.Sandbox(id) // without a row, all go
-		e.apps.Retire(id, row)
+		e.upstream.Retire(id, row)
 	}
 }
 
@@ -225,7 +231,7 @@ func (e *Edge) followLiveness(ctx context.Context) {
 	for {
 		changed := e.cfg.Node.Changed()
 		e.tunnels.LivenessChanged()
-		e.outer.health.Look()
+		e.discovery.health.Look()
 		select {
 		case <-changed:
 		case <-ctx.Done():

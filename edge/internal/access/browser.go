@@ -19,9 +19,9 @@ const (
 )
 
 // SetCookie returns the Set-Cookie value that stands for a token from now on.
-func (c Credential) SetCookie() string {
+func (t Token) SetCookie() string {
 	cookie := http.Cookie{
-		Name: cookieName, Value: url.PathEscape(c.Token), Path: "/", MaxAge: int(cmp.Or(c.CookieAge, maxCookieAge).Seconds()),
+		Name: cookieName, Value: url.PathEscape(t.Text), Path: "/", MaxAge: int(cmp.Or(t.CookieAge, maxCookieAge).Seconds()),
 		Secure: true, HttpOnly: true, SameSite: http.SameSiteNoneMode, Partitioned: true,
 	}
 	return cookie.String()

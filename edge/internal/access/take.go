@@ -1,3 +1,5 @@
+// Package access finds the mesh's tokens in an HTTP request, keeps them from the app, and knows
+// when a browser's cookie counts. The gate decides what a token opens.
 package access
 
 import (
@@ -13,10 +15,29 @@ import (
 // maxPerSource bounds the tokens that one request can have checked. Further ones are removed unread.
 const maxPerSource = 4
 
+// A Source is where a request carried a token.
+type Source uint8
+
+// The places for a token.
+const (
+	Header Source = iota
+	Bearer
+	Query
+	Cookie
+	sources
+)
+
+// A Token is one that a request showed.
+type Token struct {
+	Source    Source
+	Text      string
+	CookieAge time.Duration // of the cookie that a Query token sets; 0 is unlimited
+}
+
 // Take returns the tokens of a request, and its target without them. It removes
 // them from the headers, but for a Bearer token, which may be the app's own: see
 // [DropBearer]. The cookie is returned only if cookieCounts says so.
-func Take(h http.Header, target string, places *dialect.Tokens, cookieCounts func() bool) ([]Credential, string) {
+func Take(h http.Header, target string, places *dialect.Tokens, cookieCounts func() bool) ([]Token, string) {
 	var found collection
 	for _, name := range places.Headers {
 		if values, ok := h[name]; ok {
@@ -43,7 +64,7 @@ func Take(h http.Header, target string, places *dialect.Tokens, cookieCounts fun
 			found.add(Cookie, token, 0)
 		}
 	}
-	return found.creds, target
+	return found.tokens, target
 }
 
 // DropBearer removes one Bearer token from the headers.
@@ -60,16 +81,14 @@ func bearerToken(value string) (string, bool) {
 }
 
 type collection struct {
-	creds  []Credential
-	counts [Host]uint8
+	tokens []Token
+	counts [sources]uint8
 }
 
 func (c *collection) add(source Source, token string, cookieAge time.Duration) {
 	if token != "" && c.counts[source] < maxPerSource {
 		c.counts[source]++
-		cred := NewCredential(source, token)
-		cred.CookieAge = cookieAge
-		c.creds = append(c.creds, cred)
+		c.tokens = append(c.tokens, Token{source, token, cookieAge})
 	}
 }
 

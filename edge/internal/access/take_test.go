@@ -33,8 +33,8 @@ func FuzzTake(f *testing.F) {
 
 func TestAnyTokenSurvivesBeingACookie(t *testing.T) {
 	for _, token := range []string{"plain", "a+b/c==", `semi;colon "quoted", 100% ü`} {
-		pair, _, _ := strings.Cut(NewCredential(Query, token).SetCookie(), ";")
-		if creds, _ := Take(http.Header{"Cookie": {pair}}, "/", places, always); len(creds) != 1 || creds[0].Token != token {
+		pair, _, _ := strings.Cut(Token{Source: Query, Text: token}.SetCookie(), ";")
+		if creds, _ := Take(http.Header{"Cookie": {pair}}, "/", places, always); len(creds) != 1 || creds[0].Text != token {
 			t.Errorf("%q came back as %v", token, creds)
 		}
 	}

@@ -5,22 +5,18 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/edge/internal/gate"
 )
 
-const (
-	// maxLabel is the longest label of a host name. Names from headers and paths obey it too.
-	maxLabel = 63
-	// fallbackPort is meant when neither the address nor the row names a port.
-	fallbackPort = 8080
-)
+// maxLabel is the longest label of a host name. Names from headers and paths obey it too.
+const maxLabel = 63
 
 // An Address is what a request asks for.
 type Address struct {
-	Domain *Domain // whose dialect read it
-	Name   string  // a sandbox's id, an app's name or a link's token
-	Port   uint16  // 0 leaves the choice to the row: see PortOf
-	Choice Choice
+	Domain Domain // whose dialect read it
+	Name   string // a sandbox's id, an app's name or a link's token
+	Port   uint16 // 0 leaves the choice to the row
+	Choice gate.Choice
 
 	// Target replaces the request's path and query, unless it is empty.
 	Target string
@@ -37,26 +33,6 @@ type Address struct {
 	Else *Address
 
 	direct bool // the host named no domain
-}
-
-// A Choice narrows or orders an app's replicas. Empty fields ask for nothing.
-type Choice struct {
-	PreferRegion, ForceRegion   string
-	PreferSandbox, ForceSandbox string
-}
-
-// Forces reports whether the choice may rule a sandbox out, even one that is asked for by its id.
-func (c Choice) Forces() bool { return c.ForceRegion != "" || c.ForceSandbox != "" }
-
-// PortOf returns the port that the address means on a sandbox.
-func (a *Address) PortOf(s *catalog.Sandbox) uint16 {
-	switch {
-	case a.Port != 0:
-		return a.Port
-	case len(s.Access.Ports) > 0:
-		return s.Access.Ports[0].Port
-	}
-	return fallbackPort
 }
 
 // portAndName reads "<port>-<name>".

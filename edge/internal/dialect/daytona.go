@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/edge/internal/gate"
 )
 
 // The ports of Daytona's own services inside a sandbox.
@@ -50,14 +51,14 @@ func (daytona) locate(label string, r *http.Request) (Address, bool) {
 
 func (daytona) Tokens(uint16) *Tokens { return daytonaTokens }
 
-func (daytona) Port(p catalog.Port) Port {
+func (daytona) Port(p catalog.Port) gate.PortPolicy {
 	p.Host = cmp.Or(p.Host, "localhost:{port}")
 	switch p.Port {
 	case daytonaTerminalPort, daytonaToolboxPort, daytonaRecordingPort:
 		p.Public = false
-		return Port{Port: p, NoLinks: true}
+		return gate.PortPolicy{Port: p, NoLinks: true}
 	}
-	return Port{Port: p}
+	return gate.PortPolicy{Port: p}
 }
 
 func (daytona) CORS(r *http.Request) CORS {

@@ -1,6 +1,6 @@
 // Package dialect knows how each platform spells hosts, credentials and errors,
 // and which ports it reserves. It only describes: looking up rows, checking
-// tokens and opening tunnels are the proxy's work, and the same for all.
+// tokens and opening tunnels are the gate's work, and the same for all.
 package dialect
 
 import (
@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/edge/internal/gate"
 )
 
 // A Dialect is one platform's conventions. Each embeds native and overrides what differs.
@@ -19,13 +20,13 @@ type Dialect interface {
 	locate(label string, r *http.Request) (Address, bool)
 
 	// choice reads what a request asks of an app's replicas.
-	choice(r *http.Request) Choice
+	choice(r *http.Request) gate.Choice
 
 	// Tokens says where a request to a port may carry a token. The result is shared.
 	Tokens(port uint16) *Tokens
 
 	// Port applies the platform's reservations to a port that the row publishes.
-	Port(p catalog.Port) Port
+	Port(p catalog.Port) gate.PortPolicy
 
 	// Blocks reports whether a request is kept from the app, whatever its token.
 	Blocks(port uint16, r *http.Request) bool
@@ -69,13 +70,6 @@ type Tokens struct {
 type QueryToken struct {
 	Name      string
 	CookieAge time.Duration // 0 leaves the cookie good for as long as its token
-}
-
-// A Port is a published port as its dialect treats it. Public and Host may differ from the row's.
-type Port struct {
-	catalog.Port
-	NoLinks  bool // only the sandbox's own token admits
-	HTTPOnly bool // no raw stream may reach it, as that would bypass Blocks
 }
 
 // CORS is a policy for cross-origin requests.

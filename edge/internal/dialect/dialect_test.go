@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/edge/internal/routes"
 )
 
 // The dialects' behaviour is tested through a real edge, in package edge. These are the parsers' own checks.
@@ -21,7 +22,7 @@ func FuzzLocate(f *testing.F) {
 		f.Add("web."+name+".test", "/api/v1/tunnels/tcp?port=22", "", "")
 	}
 	f.Add("[::1]", "/", "web", "49983")
-	table := NewTable(rows)
+	table := routes.NewDomains(rows)
 	f.Fuzz(func(t *testing.T, host, target, id, port string) {
 		u, err := url.ParseRequestURI(target)
 		if err != nil {
@@ -30,8 +31,8 @@ func FuzzLocate(f *testing.F) {
 		r := &http.Request{URL: u, RequestURI: target, Header: http.Header{
 			"E2b-Sandbox-Id": {id}, "E2b-Sandbox-Port": {port}, "X-Tensorlake-Sandbox-Id": {id},
 		}}
-		a, ok := table.Locate(host, r)
-		if a.Domain == nil {
+		a, ok := locate(table, host, r)
+		if a.Domain.Dialect == nil {
 			t.Fatal("no domain to spell an error with")
 		}
 		if ok && (!isName(a.Name) || (a.Target != "" && a.Target[0] != '/')) {

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/edge/internal/gate"
 )
 
 const (
@@ -48,12 +49,12 @@ func (e2b) Tokens(port uint16) *Tokens {
 	return e2bTokens
 }
 
-func (e2b) Port(p catalog.Port) Port {
+func (e2b) Port(p catalog.Port) gate.PortPolicy {
 	if p.Port != e2bDaemonPort {
-		return Port{Port: p}
+		return gate.PortPolicy{Port: p}
 	}
 	p.Host = ""
-	return Port{Port: p, HTTPOnly: true}
+	return gate.PortPolicy{Port: p, HTTPOnly: true}
 }
 
 func (e2b) Blocks(port uint16, r *http.Request) bool {

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"net/http"
 	"strings"
+
+	"github.com/sandmesh/sandmesh/edge/internal/gate"
 )
 
 type fly struct{ native }
@@ -18,9 +20,9 @@ func (fly) locate(label string, _ *http.Request) (Address, bool) {
 	return a, isName(label)
 }
 
-func (f fly) choice(r *http.Request) Choice {
+func (f fly) choice(r *http.Request) gate.Choice {
 	c := f.native.choice(r)
-	return Choice{
+	return gate.Choice{
 		PreferRegion:  cmp.Or(routingHeader(r, "Fly-Prefer-Region"), c.PreferRegion),
 		ForceRegion:   cmp.Or(routingHeader(r, "Fly-Force-Region"), c.ForceRegion),
 		PreferSandbox: cmp.Or(routingHeader(r, "Fly-Prefer-Instance-Id"), c.PreferSandbox),

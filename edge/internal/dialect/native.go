@@ -4,6 +4,7 @@ import (
 	"net/http"
 
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/edge/internal/gate"
 )
 
 // The mesh's own header and query parameter count in every dialect, so that
@@ -20,8 +21,8 @@ type native struct{}
 
 func (native) locate(label string, _ *http.Request) (Address, bool) { return portAndName(label) }
 
-func (native) choice(r *http.Request) Choice {
-	return Choice{
+func (native) choice(r *http.Request) gate.Choice {
+	return gate.Choice{
 		PreferRegion:  routingHeader(r, "X-Sandmesh-Prefer-Region"),
 		ForceRegion:   routingHeader(r, "X-Sandmesh-Force-Region"),
 		PreferSandbox: routingHeader(r, "X-Sandmesh-Prefer-Sandbox"),
@@ -29,9 +30,9 @@ func (native) choice(r *http.Request) Choice {
 	}
 }
 
-func (native) Tokens(uint16) *Tokens             { return nativeTokens }
-func (native) Port(p catalog.Port) Port          { return Port{Port: p} }
-func (native) Blocks(uint16, *http.Request) bool { return false }
-func (native) CORS(*http.Request) CORS           { return CORSPrivate }
-func (native) Annotate(http.Header, Visit)       {}
-func (native) Refuse(f Failure) (int, []byte)    { return f.Status, nil }
+func (native) Tokens(uint16) *Tokens               { return nativeTokens }
+func (native) Port(p catalog.Port) gate.PortPolicy { return gate.PortPolicy{Port: p} }
+func (native) Blocks(uint16, *http.Request) bool   { return false }
+func (native) CORS(*http.Request) CORS             { return CORSPrivate }
+func (native) Annotate(http.Header, Visit)         {}
+func (native) Refuse(f Failure) (int, []byte)      { return f.Status, nil }

@@ -4,6 +4,7 @@ import (
 	"net/http"
 
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/edge/internal/gate"
 )
 
 const (
@@ -31,9 +32,9 @@ func (tensorlake) locate(label string, r *http.Request) (Address, bool) {
 	return a, ok
 }
 
-func (tensorlake) Port(p catalog.Port) Port {
+func (tensorlake) Port(p catalog.Port) gate.PortPolicy {
 	if p.Port == tensorlakeDaemonPort {
 		p.Public = false
 	}
-	return Port{Port: p}
+	return gate.PortPolicy{Port: p}
 }

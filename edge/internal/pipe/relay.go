@@ -3,10 +3,11 @@
 package pipe
 
 import (
-	"context"
 	"errors"
 	"io"
 	"sync"
+
+	"github.com/sandmesh/sandmesh/edge/internal/budget"
 )
 
 const (
@@ -40,29 +41,28 @@ type Conn interface {
 }
 
 // Relay copies both ways until both have ended, and closes both connections.
-// It passes on half-closes. An error, or the end of ctx, aborts both.
-func Relay(ctx context.Context, a, b Conn) error {
+// It passes on half-closes. An error aborts both. Its buffers are charged to hold.
+func Relay(a, b Conn, hold *budget.Holder) error {
 	abort := func() { a.Abort(); b.Abort() }
-	defer context.AfterFunc(ctx, abort)()
 	var (
 		once  sync.Once
 		first error
 		back  sync.WaitGroup
 	)
-	forward := func(dst, src Conn) {
-		if err := drain(dst, src); err != nil {
+	run := func(dst, src Conn) {
+		if err := forward(dst, src, hold); err != nil {
 			once.Do(func() { first = err; abort() })
 		}
 	}
-	back.Go(func() { forward(a, b) })
-	forward(b, a)
+	back.Go(func() { run(a, b) })
+	run(b, a)
 	back.Wait()
 	a.Close()
 	b.Close()
 	return first
 }
 
-func drain(dst, src Conn) error {
+func forward(dst, src Conn, hold *budget.Holder) error {
 	for n := 0; ; {
 		var err error
 		// A read that took exactly what Wait had peeked at is the start of something larger.
@@ -70,7 +70,7 @@ func drain(dst, src Conn) error {
 			err = src.Wait()
 		}
 		if err == nil {
-			n, err = move(dst, src)
+			n, err = move(dst, src, hold)
 		}
 		if errors.Is(err, io.EOF) {
 			// A peer that has already gone shows in the other direction.
@@ -83,7 +83,9 @@ func drain(dst, src Conn) error {
 	}
 }
 
-func move(dst, src Conn) (int, error) {
+func move(dst, src Conn, hold *budget.Holder) (int, error) {
+	hold.Grow(len(Buffer{}))
+	defer hold.Shrink(len(Buffer{}))
 	buf := Borrow()
 	defer buf.Return()
 	n, err := src.Read(buf[:BufferSize])

@@ -1,143 +1,194 @@
 // Package routes is the edge's bounded cache of the catalog. A hit runs no SQL,
 // and the change feed says what to forget.
+//
+// An answer is a row, [catalog.ErrNotFound], or another error, which means that the cache
+// does not know. A catalog that has not synced, or was lost and is being refilled, lacks rows
+// that exist. It therefore gives [catalog.ErrNotReady], and never passes for a deletion.
 package routes
 
 import (
+	"crypto/sha256"
+	"encoding/hex"
 	"errors"
+	"strings"
 	"sync/atomic"
 
 	"github.com/sandmesh/sandmesh/catalog"
-	"github.com/sandmesh/sandmesh/edge/internal/dialect"
 )
 
 const (
 	maxSandboxes = 1 << 16
-	maxOthers    = 1 << 14 // each of apps, links, hosts and nodes
-	// maxReadBack is how many changed sandboxes of one batch are read to learn
-	// their apps. Beyond it, forgetting every app is cheaper.
-	maxReadBack = 64
+	maxOthers    = 1 << 14 // each of links, hosts and nodes
+
+	// MaxKey is the length of the longest host name, and no row has a longer key.
+	// Strangers choose keys, and a Host header may have 64 KiB.
+	MaxKey = 253
 )
 
-// A Cache is safe for concurrent use. Missing rows give catalog.ErrNotFound.
-type Cache struct {
-	reader *catalog.Reader
-	epoch  atomic.Uint64
+// A Digest is the SHA-256 of a token. The catalog spells it in hex.
+type Digest [sha256.Size]byte
 
-	sandboxes *memo[*catalog.Sandbox]
-	apps      *memo[[]string] // ids that have been replicas; those that left are skipped on use
-	links     *memo[catalog.Link]
-	hosts     *memo[catalog.Host]
-	nodes     *memo[catalog.Node]
-	domains   *memo[*dialect.Table] // under one key
+// ParseDigest reads the catalog's spelling.
+func ParseDigest(text string) (d Digest, ok bool) {
+	if len(text) != hex.EncodedLen(len(d)) {
+		return d, false
+	}
+	_, err := hex.Decode(d[:], []byte(text))
+	return d, err == nil
 }
 
-// New returns an empty Cache. It calls missed for each read of the catalog.
+// A Cache is safe for concurrent use. It keeps no key that it is given, so a key may be a view of a buffer.
+type Cache struct {
+	reader *catalog.Reader
+	missed func()
+	failed chan error
+	ready  atomic.Bool
+	epoch  atomic.Uint64
+
+	sandboxes *Memo[string, *catalog.Sandbox]
+	links     *Memo[Digest, catalog.Link]
+	hosts     *Memo[string, *catalog.Host]
+	nodes     *Memo[string, catalog.Node]
+	domains   *Memo[struct{}, *Domains]
+}
+
+// New returns an empty Cache, which is not ready until CheckReady finds the catalog so. It calls missed for each read.
 func New(reader *catalog.Reader, missed func()) *Cache {
-	return &Cache{
-		reader:    reader,
-		sandboxes: newMemo(maxSandboxes, missed, reader.Sandbox),
-		links:     newMemo(maxOthers, missed, reader.Link),
-		hosts:     newMemo(maxOthers, missed, reader.Host),
-		nodes:     newMemo(maxOthers, missed, reader.Node),
-		apps: newMemo(maxOthers, missed, func(app string) (ids []string, err error) {
-			rows, err := reader.Replicas(app)
-			for _, row := range rows {
-				ids = append(ids, row.ID)
-			}
-			return ids, err
-		}),
-		domains: newMemo(1, missed, func(string) (*dialect.Table, error) {
-			rows, err := reader.Domains()
-			return dialect.NewTable(rows), err
-		}),
+	c := &Cache{reader: reader, missed: missed, failed: make(chan error, 1)}
+	c.sandboxes = NewMemo(maxSandboxes, strings.Clone, whileReady(c, reader.Sandbox))
+	c.nodes = NewMemo(maxOthers, strings.Clone, whileReady(c, reader.Node))
+	c.links = NewMemo(maxOthers, nil, whileReady(c, func(d Digest) (catalog.Link, error) {
+		return reader.Link(hex.EncodeToString(d[:]))
+	}))
+	c.hosts = NewMemo(maxOthers, strings.Clone, whileReady(c, func(name string) (*catalog.Host, error) {
+		host, err := reader.Host(name)
+		return &host, err
+	}))
+	c.domains = NewMemo(1, nil, whileReady(c, func(struct{}) (*Domains, error) {
+		rows, err := reader.Domains()
+		return NewDomains(rows), err
+	}))
+	return c
+}
+
+// whileReady makes a read count only if the catalog was ready both before and after it.
+// The file may have been replaced by an empty one that the change feed has yet to tell of.
+func whileReady[K, V any](c *Cache, read func(K) (V, error)) func(K) (V, error) {
+	return func(key K) (none V, _ error) {
+		if !c.ready.Load() {
+			return none, c.fail(catalog.ErrNotReady)
+		}
+		c.missed()
+		value, err := read(key)
+		if err != nil && !errors.Is(err, catalog.ErrNotFound) {
+			return none, c.fail(err)
+		}
+		switch ready, failure := c.reader.Ready(); {
+		case failure != nil:
+			return none, c.fail(failure)
+		case !ready:
+			return none, c.fail(catalog.ErrNotReady)
+		case err != nil:
+			return none, err
+		}
+		return value, nil
 	}
+}
+
+func (c *Cache) fail(err error) error {
+	select {
+	case c.failed <- err:
+	default:
+	}
+	return err
+}
+
+// Failed delivers an error once any number of look-ups have failed since the last one was received.
+func (c *Cache) Failed() <-chan error { return c.failed }
+
+// Ready reports whether the catalog was ready when it could last be asked.
+func (c *Cache) Ready() bool { return c.ready.Load() }
+
+// CheckReady asks the catalog. The last answer stands while the file cannot be read, as the cache still holds routes.
+func (c *Cache) CheckReady() {
+	ready, err := c.reader.Ready()
+	if err != nil {
+		_ = c.fail(err) // which Failed delivers
+		return
+	}
+	c.ready.Store(ready)
 }
 
 // Sandbox returns a row by id.
-func (c *Cache) Sandbox(id string) (*catalog.Sandbox, error) { return c.sandboxes.get(id) }
-
-// Link returns a link by the hash of its token.
-func (c *Cache) Link(hash string) (catalog.Link, error) { return c.links.get(hash) }
-
-// Host returns a custom host by name.
-func (c *Cache) Host(name string) (catalog.Host, error) { return c.hosts.get(name) }
-
-// Node returns a current member by name.
-func (c *Cache) Node(name string) (catalog.Node, error) { return c.nodes.get(name) }
-
-// Domains returns the mesh's domains. With an error, the table is empty.
-func (c *Cache) Domains() (*dialect.Table, error) { return c.domains.get("") }
-
-// Replicas returns an app's sandboxes, at least one.
-func (c *Cache) Replicas(app string) ([]*catalog.Sandbox, error) {
-	ids, err := c.apps.get(app)
-	if err != nil {
-		return nil, err
-	}
-	rows := make([]*catalog.Sandbox, 0, len(ids))
-	for _, id := range ids {
-		switch row, err := c.Sandbox(id); {
-		case err == nil && row.Access.App == app:
-			rows = append(rows, row)
-		case err != nil && !errors.Is(err, catalog.ErrNotFound):
-			return nil, err
-		}
-	}
-	if len(rows) == 0 {
+func (c *Cache) Sandbox(id string) (*catalog.Sandbox, error) {
+	if len(id) > MaxKey {
 		return nil, catalog.ErrNotFound
 	}
-	return rows, nil
+	return c.sandboxes.Get(id)
 }
 
-// Epoch rises each time that Apply has forgotten something.
+// Link returns a link by the digest of its token.
+func (c *Cache) Link(token Digest) (catalog.Link, error) { return c.links.Get(token) }
+
+// Host returns a custom host by name.
+func (c *Cache) Host(name string) (*catalog.Host, error) {
+	if len(name) > MaxKey {
+		return nil, catalog.ErrNotFound
+	}
+	return c.hosts.Get(name)
+}
+
+// Node returns a current member by name.
+func (c *Cache) Node(name string) (catalog.Node, error) { return c.nodes.Get(name) }
+
+// Domains returns the mesh's domains.
+func (c *Cache) Domains() (*Domains, error) { return c.domains.Get(struct{}{}) }
+
+// ReadReplicas reads an app's sandboxes, and does not remember them.
+func (c *Cache) ReadReplicas(app string) ([]*catalog.Sandbox, error) {
+	return whileReady(c, c.reader.Replicas)(app)
+}
+
+// ReadSandbox reads a row, and does not remember it.
+func (c *Cache) ReadSandbox(id string) (*catalog.Sandbox, error) {
+	return whileReady(c, c.reader.Sandbox)(id)
+}
+
+// ReadByToken reads the sandboxes that have an SSH port and the given token, and does not remember them.
+func (c *Cache) ReadByToken(token Digest) ([]*catalog.Sandbox, error) {
+	return whileReady(c, c.reader.ByToken)(hex.EncodeToString(token[:]))
+}
+
+// Epoch rises each time that Apply has forgotten something. Whoever sees
+// the same epoch before and after some work has missed no change meanwhile.
 func (c *Cache) Epoch() uint64 { return c.epoch.Load() }
 
 // Apply forgets the rows that have changed.
 func (c *Cache) Apply(changes []catalog.Change) {
 	defer c.epoch.Add(1)
-	var written []string
+	if !c.Ready() {
+		c.CheckReady()
+	}
 	for _, change := range changes {
 		switch change.Table {
 		case catalog.Everything:
-			c.sandboxes.clear()
-			c.apps.clear()
-			c.links.clear()
-			c.hosts.clear()
-			c.nodes.clear()
-			c.domains.clear()
+			c.CheckReady()
+			c.sandboxes.Clear()
+			c.links.Clear()
+			c.hosts.Clear()
+			c.nodes.Clear()
+			c.domains.Clear()
 		case catalog.Sandboxes:
-			c.sandboxes.forget(change.Key)
-			if !change.Deleted {
-				written = append(written, change.Key)
-			}
+			c.sandboxes.Forget(change.Key)
 		case catalog.Links:
-			c.links.forget(change.Key)
+			token, _ := ParseDigest(change.Key) // no other key is ever remembered
+			c.links.Forget(token)
 		case catalog.Hosts:
-			c.hosts.forget(change.Key)
+			c.hosts.Forget(change.Key)
 		case catalog.Nodes:
-			c.nodes.forget(change.Key)
+			c.nodes.Forget(change.Key)
 		case catalog.Domains:
-			c.domains.clear()
-		}
-	}
-	c.forgetApps(written)
-}
-
-// forgetApps forgets the apps that the written sandboxes may have joined.
-func (c *Cache) forgetApps(written []string) {
-	if len(written) > maxReadBack {
-		c.apps.clear()
-		return
-	}
-	if c.apps.empty() {
-		return
-	}
-	for _, id := range written {
-		switch row, err := c.reader.Sandbox(id); {
-		case err == nil:
-			c.apps.forget(row.Access.App)
-		case !errors.Is(err, catalog.ErrNotFound):
-			c.apps.clear()
+			c.domains.Clear()
 		}
 	}
 }

@@ -2,6 +2,7 @@ package routes
 
 import (
 	"errors"
+	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -13,18 +14,18 @@ import (
 func TestARowThatChangesWhileItIsReadIsNotRemembered(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		rows := make(chan string)
-		m := newMemo(8, func() {}, func(string) (string, error) { return <-rows, nil })
+		m := NewMemo(8, nil, func(string) (string, error) { return <-rows, nil })
 		var readers sync.WaitGroup
 		for range 3 {
-			readers.Go(func() { _, _ = m.get("web") })
+			readers.Go(func() { _, _ = m.Get("web") })
 		}
 		synctest.Wait()
-		m.forget("web")
+		m.Forget("web")
 		rows <- "old" // once, for all three
 		readers.Wait()
 
 		go func() { rows <- "new" }()
-		if got, _ := m.get("web"); got != "new" {
+		if got, _ := m.Get("web"); got != "new" {
 			t.Fatalf("got the %s row", got)
 		}
 	})
@@ -32,7 +33,8 @@ func TestARowThatChangesWhileItIsReadIsNotRemembered(t *testing.T) {
 
 func TestAbsenceIsRememberedWithinTheBoundAndFailureIsNot(t *testing.T) {
 	var reads int
-	m := newMemo(2, func() { reads++ }, func(key string) (string, error) {
+	m := NewMemo(2, nil, func(key string) (string, error) {
+		reads++
 		if key == "broken" {
 			return "", errors.New("disk error")
 		}
@@ -42,15 +44,36 @@ func TestAbsenceIsRememberedWithinTheBoundAndFailureIsNot(t *testing.T) {
 		key   string
 		reads int
 	}{{"a", 1}, {"a", 1}, {"broken", 2}, {"broken", 3}, {"b", 4}, {"c", 5}, {"a", 6}} {
-		if _, err := m.get(step.key); err == nil || reads != step.reads {
+		if _, err := m.Get(step.key); err == nil || reads != step.reads {
 			t.Errorf("step %d: %v after %d reads, want %d", i, err, reads, step.reads)
 		}
 	}
 }
 
+func TestAFloodOfUnknownNamesEvictsNoRow(t *testing.T) {
+	var reads int
+	m := NewMemo(2, strings.Clone, func(key string) (string, error) {
+		if key != "web" {
+			return "", catalog.ErrNotFound
+		}
+		reads++
+		return "row", nil
+	})
+	for i := range 100 {
+		if row, err := m.Get("web"); row != "row" || reads != 1 {
+			t.Fatalf("got %q, %v after %d reads", row, err, reads)
+		}
+		for j := range 10 {
+			_, _ = m.Get(strconv.Itoa(10*i + j))
+		}
+	}
+}
+
 func TestAKeyThatNoRowCanHaveTakesNoMemory(t *testing.T) {
-	m := newMemo(2, func() {}, func(string) (string, error) { return "", catalog.ErrNotFound })
-	if _, err := m.get(strings.Repeat("a", maxKey+1)); !errors.Is(err, catalog.ErrNotFound) || !m.empty() {
-		t.Errorf("got %v, and the memo is empty: %t", err, m.empty())
+	c, key := New(nil, nil), strings.Repeat("a", MaxKey+1)
+	_, sandbox := c.Sandbox(key)
+	_, host := c.Host(key)
+	if !errors.Is(sandbox, catalog.ErrNotFound) || !errors.Is(host, catalog.ErrNotFound) || !c.sandboxes.Empty() || !c.hosts.Empty() {
+		t.Errorf("got %v and %v, or the key was kept", sandbox, host)
 	}
 }

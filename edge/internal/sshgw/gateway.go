@@ -1,9 +1,10 @@
-// Package sshgw is the edge's SSH gateway. It checks a client against the
-// catalog, logs in to the sandbox's own server with the mesh's gateway key, and
+// Package sshgw is the gate's adapter for SSH. It shows the gate a client's
+// key or token, logs in to the sandbox's own server with the mesh's gateway key, and
 // passes channels and requests between the two connections.
 package sshgw
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -16,7 +17,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"golang.org/x/crypto/ssh"
 
-	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/edge/internal/gate"
 	"github.com/sandmesh/sandmesh/edge/internal/sealed"
 	"github.com/sandmesh/sandmesh/internal/identity"
 )
@@ -41,27 +42,14 @@ const (
 	version = "SSH-2.0-sandmesh"
 )
 
-// Catalog is the part of [catalog.Reader] that the gateway needs.
-type Catalog interface {
-	sealed.Reader
-	Ready() (bool, error)
-	Sandbox(id string) (*catalog.Sandbox, error)
-	ByToken(tokenSHA256 string) ([]*catalog.Sandbox, error)
-	Link(tokenSHA256 string) (catalog.Link, error)
-	Domains() ([]catalog.Domain, error)
-}
-
 // Config is what a Gateway needs. Only Metrics may be nil.
 type Config struct {
 	Listener net.Listener
 	Vault    *identity.Vault
-	Catalog  Catalog
-	// Open returns a stream to a port for a caller that is already admitted. It
-	// wakes the sandbox, and closes the stream when the placement no longer holds.
-	Open    func(ctx context.Context, s *catalog.Sandbox, port uint16) (net.Conn, error)
-	Now     func() time.Time
-	Log     *slog.Logger
-	Metrics prometheus.Registerer
+	Catalog  sealed.Reader // holds the gateway's keys
+	Gate     *gate.Gate
+	Log      *slog.Logger
+	Metrics  prometheus.Registerer
 }
 
 // A Gateway serves SSH on one listener.
@@ -73,23 +61,14 @@ type Gateway struct {
 
 	mu        sync.Mutex
 	loggingIn []net.Conn // oldest first
-	sessions  map[*session]struct{}
-}
-
-// A session is a client that has logged in.
-type session struct {
-	grant  *grant
-	cancel context.CancelFunc
-	expiry *time.Timer // set for a link
 }
 
 // New returns a Gateway. The catalog may still be empty.
 func New(cfg Config) *Gateway {
 	metrics := promauto.With(cfg.Metrics)
 	return &Gateway{
-		cfg:      cfg,
-		stopped:  make(chan struct{}),
-		sessions: map[*session]struct{}{},
+		cfg:     cfg,
+		stopped: make(chan struct{}),
 		refusals: metrics.NewCounterVec(prometheus.CounterOpts{
 			Name: "sandmesh_edge_ssh_refusals_total",
 			Help: "SSH connections and channels that were refused or ended, by reason.",
@@ -147,44 +126,53 @@ func (g *Gateway) serve(ctx context.Context, conn net.Conn) {
 		g.refuse("login_failed", err)
 		return
 	}
-	g.cfg.Log.Info("ssh login", "sandbox", admitted.sandbox.ID, "client", conn.RemoteAddr(), "by", admitted.credential())
-	s := &session{grant: admitted, cancel: cancel}
-	defer g.track(s)()
 	defer client.discard()
+	g.cfg.Log.Info("ssh login", "sandbox", admitted.query.Target.Sandbox, "client", conn.RemoteAddr(), "by", admitted.by)
+	g.open.Inc()
+	defer g.open.Dec()
 
-	sandbox, err := g.connect(ctx, admitted)
+	r := g.cfg.Gate.NewRequest(gate.SSH)
+	defer r.Close()
+	r.Query = admitted.query
+	r.Bind(ctx)
+	sandbox, lease, err := g.connect(ctx, r)
 	if err != nil {
 		g.refuse("sandbox_unavailable", err)
 		explain(ctx, client, err)
 		return
 	}
+	context.AfterFunc(lease.Context(), cancel)
 	g.bridge(ctx, client, sandbox)
+	if cut := lease.Err(); cut != nil && cut.Code != gate.ClientGone {
+		g.refuse("revoked", cut)
+	}
 }
 
 // connect logs in to the sandbox's own server.
-func (g *Gateway) connect(ctx context.Context, to *grant) (peer, error) {
+func (g *Gateway) connect(ctx context.Context, r *gate.Request) (peer, *gate.Lease, error) {
 	key, err := GatewayKey.signer(g.cfg.Catalog, g.cfg.Vault)
 	if err != nil {
-		return peer{}, err
+		return peer{}, nil, err
 	}
-	stream, err := g.cfg.Open(ctx, to.sandbox, to.port.Port)
-	if err != nil {
-		return peer{}, err
+	stream, lease, refusal := g.cfg.Gate.Open(r)
+	if refusal != nil {
+		return peer{}, nil, refusal
 	}
+	id, user := lease.Backend.Row.ID, cmp.Or(lease.Backend.Port.User, "root")
 	context.AfterFunc(ctx, func() { stream.Close() })
 	defer time.AfterFunc(loginTimeout, func() { stream.Close() }).Stop()
-	conn, channels, requests, err := ssh.NewClientConn(stream, to.sandbox.ID, &ssh.ClientConfig{
-		User:          to.user(),
+	conn, channels, requests, err := ssh.NewClientConn(stream, id, &ssh.ClientConfig{
+		User:          user,
 		Auth:          []ssh.AuthMethod{ssh.PublicKeys(key)},
 		ClientVersion: version,
 		// The worker was authenticated by its key, and it vouches for the target.
 		HostKeyCallback: ssh.InsecureIgnoreHostKey(),
 	})
 	if err != nil {
-		return peer{}, fmt.Errorf("cannot log in to %s as %s: is the output of `sandmesh cert ssh-key` in that user's authorized_keys? (%w)",
-			to.sandbox.ID, to.user(), err)
+		return peer{}, nil, fmt.Errorf("cannot log in to %s as %s: is the output of `sandmesh cert ssh-key` in that user's authorized_keys? (%w)",
+			id, user, err)
 	}
-	return peer{conn, channels, requests}, nil
+	return peer{conn, channels, requests}, lease, nil
 }
 
 // explain refuses the client's first channel with the cause, which OpenSSH prints.
@@ -205,58 +193,5 @@ func explain(ctx context.Context, client peer, cause error) {
 		case <-ctx.Done():
 			return
 		}
-	}
-}
-
-// track keeps a session under the eye of Apply until the returned function is called.
-func (g *Gateway) track(s *session) (untrack func()) {
-	s.expiry = time.AfterFunc(time.Hour, func() { g.recheck(s) })
-	s.expiry.Stop()
-	g.mu.Lock()
-	g.sessions[s] = struct{}{}
-	g.mu.Unlock()
-	g.open.Inc()
-	g.recheck(s) // the row may have changed during the login
-	return func() {
-		g.mu.Lock()
-		delete(g.sessions, s)
-		g.mu.Unlock()
-		s.expiry.Stop()
-		g.open.Dec()
-	}
-}
-
-// Apply ends the sessions whose key, token or link the changes took away.
-func (g *Gateway) Apply(changes []catalog.Change) {
-	g.mu.Lock()
-	if len(g.sessions) == 0 {
-		g.mu.Unlock()
-		return
-	}
-	everything, changed := false, make(map[string]bool, len(changes))
-	for _, c := range changes {
-		everything = everything || c.Table == catalog.Everything || c.Table == catalog.Domains
-		changed[c.Key] = true
-	}
-	var affected []*session
-	for s := range g.sessions {
-		if everything || changed[s.grant.sandbox.ID] || changed[s.grant.link] {
-			affected = append(affected, s)
-		}
-	}
-	g.mu.Unlock()
-	for _, s := range affected {
-		g.recheck(s)
-	}
-}
-
-func (g *Gateway) recheck(s *session) {
-	until, err := g.holds(s.grant)
-	switch {
-	case err != nil:
-		g.refuse("revoked", err)
-		s.cancel()
-	case !until.IsZero():
-		s.expiry.Reset(until.Sub(g.cfg.Now()))
 	}
 }

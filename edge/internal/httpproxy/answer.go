@@ -1,4 +1,4 @@
-package edge
+package httpproxy
 
 import (
 	"bytes"
@@ -7,15 +7,16 @@ import (
 	"errors"
 	"fmt"
 	"html"
-	"net"
 	"net/http"
 	"strconv"
 	"time"
 
 	"github.com/sandmesh/sandmesh/edge/internal/access"
+	"github.com/sandmesh/sandmesh/edge/internal/accesslog"
 	"github.com/sandmesh/sandmesh/edge/internal/acme"
 	"github.com/sandmesh/sandmesh/edge/internal/dialect"
 	"github.com/sandmesh/sandmesh/edge/internal/front/h1"
+	"github.com/sandmesh/sandmesh/edge/internal/gate"
 )
 
 // errorPage takes the code, the message, the request's id and the edge's name.
@@ -33,13 +34,13 @@ const errorPage = `<!doctype html>
 `
 
 // refuse answers in the app's place.
-func (c *call) refuse(f *fault) {
-	c.fault = f
-	if f.code == clientGone {
-		c.status = f.status
+func (c *exchange) refuse(err *gate.Error) {
+	c.entry.Err = err
+	if err.Code == gate.ClientGone {
+		c.entry.Status = statuses[err.Code]
 		panic(http.ErrAbortHandler)
 	}
-	domain := c.visit.addr.Domain
+	domain := c.addr.Domain
 	// A script can read an error only of a request that its preflight let through.
 	if access.IsPreflight(c.r) && domain.CORS(c.r) != dialect.CORSNever {
 		c.answerPreflight()
@@ -52,34 +53,34 @@ func (c *call) refuse(f *fault) {
 		access.AllowOrigin(h, origin, true)
 	}
 	status, body := domain.Refuse(dialect.Failure{
-		Code: f.name, Status: f.status, Message: f.message, Sandbox: c.visit.addr.Name, Port: c.visit.addr.Port,
-		Method: c.r.Method, Path: c.r.URL.Path, Time: c.edge.cfg.Now(),
+		Code: string(err.Code), Status: statuses[err.Code], Message: err.Message, Sandbox: c.addr.Name, Port: c.addr.Port,
+		Method: c.r.Method, Path: c.r.URL.Path, Time: c.proxy.cfg.Now(),
 	})
 	if access.IsPageLoad(c.r) {
 		h.Set("Content-Type", "text/html; charset=utf-8")
-		body = fmt.Appendf(nil, errorPage, f.name, html.EscapeString(f.message), html.EscapeString(c.id), html.EscapeString(c.edge.cfg.Self.Name))
+		body = fmt.Appendf(nil, errorPage, string(err.Code), html.EscapeString(err.Message), html.EscapeString(c.entry.RequestID), html.EscapeString(c.proxy.cfg.Self))
 	}
-	c.status, c.answered = status, time.Now()
-	c.bytesOut = c.edge.writeFault(c.w, f, status, body)
+	c.entry.Status, c.entry.Answered = status, time.Now()
+	c.entry.BytesOut = c.proxy.writeError(c.w, err, status, body)
 }
 
-// refuseUnparsed answers what never became a request.
-func (e *Edge) refuseUnparsed(w http.ResponseWriter, reason error) {
-	code := badRequest
+// RefuseUnparsed answers what never became a request.
+func (p *Proxy) RefuseUnparsed(w http.ResponseWriter, reason error) {
+	code := gate.BadRequest
 	switch {
 	case errors.Is(reason, h1.ErrHeadTooLong):
-		code = headersTooLarge
+		code = gate.HeadersTooLarge
 	case errors.Is(reason, h1.ErrHeadTimeout):
-		code = requestTimeout
+		code = gate.RequestTimeout
 	}
-	w.Header().Set(headerRequestID, newRequestID())
-	w.Header()[headerEdge] = e.name
-	e.metrics.errors.WithLabelValues(code.name).Inc()
-	e.writeFault(w, code.at(hopEdge, "%v", reason), code.status, nil)
+	w.Header().Set(headerRequestID, accesslog.NewRequestID())
+	w.Header()[headerEdge] = p.name
+	p.cfg.Log.CountError(code)
+	p.writeError(w, code.At(gate.Edge, "%v", reason), statuses[code], nil)
 }
 
-// writeFault sends an error. A nil body stands for the native one.
-func (e *Edge) writeFault(w http.ResponseWriter, f *fault, status int, body []byte) (written int64) {
+// writeError sends an error. A nil body stands for the native one.
+func (p *Proxy) writeError(w http.ResponseWriter, err *gate.Error, status int, body []byte) (written int64) {
 	h := w.Header()
 	if body == nil {
 		type detail struct {
@@ -91,16 +92,16 @@ func (e *Edge) writeFault(w http.ResponseWriter, f *fault, status int, body []by
 		var text bytes.Buffer
 		encoder := json.NewEncoder(&text)
 		encoder.SetEscapeHTML(false)
-		_ = encoder.Encode(map[string]detail{"error": {f.name, f.message, f.hop, h.Get(headerRequestID)}}) // strings always encode
+		_ = encoder.Encode(map[string]detail{"error": {string(err.Code), err.Message, string(err.Hop), h.Get(headerRequestID)}}) // strings always encode
 		body = text.Bytes()
 	}
-	h.Set(headerError, f.name)
+	h.Set(headerError, string(err.Code))
 	h.Set("Content-Type", cmp.Or(h.Get("Content-Type"), "application/json"))
 	h.Set("Content-Length", strconv.Itoa(len(body)))
 	h.Set("X-Content-Type-Options", "nosniff")
 	h.Set("Access-Control-Allow-Origin", cmp.Or(h.Get("Access-Control-Allow-Origin"), "*"))
 	h.Set("Access-Control-Expose-Headers", headerError+", "+headerRequestID+", "+headerEdge)
-	e.markOwn(h)
+	p.markOwn(h)
 	switch status {
 	case http.StatusUnauthorized:
 		h.Set("Www-Authenticate", `Bearer realm="sandmesh"`)
@@ -113,24 +114,24 @@ func (e *Edge) writeFault(w http.ResponseWriter, f *fault, status int, body []by
 }
 
 // markOwn adds the headers of a response that the edge is the origin of.
-func (e *Edge) markOwn(h http.Header) {
-	h.Set("Date", e.cfg.Now().UTC().Format(http.TimeFormat))
+func (p *Proxy) markOwn(h http.Header) {
+	h.Set("Date", p.cfg.Now().UTC().Format(http.TimeFormat))
 	h.Set("Cache-Control", "no-store")
 }
 
-func (c *call) answerPreflight() {
+func (c *exchange) answerPreflight() {
 	h := c.w.Header()
 	clear(h)
 	c.stamp(h)
-	c.edge.markOwn(h)
-	access.AllowPreflight(h, c.r.Header, access.Listed(c.visit.addr.Domain.Origins, c.r.Header.Get("Origin")))
+	c.proxy.markOwn(h)
+	access.AllowPreflight(h, c.r.Header, access.Listed(c.addr.Domain.Origins, c.r.Header.Get("Origin")))
 	c.begin(http.StatusNoContent)
 }
 
-func (c *call) redirect(status int, location string) {
+func (c *exchange) redirect(status int, location string) {
 	h := c.w.Header()
 	c.stamp(h)
-	c.edge.markOwn(h)
+	c.proxy.markOwn(h)
 	h.Set("Location", location)
 	h.Set("Content-Length", "0")
 	c.begin(status)
@@ -138,24 +139,22 @@ func (c *call) redirect(status int, location string) {
 
 // answerPlain deals with a request on the HTTP listener, and reports whether it has.
 // located is what came of its host name; every name of the mesh is redirected alike.
-func (c *call) answerPlain(located *fault) bool {
-	if answer, ok := acme.HTTP01(c.edge.cfg.Reader, hostName(c.r.Host), c.r); ok {
+func (c *exchange) answerPlain(located *gate.Error) bool {
+	if answer, ok := acme.HTTP01(c.proxy.cfg.Catalog, dialect.HostName(c.r.Host), c.r); ok {
 		c.stamp(c.w.Header())
-		c.edge.markOwn(c.w.Header())
+		c.proxy.markOwn(c.w.Header())
 		c.w.Header().Set("Content-Type", "text/plain")
 		c.begin(http.StatusOK)
 		_, _ = c.w.Write([]byte(answer)) // if the CA has left, the order says so
 		return true
 	}
-	cfg := &c.edge.cfg
-	if cfg.ServeHTTP || c.front.scheme == "https" || (located != nil && located.code == badHost) || c.target == "*" {
+	cfg := &c.proxy.cfg
+	if cfg.ServeHTTP || c.forwarded.scheme == "https" || (located != nil && located.Code == gate.BadHost) || c.target == "*" {
 		return false
 	}
-	host := hostName(c.front.host)
-	if cfg.HTTPS != nil && c.front.host == c.r.Host {
-		if _, port, err := net.SplitHostPort(cfg.HTTPS.Addr().String()); err == nil && port != "443" {
-			host += ":" + port
-		}
+	host := dialect.HostName(c.forwarded.host)
+	if cfg.HTTPSPort != 0 && cfg.HTTPSPort != 443 && c.forwarded.host == c.r.Host {
+		host += ":" + strconv.Itoa(int(cfg.HTTPSPort))
 	}
 	c.redirect(http.StatusPermanentRedirect, "https://"+host+c.target)
 	return true

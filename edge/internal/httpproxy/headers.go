@@ -1,10 +1,7 @@
-package edge
+package httpproxy
 
 import (
 	"cmp"
-	"encoding/binary"
-	"encoding/hex"
-	"math/rand/v2"
 	"net/http"
 	"net/netip"
 	"net/url"
@@ -15,8 +12,10 @@ import (
 	"golang.org/x/net/http/httpguts"
 
 	"github.com/sandmesh/sandmesh/edge/internal/access"
+	"github.com/sandmesh/sandmesh/edge/internal/accesslog"
 	"github.com/sandmesh/sandmesh/edge/internal/dialect"
 	"github.com/sandmesh/sandmesh/edge/internal/front"
+	"github.com/sandmesh/sandmesh/edge/internal/gate"
 	"github.com/sandmesh/sandmesh/edge/internal/upstream"
 )
 
@@ -29,8 +28,8 @@ const (
 	maxRequestID = 128
 )
 
-// A frontage is a request as its first sender made it, before any trusted proxy.
-type frontage struct {
+// A forwarded is a request as its first sender made it, before any trusted proxy.
+type forwarded struct {
 	scheme, host string
 	client       netip.Addr
 	clientText   string
@@ -38,22 +37,22 @@ type frontage struct {
 	requestID    string
 }
 
-func (e *Edge) frontageOf(r *http.Request, peer *front.Client) frontage {
-	f := frontage{scheme: "http", host: r.Host, client: peer.Addr, clientText: peer.Text, forwardedFor: peer.Text}
+func (p *Proxy) forwardedOf(r *http.Request, peer *front.Client) forwarded {
+	f := forwarded{scheme: "http", host: r.Host, client: peer.Addr, clientText: peer.Text, forwardedFor: peer.Text}
 	if peer.Secure {
 		f.scheme = "https"
 	}
 	if peer.Trusted {
-		e.believe(&f, r.Header)
+		p.trust(&f, r.Header)
 	}
 	if f.requestID == "" {
-		f.requestID = newRequestID()
+		f.requestID = accesslog.NewRequestID()
 	}
 	return f
 }
 
-// believe takes a trusted proxy's word.
-func (e *Edge) believe(f *frontage, h http.Header) {
+// trust takes a trusted proxy's word.
+func (p *Proxy) trust(f *forwarded, h http.Header) {
 	first := func(name string) string {
 		value, _, _ := strings.Cut(h.Get(name), ",")
 		return strings.TrimSpace(value)
@@ -75,7 +74,7 @@ func (e *Edge) believe(f *frontage, h http.Header) {
 	// The client is the nearest hop that is not trusted; it may have made up those before it.
 	for _, hop := range slices.Backward(strings.Split(chain, ",")) {
 		addr, err := netip.ParseAddr(strings.TrimSpace(hop))
-		if err != nil || !e.front.Trusts(f.client) {
+		if err != nil || !p.trusts(f.client) {
 			break
 		}
 		f.client = addr.Unmap()
@@ -83,13 +82,8 @@ func (e *Edge) believe(f *frontage, h http.Header) {
 	f.clientText = f.client.String()
 }
 
-func newRequestID() string {
-	var id [12]byte
-	binary.BigEndian.PutUint64(id[:], rand.Uint64())
-	binary.BigEndian.PutUint32(id[8:], rand.Uint32())
-	var text [2 * len(id)]byte
-	hex.Encode(text[:], id[:])
-	return string(text[:])
+func (p *Proxy) trusts(addr netip.Addr) bool {
+	return slices.ContainsFunc(p.cfg.TrustedProxies, func(trusted netip.Prefix) bool { return trusted.Contains(addr) })
 }
 
 // upgradeOf returns the protocol that a request asks to switch to. An upgrade to
@@ -103,7 +97,7 @@ func upgradeOf(r *http.Request) string {
 }
 
 // forwardHeaders turns the client's headers into the app's.
-func (c *call) forwardHeaders() {
+func (c *exchange) forwardHeaders() {
 	h := c.r.Header
 	takesTrailers := httpguts.HeaderValuesContainsToken(h["Te"], "trailers")
 	upstream.StripHopByHop(h)
@@ -115,10 +109,10 @@ func (c *call) forwardHeaders() {
 	if takesTrailers {
 		h.Set("Te", "trailers")
 	}
-	values := []string{c.front.forwardedFor, c.front.scheme, c.front.host, c.id}
+	values := []string{c.forwarded.forwardedFor, c.forwarded.scheme, c.forwarded.host, c.entry.RequestID}
 	h["X-Forwarded-For"], h["X-Forwarded-Proto"], h["X-Forwarded-Host"] = values[0:1:1], values[1:2:2], values[2:3:3]
-	h[headerRequestID], h[headerEdge] = values[3:], c.edge.name
-	c.at.domain.Annotate(h, dialect.Visit{Client: c.front.client, Region: c.edge.region(), RequestID: c.id})
+	h[headerRequestID], h[headerEdge] = values[3:], c.proxy.name
+	c.addr.Domain.Annotate(h, dialect.Visit{Client: c.forwarded.client, Region: c.proxy.gate.Region(), RequestID: c.entry.RequestID})
 }
 
 // isForwarding reports whether a header speaks about a request's origin. Servers
@@ -131,22 +125,22 @@ func isForwarding(name string) bool {
 }
 
 // hostHeader returns the Host that the app gets.
-func (s seat) hostHeader(clients string) string {
-	if s.port.Host == "" {
+func hostHeader(b *gate.Backend, clients string) string {
+	if b.Port.Host == "" {
 		return clients
 	}
-	return strings.ReplaceAll(s.port.Host, "{port}", strconv.Itoa(int(s.port.Port.Port)))
+	return strings.ReplaceAll(b.Port.Host, "{port}", strconv.Itoa(int(b.Number())))
 }
 
 // scrub removes what only the edge may say from an app's headers.
-func (c *call) scrub(h http.Header) {
+func (c *exchange) scrub(h http.Header) {
 	delete(h, headerError)
 	access.DropPlantedCookies(h)
 }
 
 // stamp adds what every response carries.
-func (c *call) stamp(h http.Header) {
-	h[headerRequestID], h[headerEdge] = []string{c.id}, c.edge.name
+func (c *exchange) stamp(h http.Header) {
+	h[headerRequestID], h[headerEdge] = []string{c.entry.RequestID}, c.proxy.name
 	if c.cookie != "" {
 		h.Add("Set-Cookie", c.cookie)
 		h.Set("Cache-Control", "no-store") // or a shared cache would hand out the token
@@ -154,18 +148,18 @@ func (c *call) stamp(h http.Header) {
 }
 
 // returnHeaders turns the app's headers into the client's.
-func (c *call) returnHeaders(at seat, h http.Header) {
+func (c *exchange) returnHeaders(b *gate.Backend, h http.Header) {
 	c.scrub(h)
 	c.stamp(h)
 	if _, ok := h["Content-Type"]; !ok {
 		h["Content-Type"] = nil // or net/http guesses one
 	}
 	for i, location := range h["Location"] {
-		h["Location"][i] = c.publicURL(at, location)
+		h["Location"][i] = c.publicURL(b, location)
 	}
 	if origins := c.r.Header["Origin"]; len(origins) > 0 {
-		listed := access.Listed(at.domain.Origins, origins[0])
-		if policy := at.domain.CORS(c.r); policy == dialect.CORSAlways || (policy == dialect.CORSPrivate && listed) {
+		listed := access.Listed(b.Domain.Origins, origins[0])
+		if policy := c.addr.Domain.CORS(c.r); policy == dialect.CORSAlways || (policy == dialect.CORSPrivate && listed) {
 			access.AllowOrigin(h, origins[0], listed)
 		}
 	}
@@ -173,8 +167,8 @@ func (c *call) returnHeaders(at seat, h http.Header) {
 
 // publicURL mends a redirect to a name that only the inside knows: the Host that the edge sent, or the app's own address.
 // It also puts back what the dialect took off the path.
-func (c *call) publicURL(at seat, location string) string {
-	prefix := c.visit.addr.Prefix
+func (c *exchange) publicURL(b *gate.Backend, location string) string {
+	prefix := c.addr.Prefix
 	if strings.HasPrefix(location, "/") && !strings.HasPrefix(location, "//") {
 		return prefix + location
 	}
@@ -182,24 +176,24 @@ func (c *call) publicURL(at seat, location string) string {
 	if err != nil || u.Host == "" || u.User != nil || (u.Scheme != "" && u.Scheme != "http" && u.Scheme != "https") {
 		return location
 	}
-	rewritten := strings.EqualFold(u.Host, c.request.Host) && !strings.EqualFold(u.Host, c.front.host)
-	if !rewritten && !at.isOwnAddress(u) {
+	rewritten := strings.EqualFold(u.Host, c.request.Host) && !strings.EqualFold(u.Host, c.forwarded.host)
+	if !rewritten && !isOwnAddress(b, u) {
 		return location
 	}
 	_, rest, _ := strings.Cut(location, "//")
 	if i := strings.IndexAny(rest, "/?#"); i >= 0 {
-		return c.front.scheme + "://" + c.front.host + prefix + rest[i:]
+		return c.forwarded.scheme + "://" + c.forwarded.host + prefix + rest[i:]
 	}
-	return c.front.scheme + "://" + c.front.host + prefix + "/"
+	return c.forwarded.scheme + "://" + c.forwarded.host + prefix + "/"
 }
 
-func (s seat) isOwnAddress(u *url.URL) bool {
+func isOwnAddress(b *gate.Backend, u *url.URL) bool {
 	port := cmp.Or(u.Port(), "80")
 	if u.Port() == "" && u.Scheme == "https" {
 		port = "443"
 	}
 	addr, _ := netip.ParseAddr(u.Hostname()) // a name is no address
 	local := addr.IsLoopback() || strings.EqualFold(u.Hostname(), "localhost")
-	target := s.row.Placement.Target
-	return port == strconv.Itoa(int(s.port.TargetPort)) && (addr == target || addr.IsUnspecified() || (local && target.IsLoopback()))
+	target := b.Row.Placement.Target
+	return port == strconv.Itoa(int(b.Port.TargetPort)) && (addr == target || addr.IsUnspecified() || (local && target.IsLoopback()))
 }

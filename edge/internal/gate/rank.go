@@ -1,4 +1,4 @@
-package edge
+package gate
 
 import (
 	"cmp"
@@ -8,7 +8,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/sandmesh/sandmesh/edge/internal/dialect"
+	"github.com/sandmesh/sandmesh/catalog"
 )
 
 const (
@@ -24,7 +24,7 @@ const (
 )
 
 // A fitness says how soon a replica could answer. Lower is better.
-type fitness int
+type fitness uint8
 
 const (
 	running  fitness = iota
@@ -33,20 +33,30 @@ const (
 	asleep           // paused for good
 )
 
+// A replica is a port of one of an app's rows.
+type replica struct {
+	row  *catalog.Sandbox
+	port uint16
+	wake bool
+}
+
+func replicaOf(b *Backend) replica { return replica{b.Row, b.Number(), b.Port.Wake} }
+
 // A candidate is what the choice among replicas knows of one.
 type candidate struct {
-	seat    seat
+	replica
+	index   int // among the request's backends
 	region  string
 	fitness fitness
 	rtt     time.Duration
-	load    int    // streams from this edge
+	load    int    // leases on this edge
 	lot     uint32 // random, to part equals
 }
 
 // rank orders replicas from best to worst, and drops those that the choice rules out.
-func rank(cs []candidate, choice dialect.Choice) []candidate {
+func rank(cs []candidate, choice *Choice) []candidate {
 	cs = slices.DeleteFunc(cs, func(c candidate) bool {
-		return choice.ForceRegion != "" && c.region != choice.ForceRegion || choice.ForceSandbox != "" && c.seat.row.ID != choice.ForceSandbox
+		return choice.ForceRegion != "" && c.region != choice.ForceRegion || choice.ForceSandbox != "" && c.row.ID != choice.ForceSandbox
 	})
 	unless := func(met bool) int {
 		if met {
@@ -57,7 +67,7 @@ func rank(cs []candidate, choice dialect.Choice) []candidate {
 	merit := func(a, b candidate) int {
 		return cmp.Or(
 			cmp.Compare(a.fitness, b.fitness),
-			unless(a.seat.row.ID == choice.PreferSandbox)-unless(b.seat.row.ID == choice.PreferSandbox),
+			unless(a.row.ID == choice.PreferSandbox)-unless(b.row.ID == choice.PreferSandbox),
 			unless(a.region == choice.PreferRegion)-unless(b.region == choice.PreferRegion),
 		)
 	}
@@ -71,51 +81,67 @@ func rank(cs []candidate, choice dialect.Choice) []candidate {
 	slices.SortFunc(cs, func(a, b candidate) int {
 		order := cmp.Or(merit(a, b), cmp.Compare(a.rtt, b.rtt))
 		if a.fitness == wakeable { // all who wait should wake the same one
-			return cmp.Or(order, cmp.Compare(a.seat.row.ID, b.seat.row.ID))
+			return cmp.Or(order, cmp.Compare(a.row.ID, b.row.ID))
 		}
 		return cmp.Or(order, cmp.Compare(a.load, b.load), cmp.Compare(a.lot, b.lot))
 	})
 	return cs
 }
 
-// order puts an app's replicas in the order in which to try them.
-func (e *Edge) order(seats []seat, choice dialect.Choice) []seat {
-	cs := make([]candidate, len(seats))
-	for i, s := range seats {
-		cs[i] = e.describe(s)
-	}
-	seats = seats[:0]
-	for _, c := range rank(cs, choice) {
-		seats = append(seats, c.seat)
-	}
-	return seats
+// A ranker gathers what rank needs to know.
+type ranker struct {
+	cfg      *Config
+	leases   *registry
+	failures failures
 }
 
-func (e *Edge) describe(s seat) candidate {
-	name := s.row.Placement.Worker
-	worker, _ := e.routes.Node(name) // one that is unknown has no region, and is suspect
-	c := candidate{seat: s, region: worker.Region, load: e.streams.count(s.row.ID), lot: rand.Uint32()}
-	var measured bool
-	if c.rtt, measured = e.cfg.Node.RTT(name); !measured && (worker.Region == "" || worker.Region != e.region()) {
-		c.rtt = unmeasured
+// rankBackends returns the request's backends in the order in which to try them, without those that have failed it.
+func (k *ranker) rankBackends(r *Request) []candidate {
+	r.candidates = r.candidates[:0]
+	if r.Target.App == "" && !r.Choice.forces() {
+		r.candidates = append(r.candidates, candidate{})
+		return r.candidates
 	}
-	switch {
-	case s.row.Placement.Paused && s.port.Wake:
-		c.fitness = wakeable
-	case s.row.Placement.Paused:
-		c.fitness = asleep
-	case e.failures.has(s) || e.tunnels.Suspect(name):
-		c.fitness = doubtful
+	for i := range r.backends {
+		if b := &r.backends[i]; !slices.Contains(r.failed, b.Row.ID) {
+			c := k.describe(replicaOf(b))
+			c.index = i
+			r.candidates = append(r.candidates, c)
+		}
+	}
+	return rank(r.candidates, &r.Choice)
+}
+
+func (k *ranker) describe(r replica) candidate {
+	worker := r.row.Placement.Worker
+	c := candidate{replica: r, region: k.regionOf(worker), fitness: k.fitnessOf(r), load: k.leases.count(r.row.ID), lot: rand.Uint32()}
+	rtt, measured := k.cfg.Node.RTT(worker)
+	c.rtt = rtt
+	if !measured && (c.region == "" || c.region != k.regionOf(k.cfg.Self)) {
+		c.rtt = unmeasured
 	}
 	return c
 }
 
-func (e *Edge) region() string {
-	self, _ := e.routes.Node(e.cfg.Self.Name) // empty until its own row is written
-	return self.Region
+func (k *ranker) fitnessOf(r replica) fitness {
+	switch placement := &r.row.Placement; {
+	case placement.Paused && r.wake:
+		return wakeable
+	case placement.Paused:
+		return asleep
+	case k.failures.has(r) || k.cfg.Tunnels.Suspect(placement.Worker):
+		return doubtful
+	}
+	return running
 }
 
-// failures remembers the replicas' ports that have lately failed.
+// regionOf returns a member's region, which is empty while its row is unknown.
+func (k *ranker) regionOf(name string) string {
+	node, _ := k.cfg.Routes.Node(name)
+	return node.Region
+}
+
+// failures remembers the replicas' ports that have lately failed. The zero value is ready.
 type failures struct {
 	mu    sync.Mutex
 	until map[failedPort]time.Time
@@ -126,7 +152,7 @@ type failedPort struct {
 	port    uint16
 }
 
-func (f *failures) add(s seat) {
+func (f *failures) add(b *Backend) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	now := time.Now()
@@ -137,13 +163,13 @@ func (f *failures) add(s seat) {
 		maps.DeleteFunc(f.until, func(_ failedPort, until time.Time) bool { return now.After(until) })
 	}
 	if len(f.until) < maxShunned {
-		f.until[failedPort{s.row.ID, s.door.Port}] = now.Add(shunFor)
+		f.until[failedPort{b.Row.ID, b.Number()}] = now.Add(shunFor)
 	}
 }
 
-func (f *failures) has(s seat) bool {
+func (f *failures) has(r replica) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	until, ok := f.until[failedPort{s.row.ID, s.door.Port}]
+	until, ok := f.until[failedPort{r.row.ID, r.port}]
 	return ok && time.Now().Before(until)
 }

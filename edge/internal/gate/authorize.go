@@ -1,0 +1,254 @@
+package gate
+
+import (
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/edge/internal/routes"
+)
+
+// fallbackPort is meant when neither the address nor the row names a port.
+const fallbackPort = 8080
+
+// A Mode is the way in which a client wants to use a port.
+type Mode uint8
+
+// The modes.
+const (
+	// HTTP sends requests that the edge reads, to a port that speaks HTTP.
+	HTTP Mode = iota
+	// TCP is a raw stream to a tcp port.
+	TCP
+	// Tunnel is a raw stream to any port. The edge sees no request inside it, so the client could tell
+	// an HTTP app any Host and any X-Forwarded-For. Only the sandbox's own token opens such a port.
+	Tunnel
+	// SSH is a login at an ssh port. It needs a credential even where the port is public.
+	SSH
+	// Probe is an operator's look at any port. It needs no credential, and must move no bytes.
+	Probe
+)
+
+// A Query is all that decides whether a client is admitted.
+type Query struct {
+	Target      Target
+	Mode        Mode
+	Private     bool // demands a credential even of a public port
+	Credentials []Credential
+}
+
+// A PortPolicy is a published port as its domain's dialect treats it. Public and Host may differ from the row's.
+type PortPolicy struct {
+	catalog.Port
+	NoLinks  bool // only what the row itself lists admits
+	HTTPOnly bool // no raw stream may reach it, as the edge must see each path
+}
+
+// SpeaksHTTP reports whether the app behind the port does.
+func (p *PortPolicy) SpeaksHTTP() bool { return p.Protocol != catalog.TCP && p.Protocol != catalog.SSH }
+
+// A Backend is a port of a row that admits a query.
+type Backend struct {
+	Row    *catalog.Sandbox
+	Port   PortPolicy
+	Domain *catalog.Domain
+
+	grant grant
+}
+
+// Number returns the port's public number.
+func (b *Backend) Number() uint16 { return b.Port.Port.Port }
+
+// answers reports whether the sandbox runs, or would be woken.
+func (b *Backend) answers() bool { return !b.Row.Placement.Paused || b.Port.Wake }
+
+// A grant is what an admission rests on besides the row. The zero grant rests on nothing else, and does not expire.
+type grant struct {
+	link    string // its key in the catalog
+	expires time.Time
+}
+
+// Authorize finds the backends that admit a request, and fails unless there is one. The adapter
+// may look at them, and at what they make of its credentials, before it goes on to [Gate.Do].
+func (g *Gate) Authorize(r *Request) *Error {
+	r.epoch, r.backends, r.refusal, r.partial = g.routes.Epoch(), r.backends[:0], errUnknown, false
+	if r.Target.App == "" {
+		g.consider(r, r.Target.Sandbox)
+	} else {
+		g.considerReplicas(r)
+	}
+	r.authorized = len(r.backends) > 0
+	if !r.authorized {
+		return r.refusal
+	}
+	if r.latest.Row == nil {
+		r.latest = r.backends[0]
+	}
+	return nil
+}
+
+// consider adds a sandbox to the request's backends if it admits the request, or else notes why not.
+// It reports whether the sandbox is gone, or no longer a replica of the target's app.
+func (g *Gate) consider(r *Request, id string) (gone bool) {
+	if r.hasBackend(id) {
+		return false
+	}
+	row, err := g.routes.Sandbox(id)
+	if err != nil {
+		r.refuse(lookupError(err))
+		return errors.Is(err, catalog.ErrNotFound)
+	}
+	if b, refusal := g.admit(&r.Query, row); refusal != nil {
+		r.refuse(refusal)
+	} else {
+		r.backends = append(r.backends, b)
+	}
+	return r.Target.App != "" && row.Access.App != r.Target.App
+}
+
+// admit is the one rule of access: it judges a query against a row, at the start and after each
+// change. The credentials come before all that would tell a stranger about the sandbox.
+func (g *Gate) admit(q *Query, row *catalog.Sandbox) (Backend, *Error) {
+	domains, err := g.routes.Domains()
+	if err != nil {
+		return Backend{}, lookupError(err)
+	}
+	b := Backend{Row: row, Domain: domains.Of(row)}
+	if !q.Target.Scope.covers(b.Domain) || (q.Target.App != "" && row.Access.App != q.Target.App) {
+		return Backend{}, errUnknown
+	}
+
+	number := q.portOf(row)
+	port, published := row.Port(number)
+	published = published && number != 0
+	if published {
+		b.Port = g.cfg.PortPolicy(b.Domain, port)
+	} else {
+		b.Port.Port = catalog.Port{Port: number, Public: row.Access.Public}
+	}
+
+	listed := slices.ContainsFunc(q.Credentials, func(c Credential) bool { return c.isListedBy(row) })
+	public := b.Port.Public && !q.Private && q.Mode != SSH
+	var refusal *Error
+	switch {
+	case q.Mode == Probe:
+	case q.Target.ByLink:
+		b.grant, refusal = g.checkLink(q.Target.link, &b)
+	case !public && !listed:
+		b.grant, refusal = g.checkLinks(q.Credentials, &b)
+	}
+	if refusal == nil {
+		refusal = checkMode(q.Mode, &b.Port, published, listed)
+	}
+	if refusal != nil {
+		return Backend{}, refusal
+	}
+	return b, nil
+}
+
+// portOf returns the port that the query means on a sandbox. It is 0 for SSH to a sandbox without an ssh port.
+func (q *Query) portOf(row *catalog.Sandbox) uint16 {
+	ports := row.Access.Ports
+	switch {
+	case q.Target.Port != 0:
+		return q.Target.Port
+	case q.Mode == SSH:
+		if i := slices.IndexFunc(ports, func(p catalog.Port) bool { return p.Protocol == catalog.SSH }); i >= 0 {
+			return ports[i].Port
+		}
+		return 0
+	case len(ports) > 0:
+		return ports[0].Port
+	}
+	return fallbackPort
+}
+
+// checkLinks looks among the credentials for the link to the backend that lasts longest.
+// If there is none, the refusal is the one that says most. A link that cannot be read outranks
+// all others, because it might have admitted the client.
+func (g *Gate) checkLinks(credentials []Credential, b *Backend) (best grant, refusal *Error) {
+	refusal = errTokenRequired
+	for _, c := range credentials {
+		found, err := grant{}, errTokenInvalid
+		if c.kind == token {
+			found, err = g.checkLink(c.digest, b)
+		}
+		switch {
+		case err == nil && found.expires.After(best.expires):
+			best = found
+		case err != nil && refusal.Code != NotReady && (err != errTokenInvalid || refusal == errTokenRequired):
+			refusal = err
+		}
+	}
+	if best.link != "" {
+		return best, nil
+	}
+	return grant{}, refusal
+}
+
+func (g *Gate) checkLink(digest routes.Digest, b *Backend) (grant, *Error) {
+	link, err := g.routes.Link(digest)
+	switch {
+	case err != nil && !errors.Is(err, catalog.ErrNotFound):
+		return grant{}, lookupError(err)
+	case err != nil, link.Sandbox != b.Row.ID, link.Life != b.Row.Life, link.Port != b.Number(), b.Port.NoLinks:
+		return grant{}, errTokenInvalid
+	case !g.cfg.Now().Before(link.Expires):
+		return grant{}, errLinkExpired
+	}
+	return grant{link: link.TokenSHA256, expires: link.Expires}, nil
+}
+
+// checkMode says why an admitted client cannot use a port in that mode. owner means that it has shown a credential that the row lists.
+func checkMode(mode Mode, p *PortPolicy, published, owner bool) *Error {
+	number := p.Port.Port
+	switch {
+	case mode == SSH && (!published || p.Protocol != catalog.SSH):
+		return PortNotPublished.At(Edge, `the sandbox has no such port with "protocol": "ssh"`)
+	case !published:
+		return errNotPublished(Edge, number)
+	case mode == HTTP && !p.SpeaksHTTP():
+		return PortNotPublished.At(Edge, "port %d is published for %s, not HTTP: use `sandmesh connect`", number, p.Protocol)
+	case mode == HTTP, mode == Probe:
+		return nil
+	case p.HTTPOnly:
+		return PortNotPublished.At(Edge, "port %d is published for HTTP only", number)
+	case mode == TCP && p.Protocol != catalog.TCP:
+		return PortNotPublished.At(Edge, "port %d is not published for tcp", number)
+	case mode == Tunnel && p.SpeaksHTTP() && !owner:
+		return PortNotPublished.At(Edge, "port %d is published for HTTP, so a tunnel to it needs the sandbox's own token: send that, or publish the port for tcp", number)
+	}
+	return nil
+}
+
+// Opens reports whether one credential by itself would open a backend of an authorized request, if its port were private.
+func (g *Gate) Opens(r *Request, c Credential) bool {
+	for i := range r.backends {
+		b := &r.backends[i]
+		if c.isListedBy(b.Row) {
+			return true
+		}
+		if _, refusal := g.checkLink(c.digest, b); refusal == nil {
+			return true
+		}
+	}
+	return false
+}
+
+// Owns reports whether a token is that of an authorized request's sandbox, of a replica of its app,
+// or of any link. Such a token is none of the app's business. One that cannot be checked counts too.
+func (g *Gate) Owns(r *Request, c Credential) bool {
+	for i := range r.backends {
+		if c.isListedBy(r.backends[i].Row) {
+			return true
+		}
+	}
+	if r.Target.App != "" {
+		if app, err := g.apps.get(r.Target.App); err == nil && len(app.byToken[c.digest]) > 0 {
+			return true
+		}
+	}
+	_, err := g.routes.Link(c.digest)
+	return !errors.Is(err, catalog.ErrNotFound)
+}

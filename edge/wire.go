@@ -1,0 +1,111 @@
+package edge
+
+import (
+	"context"
+	"crypto/tls"
+	"net"
+	"net/netip"
+	"slices"
+
+	"github.com/pires/go-proxyproto"
+
+	"github.com/sandmesh/sandmesh/edge/internal/accesslog"
+	"github.com/sandmesh/sandmesh/edge/internal/acme"
+	"github.com/sandmesh/sandmesh/edge/internal/certs"
+	"github.com/sandmesh/sandmesh/edge/internal/dialect"
+	"github.com/sandmesh/sandmesh/edge/internal/front"
+	"github.com/sandmesh/sandmesh/edge/internal/gate"
+	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
+	"github.com/sandmesh/sandmesh/edge/internal/httpproxy"
+	"github.com/sandmesh/sandmesh/edge/internal/pipe"
+	"github.com/sandmesh/sandmesh/edge/internal/routes"
+	"github.com/sandmesh/sandmesh/edge/internal/sshgw"
+	"github.com/sandmesh/sandmesh/edge/internal/tcpproxy"
+	"github.com/sandmesh/sandmesh/edge/internal/tunnel"
+	"github.com/sandmesh/sandmesh/edge/internal/upstream"
+)
+
+func (e *Edge) wireCertificates() (err error) {
+	cfg := &e.cfg
+	e.certs, err = certs.New(certs.Config{
+		Self: cfg.Self, Catalog: cfg.Reader, IPs: slices.Concat(cfg.PublicIPs, cfg.AnycastIPs), Now: cfg.Now, Log: cfg.Log, Metrics: cfg.Metrics,
+	})
+	if a := cfg.ACME; err == nil && a.Directory != "" {
+		e.acme, err = acme.New(acme.Config{
+			Directory: a.Directory, Email: a.Email, RootsPEM: a.RootsPEM, Dial: a.Dial, HTTP01: cfg.HTTP != nil,
+			Self: cfg.Self, Catalog: cfg.Reader, Records: cfg.Node, Healthy: func() []string { return e.discovery.health.State().Healthy() },
+			Now: cfg.Now, Log: cfg.Log, Metrics: cfg.Metrics,
+		})
+	}
+	return err
+}
+
+func (e *Edge) wireGate() {
+	cfg := &e.cfg
+	e.routes = routes.New(cfg.Reader, e.metrics.cacheMisses.Inc)
+	e.tunnels = tunnel.NewDialer(tunnel.Config{
+		Self: cfg.Self, Dial: cfg.Dial, Node: e.routes.Node, Live: cfg.Node.Live, Opened: e.metrics.opened,
+		Outdated: func() { e.upstream.CloseOutdated() },
+	})
+	e.upstream = upstream.NewClient(e.tunnels)
+	e.gate = gate.New(gate.Config{
+		Self: cfg.Self.Name, Routes: e.routes, Tunnels: e.tunnels, Node: cfg.Node, PortPolicy: dialect.PortPolicy,
+		WakeTimeout: cfg.WakeTimeout, MaxSandboxConnections: cfg.MaxSandboxConnections, Now: cfg.Now, Log: cfg.Log, Metrics: cfg.Metrics,
+	})
+}
+
+func (e *Edge) wireAdapters() {
+	cfg := &e.cfg
+	log := accesslog.New(cfg.AccessLog, cfg.Now, cfg.Metrics)
+	web := httpproxy.New(httpproxy.Config{
+		Self: cfg.Self.Name, Gate: e.gate, Upstream: e.upstream, Log: log, Catalog: cfg.Reader,
+		ServeHTTP: cfg.ServeHTTP, HTTPSPort: portOf(cfg.HTTPS), TrustedProxies: cfg.TrustedProxies, Now: cfg.Now,
+	})
+	raw := tcpproxy.New(e.gate, log)
+	e.front = front.New(front.Config{
+		Handler:     web,
+		Refuse:      web.RefuseUnparsed,
+		Certificate: e.certificate,
+		IsRaw:       raw.Serves,
+		ServeRaw: func(ctx context.Context, serverName string, conn pipe.Conn) {
+			raw.Serve(ctx, &httpmsg.Client{Text: front.ClientOf(ctx).Text, ServerName: serverName}, nil, conn)
+		},
+		TrustedProxies: cfg.TrustedProxies,
+		MaxConnections: cfg.MaxConnections,
+		Dropped:        e.metrics.dropped,
+		Log:            cfg.Log,
+	})
+	if cfg.SSH != nil {
+		e.ssh = sshgw.New(sshgw.Config{
+			Listener: behindProxies(cfg.SSH, cfg.TrustedProxies), Vault: cfg.Self.Vault, Catalog: cfg.Reader, Gate: e.gate, Log: cfg.Log, Metrics: cfg.Metrics,
+		})
+	}
+}
+
+// portOf returns 0 for a listener that is off.
+func portOf(l net.Listener) uint16 {
+	if l == nil {
+		return 0
+	}
+	addr, _ := netip.ParseAddrPort(l.Addr().String()) // every public listener is TCP
+	return addr.Port()
+}
+
+// behindProxies lets trusted peers open a connection with the PROXY protocol.
+func behindProxies(l net.Listener, trusted []netip.Prefix) net.Listener {
+	return &proxyproto.Listener{Listener: l, ConnPolicy: func(conn proxyproto.ConnPolicyOptions) (proxyproto.Policy, error) {
+		peer, _ := netip.ParseAddrPort(conn.Upstream.String()) // no prefix holds the zero address
+		if slices.ContainsFunc(trusted, func(p netip.Prefix) bool { return p.Contains(peer.Addr().Unmap()) }) {
+			return proxyproto.USE, nil
+		}
+		return proxyproto.SKIP, nil
+	}}
+}
+
+// certificate is the HTTPS listener's [tls.Config.GetCertificate].
+func (e *Edge) certificate(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
+	if acme.IsTLSALPN01(hello) {
+		return acme.TLSALPN01(e.cfg.Reader, hello.ServerName)
+	}
+	return e.certs.Get(hello)
+}
