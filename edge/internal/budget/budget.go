@@ -157,10 +157,13 @@ func (b *Budget) candidates(r Resource, newcomer *Holder) []candidate {
 			}
 			c := candidate{
 				shard: i, serial: h.serial, client: addressOf(h.client), sandbox: h.sandbox,
-				admitted: h.admitted, idle: h.parent == nil && h.children == 0, age: now - h.opened, size: 1, weight: 1,
+				admitted: h.admitted, idle: h.parent == nil && h.children == 0 && !h.streaming, age: now - h.opened, size: 1, weight: 1,
 			}
 			if r == Memory {
-				c.size, c.weight = h.base+h.grown, h.base/baseDiscount+h.grown
+				c.size, c.weight = h.base+h.grown, h.base+h.grown
+				if c.admitted && !c.idle {
+					c.weight = h.base/baseDiscount + h.grown
+				}
 			}
 			all = append(all, c)
 		}

@@ -40,6 +40,7 @@ type Holder struct {
 	admitted    bool
 	base, grown int64
 	children    int
+	streaming   bool          // admitted in its own right, and not through a child
 	told        chan struct{} // made by an eviction, and closed when Evict has returned
 }
 
@@ -75,8 +76,9 @@ func (h *Holder) Admit(sandbox string) {
 	}
 	h.shard.mu.Lock()
 	defer h.shard.mu.Unlock()
-	for ; h != nil; h = h.parent {
-		h.sandbox, h.admitted = sandbox, true
+	h.sandbox, h.admitted, h.streaming = sandbox, true, true
+	if h.parent != nil {
+		h.parent.sandbox, h.parent.admitted = sandbox, true
 	}
 }
 
@@ -91,12 +93,15 @@ func (h *Holder) Grow(n int) {
 // TryGrow charges n bytes that the holder can do without, such as a larger buffer or
 // window. It succeeds only while half of the memory is free, so it evicts nobody.
 func (h *Holder) TryGrow(n int) bool {
-	if h != nil && h.shard != nil && !h.budget.roomy(int64(n)) {
+	if !h.HasRoom(n) {
 		return false
 	}
 	h.Grow(n)
 	return true
 }
+
+// HasRoom reports whether TryGrow would succeed, for a window that is charged only as it fills.
+func (h *Holder) HasRoom(n int) bool { return h == nil || h.shard == nil || h.budget.roomy(int64(n)) }
 
 // Shrink gives back n bytes.
 func (h *Holder) Shrink(n int) {

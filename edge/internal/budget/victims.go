@@ -13,9 +13,10 @@ const (
 	newcomerTime = 5 * time.Second
 	// newcomerShare is the fraction of a limit that such newcomers may have between them.
 	newcomerShare = 16
-	// baseDiscount is how much less a silent connection's memory weighs than buffers do. An office
-	// with thousands of quiet WebSockets holds much, but it is not what makes an edge run short.
-	baseDiscount = 8
+	// baseDiscount is how much less the base of a connection that is in use weighs than buffers
+	// and idle connections do. An office with thousands of quiet WebSockets holds much, but it is
+	// not what makes an edge run short, and it has the most to lose.
+	baseDiscount = 32
 )
 
 // A candidate is a holder as it was when room ran out.

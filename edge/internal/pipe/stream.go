@@ -15,6 +15,8 @@ const (
 	peekSize = 1 << 10
 	// recordSize is the most plaintext that one TLS record carries.
 	recordSize = 16 << 10
+	// MaxOffer is the most that still fits a Buffer once it is encrypted.
+	MaxOffer = BufferSize + slack/2
 )
 
 // A Stream makes a [Conn] of any connection, with or without crypto/tls on top.
@@ -68,6 +70,14 @@ func (s *Stream) Wait() error {
 		return nil
 	}
 	return s.err
+}
+
+// Peek waits for the next byte, and leaves it to be read.
+func (s *Stream) Peek() (byte, error) {
+	if err := s.Wait(); err != nil {
+		return 0, err
+	}
+	return s.ahead[0], nil
 }
 
 func (s *Stream) Read(p []byte) (n int, err error) {
@@ -133,13 +143,31 @@ func (s *Stream) WriteAll(parts ...[]byte) (err error) {
 	return errors.Join(err, s.sock.uncork())
 }
 
+// Offer takes up to MaxOffer bytes, and sends what the socket has room for without waiting.
+// Unless that is the whole, the stream holds a Buffer with the rest, and Finish must be the next to write.
+func (s *Stream) Offer(p []byte) (whole bool, err error) {
+	s.sock.cork()
+	if _, err := s.Conn.Write(p); err != nil {
+		return false, errors.Join(err, s.sock.uncork())
+	}
+	return s.sock.offer()
+}
+
+// Finish sends what an Offer has left, if anything.
+func (s *Stream) Finish() error { return s.sock.uncork() }
+
+// LimitUnsent keeps the kernel from queueing much more than n bytes that it cannot send yet.
+func (s *Stream) LimitUnsent(n int) { s.sock.LimitUnsent(n) }
+
+// SetWriteDeadline implements [net.Conn].
+func (s *Stream) SetWriteDeadline(t time.Time) error { return s.sock.Conn.SetWriteDeadline(t) }
+
 // CloseWrite implements [Conn].
 func (s *Stream) CloseWrite() error {
 	if conn, ok := s.Conn.(*tls.Conn); ok {
 		// crypto/tls gives its alert five seconds, and a slow reader may take longer.
-		s.sock.cork()
-		err := errors.Join(conn.CloseWrite(), s.SetWriteDeadline(time.Time{}))
-		if err := errors.Join(err, s.sock.uncork()); err != nil {
+		s.sock.keepDeadline.Store(true)
+		if err := conn.CloseWrite(); err != nil {
 			return err
 		}
 	}

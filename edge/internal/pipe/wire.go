@@ -3,6 +3,8 @@ package pipe
 import (
 	"os"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/sandmesh/sandmesh/internal/socket"
 )
@@ -17,7 +19,17 @@ type wire struct {
 	// lock in crypto/tls itself, it is held while writing.
 	mu     sync.Mutex
 	corked *Buffer
+	sent   int // corked[sent:held] is yet to be written
 	held   int
+
+	keepDeadline atomic.Bool // crypto/tls may not set a write deadline of its own
+}
+
+func (w *wire) SetWriteDeadline(t time.Time) error {
+	if w.keepDeadline.Load() {
+		return nil
+	}
+	return w.Conn.SetWriteDeadline(t)
 }
 
 func (w *wire) Read(p []byte) (n int, err error) {
@@ -63,16 +75,32 @@ func (w *wire) cork() {
 func (w *wire) uncork() error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	if w.corked == nil {
+		return nil
+	}
 	err := w.flush()
 	w.corked.Return()
 	w.corked = nil
 	return err
 }
 
+// offer is uncork, unless the socket has no room for all that is held. It then stays corked.
+func (w *wire) offer() (whole bool, err error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	n, err := w.Offer(w.corked[w.sent:w.held])
+	if w.sent += n; err == nil && w.sent < w.held {
+		return false, nil
+	}
+	w.corked.Return()
+	w.corked, w.sent, w.held = nil, 0, 0
+	return err == nil, err
+}
+
 func (w *wire) flush() (err error) {
 	if w.held > 0 {
-		_, err = w.Conn.Write(w.corked[:w.held])
-		w.held = 0
+		_, err = w.Conn.Write(w.corked[w.sent:w.held])
+		w.sent, w.held = 0, 0
 	}
 	return err
 }
