@@ -110,11 +110,20 @@ const (
 	edgeBlink = 300 * time.Millisecond
 )
 
-// keepOwnRow keeps the node's row true to its config and to its edge's health.
+// keepOwnRow keeps the node's row true to its config, to its services' level and to its edge's health.
 func (d *Daemon) keepOwnRow(ctx context.Context, info catalog.NodeInfo) {
 	if own, err := d.reader.Node(d.Self.Name); err == nil {
 		info.Serving = own.Serving
 	}
+	info.Level = d.firstLevel()
+	levels := make(chan catalog.Level)
+	ctx, cancel := context.WithCancel(ctx)
+	var watching sync.WaitGroup
+	defer watching.Wait()
+	defer cancel()
+	first := info.Level
+	watching.Go(func() { d.watchLevel(ctx, first, levels) })
+
 	for grace := edgeGrace; ; grace = edgeBlink {
 		for warned := false; ; warned = true {
 			err := d.store.SetNodeInfo(ctx, info)
@@ -132,30 +141,33 @@ func (d *Daemon) keepOwnRow(ctx context.Context, info catalog.NodeInfo) {
 			}
 		}
 		d.announced.Store(true)
-		if !d.awaitEdge(ctx, !info.Serving, grace) {
+		if !d.awaitChange(ctx, &info, grace, levels) {
 			return
 		}
-		info.Serving = !info.Serving
 	}
 }
 
-// awaitEdge returns true once the edge's health is as wanted. Ill health must
-// last for the grace, or for edgeBlink after the edge has been heard from.
-func (d *Daemon) awaitEdge(ctx context.Context, healthy bool, grace time.Duration) bool {
+// awaitChange returns true once it has changed the level or the edge's health in info. Ill
+// health must last for the grace, or for edgeBlink after the edge has been heard from.
+func (d *Daemon) awaitChange(ctx context.Context, info *catalog.NodeInfo, grace time.Duration, levels <-chan catalog.Level) bool {
 	var lasted <-chan time.Time
 	for {
 		serving, next := d.hub.Serving()
 		switch {
-		case serving && healthy:
+		case serving && !info.Serving:
+			info.Serving = true
 			return true
 		case serving:
 			lasted, grace = nil, edgeBlink
-		case !healthy && lasted == nil:
+		case info.Serving && lasted == nil:
 			lasted = time.After(grace)
 		}
 		select {
 		case <-next:
+		case info.Level = <-levels:
+			return true
 		case <-lasted:
+			info.Serving = false
 			return true
 		case <-ctx.Done():
 			return false

@@ -10,6 +10,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/gossip"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/network"
@@ -32,6 +33,8 @@ type request struct {
 	Name   string `json:"name"`
 	Key    []byte `json:"key"`
 	Proof  []byte `json:"proof"`
+
+	Level catalog.Level `json:"level"` // of the newcomer's build; the first release says none
 }
 
 type reply struct {
@@ -97,7 +100,7 @@ func ask(ctx context.Context, conn *tls.Conn, token Token, name string, key iden
 		return answer, err
 	}
 	public := key.Public()
-	req := request{Secret: token.secret[:], Name: name, Key: public[:], Proof: key.Sign(purpose, bound)}
+	req := request{Secret: token.secret[:], Name: name, Key: public[:], Proof: key.Sign(purpose, bound), Level: catalog.TopLevel}
 	if err := json.NewEncoder(conn).Encode(req); err != nil {
 		return answer, err
 	}

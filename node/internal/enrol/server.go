@@ -23,6 +23,7 @@ import (
 // Members is what a [Server] asks of the catalog.
 type Members interface {
 	Ready() (bool, error)
+	Level() (catalog.Level, error)
 	Node(name string) (catalog.Node, error)
 	Removed(identity.Key) (bool, error)
 }
@@ -111,6 +112,9 @@ func (s *Server) admit(req request) (*Welcome, error) {
 	if err := s.checkName(req.Name, key); err != nil {
 		return nil, err
 	}
+	if err := s.checkLevel(max(req.Level, catalog.Level1)); err != nil {
+		return nil, err
+	}
 	welcome := new(Welcome)
 	if welcome.CAPEM, welcome.Seeds, err = s.Extras(); err != nil {
 		return nil, err
@@ -138,6 +142,15 @@ func (i Invite) Expired(now time.Time) bool { return !i.Expires.IsZero() && !now
 
 // UsedUp reports whether the invite has admitted all the nodes that it may.
 func (i Invite) UsedUp() bool { return i.Uses > 0 && i.Used >= i.Uses }
+
+// checkLevel refuses a build that would not understand all of the mesh's rows.
+func (s *Server) checkLevel(build catalog.Level) error {
+	mesh, err := s.Members.Level()
+	if err == nil && build < mesh {
+		return &Refusal{"too_old", fmt.Sprintf("this sandmesh has level %d and the mesh %d: upgrade it, and join with the same invite", build, mesh)}
+	}
+	return err
+}
 
 // checkName refuses a removed key, and a name that another key holds.
 func (s *Server) checkName(name string, key identity.Key) error {

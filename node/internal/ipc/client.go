@@ -37,7 +37,7 @@ func New(dir datadir.Dir, nw network.Network) *Client {
 	return &Client{
 		dial: dial, api: client.New(client.Config{Socket: dir.Path(datadir.APISocket), Dial: dial}),
 		moved: make(chan struct{}, 1), changed: make(chan struct{}, 1), unsent: make(chan struct{}, 1),
-		up: Up{Acted: -1},
+		up: Up{Acted: -1, Level: catalog.TopLevel},
 	}
 }
 

@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+
+	"github.com/sandmesh/sandmesh/catalog"
 )
 
 // A Hub is the node's end of the sessions. It tells the services when the feed moves and
@@ -20,6 +22,7 @@ type Hub struct {
 	sessions map[*session]struct{}
 	peers    map[string]Peer // replaced, never changed
 	acts     signal          // a session came, went or acted
+	levels   signal          // a session said its level
 	serves   signal          // the answer of Serving may have changed
 }
 
@@ -113,6 +116,20 @@ func (h *Hub) Serving() (serving bool, next <-chan struct{}) {
 	return serving, h.serves.wait()
 }
 
+// Level returns the lowest level among this build and the services that have spoken in their sessions.
+// It also names those services, and gives a channel that closes when another session first speaks.
+func (h *Hub) Level() (lowest catalog.Level, heard []string, next <-chan struct{}) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	lowest = catalog.TopLevel
+	for s := range h.sessions {
+		if s.up.Level != 0 {
+			lowest, heard = min(lowest, s.up.Level), append(heard, s.service)
+		}
+	}
+	return lowest, heard, h.levels.wait()
+}
+
 // ServeHTTP runs the session of the service in the path's {service}.
 func (h *Hub) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if r.Header.Get("Upgrade") != Protocol {
@@ -164,7 +181,11 @@ func (h *Hub) receive(s *session, conn net.Conn, in io.Reader) error {
 		if err := messages.Decode(&up); err != nil {
 			return err
 		}
+		up.Level = max(up.Level, catalog.Level1)
 		h.mu.Lock()
+		if up.Level != s.up.Level {
+			h.levels.fire()
+		}
 		if up.Serving != s.up.Serving {
 			h.serves.fire()
 		}

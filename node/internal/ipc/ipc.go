@@ -58,6 +58,8 @@ type Peer struct {
 type Up struct {
 	Acted   int64 `json:"acted"` // the cursor up to which it has acted on the feed; -1 before it has looked
 	Serving bool  `json:"serving,omitempty"`
+
+	Level catalog.Level `json:"level,omitempty"` // of its build; the first release says none
 }
 
 // A RecordWrite puts or deletes a record.
