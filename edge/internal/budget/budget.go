@@ -157,7 +157,8 @@ func (b *Budget) candidates(r Resource, newcomer *Holder) []candidate {
 			}
 			c := candidate{
 				shard: i, serial: h.serial, client: addressOf(h.client), sandbox: h.sandbox,
-				admitted: h.admitted, idle: h.parent == nil && h.children == 0 && !h.streaming, age: now - h.opened, size: 1, weight: 1,
+				admitted: h.admitted, parent: h.children > 0, idle: h.parent == nil && h.children == 0 && !h.streaming,
+				age: now - h.opened, size: 1, weight: 1,
 			}
 			if r == Memory {
 				c.size, c.weight = h.base+h.grown, h.base+h.grown

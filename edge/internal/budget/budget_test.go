@@ -152,6 +152,17 @@ func TestFiveThousandQuietStreamsOutliveEveryLoad(t *testing.T) {
 	}
 }
 
+func TestAConnectionOutlivesItsRequests(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		conn := connect(New(Config{Memory: 16 * mib}), "192.0.2.1", 0)
+		conn.Grow(2 * mib)
+		requests := repeat(20, func(int) *user { return conn.ask("web", mib) })
+		if evicted(conn) != 0 || evicted(requests...) != 6 {
+			t.Errorf("%d connections and %d requests were evicted", evicted(conn), evicted(requests...))
+		}
+	})
+}
+
 func TestWhatIsOptionalEvictsNobody(t *testing.T) {
 	u := connect(New(Config{Memory: 4 * mib}), "192.0.2.1", 0)
 	if got := []bool{u.TryGrow(mib), u.TryGrow(mib), u.TryGrow(1)}; !slices.Equal(got, []bool{true, true, false}) {

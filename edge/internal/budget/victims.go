@@ -27,6 +27,7 @@ type candidate struct {
 	sandbox  string // empty unless admitted
 	admitted bool
 	idle     bool // a connection with no request under way
+	parent   bool // a connection with requests, which would all end with it
 	age      time.Duration
 	size     int64 // what its eviction frees
 	weight   int64 // what counts against its client and its sandbox
@@ -43,7 +44,8 @@ type candidate struct {
 //
 // Then the client or sandbox that holds the most gives up one holder, and so on. It loses
 // its largest first, so that its small streams outlive a few stalled downloads. Of equals
-// it loses an idle connection, or else its youngest, which has the least to lose.
+// it loses an idle connection, or else its youngest, which has the least to lose. A
+// connection that carries requests goes only after those.
 func victims(all []candidate, need, limit int64) (chosen []*candidate) {
 	var overdue, young, everyone []*candidate
 	var youngSize int64
@@ -82,6 +84,10 @@ func largestThenOldest(a, b *candidate) int {
 
 func largestThenYoungest(a, b *candidate) int {
 	switch {
+	case a.parent && !b.parent:
+		return 1
+	case b.parent && !a.parent:
+		return -1
 	case a.weight != b.weight:
 		return cmp.Compare(b.weight, a.weight)
 	case a.idle && !b.idle:

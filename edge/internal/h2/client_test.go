@@ -25,7 +25,7 @@ import (
 
 const (
 	testIdle   = 2 * time.Minute
-	testMemory = 256 << 20
+	testMemory = 48 << 20
 )
 
 // An app is a handler that refuses with 400 and the reason.

@@ -80,7 +80,7 @@ func TestAnUploadThatIsNotNeededIsStoppedWithoutAnError(t *testing.T) {
 
 func TestStalledUploadsHoldUpNoOther(t *testing.T) {
 	simulate(t, site, func(t *testing.T, c *client) {
-		const stalled = 100
+		const stalled = 40
 		for range stalled {
 			c.upload(c.post("/wait"), streamWindow)
 		}
@@ -103,7 +103,8 @@ func TestStalledUploadsHoldUpNoOther(t *testing.T) {
 
 func TestUploadsBeyondTheBudgetAreReset(t *testing.T) {
 	simulate(t, site, func(t *testing.T, c *client) {
-		for range maxStreams - 1 {
+		const uploads = 192 // a fifth more than fit
+		for range uploads {
 			c.upload(c.post("/wait"), streamWindow)
 		}
 		c.wantAlive()
@@ -113,7 +114,7 @@ func TestUploadsBeyondTheBudgetAreReset(t *testing.T) {
 				evicted++
 			}
 		}
-		if held := c.budget.Used(budget.Memory); evicted == 0 || evicted > maxStreams/4 || held > testMemory {
+		if held := c.budget.Used(budget.Memory); evicted == 0 || evicted > uploads/4 || held > testMemory {
 			t.Errorf("%d streams were reset, and %d bytes are held", evicted, held)
 		}
 	})
