@@ -51,11 +51,11 @@ type Backhaul struct {
 	overlay netip.Addr
 	stack   *wg.Netstack // nil unless the mode is Netstack
 
-	mu     sync.Mutex // guards the fields below; never held across I/O
-	mode   Mode       // as configured, until Run resolves Auto
-	device wg.Device  // nil while Run is not running
-	peers  peerSet    // as last given to the device; replaced, never changed
-	unwell string     // why it is not ready
+	mu       sync.Mutex // guards the fields below; never held across I/O
+	mode     Mode       // as configured, until Run resolves Auto
+	device   wg.Device  // nil while Run is not running
+	peers    peerSet    // as last given to the device; replaced, never changed
+	notReady string     // why it is not ready
 }
 
 // New checks the configuration. It touches nothing on the host, except that in
@@ -72,11 +72,11 @@ func New(config Config) (*Backhaul, error) {
 	if config.MTU = cmp.Or(config.MTU, defaultMTU); config.MTU < minMTU || config.MTU > maxMTU {
 		return nil, fmt.Errorf("backhaul.mtu is %d: use %d to %d, at least 80 below the underlay's", config.MTU, minMTU, maxMTU)
 	}
-	b := &Backhaul{config: config, overlay: config.Self.Mesh.ID.Overlay(config.Self.Key), mode: config.Mode, unwell: notRunning}
+	b := &Backhaul{config: config, overlay: config.Self.Mesh.ID.Overlay(config.Self.Key), mode: config.Mode, notReady: notRunning}
 	switch config.Mode {
 	case Auto, Kernel, Tun:
 	case Direct:
-		b.unwell = ""
+		b.notReady = ""
 	case Netstack:
 		socket, err := config.Network.ListenPacket(context.Background(), "udp", b.bindAddr(config.Port))
 		if err != nil {

@@ -37,8 +37,8 @@ func (b *Backhaul) Run(ctx context.Context) error {
 	if b.stack == nil {
 		defer device.Close()
 	}
-	b.update(func() { b.mode, b.device, b.unwell = mode, device, "waiting for the catalog" })
-	defer b.update(func() { b.device, b.unwell = nil, notRunning })
+	b.update(func() { b.mode, b.device, b.notReady = mode, device, "waiting for the catalog" })
+	defer b.update(func() { b.device, b.notReady = nil, notRunning })
 	if b.config.Metrics != nil {
 		if err := b.config.Metrics.Register(collector{b}); err != nil {
 			return fmt.Errorf("register the backhaul's metrics: %w", err)
@@ -114,7 +114,7 @@ func (b *Backhaul) keepPeers(ctx context.Context, device wg.Device, changed <-ch
 		}
 		want, complete, err := b.wantedPeers()
 		if err != nil {
-			b.update(func() { b.unwell = "cannot read the catalog: " + err.Error() })
+			b.update(func() { b.notReady = "cannot read the catalog: " + err.Error() })
 			check.Reset(retryEvery)
 			continue
 		}
@@ -151,8 +151,8 @@ func (b *Backhaul) setPeers(device wg.Device, want peerSet, complete, secondPass
 		b.config.Log.Debug("backhaul peers changed", "changed", len(changes), "peers", len(want))
 	}
 	b.update(func() {
-		if b.peers, b.unwell = want, ""; !complete {
-			b.unwell = "waiting for the catalog's first sync"
+		if b.peers, b.notReady = want, ""; !complete {
+			b.notReady = "waiting for the catalog's first sync"
 		}
 	})
 	return waiting, nil

@@ -37,7 +37,7 @@ func (p Peer) Connected(now time.Time) bool { return now.Sub(p.LastHandshake) < 
 // Status asks the device for its peers.
 func (b *Backhaul) Status() Status {
 	b.mu.Lock()
-	status := Status{Ready: b.unwell == "", Reason: b.unwell, Mode: b.mode}
+	status := Status{Ready: b.notReady == "", Reason: b.notReady, Mode: b.mode}
 	device, known := b.device, b.peers
 	b.mu.Unlock()
 	if device == nil {

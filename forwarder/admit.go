@@ -1,6 +1,7 @@
 package forwarder
 
 import (
+	"container/list"
 	"context"
 	"crypto/ed25519"
 	"errors"
@@ -23,28 +24,57 @@ const (
 	preambleTimeout = preamble.MaxSpareAge + 30*time.Second
 	// drainGrace is how long a draining forwarder waits for a preamble that may be on its way.
 	drainGrace = 250 * time.Millisecond
-	// farewellTimeout is how long a refused edge gets to read its status.
-	farewellTimeout = time.Second
+	// hangUpTimeout is how long a refused edge gets to read its status.
+	hangUpTimeout = time.Second
 )
 
-// A peer is a handshaken connection from an edge.
+// A peer is a handshaken connection from an edge. It carries one tunnel at a time.
 type peer struct {
-	relay.Link
+	relay.Conn
 	key     identity.Key
-	binding preamble.Binding
+	binding preamble.Binding // of the next preamble
+	reused  bool             // it has carried a tunnel
 }
 
-// serve takes a connection from accept to its relay, or to its end.
-func (f *Forwarder) serve(ctx context.Context, conn net.Conn, handshaken func()) {
+// serve takes a connection from accept to its first relay, or to its end.
+func (f *Forwarder) serve(ctx context.Context, conn net.Conn, handshake *list.Element) {
 	stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
-	defer stop()
 	edge, err := f.handshake(ctx, conn)
-	handshaken()
+	stop()
+	if f.handshakes.remove(handshake) {
+		err = refusedEvicted
+	}
 	if err != nil {
 		f.refuse(err, "from", conn.RemoteAddr())
-	} else if f.admit(ctx, edge, stop) {
-		return // the relay has the connection now
+		f.closeConn(conn)
+		return
 	}
+	f.metrics.handshakes.Inc()
+	f.serveTunnel(ctx, edge)
+}
+
+// serveTunnel takes a connection that carries no tunnel to its next relay, or to its end.
+func (f *Forwarder) serveTunnel(ctx context.Context, edge peer) {
+	stop := context.AfterFunc(ctx, func() { _ = edge.Socket().Close() })
+	defer stop()
+	if !f.admit(ctx, edge, stop) {
+		f.closeConn(edge.Socket())
+	}
+}
+
+// reuse takes a connection back from a relay that has ended. A draining forwarder wants no more tunnels.
+func (f *Forwarder) reuse(ctx context.Context, edge peer, open bool) {
+	if !open || f.accepting.Err() != nil {
+		f.closeConn(edge.Socket())
+		return
+	}
+	edge.ResumeReading()
+	edge.ResumeWriting()
+	edge.binding, edge.reused = edge.binding.Next(), true
+	f.serveTunnel(ctx, edge)
+}
+
+func (f *Forwarder) closeConn(conn net.Conn) {
 	_ = conn.Close()
 	f.conns.Done()
 }
@@ -76,8 +106,8 @@ func (f *Forwarder) handshake(ctx context.Context, conn net.Conn) (edge peer, er
 	}
 	edge.key = identity.Key(state.PeerCertificates[0].PublicKey.(ed25519.PublicKey)) // admitEdge has checked it
 	if !f.config.KTLS {
-		edge.Link, err = record.New(conn, keys)
-	} else if edge.Link, err = ktls.New(conn, keys, func(n int) { f.metrics.copied.Add(float64(n)) }); err != nil {
+		edge.Conn, err = record.New(conn, keys)
+	} else if edge.Conn, err = ktls.New(conn, keys, func(n int) { f.metrics.copied.Add(float64(n)) }); err != nil {
 		err = fmt.Errorf("%w: %w", refusedKernel, err)
 	}
 	return edge, err
@@ -100,43 +130,48 @@ func (f *Forwarder) admit(ctx context.Context, edge peer, takeOver func() bool) 
 	route, err := f.awaitPreamble(edge)
 	if err != nil {
 		if why := frameRefusal(err); why != nil {
-			farewell(edge, f.refuse(fmt.Errorf("%w: %w", why, err), "edge", edge.key))
+			hangUp(edge, f.refuse(fmt.Errorf("%w: %w", why, err), "edge", edge.key))
 		} else if socket.IsTimeout(err) {
-			farewell(edge) // a spare that was never used
+			hangUp(edge) // a spare that was never used
 		}
 		return false
 	}
-	t := &tunnel{forwarder: f, route: route, edge: edge.key}
+	t := &tunnel{forwarder: f, route: route, edge: edge.key, release: func(open bool) { f.reuse(ctx, edge, open) }}
 	f.tunnels.add(t)
 	app, err := f.open(ctx, t)
 	switch {
 	case err != nil:
 		f.tunnels.remove(t)
-		farewell(edge, f.refuse(err, "sandbox", route.Sandbox, "port", route.Port))
+		hangUp(edge, f.refuse(err, "sandbox", route.Sandbox, "port", route.Port))
 		return false
 	case route.Probe:
 		f.tunnels.remove(t)
 		_ = app.Close()
-		farewell(edge, preamble.OK)
+		hangUp(edge, preamble.OK)
 		return false
 	}
 	// Run cuts the tunnels that are in the table when it stops. This one may have come too late for that.
 	if !takeOver() || ctx.Err() != nil {
 		t.cut(endShutdown)
 	}
-	t.start(edge.Link, socket.New(app))
+	t.start(edge.Conn, socket.New(app))
 	return true
 }
 
-func (f *Forwarder) awaitPreamble(edge peer) (preamble.Route, error) {
+func (f *Forwarder) awaitPreamble(edge peer) (route preamble.Route, err error) {
 	sock := edge.Socket()
 	_ = sock.SetDeadline(time.Now().Add(preambleTimeout))
 	hurried := make(chan struct{})
 	stop := context.AfterFunc(f.accepting, func() {
 		defer close(hurried)
-		_ = sock.SetReadDeadline(time.Now().Add(drainGrace))
+		_ = sock.SetDeadline(time.Now().Add(drainGrace))
 	})
-	route, err := preamble.Read(edge, edge.key, edge.binding)
+	if edge.reused {
+		_, err = edge.Write([]byte{byte(preamble.Ready)})
+	}
+	if err == nil {
+		route, err = preamble.Read(edge, edge.key, edge.binding)
+	}
 	if !stop() {
 		<-hurried
 	}
@@ -144,11 +179,11 @@ func (f *Forwarder) awaitPreamble(edge peer) (preamble.Route, error) {
 	return route, err
 }
 
-// farewell sends the status, if there is one, and a clean end. It then waits for the
+// hangUp sends the status, if there is one, and a clean end. It then waits for the
 // edge to close: closing first, with a request unread behind the preamble, would
 // send a reset that could overtake the status.
-func farewell(edge peer, status ...preamble.Status) {
-	_ = edge.Socket().SetDeadline(time.Now().Add(farewellTimeout))
+func hangUp(edge peer, status ...preamble.Status) {
+	_ = edge.Socket().SetDeadline(time.Now().Add(hangUpTimeout))
 	for _, s := range status {
 		_, _ = edge.Write([]byte{byte(s)}) // if the edge has left, all of this fails at once
 	}

@@ -25,12 +25,8 @@ import (
 	"github.com/sandmesh/sandmesh/internal/network"
 )
 
-const (
-	// maxHandshakes bounds the connections that have not proved who they are. More wait in the listener's backlog.
-	maxHandshakes = 1024
-	// acceptBackoff is the pause after the process has run out of descriptors.
-	acceptBackoff = 50 * time.Millisecond
-)
+// acceptBackoff is the pause after the process has run out of descriptors.
+const acceptBackoff = 50 * time.Millisecond
 
 // Config is what a Forwarder needs. Self, Reader, Signal and Listener are required.
 type Config struct {
@@ -58,14 +54,15 @@ type Config struct {
 
 // A Forwarder serves one worker's tunnels.
 type Forwarder struct {
-	config  Config
-	tls     *tls.Config
-	metrics *metrics
-	ledger  *meter.Ledger
-	owners  *target.Owners
-	targets *Targets
-	placed  placements
-	tunnels table
+	config     Config
+	tls        *tls.Config
+	metrics    *metrics
+	ledger     *meter.Ledger
+	owners     *target.Owners
+	targets    *Targets
+	placed     placements
+	tunnels    table
+	handshakes handshakes
 
 	accepting     context.Context // ends at Drain
 	stopAccepting context.CancelFunc
@@ -161,22 +158,15 @@ func (f *Forwarder) closeListener() {
 }
 
 func (f *Forwarder) accept(ctx context.Context) error {
-	handshakes := make(chan struct{}, maxHandshakes)
 	for {
-		select {
-		case handshakes <- struct{}{}:
-		case <-f.accepting.Done():
-			return nil
-		}
 		conn, err := f.config.Listener.Accept()
 		switch {
 		case err == nil:
 			f.conns.Add(1)
-			go f.serve(ctx, conn, func() { <-handshakes })
+			go f.serve(ctx, conn, f.handshakes.add(conn))
 		case f.accepting.Err() != nil:
 			return nil
 		case exhausted(err):
-			<-handshakes
 			f.metrics.refused.WithLabelValues(refusedOverloaded.reason).Inc()
 			time.Sleep(acceptBackoff)
 		default:

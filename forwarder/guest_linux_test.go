@@ -20,10 +20,12 @@ import (
 
 	"github.com/sandmesh/sandmesh/backhaul"
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/forwarder/internal/relay"
 	"github.com/sandmesh/sandmesh/forwarder/ktls"
 	"github.com/sandmesh/sandmesh/internal/guest"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/record"
+	"github.com/sandmesh/sandmesh/internal/socket"
 )
 
 // TestProductionPath proves kernel WireGuard and kernel TLS on a Debian kernel. It boots a guest, and runs again in there.
@@ -34,6 +36,12 @@ func TestProductionPath(t *testing.T) {
 	}
 	t.Run("no copies", testSystemCalls)
 	t.Run("small pipes", testSmallPipes)
+	t.Run("reuse", func(t *testing.T) {
+		w := newWorld(t)
+		w.config.KTLS = true
+		testReuse(t, w.serveLoopback())
+	})
+	t.Run("the limit of a key", testKeyLimit)
 	t.Run("every cipher suite", testEverySuite)
 	t.Run("over kernel WireGuard", testOverKernelWireGuard) // last, because it shrinks the socket buffers
 }
@@ -187,3 +195,38 @@ func testEverySuite(t *testing.T) {
 		_, _ = user.Close(), accepted.Close()
 	}
 }
+
+// testKeyLimit gives the limit to the kernel's side alone, as when the edge knows of none.
+func testKeyLimit(t *testing.T) {
+	const limit = 100_000
+	listener := listenTCP()
+	defer listener.Close()
+	connect := func() (near, far net.Conn) {
+		return must(net.Dial("tcp", listener.Addr().String())), must(listener.Accept())
+	}
+	for _, direction := range []string{"upload", "download"} {
+		key := record.Key{Suite: tls.TLS_AES_128_GCM_SHA256, Key: make([]byte, 16)}
+		raw, accepted := connect()
+		edge := must(record.New(raw, record.Keys{Read: key, Write: key}))
+		key.Limit = limit
+		check(ktls.Attach(accepted))
+		dialled, app := connect()
+		ended := make(endOfRelay, 1)
+		relay.New(must(ktls.New(accepted, record.Keys{Read: key, Write: key}, func(int) {})), socket.New(dialled), true, ended).Start()
+		from, to := net.Conn(edge), app
+		if direction == "download" {
+			from, to = to, from
+		}
+		go io.Copy(from, noise(1, 10*limit)) //nolint:errcheck // it ends with the cut
+		if n, err := io.Copy(io.Discard, to); n > limit || err == nil || <-ended != relay.KeyLimit {
+			t.Errorf("%d bytes of the %s arrived, and then %v", n, direction, err)
+		}
+		_, _ = edge.Close(), app.Close()
+	}
+}
+
+type endOfRelay chan relay.Reason
+
+func (endOfRelay) MovedIn(int)                         {}
+func (endOfRelay) MovedOut(int)                        {}
+func (e endOfRelay) Ended(reason relay.Reason, _ bool) { e <- reason }

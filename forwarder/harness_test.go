@@ -51,7 +51,7 @@ type world struct {
 
 	mu      sync.Mutex
 	reports []catalog.UsageReport
-	wishes  []catalog.Wish
+	wakes   []catalog.Wish
 }
 
 func newWorld(t *testing.T) *world {
@@ -70,10 +70,10 @@ func newWorld(t *testing.T) *world {
 			w.reports = append(w.reports, r)
 			return nil
 		},
-		Wake: func(_ context.Context, wish catalog.Wish) error {
+		Wake: func(_ context.Context, wake catalog.Wish) error {
 			w.mu.Lock()
 			defer w.mu.Unlock()
-			w.wishes = append(w.wishes, wish)
+			w.wakes = append(w.wakes, wake)
 			return nil
 		},
 	}
@@ -306,9 +306,9 @@ func (w *world) takeReports() (reports []catalog.UsageReport) {
 	return reports
 }
 
-func (w *world) takeWishes() (wishes []catalog.Wish) {
+func (w *world) takeWakeRequests() (wakes []catalog.Wish) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	wishes, w.wishes = w.wishes, nil
-	return wishes
+	wakes, w.wakes = w.wakes, nil
+	return wakes
 }

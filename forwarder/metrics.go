@@ -6,11 +6,11 @@ import (
 )
 
 type metrics struct {
-	opened            prometheus.Counter
-	refused, closed   *prometheus.CounterVec
-	bytesIn, bytesOut prometheus.Counter
-	copied            prometheus.Counter
-	reportsFailed     prometheus.Counter
+	handshakes, opened prometheus.Counter
+	refused, closed    *prometheus.CounterVec
+	bytesIn, bytesOut  prometheus.Counter
+	copied             prometheus.Counter
+	reportsFailed      prometheus.Counter
 }
 
 func newMetrics(registerer prometheus.Registerer, path string, tunnels func() int) *metrics {
@@ -28,6 +28,7 @@ func newMetrics(registerer prometheus.Registerer, path string, tunnels func() in
 	with.NewGaugeFunc(prometheus.GaugeOpts(named("tunnels", "Tunnels that are open or opening.")), func() float64 { return float64(tunnels()) })
 	bytes := counters("bytes_total", "Payload bytes; in is towards the app.", "direction")
 	return &metrics{
+		handshakes:    counter("handshakes_total", "TLS handshakes with edges. One connection carries many tunnels, in turn."),
 		opened:        counter("opened_total", "Tunnels opened."),
 		refused:       counters("refused_total", "Connections that did not become tunnels, by reason.", "reason"),
 		closed:        counters("closed_total", "Tunnels that ended, by reason.", "reason"),

@@ -143,7 +143,7 @@ func addMachine(t *testing.T, connect func(home netns.NsHandle) netlink.Link, ad
 	defer home.Close()
 	within(home, func() {
 		machine := must(netns.New())
-		defer machine.Close() // the listener keeps it
+		defer machine.Close()                     // the listener keeps it
 		configure(must(netlink.LinkByName("lo"))) // package net finds out on it whether there is IPv6
 		configure(connect(home), addrs...)
 		app := must(net.Listen("tcp", ":3000"))

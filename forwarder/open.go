@@ -41,7 +41,7 @@ func (f *Forwarder) open(ctx context.Context, t *tunnel) (net.Conn, error) {
 			return nil, dialRefusal(err)
 		case <-time.After(listenPoll):
 		}
-		if t.takeDoubt() {
+		if t.takeDirty() {
 			if err := f.judge(ctx, t); err != nil {
 				return nil, err
 			}

@@ -41,15 +41,15 @@ func TestARequestThatRacesThePauseIsWoken(t *testing.T) {
 		time.Sleep(2500 * time.Millisecond)
 		paused := w.route("web", 3000)
 		want := catalog.Wish{Sandbox: "web", Life: paused.Life, Placement: paused.Placement}
-		if wishes := w.takeWishes(); len(wishes) != 3 || wishes[0] != want {
-			t.Fatalf("the wishes are %v, want %v each second", wishes, want)
+		if wakes := w.takeWakeRequests(); len(wakes) != 3 || wakes[0] != want {
+			t.Fatalf("the wakes are %v, want %v each second", wakes, want)
 		}
 
 		w.setState("running")
 		time.Sleep(2 * wakeTimeout)
 		racer.wantEcho()
-		if wishes := w.takeWishes(); len(wishes) > 0 {
-			t.Errorf("%d wishes after the wake", len(wishes))
+		if wakes := w.takeWakeRequests(); len(wakes) > 0 {
+			t.Errorf("%d wakes after the wake", len(wakes))
 		}
 	})
 }
@@ -105,8 +105,8 @@ func TestWhichPausesSpareATunnel(t *testing.T) {
 			virtually(t, func(t *testing.T, w *world) {
 				tunnel := c.before(w, w.sleeper())
 				w.setState("paused")
-				if open, wished := tunnel.Quiet(), len(w.takeWishes()) > 0; open != c.spared || wished != c.spared {
-					t.Fatalf("open: %t, asked for a wake: %t", open, wished)
+				if open, woke := tunnel.Quiet(), len(w.takeWakeRequests()) > 0; open != c.spared || woke != c.spared {
+					t.Fatalf("open: %t, asked for a wake: %t", open, woke)
 				}
 				time.Sleep(wakeTimeout) // nobody wakes it
 				tunnel.wantCut()

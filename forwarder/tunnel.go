@@ -15,25 +15,26 @@ import (
 // A tunnel is one admitted preamble, from its judging to the end of its relay.
 //
 // It enters the table before it is judged, so no change of its row is missed. Until
-// it is committed a change only makes it doubted, and it is judged again; after
-// that the change decides its fate.
+// it is committed a change only marks it dirty, and it is judged again; after
+// that the change decides whether it stays open.
 type tunnel struct {
 	forwarder *Forwarder
 	route     preamble.Route
 	edge      identity.Key
+	release   func(edgeOpen bool) // hands the edge's connection back when the relay has ended
 
 	keepsAwake atomic.Bool
 	lastByte   atomic.Int64 // Unix nanoseconds
 
 	mu          sync.Mutex // guards the fields below; never held across I/O
 	idleTimeout time.Duration
-	doubted     bool
+	dirty       bool
 	meter       *meter.Meter // set at commit, as opened is; neither changes after
 	opened      time.Time
 	relay       *relay.Relay
 	ended       relay.Reason // set once it is cut, even before it has a relay
-	doom        *time.Timer  // cuts it later, for doomedBy
-	doomedBy    relay.Reason
+	closeTimer  *time.Timer  // cuts it later, for closeFor
+	closeFor    relay.Reason
 }
 
 // learn takes from the row what decides how the tunnel's bytes count.
@@ -54,27 +55,27 @@ func (t *tunnel) learn(v view) {
 	}
 }
 
-// doubt reports whether the tunnel is still opening, and if so has it judged again.
-func (t *tunnel) doubt() (opening bool) {
+// markDirty reports whether the tunnel is still opening, and if so has it judged again.
+func (t *tunnel) markDirty() (opening bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.doubted = t.meter == nil
-	return t.doubted
+	t.dirty = t.meter == nil
+	return t.dirty
 }
 
-func (t *tunnel) takeDoubt() (doubted bool) {
+func (t *tunnel) takeDirty() (dirty bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	doubted, t.doubted = t.doubted, false
-	return doubted
+	dirty, t.dirty = t.dirty, false
+	return dirty
 }
 
 // commit ends the opening, unless the tunnel must be judged again first. A probe never counts as open.
 func (t *tunnel) commit() bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.doubted {
-		t.doubted = false
+	if t.dirty {
+		t.dirty = false
 		return false
 	}
 	if !t.route.Probe {
@@ -85,9 +86,9 @@ func (t *tunnel) commit() bool {
 }
 
 // start tells the edge that the app has accepted, and sets the bytes moving.
-func (t *tunnel) start(edge relay.Link, app *socket.Conn) {
+func (t *tunnel) start(edge relay.Conn, app *socket.Conn) {
 	t.forwarder.metrics.opened.Inc()
-	r := relay.New(edge, app, t)
+	r := relay.New(edge, app, t.route.Reuse, t)
 	t.mu.Lock()
 	t.relay = r
 	ended := t.ended
@@ -112,28 +113,28 @@ func (t *tunnel) cut(reason relay.Reason) {
 	}
 }
 
-// cutAfter replaces what was to become of the tunnel, unless that had the same reason.
-func (t *tunnel) cutAfter(delay time.Duration, reason relay.Reason) {
+// scheduleClose replaces the close that was scheduled, unless that had the same reason.
+func (t *tunnel) scheduleClose(delay time.Duration, reason relay.Reason) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.doomedBy == reason {
+	if t.closeFor == reason {
 		return
 	}
-	if t.doom != nil {
-		t.doom.Stop()
+	if t.closeTimer != nil {
+		t.closeTimer.Stop()
 	}
-	if t.doom, t.doomedBy = nil, reason; reason != stillAllowed {
-		t.doom = time.AfterFunc(delay, func() { t.cut(reason) })
+	if t.closeTimer, t.closeFor = nil, reason; reason != stillAllowed {
+		t.closeTimer = time.AfterFunc(delay, func() { t.cut(reason) })
 	}
 }
 
-func (t *tunnel) reprieve() { t.cutAfter(0, stillAllowed) }
+func (t *tunnel) cancelClose() { t.scheduleClose(0, stillAllowed) }
 
 // awaitsWake reports whether the tunnel was spared from a pause, and is still waiting.
 func (t *tunnel) awaitsWake() bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return t.doomedBy == endUnwoken && t.ended == stillAllowed
+	return t.closeFor == endUnwoken && t.ended == stillAllowed
 }
 
 // MovedIn implements [relay.Observer].
@@ -159,11 +160,11 @@ func (t *tunnel) touch() {
 }
 
 // Ended implements [relay.Observer].
-func (t *tunnel) Ended(reason relay.Reason) {
+func (t *tunnel) Ended(reason relay.Reason, edgeOpen bool) {
 	f := t.forwarder
-	t.reprieve()
+	t.cancelClose()
 	f.metrics.closed.WithLabelValues(string(reason)).Inc()
 	f.ledger.Close(t.meter)
 	f.tunnels.remove(t)
-	f.conns.Done()
+	t.release(edgeOpen)
 }

@@ -21,6 +21,7 @@ func (r *refusal) Error() string { return r.reason }
 
 var (
 	refusedHandshake  = &refusal{reason: "handshake_failed"}
+	refusedEvicted    = &refusal{reason: "handshake_evicted"}
 	refusedKernel     = &refusal{reason: "ktls_failed"}
 	refusedNotEdge    = &refusal{reason: "not_an_edge"}
 	refusedRemoved    = &refusal{"edge_removed", preamble.BadSignature}
@@ -135,9 +136,9 @@ const (
 	stillAllowed relay.Reason = ""
 )
 
-// fate judges an open tunnel. Unlike verdict it lets newer versions pass: only
+// closeReason judges an open tunnel. Unlike verdict it lets newer versions pass: only
 // what takes the tunnel's own target away disturbs it. Tokens are the edge's to judge.
-func fate(r preamble.Route, v view) relay.Reason {
+func closeReason(r preamble.Route, v view) relay.Reason {
 	if v.gone {
 		return endGone
 	}

@@ -15,8 +15,9 @@ import (
 // A Conn is a socket whose records the kernel seals and opens.
 // One goroutine may read while another writes.
 type Conn struct {
-	sock   *socket.Conn
-	copied func(n int)
+	sock    *socket.Conn
+	copied  func(n int)
+	in, out record.Usage // of the payload alone: the kernel does not say how it was divided into records
 	// readErr is how the peer's stream ended. The kernel does not remember a close_notify.
 	readErr error
 }
@@ -43,6 +44,16 @@ func (c *Conn) Read(p []byte) (int, error) {
 	}
 	return 0, c.readErr
 }
+
+// ResumeReading lets reads go on behind the peer's close_notify. It does nothing after any other end.
+func (c *Conn) ResumeReading() {
+	if errors.Is(c.readErr, io.EOF) {
+		c.readErr = nil
+	}
+}
+
+// ResumeWriting has nothing to do, because the kernel gives no meaning to an alert.
+func (*Conn) ResumeWriting() {}
 
 // streamError names the kernel's errors as package record does.
 func streamError(err error) error {

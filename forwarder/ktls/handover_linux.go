@@ -49,7 +49,7 @@ func New(conn net.Conn, keys record.Keys, copied func(n int)) (*Conn, error) {
 	if err := install(conn, optionRX, keys.Read); err != nil {
 		return nil, err
 	}
-	return &Conn{sock: socket.New(conn), copied: copied}, nil
+	return &Conn{sock: socket.New(conn), copied: copied, in: keys.Read.Usage(), out: keys.Write.Usage()}, nil
 }
 
 func install(conn net.Conn, direction int, key record.Key) error {

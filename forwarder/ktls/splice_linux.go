@@ -30,6 +30,10 @@ func (c *Conn) SendFrom(src *socket.Conn, moved func(n int)) error {
 		} else if err != nil {
 			return record.PlainError{Err: err}
 		}
+		c.out.Add(h.held)
+		if c.out.Exceeded() {
+			return record.ErrKeyLimit
+		}
 		if err := h.flushTo(c.sock, moved); err != nil {
 			return err
 		}
@@ -41,8 +45,11 @@ func (c *Conn) ReceiveTo(dst *socket.Conn, moved func(n int)) error {
 	h := &hop{copied: c.copied, fromTLS: true}
 	defer h.release()
 	for c.readErr == nil {
-		_, err := c.sock.ReadWith((*fill)(h))
+		n, err := c.sock.ReadWith((*fill)(h))
+		c.in.Add(n)
 		switch {
+		case c.in.Exceeded():
+			c.readErr = record.ErrKeyLimit
 		case errors.Is(err, unix.EINVAL), errors.Is(err, unix.EIO): // how splice and read refuse a control record
 			c.readErr = c.takeControl()
 		case socket.IsTimeout(err):

@@ -56,6 +56,14 @@ func Bind(state tls.ConnectionState) (Binding, error) {
 	return Binding(value), nil
 }
 
+// Next returns the binding of the connection's next tunnel. Its last eight bytes
+// count up, so that a frame is also worthless later on its own connection.
+func (b Binding) Next() Binding {
+	counter := b[len(b)-8:]
+	binary.BigEndian.PutUint64(counter, binary.BigEndian.Uint64(counter)+1)
+	return b
+}
+
 // Append signs the route for one connection and appends its frame to dst.
 // The app's first bytes may follow the frame in the same write.
 func Append(dst []byte, r Route, edge identity.PrivateKey, binding Binding) ([]byte, error) {

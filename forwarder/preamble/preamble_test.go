@@ -46,6 +46,7 @@ func signed(edge identity.PrivateKey, body []byte) []byte {
 func TestReadTakesOneFrameAndNoMore(t *testing.T) {
 	edge := identity.NewPrivateKey()
 	longest := route
+	longest.Reuse = true
 	longest.Sandbox, longest.Worker, longest.Target = strings.Repeat("a", 57), strings.Repeat("w", 253), netip.MustParseAddr("fd00::2")
 	for _, want := range []Route{route, longest} {
 		stream := bytes.NewBuffer(append(frameOf(t, want, edge), "GET /"...))
@@ -64,6 +65,7 @@ func TestReadRefusesByName(t *testing.T) {
 		frame[at] = to
 		return frame
 	}
+	later, _ := Append(nil, route, edge, binding.Next())
 	elsewhere, _ := Append(nil, route, edge, Binding{9})
 	noPort := route
 	noPort.Port = 0
@@ -80,6 +82,7 @@ func TestReadRefusesByName(t *testing.T) {
 		"changed body":       {changed(20, good[20]^1), ErrSignature},
 		"another key":        {frameOf(t, route, identity.NewPrivateKey()), ErrSignature},
 		"another connection": {elsewhere, ErrReplayed},
+		"another tunnel":     {later, ErrReplayed},
 		"not msgpack":        {signed(edge, []byte{0xc1}), ErrMalformed},
 		"no port":            {frameOf(t, noPort, edge), ErrMalformed},
 	} {

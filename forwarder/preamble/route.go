@@ -1,6 +1,6 @@
 // Package preamble is the wire format of the last hop: the one signed frame with
 // which an edge opens a tunnel, and the one status with which a forwarder answers.
-// All that follows them on the connection belongs to the app.
+// All that follows them belongs to the app, until each side has sent a close_notify.
 package preamble
 
 import (
@@ -36,6 +36,9 @@ type Route struct {
 	// NoWait asks for [PortClosed] at once, where the forwarder would give a newly
 	// placed app a moment to listen. It is for an edge that has another replica to try.
 	NoWait bool
+	// Reuse offers the connection for another tunnel, once this one has ended cleanly
+	// in both directions. A forwarder accepts with [Ready]; any other closes the connection.
+	Reuse bool
 }
 
 // NewRoute returns the route to one port of a sandbox.
@@ -72,6 +75,7 @@ type body struct {
 	PortClaimed   []byte `codec:"port_claimed"`
 	Probe         bool   `codec:"probe,omitempty"`
 	NoWait        bool   `codec:"no_wait,omitempty"`
+	Reuse         bool   `codec:"reuse,omitempty"`
 }
 
 // msgpack is never changed. It is shared because it caches what it learns by reflection.
@@ -98,6 +102,7 @@ func (r Route) encode(binding Binding) (b []byte, err error) {
 		PortClaimed:   packStamp(r.PortClaimed),
 		Probe:         r.Probe,
 		NoWait:        r.NoWait,
+		Reuse:         r.Reuse,
 	})
 	return b, err
 }
@@ -133,6 +138,7 @@ func decodeRoute(data []byte, binding Binding) (Route, error) {
 		PortClaimed:   unpackStamp(b.PortClaimed),
 		Probe:         b.Probe,
 		NoWait:        b.NoWait,
+		Reuse:         b.Reuse,
 	}, nil
 }
 

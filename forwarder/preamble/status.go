@@ -26,6 +26,10 @@ const (
 	PortClosed       Status = 13 // the target refused the connection, or cannot be reached
 	TargetTimeout    Status = 14 // the target did not answer
 	Overloaded       Status = 15 // the worker is out of descriptors, ports or memory
+
+	// Ready answers no preamble. It follows the forwarder's close_notify on a tunnel that asked
+	// for [Route.Reuse] and has ended cleanly, and says that the next preamble may come.
+	Ready Status = 16
 )
 
 var statusNames = [...]string{
@@ -44,6 +48,7 @@ var statusNames = [...]string{
 	PortClosed:       "port_closed",
 	TargetTimeout:    "target_timeout",
 	Overloaded:       "overloaded",
+	Ready:            "ready",
 }
 
 func (s Status) String() string {

@@ -12,6 +12,8 @@ import (
 // closeTimeout is how long Close waits for room to send close_notify.
 const closeTimeout = 100 * time.Millisecond
 
+var errWriting = errors.New("a write is under way")
+
 // A Conn is a TLS connection after its handshake. One goroutine may read while
 // another writes, and any may close it.
 //
@@ -41,15 +43,26 @@ func New(raw net.Conn, keys Keys) (*Conn, error) {
 // Socket returns the stream that carries the records.
 func (c *Conn) Socket() *socket.Conn { return c.sock }
 
-// Close ends the connection cleanly if it can do so at once, and otherwise as [Conn.Abort] does.
-func (c *Conn) Close() error {
+// Fresh reports whether both keys have nearly all of their limit left. It counts as a read and as a write.
+func (c *Conn) Fresh() bool { return c.in.usage.fresh() && c.out.usage.fresh() }
+
+// EndSoon sees to it that this direction has ended, unless that would take long.
+// It changes the write deadline.
+func (c *Conn) EndSoon() error {
 	if !c.writeMu.TryLock() {
-		c.Abort()
-		return nil
+		return errWriting
 	}
 	defer c.writeMu.Unlock()
+	if errors.Is(c.writeErr, errEnded) {
+		return nil
+	}
 	_ = c.SetWriteDeadline(time.Now().Add(closeTimeout)) // fails only when closed, and then so does the write
-	if err := c.end(CloseNotify); err != nil && !errors.Is(err, errEnded) {
+	return c.end(CloseNotify)
+}
+
+// Close ends the connection cleanly if it can do so at once, and otherwise as [Conn.Abort] does.
+func (c *Conn) Close() error {
+	if c.EndSoon() != nil {
 		c.Abort()
 		return nil
 	}

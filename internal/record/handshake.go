@@ -26,6 +26,7 @@ type Key struct {
 	Suite uint16 // one of crypto/tls's three TLS 1.3 suites
 	Key   []byte
 	IV    [ivSize]byte
+	Limit uint64 // how many bytes it may protect; 0 is any number
 }
 
 // Keys are all that is needed to carry on a connection after its handshake.
@@ -117,13 +118,14 @@ func expandKeys(suite uint16, readSecret, writeSecret []byte) (Keys, error) {
 
 // expandKey is RFC 8446, section 7.3.
 func expandKey(suite uint16, secret []byte) (Key, error) {
-	hash, keySize := sha256.New, 32
+	hash, keySize, limit := sha256.New, 32, uint64(gcmLimit)
 	switch suite {
 	case tls.TLS_AES_128_GCM_SHA256:
 		keySize = 16
 	case tls.TLS_AES_256_GCM_SHA384:
 		hash = sha512.New384
 	case tls.TLS_CHACHA20_POLY1305_SHA256:
+		limit = 0
 	default:
 		return Key{}, fmt.Errorf("unknown cipher suite %s", tls.CipherSuiteName(suite))
 	}
@@ -139,18 +141,18 @@ func expandKey(suite uint16, secret []byte) (Key, error) {
 	if err := errors.Join(errKey, errIV); err != nil {
 		return Key{}, err
 	}
-	return Key{Suite: suite, Key: key, IV: [ivSize]byte(iv)}, nil
+	return Key{Suite: suite, Key: key, IV: [ivSize]byte(iv), Limit: limit}, nil
 }
 
 func (k Key) half() (half, error) {
 	if k.Suite == tls.TLS_CHACHA20_POLY1305_SHA256 {
 		aead, err := chacha20poly1305.New(k.Key)
-		return half{aead: aead, iv: k.IV}, err
+		return half{aead: aead, iv: k.IV, usage: k.Usage()}, err
 	}
 	block, err := aes.NewCipher(k.Key)
 	if err != nil {
 		return half{}, err
 	}
 	aead, err := cipher.NewGCM(block)
-	return half{aead: aead, iv: k.IV}, err
+	return half{aead: aead, iv: k.IV, usage: k.Usage()}, err
 }

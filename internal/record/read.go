@@ -34,7 +34,8 @@ func (in *inbound) Lend() [][]byte {
 
 // Unused implements [socket.Room]: it gives back the buffer if that holds nothing.
 func (in *inbound) Unused() {
-	if in.buf != nil && len(in.opened) == 0 && (in.start == in.end || in.err != nil) {
+	// What follows a clean end is kept for [Conn.ResumeReading].
+	if in.buf != nil && len(in.opened) == 0 && (in.start == in.end || in.err != nil && !errors.Is(in.err, io.EOF)) {
 		in.buf.giveBack()
 		in.buf, in.start, in.end, in.opened = nil, 0, 0, nil
 	}
@@ -147,6 +148,13 @@ func (c *Conn) Quiet() bool {
 	}
 	n, err := c.sock.PollInto(&c.in)
 	return c.in.filled(n, err) == nil && n == 0 && err == nil
+}
+
+// ResumeReading lets reads go on behind the peer's close_notify. It does nothing after any other end.
+func (c *Conn) ResumeReading() {
+	if errors.Is(c.in.err, io.EOF) {
+		c.in.err = nil
+	}
 }
 
 // A PlainError is a failure of the plain stream that SendFrom or ReceiveTo was given, not of the TLS connection.

@@ -3,7 +3,8 @@
 // crypto/tls does the handshake, and then gives up the traffic keys, to this
 // package or to the kernel. Its own records would cost a system call each, a copy,
 // and tens of kilobytes on every idle tunnel; and it reads a bare FIN as a clean
-// end, where a tunnel must tell the two apart. On the wire this is ordinary TLS.
+// end, where a tunnel must tell the two apart. On the wire this is ordinary TLS,
+// except that two peers may agree to go on after both have sent a close_notify.
 package record
 
 import (
@@ -74,6 +75,7 @@ func Control(kind Type, body []byte) error {
 type half struct {
 	aead     cipher.AEAD
 	iv       [ivSize]byte
+	usage    Usage
 	sequence uint64       // cannot wrap: that would take centuries
 	nonce    [ivSize]byte // here so that it is not allocated for each record
 }
@@ -92,6 +94,7 @@ func (h *half) seal(slot []byte, kind Type, n int) int {
 	header[0], header[1], header[2] = byte(Data), 3, 3 // every TLS 1.3 record claims to be TLS 1.2 data
 	binary.BigEndian.PutUint16(header[3:], uint16(n+1+tagSize))
 	inner[n] = byte(kind)
+	h.usage.Add(n)
 	h.aead.Seal(inner[:0], h.nextNonce(), inner, header)
 	return n + overhead
 }
@@ -99,6 +102,10 @@ func (h *half) seal(slot []byte, kind Type, n int) int {
 // open decrypts a whole record: into dst if it fits there, and otherwise in place.
 func (h *half) open(dst, record []byte) (payload []byte, kind Type, inDst bool, err error) {
 	header, sealed := record[:headerSize], record[headerSize:]
+	h.usage.Add(len(record) - overhead)
+	if h.usage.Exceeded() {
+		return nil, 0, false, ErrKeyLimit
+	}
 	if inDst = len(dst) >= len(sealed)-tagSize; !inDst {
 		dst = sealed
 	}

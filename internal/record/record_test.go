@@ -138,6 +138,35 @@ func testKeys(suite uint16) Keys {
 	return Keys{key, key}
 }
 
+func TestAKeyEndsItsConnectionAtItsLimit(t *testing.T) {
+	if gcm, chacha := testKeys(tls.TLS_AES_256_GCM_SHA384), testKeys(tls.TLS_CHACHA20_POLY1305_SHA256); gcm.Write.Limit != gcmLimit || chacha.Write.Limit != 0 {
+		t.Errorf("the limits are %d and %d", gcm.Write.Limit, chacha.Write.Limit)
+	}
+	const limit = 1 << 20
+	for _, strict := range []string{"writer", "reader"} { // the other is of a release that knows no limit
+		keys := map[string]Keys{"writer": testKeys(tls.TLS_AES_128_GCM_SHA256), "reader": testKeys(tls.TLS_AES_128_GCM_SHA256)}
+		key := keys[strict].Read
+		key.Limit = limit
+		keys[strict] = Keys{key, key}
+		a, b := tcpPair(t)
+		writer, reader := must(New(a, keys["writer"])), must(New(b, keys["reader"]))
+		written := make(chan error)
+		go func() {
+			var err error
+			for chunk := noise(10_000); err == nil; {
+				_, err = writer.Write(chunk)
+			}
+			written <- err
+		}()
+		n, errRead := io.Copy(io.Discard, reader)
+		reader.Abort()
+		errs := map[string]error{"writer": <-written, "reader": errRead}
+		if n > limit || errRead == nil || !errors.Is(errs[strict], ErrKeyLimit) || writer.Fresh() && reader.Fresh() {
+			t.Errorf("with a strict %s, %d bytes arrived, and the errors are %v", strict, n, errs)
+		}
+	}
+}
+
 // script is a stream that has said all it will.
 type script struct {
 	net.Conn

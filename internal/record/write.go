@@ -19,6 +19,9 @@ func (c *Conn) Write(p []byte) (int, error) {
 }
 
 func (c *Conn) write(kind Type, p []byte) (written int, err error) {
+	if c.writeErr != nil {
+		return 0, c.writeErr // sealing would use up a record's number, which ResumeWriting needs
+	}
 	buf := borrow(len(p) > smallSlots*MaxPayload)
 	defer buf.giveBack()
 	for written < len(p) {
@@ -37,6 +40,10 @@ func (c *Conn) write(kind Type, p []byte) (written int, err error) {
 }
 
 func (c *Conn) flush(buf *buffer, size int, progress func(int)) error {
+	if c.writeErr == nil && c.out.usage.Exceeded() {
+		c.writeErr = ErrKeyLimit
+		c.Abort() // or the peer, and this side's reader, would wait for ever
+	}
 	if c.writeErr == nil {
 		c.writeErr = c.sock.WriteAll(append(buf.pieces, buf.bytes[:size]), progress)
 	}
@@ -59,6 +66,15 @@ func (c *Conn) end(alert string) error {
 	}
 	c.writeErr = errEnded
 	return nil
+}
+
+// ResumeWriting lets writes go on behind the alert that ended this direction.
+func (c *Conn) ResumeWriting() {
+	c.writeMu.Lock()
+	defer c.writeMu.Unlock()
+	if errors.Is(c.writeErr, errEnded) {
+		c.writeErr = nil
+	}
 }
 
 // SendFrom sends all that src does, and returns nil at its end, which it does not pass on.

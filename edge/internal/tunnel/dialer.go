@@ -1,5 +1,6 @@
 // Package tunnel opens tunnels through workers' forwarders. It keeps handshaken
-// connections ready for the workers in use, and finds out when one has died.
+// connections ready for the workers in use, takes each back when its tunnel has
+// ended cleanly, and finds out when a worker has died.
 package tunnel
 
 import (
@@ -20,8 +21,10 @@ import (
 )
 
 const (
-	// maxSpares is how many handshaken connections wait for each worker in use.
-	maxSpares = 4
+	// minSpares is how many handshaken connections are kept waiting for each worker in use.
+	minSpares = 4
+	// maxSpares bounds them, together with those that ended tunnels have left.
+	maxSpares = 256
 	// maxTries is how many connections one tunnel may try.
 	maxTries = 3
 	// warmFor is how long after its last tunnel a worker counts as in use.
@@ -41,8 +44,8 @@ const (
 	recheckEvery = 10 * time.Second
 	// maxHandshake bounds a handshake with a worker that is not silent, only busy.
 	maxHandshake = 15 * time.Second
-	// doubtFor is how long requests wait for a worker to prove gossip wrong.
-	doubtFor = 500 * time.Millisecond
+	// gossipGrace is how long requests wait for a worker to prove gossip wrong.
+	gossipGrace = 500 * time.Millisecond
 	// retryEvery spaces the handshakes with a worker that is known to be down.
 	retryEvery = time.Second
 )
@@ -97,6 +100,9 @@ func (d *Dialer) Close() {
 	d.mu.Lock()
 	d.stop()
 	d.mu.Unlock()
+	for _, w := range d.known() {
+		w.stopRecycling()
+	}
 	d.tasks.Wait()
 	for _, w := range d.known() {
 		w.dismiss()
@@ -111,13 +117,14 @@ func (d *Dialer) Open(ctx context.Context, route preamble.Route, early []byte, r
 		return nil, err
 	}
 	defer w.keepWarm()
-	c := w.takeSpare()
+	t := w.takeSpare()
 	for try := 1; ; try++ {
-		warm := c != nil
+		warm := t != nil
 		if !warm {
-			c, err = w.connect(ctx, maxSilence)
+			t, err = w.connect(ctx, maxSilence)
 		}
-		if c != nil {
+		if t != nil {
+			c := newConn(t)
 			if err = c.open(ctx, route, early); err == nil {
 				d.cfg.Opened(warm)
 				return c, nil
@@ -128,13 +135,12 @@ func (d *Dialer) Open(ctx context.Context, route preamble.Route, early []byte, r
 		if !closed || try == maxTries || (errors.Is(err, ErrUnconfirmed) && !repeatable) {
 			return nil, err
 		}
-		c = nil
+		t = nil
 	}
 }
 
 // open sends the preamble and reads the status. On an error the connection is closed.
 func (c *Conn) open(ctx context.Context, route preamble.Route, early []byte) error {
-	c.born = c.worker.d.now()
 	stop := context.AfterFunc(ctx, c.Abort)
 	err := c.ask(route, early)
 	if !stop() {
@@ -147,10 +153,12 @@ func (c *Conn) open(ctx context.Context, route preamble.Route, early []byte) err
 }
 
 func (c *Conn) ask(route preamble.Route, early []byte) error {
-	frame, err := preamble.Append(nil, route, c.worker.d.cfg.Self.PrivateKey, c.binding)
+	route.Reuse = true
+	frame, err := preamble.Append(nil, route, c.worker.d.cfg.Self.PrivateKey, c.transport.binding)
 	if err != nil {
 		return err
 	}
+	c.transport.binding = c.transport.binding.Next()
 	c.Expect()
 	late := time.AfterFunc(preamble.MaxAnswerTime+maxSilence, c.abandon)
 	defer late.Stop()
@@ -195,12 +203,12 @@ func (d *Dialer) Check(ctx context.Context, name string) error {
 		return unreachable(errSilent)
 	}
 	p := w.probe(0)
-	doubt := time.NewTimer(doubtFor - (d.now() - p.began))
-	defer doubt.Stop()
+	grace := time.NewTimer(gossipGrace - (d.now() - p.began))
+	defer grace.Stop()
 	select {
 	case <-p.done:
 		return p.err
-	case <-doubt.C:
+	case <-grace.C:
 		if d.now()-w.lastHeard() < suspectAfter {
 			return nil
 		}

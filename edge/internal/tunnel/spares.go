@@ -7,33 +7,36 @@ import (
 	"time"
 )
 
-// takeSpare returns a handshaken connection that has sent no preamble, or nil.
-func (w *worker) takeSpare() *Conn {
+// takeSpare returns a handshaken connection that carries no tunnel, or nil.
+func (w *worker) takeSpare() *transport {
 	for {
 		w.mu.Lock()
 		if len(w.spares) == 0 {
 			w.mu.Unlock()
 			return nil
 		}
-		c := w.spares[0]
-		w.spares = slices.Delete(w.spares, 0, 1)
+		last := len(w.spares) - 1
+		c := w.spares[last]
+		w.spares = slices.Delete(w.spares, last, last+1)
 		w.mu.Unlock()
-		if c.Quiet() {
+		if c.current() && c.records.Quiet() {
 			return c
 		}
-		c.Abort()
+		c.abort()
 	}
 }
 
-func (w *worker) addSpare(c *Conn) {
+// addSpare keeps a connection, unless there are limit spares already.
+func (w *worker) addSpare(c *transport, limit int) {
+	c.idleSince = w.d.now()
 	w.mu.Lock()
-	wanted := w.warming && len(w.spares) < maxSpares
+	wanted := w.warming && len(w.spares) < limit
 	if wanted {
 		w.spares = append(w.spares, c)
 	}
 	w.mu.Unlock()
 	if !wanted {
-		c.Close()
+		c.close()
 	}
 }
 
@@ -45,9 +48,11 @@ func (w *worker) keepWarm() {
 	if !w.warming {
 		w.warming = w.d.spawn(w.warm)
 	}
-	select {
-	case w.refill <- struct{}{}:
-	default:
+	if len(w.spares) < minSpares {
+		select {
+		case w.refill <- struct{}{}:
+		default:
+		}
 	}
 }
 
@@ -56,15 +61,15 @@ func (w *worker) warm() {
 	var canary *canary
 	defer func() { canary.close() }()
 	// A forwarder that closes every connection is not dialled again until there is a new reason.
-	for era := w.era.Load(); w.d.ctx.Err() == nil; {
+	for generation := w.generation.Load(); w.d.ctx.Err() == nil; {
 		missing, next, inUse := w.prune()
 		if !inUse {
 			return
 		}
-		if state := w.state(); (missing > 0 || canary.left() <= 0) && (state == presumed || state == vouched) && w.era.Load() == era {
+		if state := w.state(); (missing > 0 || canary.left() <= 0) && (state == presumed || state == vouched) && w.generation.Load() == generation {
 			if c, err := w.connect(w.d.ctx, maxSilence); err == nil {
-				if missing == maxSpares || canary.left() > 0 {
-					w.addSpare(c)
+				if missing == minSpares || canary.left() > 0 {
+					w.addSpare(c, maxSpares)
 				} else {
 					canary.close()
 					canary = w.watchOver(c)
@@ -80,7 +85,7 @@ func (w *worker) warm() {
 		case <-time.After(next):
 		case <-w.d.ctx.Done():
 		}
-		era = w.era.Load()
+		generation = w.generation.Load()
 	}
 }
 
@@ -88,23 +93,23 @@ func (w *worker) warm() {
 // It says how many are missing, and when to look again.
 func (w *worker) prune() (missing int, next time.Duration, inUse bool) {
 	now := w.d.now()
-	var old []*Conn
+	var old []*transport
 	w.mu.Lock()
 	inUse = w.conns != nil && now-w.used < warmFor
 	w.warming, next = inUse, spareAge
-	w.spares = slices.DeleteFunc(w.spares, func(c *Conn) bool {
-		left := c.born + spareAge - now
-		if !inUse || left <= 0 || c.era != w.era.Load() {
+	w.spares = slices.DeleteFunc(w.spares, func(c *transport) bool {
+		left := c.idleSince + spareAge - now
+		if !inUse || left <= 0 || !c.current() {
 			old = append(old, c)
 			return true
 		}
 		next = min(next, left)
 		return false
 	})
-	missing = maxSpares - len(w.spares)
+	missing = minSpares - len(w.spares)
 	w.mu.Unlock()
 	for _, c := range old {
-		c.Close()
+		c.close()
 	}
 	return missing, next, inUse
 }
@@ -112,15 +117,16 @@ func (w *worker) prune() (missing int, next time.Duration, inUse bool) {
 // A canary is a spare that is never used, only watched. A forwarder that drains closes its
 // spares, and waits for the edges to let go of their tunnels: it cannot see where requests end.
 type canary struct {
-	conn    *Conn
+	conn    *transport
 	closed  atomic.Bool // by the edge
 	watcher sync.WaitGroup
 }
 
-func (w *worker) watchOver(conn *Conn) *canary {
+func (w *worker) watchOver(conn *transport) *canary {
+	conn.idleSince = w.d.now()
 	c := &canary{conn: conn}
 	c.watcher.Go(func() {
-		_ = conn.Wait() // a forwarder sends nothing before a preamble, so this is its end
+		_ = conn.records.Wait() // a forwarder sends nothing before a preamble, so this is its end
 		if !c.closed.Load() {
 			w.outdate()
 		}
@@ -130,16 +136,16 @@ func (w *worker) watchOver(conn *Conn) *canary {
 
 // left is how much longer the canary serves. A nil one does not.
 func (c *canary) left() time.Duration {
-	if c == nil || !c.conn.Current() {
+	if c == nil || !c.conn.current() {
 		return 0
 	}
-	return c.conn.born + spareAge - c.conn.worker.d.now()
+	return c.conn.idleSince + spareAge - c.conn.worker.d.now()
 }
 
 func (c *canary) close() {
 	if c != nil {
 		c.closed.Store(true)
-		c.conn.Close()
+		c.conn.close()
 		c.watcher.Wait()
 	}
 }

@@ -35,16 +35,16 @@ type worker struct {
 	key  identity.Key
 	tls  *tls.Config
 
-	verdict atomic.Int32  // a state
-	heard   atomic.Int64  // when bytes last came from it, on the Dialer's clock
-	era     atomic.Uint32 // rises when its idle connections can no longer be trusted
-	refill  chan struct{}
+	verdict    atomic.Int32  // a state
+	heard      atomic.Int64  // when bytes last came from it, on the Dialer's clock
+	generation atomic.Uint32 // rises when its idle connections can no longer be trusted
+	refill     chan struct{}
 
 	mu        sync.Mutex // never held across I/O
 	node      catalog.Node
 	live      bool
-	conns     map[*Conn]struct{} // all that are open; nil once dismissed
-	spares    []*Conn            // oldest first
+	conns     map[*transport]struct{} // all that are open; nil once dismissed
+	spares    []*transport            // newest last, so that those beyond the need age out
 	used      time.Duration
 	warming   bool
 	lastProbe *probe
@@ -60,7 +60,7 @@ type probe struct {
 func newWorker(d *Dialer, node catalog.Node, live bool) *worker {
 	w := &worker{
 		d: d, name: node.Name, key: node.Key, tls: d.cfg.Self.PinnedTLS(node.Key),
-		node: node, live: live, refill: make(chan struct{}, 1), conns: make(map[*Conn]struct{}),
+		node: node, live: live, refill: make(chan struct{}, 1), conns: make(map[*transport]struct{}),
 	}
 	w.heard.Store(int64(-maxHandshake))
 	return w
@@ -72,16 +72,20 @@ func (w *worker) hear()                    { w.heard.Store(int64(w.d.now())) }
 
 // outdate lets no connection made so far take another request.
 func (w *worker) outdate() {
-	w.era.Add(1)
+	w.generation.Add(1)
 	w.d.cfg.Outdated()
 }
 
 // connect does one handshake. It gives up once the worker has been silent, on all connections, for patience.
-func (w *worker) connect(ctx context.Context, patience time.Duration) (*Conn, error) {
+//
+// A dial that succeeds renews this attempt's patience, but is no sign of life: the
+// worker's kernel accepts connections for a forwarder that is stopped or stuck.
+func (w *worker) connect(ctx context.Context, patience time.Duration) (*transport, error) {
 	attempt, cancel := context.WithCancelCause(ctx)
 	var watchdog sync.WaitGroup
-	watchdog.Go(func() { w.watch(attempt, patience, cancel) })
-	c, err := w.handshake(attempt)
+	var dialled atomic.Int64
+	watchdog.Go(func() { w.watch(attempt, patience, &dialled, cancel) })
+	c, err := w.handshake(attempt, &dialled)
 	gaveUp := errors.Is(context.Cause(attempt), errSilent)
 	cancel(nil)
 	watchdog.Wait()
@@ -95,7 +99,7 @@ func (w *worker) connect(ctx context.Context, patience time.Duration) (*Conn, er
 	case ctx.Err() != nil:
 		return nil, context.Cause(ctx)
 	case gaveUp:
-		w.era.Add(1)
+		w.generation.Add(1)
 		verdict, err = silent, unreachable(errSilent)
 	default:
 		if errors.Is(err, syscall.ECONNREFUSED) && w.state() != refusing { // it drains, with no successor
@@ -107,7 +111,7 @@ func (w *worker) connect(ctx context.Context, patience time.Duration) (*Conn, er
 	return c, err
 }
 
-func (w *worker) watch(ctx context.Context, patience time.Duration, cancel context.CancelCauseFunc) {
+func (w *worker) watch(ctx context.Context, patience time.Duration, dialled *atomic.Int64, cancel context.CancelCauseFunc) {
 	began := w.d.now()
 	timer := time.NewTimer(patience)
 	defer timer.Stop()
@@ -117,7 +121,7 @@ func (w *worker) watch(ctx context.Context, patience time.Duration, cancel conte
 			return
 		case <-timer.C:
 		}
-		left := min(w.lastHeard()+patience, began+maxHandshake) - w.d.now()
+		left := min(max(w.lastHeard(), time.Duration(dialled.Load()))+patience, began+maxHandshake) - w.d.now()
 		if left <= 0 {
 			cancel(errSilent)
 			return
@@ -126,7 +130,7 @@ func (w *worker) watch(ctx context.Context, patience time.Duration, cancel conte
 	}
 }
 
-func (w *worker) handshake(ctx context.Context) (*Conn, error) {
+func (w *worker) handshake(ctx context.Context, dialled *atomic.Int64) (*transport, error) {
 	w.mu.Lock()
 	node := w.node
 	w.mu.Unlock()
@@ -134,25 +138,25 @@ func (w *worker) handshake(ctx context.Context) (*Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	w.hear()
+	dialled.Store(int64(w.d.now()))
 	conn, session, err := record.Client(ctx, raw, w.tls)
 	if err != nil {
 		raw.Close()
 		return nil, err
 	}
 	w.hear()
-	c := newConn(w, conn)
+	c := &transport{records: conn, worker: w, generation: w.generation.Load()}
 	if c.binding, err = preamble.Bind(session); err == nil {
 		err = w.adopt(c)
 	}
 	if err != nil {
-		c.Abort()
+		c.abort()
 		return nil, err
 	}
 	return c, nil
 }
 
-func (w *worker) adopt(c *Conn) error {
+func (w *worker) adopt(c *transport) error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.conns == nil {
@@ -162,10 +166,22 @@ func (w *worker) adopt(c *Conn) error {
 	return nil
 }
 
-func (w *worker) forget(c *Conn) {
+func (w *worker) forget(c *transport) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	delete(w.conns, c)
+}
+
+// stopRecycling closes the connections whose tunnels are ending. A cut could drop the end of an upload.
+func (w *worker) stopRecycling() {
+	w.mu.Lock()
+	conns := slices.Collect(maps.Keys(w.conns))
+	w.mu.Unlock()
+	for _, c := range conns {
+		if c.recycling.Load() {
+			c.close()
+		}
+	}
 }
 
 // dismiss cuts every connection, and allows no more.
@@ -197,9 +213,9 @@ func (w *worker) probe(maxAge time.Duration) *probe {
 	w.lastProbe = p
 	started := w.d.spawn(func() {
 		defer close(p.done)
-		var c *Conn
+		var c *transport
 		if c, p.err = w.connect(w.d.ctx, maxSilence-suspectAfter); p.err == nil {
-			w.addSpare(c)
+			w.addSpare(c, minSpares)
 		}
 	})
 	if !started {
@@ -226,7 +242,7 @@ func (w *worker) setNode(node catalog.Node) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if old := w.node; old.Advertise != node.Advertise || old.BackhaulPort != node.BackhaulPort || old.ForwarderPort != node.ForwarderPort {
-		w.era.Add(1)
+		w.generation.Add(1)
 		w.verdict.Store(int32(presumed))
 	}
 	w.node = node

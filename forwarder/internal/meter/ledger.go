@@ -38,7 +38,7 @@ type Ledger struct {
 
 	mu        sync.Mutex // guards the fields below; never held across I/O
 	meters    map[string][]*Meter
-	active    map[*Meter]bool // those with tunnels, or with news for the node
+	active    map[*Meter]bool // those with tunnels, or with counts that the node lacks
 	heartbeat bool
 }
 
@@ -164,9 +164,9 @@ func (l *Ledger) finish(ctx context.Context) {
 		return // the node has never heard of this counter
 	}
 	err := l.report(ctx, true)
-	if _, news, _ := l.news(); err != nil && len(news) > 0 {
-		if errSpool := l.spool(news); errSpool != nil {
-			l.config.Log.Error("the last byte counts are lost", "lives", len(news), "report", err, "spool", errSpool)
+	if _, counts, _ := l.pending(); err != nil && len(counts) > 0 {
+		if errSpool := l.spool(counts); errSpool != nil {
+			l.config.Log.Error("the last byte counts are lost", "lives", len(counts), "report", err, "spool", errSpool)
 		}
 	}
 }
@@ -174,21 +174,21 @@ func (l *Ledger) finish(ctx context.Context) {
 // report sends what has changed since the last report that the node accepted.
 func (l *Ledger) report(ctx context.Context, final bool) error {
 	asOf := l.config.Now() // before the meters are read, so that no earlier byte is missed
-	meters, news, heartbeat := l.news()
-	if len(news) == 0 && !heartbeat && !final {
+	meters, counts, heartbeat := l.pending()
+	if len(counts) == 0 && !heartbeat && !final {
 		return nil
 	}
 	for {
-		n := min(len(news), maxReport)
-		report := catalog.UsageReport{Counter: l.counter, AsOf: l.asOf, Usage: news[:n]}
-		if n == len(news) {
+		n := min(len(counts), maxReport)
+		report := catalog.UsageReport{Counter: l.counter, AsOf: l.asOf, Usage: counts[:n]}
+		if n == len(counts) {
 			report.AsOf, report.Final = asOf, final
 		}
 		if err := l.send(ctx, report); err != nil {
 			return err
 		}
-		l.accepted(meters[:n], news[:n])
-		if meters, news = meters[n:], news[n:]; len(news) == 0 {
+		l.accepted(meters[:n], counts[:n])
+		if meters, counts = meters[n:], counts[n:]; len(counts) == 0 {
 			l.asOf = asOf
 			return nil
 		}
@@ -201,19 +201,19 @@ func (l *Ledger) send(ctx context.Context, report catalog.UsageReport) error {
 	return l.config.Report(ctx, report)
 }
 
-// news returns what the node has not heard, and drops the meters that have no more to say.
-func (l *Ledger) news() (meters []*Meter, news []catalog.Usage, heartbeat bool) {
+// pending returns what the node has not heard, and drops the meters that have no more to say.
+func (l *Ledger) pending() (meters []*Meter, counts []catalog.Usage, heartbeat bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for m := range l.active {
 		switch usage := m.usage(); {
 		case usage != m.reported || m.ended && m.tunnels == 0 && !m.settled:
-			meters, news = append(meters, m), append(news, usage)
+			meters, counts = append(meters, m), append(counts, usage)
 		case m.tunnels == 0:
 			l.rest(m)
 		}
 	}
-	return meters, news, l.heartbeat
+	return meters, counts, l.heartbeat
 }
 
 func (l *Ledger) rest(m *Meter) {

@@ -16,13 +16,15 @@ import (
 // sooner, with the edge's bytes unread, would reset the connection and lose it.
 const linger = 5 * time.Second
 
-// A Link is the TLS connection to an edge, in userspace or in the kernel.
+// A Conn is the TLS connection to an edge, in userspace or in the kernel.
 // SendFrom and ReceiveTo return a [record.PlainError] when the app's side fails.
-type Link interface {
+type Conn interface {
 	io.ReadWriter
 	SendFrom(app *socket.Conn, moved func(n int)) error
 	ReceiveTo(app *socket.Conn, moved func(n int)) error
 	End(alert string) error
+	ResumeReading()
+	ResumeWriting()
 	Socket() *socket.Conn
 }
 
@@ -36,19 +38,22 @@ const (
 	AppCut        Reason = "app_cut"
 	CorruptRecord Reason = "corrupt_record"
 	KeyUpdate     Reason = "key_update"
+	KeyLimit      Reason = "key_limit"
 )
 
 // An Observer hears of a relay's progress, from two goroutines.
 type Observer interface {
 	MovedIn(n int)  // towards the app
 	MovedOut(n int) // from the app
-	// Ended is called once, last, when both sockets are closed.
-	Ended(Reason)
+	// Ended is called once, last. The app's socket is closed, and unless edgeOpen so is the edge's.
+	// An open one is the observer's again: both its directions have ended with a close_notify,
+	// nothing of the tunnel is left in it, and no late [Relay.Cut] will touch it.
+	Ended(reason Reason, edgeOpen bool)
 }
 
 // A Relay is one open tunnel.
 type Relay struct {
-	edge     Link
+	edge     Conn
 	app      *socket.Conn
 	observer Observer
 
@@ -57,12 +62,13 @@ type Relay struct {
 	running  int        // goroutines
 	reason   Reason     // the first that was not Clean
 	uploaded bool       // the app has been sent all of the edge's bytes, and their end
+	keepEdge bool       // the edge's connection is to stay open; cleared by any failure
 }
 
-// New joins the two connections, which it then owns.
-func New(edge Link, app *socket.Conn, observer Observer) *Relay {
+// New joins the two connections, which it then owns. With keepEdge, a clean end leaves the edge's open.
+func New(edge Conn, app *socket.Conn, keepEdge bool, observer Observer) *Relay {
 	app.Watch(edge.Socket())
-	return &Relay{edge: edge, app: app, observer: observer, flowing: 2, running: 2, reason: Clean}
+	return &Relay{edge: edge, app: app, observer: observer, flowing: 2, running: 2, reason: Clean, keepEdge: keepEdge}
 }
 
 // Start sets the bytes moving. It uses new goroutines, because the caller's stack
@@ -97,7 +103,9 @@ func (r *Relay) endUpload() {
 	r.uploaded = true
 	r.mu.Unlock()
 	// An app that neither answers nor closes must not keep the tunnel after the edge has left.
-	if last := r.endDirection(); !last && r.edge.Socket().AwaitFailure() != nil {
+	// The wait also ends with the other direction, and then it is too late for a cut.
+	last := r.endDirection()
+	if !last && r.edge.Socket().AwaitFailure() != nil {
 		r.Cut(EdgeCut)
 	}
 }
@@ -131,6 +139,8 @@ func reasonFor(err error) Reason {
 		return CorruptRecord
 	case errors.Is(err, record.ErrKeyUpdate):
 		return KeyUpdate
+	case errors.Is(err, record.ErrKeyLimit):
+		return KeyLimit
 	case socket.IsTimeout(err): // the only deadline is the linger
 		return AppCut
 	}
@@ -138,6 +148,9 @@ func reasonFor(err error) Reason {
 }
 
 func (r *Relay) startLinger() {
+	r.mu.Lock()
+	r.keepEdge = false
+	r.mu.Unlock()
 	_ = r.edge.Socket().SetDeadline(time.Now().Add(linger)) // fails only when closed
 }
 
@@ -146,7 +159,7 @@ func (r *Relay) blame(reason Reason) (inTime, uploaded bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.flowing > 0 && r.reason == Clean {
-		r.reason = reason
+		r.reason, r.keepEdge = reason, false
 	}
 	return r.flowing > 0, r.uploaded
 }
@@ -168,20 +181,26 @@ func (r *Relay) Cut(reason Reason) {
 func (r *Relay) endDirection() (last bool) {
 	r.mu.Lock()
 	r.flowing--
-	last = r.flowing == 0
+	last, keepEdge := r.flowing == 0, r.keepEdge
 	r.mu.Unlock()
-	if last {
-		_, _ = r.edge.Socket().Close(), r.app.Close() // the kernel goes on sending what they hold
+	if !last {
+		return false
 	}
-	return last
+	_ = r.app.Close() // the kernel goes on sending what it holds
+	if keepEdge {
+		_ = r.edge.Socket().SetReadDeadline(time.Unix(1, 0)) // ends the wait in endUpload
+	} else {
+		_ = r.edge.Socket().Close()
+	}
+	return true
 }
 
 func (r *Relay) exit() {
 	r.mu.Lock()
 	r.running--
-	last, reason := r.running == 0, r.reason
+	last, reason, edgeOpen := r.running == 0, r.reason, r.keepEdge
 	r.mu.Unlock()
 	if last {
-		r.observer.Ended(reason)
+		r.observer.Ended(reason, edgeOpen)
 	}
 }

@@ -29,8 +29,8 @@ func TestChangesThatCloseATunnelAtOnce(t *testing.T) {
 			w.change(change)
 			tunnel.wantCut()
 			w.wantCounted("closed_total", reason, 1)
-			if wishes := w.takeWishes(); len(wishes) > 0 {
-				t.Errorf("%s: wished %v", reason, wishes)
+			if wakes := w.takeWakeRequests(); len(wakes) > 0 {
+				t.Errorf("%s: woke %v", reason, wakes)
 			}
 		})
 	}
@@ -77,6 +77,7 @@ func TestARemovedEdgeLosesItsTunnels(t *testing.T) {
 		stolen := w.edge
 		tunnel, spare := w.open(route), w.handshake(stolen)
 		frame := spare.frame(route)
+		synctest.Wait() // until the forwarder has ended its side of the handshake
 
 		w.edge = control
 		check(w.written.RemoveKey(t.Context(), stolen.Name, stolen.Key))

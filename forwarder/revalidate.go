@@ -16,9 +16,9 @@ import (
 const (
 	// wakeTimeout is how long a tunnel that was spared from a pause waits for the sandbox to run again.
 	wakeTimeout = time.Minute
-	wishEvery   = time.Second
-	// reviewRetry is the pause before a catalog that could not be read is read again.
-	reviewRetry = time.Second
+	wakeEvery   = time.Second
+	// revalidateRetry is the pause before a catalog that could not be read is read again.
+	revalidateRetry = time.Second
 )
 
 // apply acts on one batch of the feed. It does not return before it has, because a
@@ -35,7 +35,7 @@ func (f *Forwarder) apply(ctx context.Context, changes []catalog.Change) {
 		select {
 		case <-ctx.Done():
 			return
-		case <-time.After(reviewRetry):
+		case <-time.After(revalidateRetry):
 		}
 		changes = []catalog.Change{{Table: catalog.Everything}}
 	}
@@ -49,25 +49,25 @@ func (f *Forwarder) tryApply(ctx context.Context, changes []catalog.Change) erro
 	everything := has(catalog.Everything)
 	if everything || has(catalog.Nodes) {
 		f.targets.membersChanged()
-		if err := f.reviewEdges(); err != nil {
+		if err := f.revalidateEdges(); err != nil {
 			return err
 		}
 	}
 	if everything {
-		return f.reviewEverything(ctx)
+		return f.revalidateEverything(ctx)
 	}
 	for _, c := range changes {
 		if c.Table == catalog.Sandboxes {
-			if err := f.reviewSandbox(ctx, c.Key); err != nil {
-				return fmt.Errorf("review %s: %w", c.Key, err)
+			if err := f.revalidateSandbox(ctx, c.Key); err != nil {
+				return fmt.Errorf("revalidate %s: %w", c.Key, err)
 			}
 		}
 	}
 	return nil
 }
 
-// reviewEdges cuts the tunnels of edges that were removed from the mesh.
-func (f *Forwarder) reviewEdges() error {
+// revalidateEdges cuts the tunnels of edges that were removed from the mesh.
+func (f *Forwarder) revalidateEdges() error {
 	removed := map[identity.Key]bool{}
 	for _, t := range f.tunnels.all() {
 		if _, asked := removed[t.edge]; !asked {
@@ -76,20 +76,20 @@ func (f *Forwarder) reviewEdges() error {
 				return err
 			}
 		}
-		if removed[t.edge] && !t.doubt() {
+		if removed[t.edge] && !t.markDirty() {
 			t.cut(endRemoved)
 		}
 	}
 	return nil
 }
 
-func (f *Forwarder) reviewEverything(ctx context.Context) error {
+func (f *Forwarder) revalidateEverything(ctx context.Context) error {
 	f.owners.Forget()
 	// A catalog that is refilling lacks rows that still exist. The feed says when it is whole.
 	if ready, err := f.config.Reader.Ready(); err != nil || !ready {
 		return err
 	}
-	if err := f.review(ctx, f.tunnels.all()); err != nil {
+	if err := f.revalidate(ctx, f.tunnels.all()); err != nil {
 		return err
 	}
 	for _, id := range f.ledger.Sandboxes() {
@@ -102,7 +102,7 @@ func (f *Forwarder) reviewEverything(ctx context.Context) error {
 	return err
 }
 
-func (f *Forwarder) reviewSandbox(ctx context.Context, id string) error {
+func (f *Forwarder) revalidateSandbox(ctx context.Context, id string) error {
 	row, err := f.config.Reader.Sandbox(id)
 	if errors.Is(err, catalog.ErrNotFound) || err == nil && row.Placement.Worker != f.config.Self.Name {
 		row = nil
@@ -119,7 +119,7 @@ func (f *Forwarder) reviewSandbox(ctx context.Context, id string) error {
 		}
 		affected = append(affected, rivals...)
 	}
-	if err := f.review(ctx, affected); err != nil {
+	if err := f.revalidate(ctx, affected); err != nil {
 		return err
 	}
 	f.retireMeters(id)
@@ -146,16 +146,16 @@ func (f *Forwarder) retireMeters(id string) {
 	})
 }
 
-// review decides the fate of each tunnel. Those on one route share the reading.
-func (f *Forwarder) review(ctx context.Context, tunnels []*tunnel) error {
+// revalidate decides whether each tunnel may stay open. Those on one route share the reading.
+func (f *Forwarder) revalidate(ctx context.Context, tunnels []*tunnel) error {
 	byRoute := map[preamble.Route][]*tunnel{}
 	for _, t := range tunnels {
-		if !t.doubt() {
+		if !t.markDirty() {
 			byRoute[t.route] = append(byRoute[t.route], t)
 		}
 	}
 	for route, tunnels := range byRoute {
-		v, reason, err := f.fateOf(ctx, route)
+		v, reason, err := f.recheck(ctx, route)
 		if err != nil {
 			return err
 		}
@@ -167,9 +167,9 @@ func (f *Forwarder) review(ctx context.Context, tunnels []*tunnel) error {
 			switch reason {
 			case stillAllowed:
 				t.learn(v)
-				t.reprieve()
+				t.cancelClose()
 			case endMoved:
-				t.cutAfter(preamble.MoveGrace, reason)
+				t.scheduleClose(preamble.MoveGrace, reason)
 			default:
 				t.cut(reason)
 			}
@@ -178,7 +178,7 @@ func (f *Forwarder) review(ctx context.Context, tunnels []*tunnel) error {
 	return nil
 }
 
-func (f *Forwarder) fateOf(ctx context.Context, route preamble.Route) (view, relay.Reason, error) {
+func (f *Forwarder) recheck(ctx context.Context, route preamble.Route) (view, relay.Reason, error) {
 	v, errView := f.view(route)
 	guard, errGuard := f.targets.guard()
 	if err := errors.Join(errView, errGuard); err != nil {
@@ -188,7 +188,7 @@ func (f *Forwarder) fateOf(ctx context.Context, route preamble.Route) (view, rel
 	if taken && !v.gone {
 		return v, endTaken, err
 	}
-	return v, fate(route, v), err
+	return v, closeReason(route, v), err
 }
 
 // pause cuts the tunnels of one route, except those whose request raced with the pause.
@@ -208,23 +208,23 @@ func (f *Forwarder) pause(ctx context.Context, v view, tunnels []*tunnel) {
 		switch {
 		case wakes && t.awaitsWake():
 		case p.racesWith(t.opened, time.Unix(0, t.lastByte.Load())):
-			t.cutAfter(wakeTimeout, endUnwoken)
+			t.scheduleClose(wakeTimeout, endUnwoken)
 			spared = append(spared, t)
 		default:
 			t.cut(endPaused)
 		}
 	}
 	if len(spared) > 0 {
-		f.wakers.Go(func() { f.wishFor(ctx, route, spared) })
+		f.wakers.Go(func() { f.requestWake(ctx, route, spared) })
 	}
 }
 
-// wishFor asks for a wake for as long as one of the tunnels waits for it.
-func (f *Forwarder) wishFor(ctx context.Context, route preamble.Route, tunnels []*tunnel) {
+// requestWake asks for a wake for as long as one of the tunnels waits for it.
+func (f *Forwarder) requestWake(ctx context.Context, route preamble.Route, tunnels []*tunnel) {
 	for slices.ContainsFunc(tunnels, (*tunnel).awaitsWake) {
-		// A wish names one paused placement, and the row may be paused anew.
+		// A wake request names one paused placement, and the row may be paused anew.
 		if v, err := f.view(route); err == nil && v.row != nil && v.row.Placement.Paused {
-			attempt, cancel := context.WithTimeout(ctx, wishEvery)
+			attempt, cancel := context.WithTimeout(ctx, wakeEvery)
 			err := f.config.Wake(attempt, catalog.Wish{Sandbox: route.Sandbox, Life: route.Life, Placement: v.row.Placement.Version})
 			cancel()
 			if err != nil {
@@ -234,7 +234,7 @@ func (f *Forwarder) wishFor(ctx context.Context, route preamble.Route, tunnels [
 		select {
 		case <-ctx.Done():
 			return
-		case <-time.After(wishEvery):
+		case <-time.After(wakeEvery):
 		}
 	}
 }
