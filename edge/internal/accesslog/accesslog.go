@@ -15,6 +15,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/sandmesh/sandmesh/edge/internal/gate"
+	"github.com/sandmesh/sandmesh/internal/logqueue"
 )
 
 // An Entry is what an adapter knows of one request or raw stream. It holds
@@ -42,6 +43,7 @@ func NewRequestID() string {
 // A Log is safe for concurrent use.
 type Log struct {
 	lines slog.Handler // nil when only the metrics are kept
+	queue *logqueue.Writer
 	now   func() time.Time
 
 	requests  [6]prometheus.Counter // by the first digit of the status; 0 is a raw stream
@@ -50,7 +52,7 @@ type Log struct {
 	failures  prometheus.Counter
 }
 
-// New returns a Log that writes to w, unless that is nil.
+// New returns a Log that writes to w, unless that is nil. Nothing that happens to w holds up a request.
 func New(w io.Writer, now func() time.Time, registry prometheus.Registerer) *Log {
 	metrics := promauto.With(registry)
 	l := &Log{
@@ -74,9 +76,17 @@ func New(w io.Writer, now func() time.Time, registry prometheus.Registerer) *Log
 		l.requests[class] = requests.WithLabelValues(strconv.Itoa(class) + "xx")
 	}
 	if w != nil {
-		l.lines = slog.NewJSONHandler(w, nil)
+		l.queue = logqueue.New(w, func(lines int) { l.failures.Add(float64(lines)) })
+		l.lines = slog.NewJSONHandler(l.queue, nil)
 	}
 	return l
+}
+
+// Flush waits a moment for the lines that have not been written yet.
+func (l *Log) Flush() {
+	if l.queue != nil {
+		l.queue.Close()
+	}
 }
 
 // CountError counts the refusal of something that never became a request.
@@ -139,7 +149,5 @@ func (l *Log) write(n *Entry, r *gate.Request) {
 		millis("first_byte_ms", n.Answered.Sub(n.Began))
 	}
 	millis("duration_ms", time.Since(n.Began))
-	if l.lines.Handle(context.Background(), line) != nil {
-		l.failures.Inc()
-	}
+	_ = l.lines.Handle(context.Background(), line) // the queue takes or counts every line
 }
