@@ -38,6 +38,7 @@ type Config struct {
 	WakeTimeout           time.Duration // how long a request waits for a wake; 0 is 30 s
 	MaxConnections        int           // client connections to this edge; 0 is 65,536
 	MaxSandboxConnections int           // streams to a sandbox whose row names no limit; 0 is 8,192
+	MaxMemory             int64         // bytes that the edge stays near; 0 is no bound
 
 	ACME ACMEConfig
 
@@ -68,8 +69,11 @@ type Node interface {
 	// answer differently. The edge has one receiver, which asks again each time.
 	Changed() <-chan struct{}
 
-	// Wake passes on a wish. The edge repeats it for as long as a request waits.
+	// Wake asks for a paused sandbox to be woken. The edge repeats it for as long as a request waits.
 	Wake(ctx context.Context, wish catalog.Wish) error
+
+	// Touch counts as activity of a sandbox. The edge repeats it for as long as an answer is due.
+	Touch(ctx context.Context, id string) error
 
 	// PutRecord and DeleteRecord write certificates, their orders and ACME challenges.
 	PutRecord(ctx context.Context, record catalog.Record) error

@@ -20,7 +20,9 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/edge/internal/accesslog"
 	"github.com/sandmesh/sandmesh/edge/internal/acme"
+	"github.com/sandmesh/sandmesh/edge/internal/budget"
 	"github.com/sandmesh/sandmesh/edge/internal/certs"
 	"github.com/sandmesh/sandmesh/edge/internal/explain"
 	"github.com/sandmesh/sandmesh/edge/internal/front"
@@ -40,8 +42,10 @@ const (
 
 // An Edge is the edge service of one node.
 type Edge struct {
-	cfg     Config
-	metrics *metrics
+	cfg       Config
+	metrics   *metrics
+	budget    *budget.Budget
+	accessLog *accesslog.Log
 
 	// The path of a request, from the outside in.
 	front    *front.Server
@@ -67,8 +71,8 @@ func New(cfg Config) (*Edge, error) {
 		return nil, errors.New("edge: Config needs Self, Reader, Signal, Dial and Node")
 	case !cfg.Self.Roles.Has(identity.Edge):
 		return nil, fmt.Errorf("node %s does not have the edge role: join with an invite that grants it", cfg.Self.Name)
-	case cfg.WakeTimeout < 0, cfg.MaxConnections < 0, cfg.MaxSandboxConnections < 0:
-		return nil, errors.New("edge: WakeTimeout, MaxConnections and MaxSandboxConnections may not be negative")
+	case cfg.WakeTimeout < 0, cfg.MaxConnections < 0, cfg.MaxSandboxConnections < 0, cfg.MaxMemory < 0:
+		return nil, errors.New("edge: WakeTimeout and the limits may not be negative")
 	}
 	cfg.WakeTimeout = cmp.Or(cfg.WakeTimeout, defaultWakeTimeout)
 	cfg.MaxConnections = cmp.Or(cfg.MaxConnections, defaultMaxConnections)
@@ -84,6 +88,8 @@ func New(cfg Config) (*Edge, error) {
 	if err := e.wireCertificates(); err != nil {
 		return nil, err
 	}
+	e.budget = budget.New(budget.Config{Memory: budget.Share(cfg.MaxMemory), Slots: cfg.MaxConnections, Evicted: e.metrics.evicted})
+	e.accessLog = accesslog.New(cfg.AccessLog, cfg.Now, cfg.Metrics)
 	e.wireGate()
 	e.wireAdapters()
 	var err error
@@ -95,6 +101,7 @@ func New(cfg Config) (*Edge, error) {
 
 // Run serves until ctx ends, then cuts what is left. It may be called once.
 func (e *Edge) Run(ctx context.Context) error {
+	defer e.accessLog.Flush()
 	defer e.tunnels.Close()
 	defer e.upstream.Close()
 	group, ctx := errgroup.WithContext(ctx)
@@ -190,7 +197,7 @@ func (e *Edge) serving() error {
 // the app no byte, wakes nothing, and needs no token.
 func (e *Edge) Explain(ctx context.Context, u *url.URL) client.Explanation {
 	explainer := explain.Explainer{
-		Self: e.cfg.Self.Name, Gate: e.gate, Routes: e.routes, Tunnels: e.tunnels, Node: e.cfg.Node, Dial: e.cfg.Dial, Now: e.cfg.Now,
+		Self: e.cfg.Self.Name, Gate: e.gate, Routes: e.routes, Node: e.cfg.Node, Dial: e.cfg.Dial, Now: e.cfg.Now,
 		Status: func() (ready, healthy bool, reason string) {
 			s := e.Status()
 			return s.Ready, s.Healthy, s.Reason

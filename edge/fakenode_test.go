@@ -16,10 +16,11 @@ type fakeNode struct {
 	changed chan struct{}
 	serving atomic.Bool
 
-	mu     sync.Mutex
-	dead   map[string]bool
-	rtt    map[string]time.Duration
-	wishes []catalog.Wish
+	mu      sync.Mutex
+	dead    map[string]bool
+	rtt     map[string]time.Duration
+	wishes  []catalog.Wish
+	touches []time.Time
 }
 
 func (n *fakeNode) Live(name string) bool {
@@ -62,6 +63,19 @@ func (n *fakeNode) wished() []catalog.Wish {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	return slices.Clone(n.wishes)
+}
+
+func (n *fakeNode) Touch(context.Context, string) error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.touches = append(n.touches, time.Now())
+	return nil
+}
+
+func (n *fakeNode) touched() []time.Time {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return slices.Clone(n.touches)
 }
 
 func (n *fakeNode) Changed() <-chan struct{} { return n.changed }

@@ -7,9 +7,6 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/pires/go-proxyproto"
-
-	"github.com/sandmesh/sandmesh/edge/internal/accesslog"
 	"github.com/sandmesh/sandmesh/edge/internal/acme"
 	"github.com/sandmesh/sandmesh/edge/internal/certs"
 	"github.com/sandmesh/sandmesh/edge/internal/dialect"
@@ -56,12 +53,11 @@ func (e *Edge) wireGate() {
 
 func (e *Edge) wireAdapters() {
 	cfg := &e.cfg
-	log := accesslog.New(cfg.AccessLog, cfg.Now, cfg.Metrics)
 	web := httpproxy.New(httpproxy.Config{
-		Self: cfg.Self.Name, Gate: e.gate, Upstream: e.upstream, Log: log, Catalog: cfg.Reader,
+		Self: cfg.Self.Name, Gate: e.gate, Upstream: e.upstream, Log: e.accessLog, Catalog: cfg.Reader,
 		ServeHTTP: cfg.ServeHTTP, HTTPSPort: portOf(cfg.HTTPS), TrustedProxies: cfg.TrustedProxies, Now: cfg.Now,
 	})
-	raw := tcpproxy.New(e.gate, log)
+	raw := tcpproxy.New(e.gate, e.accessLog)
 	e.front = front.New(front.Config{
 		Handler:     web,
 		Refuse:      web.RefuseUnparsed,
@@ -77,7 +73,8 @@ func (e *Edge) wireAdapters() {
 	})
 	if cfg.SSH != nil {
 		e.ssh = sshgw.New(sshgw.Config{
-			Listener: behindProxies(cfg.SSH, cfg.TrustedProxies), Vault: cfg.Self.Vault, Catalog: cfg.Reader, Gate: e.gate, Log: cfg.Log, Metrics: cfg.Metrics,
+			Listener: cfg.SSH, TrustedProxies: cfg.TrustedProxies, Budget: e.budget,
+			Vault: cfg.Self.Vault, Catalog: cfg.Reader, Gate: e.gate, Log: cfg.Log, Metrics: cfg.Metrics,
 		})
 	}
 }
@@ -89,17 +86,6 @@ func portOf(l net.Listener) uint16 {
 	}
 	addr, _ := netip.ParseAddrPort(l.Addr().String()) // every public listener is TCP
 	return addr.Port()
-}
-
-// behindProxies lets trusted peers open a connection with the PROXY protocol.
-func behindProxies(l net.Listener, trusted []netip.Prefix) net.Listener {
-	return &proxyproto.Listener{Listener: l, ConnPolicy: func(conn proxyproto.ConnPolicyOptions) (proxyproto.Policy, error) {
-		peer, _ := netip.ParseAddrPort(conn.Upstream.String()) // no prefix holds the zero address
-		if slices.ContainsFunc(trusted, func(p netip.Prefix) bool { return p.Contains(peer.Addr().Unmap()) }) {
-			return proxyproto.USE, nil
-		}
-		return proxyproto.SKIP, nil
-	}}
 }
 
 // certificate is the HTTPS listener's [tls.Config.GetCertificate].

@@ -24,6 +24,7 @@ import (
 	"github.com/sandmesh/sandmesh/edge"
 	"github.com/sandmesh/sandmesh/forwarder"
 	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/proxyheader"
 	"github.com/sandmesh/sandmesh/internal/typed"
 	"github.com/sandmesh/sandmesh/internal/version"
 	"github.com/sandmesh/sandmesh/node/internal/daemon"
@@ -239,10 +240,11 @@ func (p *process) openEdge(ctx context.Context, s *service) error {
 	ec := edge.Config{
 		Self: p.self, Reader: p.reader, Signal: s.ipc.Signal, Node: s.ipc, Dial: overlay.Dial,
 		ServeHTTP: c.HTTPMode == "serve", TrustedProxies: c.TrustedProxies, PublicIPs: c.PublicIPs, AnycastIPs: c.AnycastIPs,
-		WakeTimeout: c.WakeTimeout, MaxConnections: c.MaxConnections, MaxSandboxConnections: c.MaxSandboxConnections,
+		WakeTimeout: c.WakeTimeout, MaxConnections: c.MaxConnections, MaxSandboxConnections: c.MaxSandboxConnections, MaxMemory: p.edgeMemory(),
 		ACME: edge.ACMEConfig{Directory: p.config.ACME.Directory, Email: p.config.ACME.Email, Dial: p.Network.DialContext},
 		Log:  s.log, Now: p.Now, Metrics: s.metrics,
 	}
+	p.limitHeap(ec.MaxMemory)
 	var health net.Listener
 	for _, l := range []struct {
 		ln        *net.Listener
@@ -300,7 +302,7 @@ func (p *process) addHealth(s *service, ln net.Listener) {
 	s.run = func(ctx context.Context) error {
 		handler := probe.Health(func(context.Context) []client.Service { return []client.Service{s.status()} })
 		group, ctx := errgroup.WithContext(ctx)
-		group.Go(func() error { return serve.HTTP(ctx, ln, handler, s.log) })
+		group.Go(func() error { return serve.HTTP(ctx, proxyheader.Skip(ln), handler, s.log) })
 		group.Go(func() error { return run(ctx) })
 		return group.Wait()
 	}

@@ -38,6 +38,7 @@ type Config struct {
 		WakeTimeout                           time.Duration
 		AccessLog                             string
 		MaxConnections, MaxSandboxConnections int
+		MaxMemory                             int64 // in bytes; 0 leaves it to the host's size
 	}
 	Worker struct {
 		Hook        string
@@ -88,6 +89,7 @@ func (c *Config) settings() []setting {
 		{"edge.wake_timeout", text(&c.Edge.WakeTimeout, parseDuration), "30s"},
 		{"edge.max_connections", number(&c.Edge.MaxConnections, parseCount), "65536"},
 		{"edge.max_sandbox_connections", number(&c.Edge.MaxSandboxConnections, parseCount), "8192"},
+		{"edge.max_memory", text(&c.Edge.MaxMemory, parseMemory), ""},
 		{"edge.access_log", text(&c.Edge.AccessLog, parsePath), ""},
 
 		{"worker.hook", text(&c.Worker.Hook, parsePath), ""},

@@ -3,6 +3,7 @@ package config
 import (
 	"errors"
 	"fmt"
+	"math"
 	"net"
 	"net/mail"
 	"net/netip"
@@ -140,6 +141,31 @@ func parseCount(s string) (int, error) {
 		return 0, fmt.Errorf("%q is not a whole number above zero", s)
 	}
 	return int(n), nil
+}
+
+// minMemory is the least in which an edge can hold its caches and still serve.
+const minMemory = 64 << 20
+
+var size = regexp.MustCompile(`^(\d{1,6}(?:\.\d+)?) *([kmgt])(i?)b?$`)
+
+// parseMemory reads a size with a unit. The empty string is 0.
+func parseMemory(s string) (int64, error) {
+	if s == "" {
+		return 0, nil
+	}
+	var bytes float64
+	if parts := size.FindStringSubmatch(strings.ToLower(s)); parts != nil {
+		step := 1000.0
+		if parts[3] != "" {
+			step = 1024
+		}
+		bytes, _ = strconv.ParseFloat(parts[1], 64) // the pattern admits only numbers
+		bytes *= math.Pow(step, float64(1+strings.Index("kmgt", parts[2])))
+	}
+	if bytes < minMemory {
+		return 0, fmt.Errorf(`%q is not a size of at least 64MiB, such as "512MiB" or "2GiB"`, s)
+	}
+	return int64(bytes), nil
 }
 
 const (

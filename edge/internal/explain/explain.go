@@ -30,13 +30,12 @@ const explainDial = 3 * time.Second
 
 // An Explainer is the parts of an edge that a walk looks at.
 type Explainer struct {
-	Self    string // this node's name
-	Gate    *gate.Gate
-	Routes  *routes.Cache
-	Tunnels *tunnel.Dialer
-	Node    gate.Node
-	Dial    func(ctx context.Context, worker catalog.Node) (net.Conn, error)
-	Now     func() time.Time
+	Self   string // this node's name
+	Gate   *gate.Gate
+	Routes *routes.Cache
+	Node   gate.Node
+	Dial   func(ctx context.Context, worker catalog.Node) (net.Conn, error)
+	Now    func() time.Time
 	// Status says whether the edge can serve and whether it attracts clients, or else why not.
 	Status func() (ready, healthy bool, reason string)
 }
@@ -230,19 +229,14 @@ func (w *walk) backhaul(ctx context.Context) (string, *gate.Error) {
 
 // forwarder asks for a tunnel that moves no bytes. Its one answer covers the app too.
 func (w *walk) forwarder(ctx context.Context) (string, *gate.Error) {
-	route := preamble.NewRoute(w.backend.Row, w.backend.Port.Port)
-	route.Probe, route.NoWait = true, true
-	conn, err := w.edge.Tunnels.Open(ctx, route, nil, true)
-	refusal, refused := errors.AsType[tunnel.Refusal](err)
-	switch status := preamble.Status(refusal); {
-	case err == nil:
-		conn.Close()
+	status, err := w.edge.Gate.Probe(ctx, &w.backend)
+	switch {
+	case err != nil:
+		return err.Error(), gate.WorkerUnreachable.At(gate.Forwarder, "start the forwarder on %s; `sandmesh status` there says why it is not ready", w.worker.Name)
 	case status == preamble.PortClosed, status == preamble.TargetTimeout:
-		w.refusal = err
-	case refused:
-		return fmt.Sprintf("it answers %s for %s", status, w.appAddr()), gate.ErrorOf(err, route.Port)
-	default:
-		return err.Error(), gate.WorkerUnreachable.At(gate.Forwarder, "start the forwarder on %s; `sandmesh status` there says why it is not ready", route.Worker)
+		w.refusal = tunnel.Refusal(status)
+	case status != preamble.OK:
+		return fmt.Sprintf("it answers %s for %s", status, w.appAddr()), gate.ErrorOf(tunnel.Refusal(status), w.backend.Number())
 	}
 	return "it admits the route, and dials " + w.appAddr(), nil
 }

@@ -35,6 +35,7 @@ type Query struct {
 	Target      Target
 	Mode        Mode
 	Private     bool // demands a credential even of a public port
+	NoWake      bool // a paused sandbox is to say so, whatever its row
 	Credentials []Credential
 }
 
@@ -124,6 +125,7 @@ func (g *Gate) admit(q *Query, row *catalog.Sandbox) (Backend, *Error) {
 	published = published && number != 0
 	if published {
 		b.Port = g.cfg.PortPolicy(b.Domain, port)
+		b.Port.Wake = b.Port.Wake && !q.NoWake
 	} else {
 		b.Port.Port = catalog.Port{Port: number, Public: row.Access.Public}
 	}

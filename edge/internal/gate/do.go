@@ -2,6 +2,7 @@ package gate
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"slices"
 	"time"
@@ -139,6 +140,9 @@ func (g *Gate) try(r *Request, a Attempt, last bool) error {
 			return err
 		}
 	}
+	if r.Mode == HTTP && l.expectAnswer() {
+		defer l.answered()
+	}
 	return a.Try(l)
 }
 
@@ -155,10 +159,38 @@ func (g *Gate) shouldRetry(r *Request, a Attempt, err error, last bool) (failure
 		g.ranker.failures.add(b)
 	}
 	again = a.Repeatable() && g.awaitRetry(r, failure, err, last)
-	if again {
+	switch {
+	case again:
 		g.retries.WithLabelValues(string(failure.Code)).Inc()
+	case failure.Code == AppFailed && errors.Is(err, ErrReset) && g.isPaused(l):
+		failure = ErrPaused
 	}
 	return failure, again
+}
+
+// isPaused reports whether a pause is what reset a lease's tunnel. The worker
+// may know of that long before this edge does, so its forwarder is asked too.
+func (g *Gate) isPaused(l *Lease) bool {
+	if row, err := g.routes.Sandbox(l.Route.Sandbox); err == nil && row.Placement.Paused {
+		return true
+	}
+	status, err := g.Probe(l.Context(), &l.Backend)
+	return err == nil && status == preamble.Paused
+}
+
+// Probe asks a backend's forwarder what it would say to a tunnel. No byte reaches the app, and nothing counts as activity.
+func (g *Gate) Probe(ctx context.Context, b *Backend) (preamble.Status, error) {
+	route := preamble.NewRoute(b.Row, b.Port.Port)
+	route.Probe, route.NoWait = true, true
+	conn, err := g.cfg.Tunnels.Open(ctx, route, nil, true)
+	if refusal, ok := errors.AsType[tunnel.Refusal](err); ok {
+		return preamble.Status(refusal), nil
+	}
+	if err != nil {
+		return 0, err
+	}
+	conn.Close()
+	return preamble.OK, nil
 }
 
 // awaitRetry reports whether another attempt could end differently, once it has waited for what that needs.
@@ -166,8 +198,10 @@ func (g *Gate) awaitRetry(r *Request, failure *Error, err error, last bool) bool
 	l := &r.lease
 	refusal, _ := errors.AsType[tunnel.Refusal](err)
 	status, reset := preamble.Status(refusal), errors.Is(err, ErrReset)
-	// A machine that is resuming may drop connections, rather than refuse them.
-	if (status == preamble.PortClosed || status == preamble.TargetTimeout) && !r.heldSince.IsZero() {
+	// A machine that is resuming may drop connections rather than refuse them,
+	// and a port relay in front of it accepts them and hangs up until the app listens.
+	starting := status == preamble.PortClosed || status == preamble.TargetTimeout || reset || errors.Is(err, ErrClosed)
+	if starting && !r.heldSince.IsZero() && l.Err() == nil {
 		return g.waker.poll(r)
 	}
 	r.retries++
@@ -195,27 +229,39 @@ func (g *Gate) awaitRetry(r *Request, failure *Error, err error, last bool) bool
 }
 
 // Open is Do for a raw stream. A cut of the lease aborts the tunnel, which the caller must close.
-func (g *Gate) Open(r *Request) (*tunnel.Conn, *Lease, *Error) {
-	o := &opening{tunnels: g.cfg.Tunnels}
+func (g *Gate) Open(r *Request) (*tunnel.Conn, *Lease, *Error) { return g.OpenWith(r, nil) }
+
+// OpenWith is Open for an adapter that talks to the app itself. The attempt includes
+// greet, such as a login, and so must be one that does no harm if it is repeated.
+func (g *Gate) OpenWith(r *Request, greet func(*tunnel.Conn, *Backend) error) (*tunnel.Conn, *Lease, *Error) {
+	o := &opening{tunnels: g.cfg.Tunnels, greet: greet}
 	l, err := g.Do(r, o)
-	if err != nil {
-		return nil, nil, err
-	}
-	l.Watch(o.conn)
-	return o.conn, l, nil
+	return o.conn, l, err
 }
 
-// An opening sends nothing before the app accepts, so it can always be repeated.
+// An opening passes on nothing of the client's, so it can always be repeated.
 type opening struct {
 	tunnels *tunnel.Dialer
+	greet   func(*tunnel.Conn, *Backend) error
 	conn    *tunnel.Conn
 }
 
 func (o *opening) Repeatable() bool { return true }
 
-func (o *opening) Try(l *Lease) (err error) {
-	o.conn, err = o.tunnels.Open(l.Context(), l.Route, nil, true)
-	return err
+func (o *opening) Try(l *Lease) error {
+	conn, err := o.tunnels.Open(l.Context(), l.Route, nil, true)
+	if err != nil {
+		return err
+	}
+	l.Watch(conn)
+	if o.greet != nil {
+		if err := o.greet(conn, &l.Backend); err != nil {
+			conn.Abort()
+			return err
+		}
+	}
+	o.conn = conn
+	return nil
 }
 
 // Best returns the backend that Do would try first for an authorized request, or nil if its Choice rules out all.

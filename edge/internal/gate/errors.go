@@ -69,8 +69,13 @@ var ErrClientGone = ClientGone.At(Edge, "the client went away")
 // ErrPaused refuses a request to a sandbox that would not be woken.
 var ErrPaused = Paused.At(Edge, "the sandbox is paused: resume it, or publish it with wake")
 
-// ErrReset is what an [Attempt] wraps when its tunnel was reset before any answer, as it is by a pause.
-var ErrReset = errors.New("the connection was reset")
+// What an [Attempt] wraps when its tunnel ended before any answer.
+var (
+	// ErrReset is a reset, such as a pause causes.
+	ErrReset = errors.New("the connection was reset")
+	// ErrClosed is a clean close.
+	ErrClosed = errors.New("it closed the connection without an answer")
+)
 
 var (
 	errUnknown       = UnknownSandbox.At(Edge, "no sandbox, app or link has this name: check the URL, or publish the sandbox")
@@ -114,6 +119,8 @@ func ErrorOf(err error, port uint16) *Error {
 		return WorkerUnreachable.At(Backhaul, "the sandbox's worker cannot be reached: try again, or check it with `sandmesh nodes`")
 	case errors.Is(err, ErrReset):
 		err = ErrReset // its cause may name addresses
+	case errors.Is(err, ErrClosed):
+		err = ErrClosed
 	}
 	return AppFailed.At(App, "the app on port %d failed: %v", port, err)
 }

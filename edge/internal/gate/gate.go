@@ -55,11 +55,12 @@ type Config struct {
 	Metrics prometheus.Registerer
 }
 
-// Node is what the gate asks of the node service. Only Wake may block.
+// Node is what the gate asks of the node service. Only Wake and Touch may block.
 type Node interface {
 	Live(name string) bool
 	RTT(name string) (time.Duration, bool)
 	Wake(ctx context.Context, wish catalog.Wish) error
+	Touch(ctx context.Context, id string) error
 }
 
 // A Gate is safe for concurrent use.

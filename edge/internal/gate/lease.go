@@ -48,6 +48,8 @@ type Lease struct {
 	expires    time.Time   // of its link, on the wall clock
 	moveEnds   time.Time   // when the grace after a move runs out
 	timer      *time.Timer // revalidates it at the earlier of those two; made once
+	dueSince   time.Time   // zero unless an answer is due
+	touchTimer *time.Timer // keeps the sandbox awake meanwhile; made once
 }
 
 // hold takes a slot on a backend, unless the sandbox is at its limit.

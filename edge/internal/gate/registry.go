@@ -34,9 +34,9 @@ type group struct {
 	first *entry
 	size  int
 
-	// Of a sandbox, the latest wake request that was sent for it.
-	wish   catalog.Wish
-	wished time.Time
+	// Of a sandbox, the latest wake request and touch that were sent for it.
+	wish            catalog.Wish
+	wished, touched time.Time
 }
 
 // An entry is a lease's place in one group.
@@ -210,5 +210,17 @@ func (r *registry) claimWish(l *Lease, wish catalog.Wish, interval time.Duration
 		return false
 	}
 	g.wish, g.wished = wish, time.Now()
+	return true
+}
+
+// claimTouch lets one of a sandbox's held leases send a touch in each interval.
+func (r *registry) claimTouch(l *Lease, interval time.Duration) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	g := l.entries[ofSandbox].group
+	if time.Since(g.touched) < interval {
+		return false
+	}
+	g.touched = time.Now()
 	return true
 }

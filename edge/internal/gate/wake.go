@@ -12,9 +12,6 @@ import (
 )
 
 const (
-	// maxHeld bounds the requests that wait for a wake, on the whole edge.
-	// One sandbox's may take a quarter of it.
-	maxHeld = 1 << 14
 	// wakeEvery is how often a wake request is repeated, and how long the node may take to accept one.
 	wakeEvery = time.Second
 	// pollEvery is how often the port of a woken sandbox is tried until it accepts.
@@ -46,11 +43,8 @@ func newWaker(cfg *Config, leases *registry) *waker {
 func (w *waker) hold(r *Request) (failure *Error, again bool) {
 	l := &r.lease
 	row := l.Backend.Row
-	held := w.held.Add(1)
+	w.held.Add(1)
 	defer w.held.Add(-1)
-	if held > maxHeld || w.leases.count(row.ID) > maxHeld/4 {
-		return TooManyConnections.At(Edge, "too many requests are waiting for a wake: try again"), false
-	}
 	began := time.Now()
 	defer func() { r.waited += time.Since(began) }()
 	if r.heldSince.IsZero() {

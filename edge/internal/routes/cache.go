@@ -55,7 +55,13 @@ type Cache struct {
 // New returns an empty Cache, which is not ready until CheckReady finds the catalog so. It calls missed for each read.
 func New(reader *catalog.Reader, missed func()) *Cache {
 	c := &Cache{reader: reader, missed: missed, failed: make(chan error, 1)}
-	c.sandboxes = NewMemo(maxSandboxes, strings.Clone, whileReady(c, reader.Sandbox))
+	c.sandboxes = NewMemo(maxSandboxes, strings.Clone, whileReady(c, func(id string) (*catalog.Sandbox, error) {
+		row, err := reader.Sandbox(id)
+		if err == nil {
+			slim(row)
+		}
+		return row, err
+	}))
 	c.nodes = NewMemo(maxOthers, strings.Clone, whileReady(c, reader.Node))
 	c.links = NewMemo(maxOthers, nil, whileReady(c, func(d Digest) (catalog.Link, error) {
 		return reader.Link(hex.EncodeToString(d[:]))
@@ -70,6 +76,9 @@ func New(reader *catalog.Reader, missed func()) *Cache {
 	}))
 	return c
 }
+
+// slim drops the labels, which may be many times the rest of a row and decide nothing here.
+func slim(row *catalog.Sandbox) { row.Settings.Labels = "" }
 
 // whileReady makes a read count only if the catalog was ready both before and after it.
 // The file may have been replaced by an empty one that the change feed has yet to tell of.
@@ -146,7 +155,11 @@ func (c *Cache) Domains() (*Domains, error) { return c.domains.Get(struct{}{}) }
 
 // ReadReplicas reads an app's sandboxes, and does not remember them.
 func (c *Cache) ReadReplicas(app string) ([]*catalog.Sandbox, error) {
-	return whileReady(c, c.reader.Replicas)(app)
+	rows, err := whileReady(c, c.reader.Replicas)(app)
+	for _, row := range rows {
+		slim(row)
+	}
+	return rows, err
 }
 
 // ReadSandbox reads a row, and does not remember it.

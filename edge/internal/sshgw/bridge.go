@@ -8,6 +8,8 @@ import (
 
 	"golang.org/x/crypto/ssh"
 	"golang.org/x/sync/semaphore"
+
+	"github.com/sandmesh/sandmesh/edge/internal/budget"
 )
 
 // A peer is one of the two connections that the gateway joins.
@@ -27,8 +29,8 @@ func (p peer) discard() {
 	queues.Wait()
 }
 
-// bridge passes channels and requests both ways until either connection ends. The end of ctx closes both.
-func (g *Gateway) bridge(ctx context.Context, client, sandbox peer) {
+// bridge passes channels and requests both ways until either connection ends. Whoever ends ctx closes both.
+func (g *Gateway) bridge(ctx context.Context, client, sandbox peer, hold *budget.Holder) {
 	var tasks sync.WaitGroup
 	defer tasks.Wait()
 	slots := semaphore.NewWeighted(maxChannels)
@@ -46,7 +48,9 @@ func (g *Gateway) bridge(ctx context.Context, client, sandbox peer) {
 				}
 				tasks.Go(func() {
 					defer slots.Release(1)
-					passChannel(ctx, opening, to)
+					hold.Grow(channelCost)
+					defer hold.Shrink(channelCost)
+					passChannel(ctx, opening, to, hold)
 				})
 			}
 		})
@@ -107,9 +111,10 @@ type end struct {
 	requests <-chan *ssh.Request
 	// asking holds a token while a request of this side awaits its answer.
 	asking chan struct{}
+	hold   *budget.Holder
 }
 
-func passChannel(ctx context.Context, opening ssh.NewChannel, to peer) {
+func passChannel(ctx context.Context, opening ssh.NewChannel, to peer, hold *budget.Holder) {
 	far, farRequests, err := to.OpenChannel(opening.ChannelType(), opening.ExtraData())
 	if err != nil {
 		refusal := &ssh.OpenChannelError{Reason: ssh.ConnectionFailed, Message: "sandmesh: the other end has gone"}
@@ -123,7 +128,7 @@ func passChannel(ctx context.Context, opening ssh.NewChannel, to peer) {
 		ssh.DiscardRequests(farRequests)
 		return
 	}
-	a, b := end{near, nearRequests, make(chan struct{}, 1)}, end{far, farRequests, make(chan struct{}, 1)}
+	a, b := end{near, nearRequests, make(chan struct{}, 1), hold}, end{far, farRequests, make(chan struct{}, 1), hold}
 	var back sync.WaitGroup
 	back.Go(func() { b.passTo(ctx, a) })
 	a.passTo(ctx, b)
@@ -139,8 +144,8 @@ func (from end) passTo(ctx context.Context, to end) {
 	go func() {
 		defer close(copied)
 		var stderr sync.WaitGroup
-		stderr.Go(func() { _, _ = io.Copy(to.Stderr(), from.Stderr()) })
-		_, _ = io.Copy(to, from) // fails only when a side has closed, which its own passTo passes on
+		stderr.Go(func() { _, _ = io.Copy(charged{to.Stderr(), to.hold}, from.Stderr()) })
+		_, _ = io.Copy(charged{to, to.hold}, from) // fails only when a side has closed, which its own passTo passes on
 		stderr.Wait()
 	}()
 	for requests := from.requests; requests != nil || copied != nil; {
@@ -171,4 +176,17 @@ func (from end) ask(ctx context.Context, to end, r *ssh.Request) {
 		ok, err := to.SendRequest(r.Type, r.WantReply, r.Payload)
 		return ok, nil, err
 	})
+}
+
+// A charged is a channel's writer. While a write to it waits, the other
+// side can fill its whole window, and the library does not say how much it has.
+type charged struct {
+	to   io.Writer
+	hold *budget.Holder
+}
+
+func (c charged) Write(p []byte) (int, error) {
+	c.hold.Grow(channelWindow)
+	defer c.hold.Shrink(channelWindow)
+	return c.to.Write(p)
 }

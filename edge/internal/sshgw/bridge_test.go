@@ -51,7 +51,7 @@ func bridged(t *testing.T, story func(t *testing.T, user, sandbox peer)) {
 		ended := make(chan struct{})
 		go func() {
 			defer close(ended)
-			New(Config{Log: slog.New(slog.DiscardHandler)}).bridge(ctx, front, back)
+			New(Config{Log: slog.New(slog.DiscardHandler)}).bridge(ctx, front, back, nil)
 		}()
 		story(t, user, sandbox)
 		synctest.Wait()

@@ -8,8 +8,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"net"
+	"net/netip"
 	"sync"
 	"time"
 
@@ -17,20 +19,23 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"golang.org/x/crypto/ssh"
 
+	"github.com/sandmesh/sandmesh/edge/internal/budget"
 	"github.com/sandmesh/sandmesh/edge/internal/gate"
+	"github.com/sandmesh/sandmesh/edge/internal/pipe"
 	"github.com/sandmesh/sandmesh/edge/internal/sealed"
+	"github.com/sandmesh/sandmesh/edge/internal/tunnel"
 	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/record"
 )
 
 const (
 	// loginTimeout bounds a client's handshake and authentication, and then the gateway's own.
 	loginTimeout = 30 * time.Second
-	// maxLoggingIn bounds the clients that have not authenticated. One more ends
-	// the oldest, so that silent connections cannot lock others out.
-	maxLoggingIn = 1024
+	// proxyHeaderTimeout is how long a trusted proxy has to send its PROXY header.
+	proxyHeaderTimeout = 10 * time.Second
 	// maxAuthTries leaves room for an agent that holds many keys.
 	maxAuthTries = 20
-	// maxChannels bounds the channels of one connection. Each may buffer 2 MiB a direction.
+	// maxChannels bounds the channels of one connection.
 	maxChannels = 128
 	// explainTimeout is how long a client whose sandbox is unavailable has to learn why.
 	explainTimeout = 10 * time.Second
@@ -39,17 +44,29 @@ const (
 	// acceptPause is the wait after a failed accept, as when descriptors have run out.
 	acceptPause = 100 * time.Millisecond
 
-	version = "SSH-2.0-sandmesh"
+	// connCost is what a client's connection and the one to its sandbox take, with
+	// the buffer that the library makes for as large a packet as a stranger announces.
+	connCost = 384 << 10
+	// channelCost is what a channel takes in goroutines and buffers.
+	channelCost = 192 << 10
+	// channelWindow is how much the library lets a peer send ahead on one channel.
+	channelWindow = 2 << 20
+
+	// OpenSSH says that it has stopped reading a command's output only to a peer whose version begins
+	// as its own does. Without that, `ssh box 'tail -f log' | head -1` would never end.
+	version = "SSH-2.0-OpenSSH_compatible sandmesh"
 )
 
-// Config is what a Gateway needs. Only Metrics may be nil.
+// Config is what a Gateway needs. Only TrustedProxies and Metrics may be nil.
 type Config struct {
-	Listener net.Listener
-	Vault    *identity.Vault
-	Catalog  sealed.Reader // holds the gateway's keys
-	Gate     *gate.Gate
-	Log      *slog.Logger
-	Metrics  prometheus.Registerer
+	Listener       net.Listener
+	TrustedProxies []netip.Prefix // may begin with a PROXY header
+	Budget         *budget.Budget
+	Vault          *identity.Vault
+	Catalog        sealed.Reader // holds the gateway's keys
+	Gate           *gate.Gate
+	Log            *slog.Logger
+	Metrics        prometheus.Registerer
 }
 
 // A Gateway serves SSH on one listener.
@@ -58,9 +75,6 @@ type Gateway struct {
 	refusals *prometheus.CounterVec
 	open     prometheus.Gauge
 	stopped  chan struct{} // closed when accepting has stopped and every client has left
-
-	mu        sync.Mutex
-	loggingIn []net.Conn // oldest first
 }
 
 // New returns a Gateway. The catalog may still be empty.
@@ -90,8 +104,7 @@ func (g *Gateway) Run(ctx context.Context) error {
 		conn, err := g.cfg.Listener.Accept()
 		switch {
 		case err == nil:
-			g.enter(conn)
-			clients.Go(func() { g.serve(ctx, conn) })
+			g.admit(ctx, conn, &clients)
 		case errors.Is(err, net.ErrClosed), ctx.Err() != nil:
 			return nil
 		default:
@@ -115,64 +128,85 @@ func (g *Gateway) refuse(reason string, err error) {
 	g.cfg.Log.Debug("ssh refused", "reason", reason, "err", err)
 }
 
-func (g *Gateway) serve(ctx context.Context, conn net.Conn) {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	defer conn.Close()
-	context.AfterFunc(ctx, func() { conn.Close() })
+// admit charges a connection before the next is accepted, so that a flood cannot outrun the evictions.
+func (g *Gateway) admit(ctx context.Context, conn net.Conn, clients *sync.WaitGroup) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	hold := new(budget.Holder)
+	g.cfg.Budget.Open(hold, addrOf(conn.RemoteAddr()), connCost, budget.EvictFunc(func() { cancel(budget.ErrEvicted) }))
+	clients.Go(func() {
+		defer hold.Close()
+		defer cancel(nil)
+		defer conn.Close()
+		defer context.AfterFunc(ctx, func() { conn.Close() })()
+		defer pipe.AbortWhenVanished(conn, pipe.MaxSilence, func() { cancel(nil) })()
+		g.serve(ctx, conn, hold)
+	})
+}
 
-	client, admitted, err := g.logIn(conn)
+func addrOf(addr net.Addr) netip.Addr {
+	parsed, _ := netip.ParseAddrPort(addr.String()) // no prefix holds the zero address
+	return parsed.Addr().Unmap().WithZone("")
+}
+
+func (g *Gateway) serve(ctx context.Context, conn net.Conn, hold *budget.Holder) {
+	client, admitted, err := g.logIn(conn, hold)
 	if err != nil {
 		g.refuse("login_failed", err)
 		return
 	}
 	defer client.discard()
-	g.cfg.Log.Info("ssh login", "sandbox", admitted.query.Target.Sandbox, "client", conn.RemoteAddr(), "by", admitted.by)
+	g.cfg.Log.Info("ssh login", "sandbox", admitted.query.Target.Sandbox, "client", client.RemoteAddr(), "by", admitted.by)
 	g.open.Inc()
 	defer g.open.Dec()
 
 	r := g.cfg.Gate.NewRequest(gate.SSH)
 	defer r.Close()
-	r.Query = admitted.query
+	r.Query, r.Hold = admitted.query, hold
 	r.Bind(ctx)
-	sandbox, lease, err := g.connect(ctx, r)
+	sandbox, lease, err := g.connect(r)
 	if err != nil {
 		g.refuse("sandbox_unavailable", err)
 		explain(ctx, client, err)
 		return
 	}
-	context.AfterFunc(lease.Context(), cancel)
-	g.bridge(ctx, client, sandbox)
+	session := lease.Context()
+	defer context.AfterFunc(session, func() { conn.Close() })()
+	g.bridge(session, client, sandbox, hold)
 	if cut := lease.Err(); cut != nil && cut.Code != gate.ClientGone {
 		g.refuse("revoked", cut)
 	}
 }
 
 // connect logs in to the sandbox's own server.
-func (g *Gateway) connect(ctx context.Context, r *gate.Request) (peer, *gate.Lease, error) {
+func (g *Gateway) connect(r *gate.Request) (sandbox peer, _ *gate.Lease, _ error) {
 	key, err := GatewayKey.signer(g.cfg.Catalog, g.cfg.Vault)
 	if err != nil {
 		return peer{}, nil, err
 	}
-	stream, lease, refusal := g.cfg.Gate.Open(r)
+	_, lease, refusal := g.cfg.Gate.OpenWith(r, func(stream *tunnel.Conn, b *gate.Backend) (err error) {
+		defer time.AfterFunc(loginTimeout, stream.Abort).Stop()
+		user := cmp.Or(b.Port.User, "root")
+		sandbox.Conn, sandbox.channels, sandbox.requests, err = ssh.NewClientConn(stream, b.Row.ID, &ssh.ClientConfig{
+			User:          user,
+			Auth:          []ssh.AuthMethod{ssh.PublicKeys(key)},
+			ClientVersion: version,
+			// The worker was authenticated by its key, and it vouches for the target.
+			HostKeyCallback: ssh.InsecureIgnoreHostKey(),
+		})
+		switch {
+		case err == nil:
+			return nil
+		case errors.Is(err, io.EOF):
+			return gate.ErrClosed
+		case errors.Is(err, record.ErrCut):
+			return gate.ErrReset
+		}
+		return fmt.Errorf("cannot log in to %s as %s: is the output of `sandmesh cert ssh-key` in that user's authorized_keys? (%w)", b.Row.ID, user, err)
+	})
 	if refusal != nil {
 		return peer{}, nil, refusal
 	}
-	id, user := lease.Backend.Row.ID, cmp.Or(lease.Backend.Port.User, "root")
-	context.AfterFunc(ctx, func() { stream.Close() })
-	defer time.AfterFunc(loginTimeout, func() { stream.Close() }).Stop()
-	conn, channels, requests, err := ssh.NewClientConn(stream, id, &ssh.ClientConfig{
-		User:          user,
-		Auth:          []ssh.AuthMethod{ssh.PublicKeys(key)},
-		ClientVersion: version,
-		// The worker was authenticated by its key, and it vouches for the target.
-		HostKeyCallback: ssh.InsecureIgnoreHostKey(),
-	})
-	if err != nil {
-		return peer{}, nil, fmt.Errorf("cannot log in to %s as %s: is the output of `sandmesh cert ssh-key` in that user's authorized_keys? (%w)",
-			id, user, err)
-	}
-	return peer{conn, channels, requests}, lease, nil
+	return sandbox, lease, nil
 }
 
 // explain refuses the client's first channel with the cause, which OpenSSH prints.

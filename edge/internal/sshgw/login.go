@@ -1,15 +1,20 @@
 package sshgw
 
 import (
+	"bufio"
 	"errors"
 	"net"
+	"net/netip"
+	"os"
 	"slices"
 	"strings"
 	"time"
 
 	"golang.org/x/crypto/ssh"
 
+	"github.com/sandmesh/sandmesh/edge/internal/budget"
 	"github.com/sandmesh/sandmesh/edge/internal/gate"
+	"github.com/sandmesh/sandmesh/internal/proxyheader"
 )
 
 // errDenied is all that a client without a credential learns. It never quotes
@@ -22,35 +27,47 @@ type login struct {
 	by    string // names the credential, without giving it away
 }
 
-// enter counts a connection among those that are logging in.
-func (g *Gateway) enter(conn net.Conn) {
-	var oldest net.Conn
-	g.mu.Lock()
-	if g.loggingIn = append(g.loggingIn, conn); len(g.loggingIn) > maxLoggingIn {
-		oldest, g.loggingIn = g.loggingIn[0], g.loggingIn[1:]
-	}
-	g.mu.Unlock()
-	if oldest != nil {
-		g.refuse("too_many_logins", nil)
-		oldest.Close()
-	}
+// A proxied is a connection from a trusted proxy, after its PROXY header.
+type proxied struct {
+	net.Conn
+	in     *bufio.Reader
+	client net.Addr
 }
 
-func (g *Gateway) leave(conn net.Conn) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if i := slices.Index(g.loggingIn, conn); i >= 0 {
-		g.loggingIn = slices.Delete(g.loggingIn, i, i+1)
+func (c *proxied) Read(p []byte) (int, error) { return c.in.Read(p) }
+func (c *proxied) RemoteAddr() net.Addr       { return c.client }
+
+// identify returns the connection as that of the client that a trusted proxy names, if one does.
+func (g *Gateway) identify(conn net.Conn) (net.Conn, error) {
+	peer := addrOf(conn.RemoteAddr())
+	if !slices.ContainsFunc(g.cfg.TrustedProxies, func(p netip.Prefix) bool { return p.Contains(peer) }) {
+		return conn, nil
 	}
+	c := &proxied{Conn: conn, in: bufio.NewReader(conn), client: conn.RemoteAddr()}
+	// A client may wait for the server to speak first, and so does a proxy that sends no header.
+	_ = conn.SetReadDeadline(time.Now().Add(proxyHeaderTimeout)) // on a closed connection the read fails anyway
+	defer func() { _ = conn.SetReadDeadline(time.Time{}) }()
+	if _, err := c.in.Peek(1); errors.Is(err, os.ErrDeadlineExceeded) {
+		return conn, nil
+	}
+	named, err := proxyheader.Read(c.in)
+	if named != nil {
+		c.client = named
+	}
+	return c, err
 }
 
 // loginKey finds the login in the permissions of the method that succeeded. A
 // variable set by the callbacks could hold a key that was only offered.
 type loginKey struct{}
 
-func (g *Gateway) logIn(conn net.Conn) (peer, *login, error) {
-	defer g.leave(conn)
-	defer time.AfterFunc(loginTimeout, func() { conn.Close() }).Stop()
+func (g *Gateway) logIn(raw net.Conn, hold *budget.Holder) (peer, *login, error) {
+	defer time.AfterFunc(loginTimeout, func() { raw.Close() }).Stop()
+	conn, err := g.identify(raw)
+	if err != nil {
+		return peer{}, nil, err
+	}
+	hold.SetClient(addrOf(conn.RemoteAddr()))
 	hostKey, err := HostKey.signer(g.cfg.Catalog, g.cfg.Vault)
 	if err != nil {
 		return peer{}, nil, err

@@ -107,6 +107,9 @@ func (c *Client) Wake(ctx context.Context, wish catalog.Wish) error {
 	return c.post(ctx, WakePath, wish)
 }
 
+// Touch counts as activity of a sandbox.
+func (c *Client) Touch(ctx context.Context, id string) error { return c.api.Touch(ctx, id) }
+
 // PutRecord has the node sign and write a record.
 func (c *Client) PutRecord(ctx context.Context, record catalog.Record) error {
 	return c.post(ctx, RecordPath, RecordWrite{Kind: record.Kind, Key: record.Key, Value: record.Value})
