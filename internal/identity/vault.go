@@ -2,7 +2,9 @@ package identity
 
 import (
 	"crypto/cipher"
+	"crypto/hkdf"
 	"crypto/rand"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 
@@ -44,6 +46,15 @@ func (v *Vault) Open(name string, sealed []byte) ([]byte, error) {
 		return nil, fmt.Errorf("unseal %s: %w", name, err)
 	}
 	return secret, nil
+}
+
+// Derive returns a key that every holder of the vault has for a purpose, and that tells nothing of any other.
+func (v *Vault) Derive(purpose string) [32]byte {
+	key, err := hkdf.Key(sha256.New, v.key[:], nil, "sandmesh "+purpose, 32)
+	if err != nil {
+		panic(err) // only for a key of another size
+	}
+	return [32]byte(key)
 }
 
 func (v *Vault) aead() cipher.AEAD {

@@ -41,6 +41,10 @@ const (
 type Config struct {
 	Handler     httpmsg.Handler
 	Certificate func(*tls.ClientHelloInfo) (*tls.Certificate, error)
+	// SharedKey returns a key that every edge, and no worker, has for a purpose. With it and the
+	// wall clock, sessions resume across edges. Without it they resume within this process.
+	SharedKey func(purpose string) [32]byte
+	Now       func() time.Time
 
 	// IsRaw reports whether TLS carries something other than HTTP for a server name.
 	IsRaw func(serverName string) bool

@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/ed25519"
 	"crypto/rand"
+	"crypto/sha256"
 	"crypto/tls"
 	"crypto/x509"
 	"fmt"
@@ -14,6 +15,7 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
+	"slices"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -155,6 +157,42 @@ func TestAPostgreSQLClientIsToldToGoOnWithTLS(t *testing.T) {
 			t.Errorf("the stream has %q", got)
 		}
 	})
+}
+
+func TestASessionResumesOnAnotherEdgeForAWhile(t *testing.T) {
+	for _, c := range []struct {
+		story   string
+		version uint16
+		secret  string
+		later   time.Duration
+		resumes bool
+	}{
+		{"at once", tls.VersionTLS13, "mesh", 0, true},
+		{"under the next key", tls.VersionTLS13, "mesh", ticketPeriod, true},
+		{"with a clock that is behind", tls.VersionTLS13, "mesh", -time.Minute, true},
+		{"after two rotations", tls.VersionTLS13, "mesh", 2 * ticketPeriod, false},
+		{"in another mesh", tls.VersionTLS13, "other", 0, false},
+		{"without forward secrecy", tls.VersionTLS12, "mesh", 0, false},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			edge := func(secret string, offset time.Duration) *site {
+				cfg := testConfig()
+				cfg.SharedKey = func(purpose string) [32]byte { return sha256.Sum256([]byte(secret + purpose)) }
+				cfg.Now = func() time.Time { return time.Now().Add(offset) }
+				return start(t, cfg)
+			}
+			config := &tls.Config{ServerName: "web.test", InsecureSkipVerify: true, MaxVersion: c.version, ClientSessionCache: tls.NewLRUClientSessionCache(1)}
+			resumes := func(s *site) bool {
+				conn := tls.Client(s.dial("10.0.0.2"), config)
+				s.want(conn, "10.0.0.2 HTTP/1.1")
+				return conn.ConnectionState().DidResume
+			}
+			first := edge("mesh", 0)
+			if got := []bool{resumes(first), resumes(first), resumes(edge(c.secret, c.later))}; !slices.Equal(got, []bool{false, true, c.resumes}) {
+				t.Errorf("%s: the sessions resumed: %v", c.story, got)
+			}
+		})
+	}
 }
 
 func TestSilentConnectionsMakeRoomForAVisitor(t *testing.T) {

@@ -22,7 +22,7 @@ func (s *Server) newTLSConfig() *tls.Config {
 	if s.cfg.DisableHTTP2 {
 		protocols = protocols[1:]
 	}
-	return &tls.Config{
+	config := &tls.Config{
 		MinVersion:         tls.VersionTLS12,
 		GetCertificate:     s.cfg.Certificate,
 		NextProtos:         protocols,
@@ -34,6 +34,11 @@ func (s *Server) newTLSConfig() *tls.Config {
 			tls.TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256, tls.TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305_SHA256,
 		},
 	}
+	if s.cfg.SharedKey != nil {
+		t := &tickets{derive: s.cfg.SharedKey, now: s.cfg.Now}
+		config.WrapSession, config.UnwrapSession = t.wrap, t.unwrap
+	}
+	return config
 }
 
 // A greeting is what a TLS handshake settled.
