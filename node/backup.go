@@ -26,7 +26,7 @@ import (
 // restore would bring back those that were used up or revoked.
 var backedUp = []string{
 	datadir.ConfigFile, datadir.CAFile, receiptFile,
-	daemon.SeedsFile, gossip.PeersFile, gossip.KeyFile, daemon.APIKeyFile, daemon.APICertFile,
+	daemon.SeedsFile, gossip.PeersFile, gossip.KeyFile, apiKeyFile, apiCertFile,
 	identity.NodeKeyFile, identity.MeshKeyFile, identity.VaultKeyFile, identity.MeshCertFile, identity.NodeCertFile,
 }
 

@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -45,6 +46,7 @@ type process struct {
 	dir      datadir.Dir
 	self     *identity.Self
 	config   *config.Config
+	inputs   inputs
 	handover *handover.Process
 
 	hostNet    bool // Network is the host's
@@ -54,6 +56,8 @@ type process struct {
 	overlay *backhaul.Backhaul
 	bound   struct{ gossip, peer, backhaul, forwarder, https uint16 } // the ports opened, for where the config says 0
 	running map[string]*service
+
+	reloadFailure atomic.Pointer[string] // why the last handover failed; the services' statuses read it
 
 	damaged chan struct{}   // the node service stopped for a lost or corrupt catalog
 	failed  context.Context // ends, with the cause, when a service does
@@ -95,6 +99,9 @@ func newProcess(options Options, h *handover.Process) (*process, error) {
 	if p.Services, err = choose(p.Services, p.self.Roles, p.config); err != nil {
 		return nil, err
 	}
+	if p.inputs, err = readInputs(p.dir, p.self.Roles, p.config, p.Services); err != nil {
+		return nil, err
+	}
 	if p.Log == nil {
 		p.Log = newLogger(p.config)
 	}
@@ -119,11 +126,15 @@ var ErrUnknownService = errors.New("unknown service")
 // ErrNotNeeded means that the node's roles and config have no use for a service.
 var ErrNotNeeded = errors.New("not needed")
 
-// Check returns what [Run] would say of the directory, the config and the named services, and starts nothing.
+// Check returns what [Run] would say of the directory, the config, the files that it names and the services, and starts nothing.
 func Check(options Options) error {
-	_, self, c, err := load(options.Dir, options.Environ)
+	dir, self, c, err := load(options.Dir, options.Environ)
+	if err != nil {
+		return err
+	}
+	services, err := choose(options.Services, self.Roles, c)
 	if err == nil {
-		_, err = choose(options.Services, self.Roles, c)
+		_, err = readInputs(dir, self.Roles, c, services)
 	}
 	return err
 }
@@ -213,11 +224,11 @@ func (p *process) openAll(ctx context.Context, wanted func(service string) bool)
 
 func (p *process) launch(ctx context.Context, s *service) {
 	// The session outlasts the service, which may have a last word for the node.
-	ipcCtx, cancelLink := context.WithCancel(context.WithoutCancel(ctx))
+	ipcCtx, cancelIPC := context.WithCancel(context.WithoutCancel(ctx))
 	runCtx, cancel := context.WithCancel(ipcCtx)
 	var tasks sync.WaitGroup
 	tasks.Go(func() {
-		defer cancelLink()
+		defer cancelIPC()
 		switch err := s.run(runCtx); {
 		case runCtx.Err() != nil:
 		case s.name == ipc.Node && errors.Is(err, catalog.ErrDamaged):

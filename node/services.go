@@ -3,6 +3,7 @@ package node
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
@@ -25,7 +26,6 @@ import (
 	"github.com/sandmesh/sandmesh/forwarder"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/proxyheader"
-	"github.com/sandmesh/sandmesh/internal/typed"
 	"github.com/sandmesh/sandmesh/internal/version"
 	"github.com/sandmesh/sandmesh/node/internal/daemon"
 	"github.com/sandmesh/sandmesh/node/internal/doctor"
@@ -54,6 +54,7 @@ func (p *process) open(ctx context.Context, s *service) (err error) {
 		s.status = func() client.Service {
 			own := status()
 			own.Name, own.PID, own.Version, own.Listeners = s.name, os.Getpid(), version.Current().Version, s.bound
+			own.ReloadError = p.reloadError()
 			return own
 		}
 	}
@@ -79,7 +80,8 @@ func (p *process) openFollower(ctx context.Context, s *service) (err error) {
 func (p *process) openNode(ctx context.Context, s *service) (err error) {
 	c := daemon.Config{
 		Dir: p.dir, Self: p.self, Settings: p.config, Network: p.Network, Now: p.Now, Log: s.log, Metrics: s.metrics,
-		Listeners: s.bound, Pending: p.Pending, Opened: p.Opened, Volatile: p.Volatile, Proofs: p.Proofs,
+		Hook: p.inputs.hook, Listeners: s.bound, ReloadError: p.reloadError,
+		Pending: p.Pending, Opened: p.Opened, Volatile: p.Volatile, Proofs: p.Proofs,
 	}
 	if c.Socket, err = p.listenUnix(ctx, s); err != nil {
 		return err
@@ -89,6 +91,13 @@ func (p *process) openNode(ctx context.Context, s *service) (err error) {
 	}
 	if c.API, err = p.listen(ctx, s, "api.listen", p.config.API.Listen); err != nil {
 		return err
+	}
+	if c.API != nil {
+		config, err := p.apiTLS(s.log)
+		if err != nil {
+			return fmt.Errorf("api.listen: %w", err)
+		}
+		c.API = tls.NewListener(c.API, config)
 	}
 	d, err := daemon.New(c)
 	if err != nil {
@@ -241,7 +250,7 @@ func (p *process) openEdge(ctx context.Context, s *service) error {
 		Self: p.self, Reader: p.reader, Signal: s.ipc.Signal, Node: s.ipc, Dial: overlay.Dial,
 		ServeHTTP: c.HTTPMode == "serve", TrustedProxies: c.TrustedProxies, PublicIPs: c.PublicIPs, AnycastIPs: c.AnycastIPs,
 		WakeTimeout: c.WakeTimeout, MaxConnections: c.MaxConnections, MaxSandboxConnections: c.MaxSandboxConnections, MaxMemory: p.edgeMemory(),
-		ACME: edge.ACMEConfig{Directory: p.config.ACME.Directory, Email: p.config.ACME.Email, Dial: p.Network.DialContext},
+		ACME: edge.ACMEConfig{Directory: p.config.ACME.Directory, Email: p.config.ACME.Email, RootsPEM: p.inputs.acmeRoots, Dial: p.Network.DialContext},
 		Log:  s.log, Now: p.Now, Metrics: s.metrics,
 	}
 	p.limitHeap(ec.MaxMemory)
@@ -268,13 +277,6 @@ func (p *process) openEdge(ctx context.Context, s *service) error {
 	}
 	if ec.AccessLog, err = p.openAccessLog(s); err != nil {
 		return fmt.Errorf("edge.access_log: %w", err)
-	}
-	if name := p.config.ACME.CAFile; name != "" {
-		roots, err := os.ReadFile(p.dir.Resolve(name))
-		if err != nil {
-			return fmt.Errorf("acme.ca_file: %w", err)
-		}
-		ec.ACME.RootsPEM = typed.Text(roots)
 	}
 	e, err := edge.New(ec)
 	if err != nil {

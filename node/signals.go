@@ -2,7 +2,6 @@ package node
 
 import (
 	"context"
-	"fmt"
 	"os"
 	"os/signal"
 	"sync"
@@ -12,11 +11,7 @@ import (
 	"github.com/coreos/go-systemd/v22/daemon"
 
 	"github.com/sandmesh/sandmesh/node/internal/handover"
-	"github.com/sandmesh/sandmesh/node/internal/ipc"
 )
-
-// maxWarmUp is how long a successor waits to be ready before it admits that it is not.
-const maxWarmUp = 15 * time.Second
 
 // RunProcess runs the services as the whole of this process, and takes its signals.
 //
@@ -24,7 +19,7 @@ const maxWarmUp = 15 * time.Second
 // second one cuts them. SIGHUP starts the binary anew and passes it the
 // listeners; this process then serves its open streams, for stop.handover_timeout
 // at most. If the new process fails to start, this one carries on.
-func RunProcess(options Options) error {
+func RunProcess(options Options) (err error) {
 	stops, hangups := make(chan os.Signal, 2), make(chan os.Signal, 1)
 	signal.Notify(stops, syscall.SIGTERM, os.Interrupt)
 	signal.Notify(hangups, syscall.SIGHUP)
@@ -35,6 +30,7 @@ func RunProcess(options Options) error {
 	if err != nil {
 		return err
 	}
+	defer func() { h.Fail(err) }() // says nothing once the process has taken over
 	p, err := newProcess(options, h)
 	if err != nil {
 		return err
@@ -45,23 +41,28 @@ func RunProcess(options Options) error {
 		return err
 	}
 
-	var watchdog <-chan time.Time
-	if limit, _ := daemon.SdWatchdogEnabled(false); limit > 0 { // a malformed limit is none
-		watchdog = time.Tick(limit / 3)
-	}
-	for {
+	var resume <-chan time.Time
+	for watchdog := watchdogTicks(); ; {
 		select {
 		case <-watchdog:
 			p.ready() // a service that is stuck never answers, and so starves the watchdog
 			p.notify(daemon.SdNotifyWatchdog)
 		case <-hangups:
-			if p.handOver() {
-				p.drain(p.config.Stop.HandoverTimeout, stops, false)
+			stopFeeding := p.feedWatchdog(watchdog)
+			successor, err := p.handOver()
+			if err != nil {
+				resume = p.carryOn(err)
+			}
+			stopFeeding()
+			if err == nil {
+				p.retire(successor, stops)
 				return nil
 			}
+		case <-resume:
+			resume = p.resume()
 		case <-stops:
 			p.notify(daemon.SdNotifyStopping)
-			p.drain(p.config.Stop.DrainTimeout, stops, true)
+			p.leave(stops)
 			return nil
 		case <-p.damaged:
 			p.restartNode(context.Background())
@@ -71,92 +72,29 @@ func RunProcess(options Options) error {
 	}
 }
 
-// takeOver starts the services, and tells whoever started the process.
-func (p *process) takeOver() error {
-	if err := p.start(context.Background()); err != nil {
-		return err
-	}
-	if !p.handover.HasPredecessor() {
-		// Not to wait for the first sync: a unit must start while its peers are away.
-		p.notify(daemon.SdNotifyReady)
-		p.Log.Info("started", "node", p.self.Name, "services", p.Services, "pid", os.Getpid())
-		return nil
-	}
-	ctx, cancel := context.WithTimeout(context.Background(), maxWarmUp)
-	defer cancel()
-	ready := p.awaitReady(ctx)
-	if err := context.Cause(p.failed); err != nil {
-		return err
-	}
-	p.claimLocks()
-	p.handover.Started(ready)
-	p.Log.Info("took over", "node", p.self.Name, "services", p.Services, "pid", os.Getpid())
-	return nil
-}
-
-// handOver reports whether a successor has taken this process's place.
-func (p *process) handOver() bool {
-	if p.config.Backhaul.Mode == "netstack" && len(p.Services) > 1 {
-		p.Log.Error("cannot hand over, as backhaul.mode netstack keeps the streams inside this process: restart it instead")
-		return false
-	}
-	p.Log.Info("handing over to a new process")
-	p.notify(daemon.SdNotifyReloading + "\n" + daemon.SdNotifyMonotonicUsec())
-	pid, err := p.handover.Pass(context.Background(), p.ready(), func() {
-		// Streams stall while a tun backhaul is down, so it is the last to stop and the first to start.
-		p.stop(only(ipc.Node))
-		p.stop(only(ipc.Backhaul))
-	})
-	if err != nil {
-		p.Log.Error("the handover failed, so this process keeps serving; the lines above say why", "err", err)
-		if err := p.start(context.Background()); err != nil {
-			p.fail(fmt.Errorf("resume after a failed handover: %w", err))
-			return false
-		}
-		p.claimLocks()
-		p.notify(daemon.SdNotifyReady + "\nSTATUS=the last reload failed: see the log")
-		return false
-	}
-	p.notify(fmt.Sprintf("MAINPID=%d\nSTATUS=\n%s", pid, daemon.SdNotifyReady))
-	for _, s := range p.running {
-		s.release()
-	}
-	p.Log.Info("handed over", "to", pid)
-	return true
-}
-
-// drain lets open streams end, within the limit. A stop signal cuts them if the
-// process is already leaving, and otherwise brings the limit down to that of a stop.
-func (p *process) drain(limit time.Duration, stops <-chan os.Signal, leaving bool) {
-	ctx, cancel := context.WithTimeout(context.Background(), limit)
-	defer cancel()
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		p.drainServices(ctx, leaving)
-	}()
-	for stopped := leaving; ; stopped = true {
-		select {
-		case <-done:
-			return
-		case <-stops:
-			if stopped {
-				cancel()
-			} else {
-				defer time.AfterFunc(p.config.Stop.DrainTimeout, cancel).Stop()
-			}
-		}
+// leave lets open streams end, until stop.drain_timeout or a second signal.
+func (p *process) leave(stops <-chan os.Signal) {
+	ctx, cut := context.WithTimeout(context.Background(), p.config.Stop.DrainTimeout)
+	defer cut()
+	drained := p.drain(ctx, true)
+	select {
+	case <-drained:
+	case <-stops:
+		cut()
+		<-drained
 	}
 }
 
-func (p *process) drainServices(ctx context.Context, leaving bool) {
+// drain stops accepting, and closes the channel when the open streams have ended or ctx has.
+// With withdraw, an edge first stops attracting clients.
+func (p *process) drain(ctx context.Context, withdraw bool) <-chan struct{} {
 	var draining sync.WaitGroup
 	for _, s := range p.running {
 		if s.drain == nil {
 			continue
 		}
 		draining.Go(func() {
-			if leaving && s.withdraw != nil {
+			if withdraw && s.withdraw != nil {
 				s.withdraw(ctx)
 			}
 			s.ipc.Retire()
@@ -166,12 +104,26 @@ func (p *process) drainServices(ctx context.Context, leaving bool) {
 			}
 		})
 	}
-	draining.Wait()
+	drained := make(chan struct{})
+	go func() {
+		defer close(drained)
+		draining.Wait()
+	}()
+	return drained
 }
+
+// underSystemd reports whether a service manager listens for this process's notices.
+func underSystemd() bool { return os.Getenv("NOTIFY_SOCKET") != "" }
 
 // notify tells systemd, if it is listening.
 func (p *process) notify(state string) {
 	if _, err := daemon.SdNotify(false, state); err != nil {
 		p.Log.Warn("cannot notify systemd", "err", err)
 	}
+}
+
+// watchdogTicks says when to feed systemd's watchdog. Without one it is nil.
+func watchdogTicks() <-chan time.Time {
+	limit, _ := daemon.SdWatchdogEnabled(false) // a malformed limit is none
+	return time.Tick(limit / 3)
 }

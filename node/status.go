@@ -66,6 +66,6 @@ func statusWithoutNode(ctx context.Context, options StatusOptions, why error) (c
 	others := prober.Statuses(ctx, probe.Needed(self.Roles, c.Backhaul.Mode)[1:])
 	return client.Status{
 		Name: self.Name, Region: c.Region, Roles: self.Roles.Names(), ReadOnly: self.ReadOnly,
-		Services: append([]client.Service{prober.Silent(ipc.Node, why)}, others...),
+		Services: append([]client.Service{prober.Silent(ipc.Node, why)}, others...), Warnings: probe.ReloadWarnings(others),
 	}, nil
 }

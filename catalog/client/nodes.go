@@ -54,6 +54,9 @@ type Service struct {
 	Version   string `json:"version,omitempty"`
 
 	Listeners map[string]string `json:"listeners,omitempty"` // the addresses bound, by config key
+
+	// ReloadError says why its last reload failed, so that it still runs the binary and config that it started with.
+	ReloadError string `json:"reload_error,omitempty"`
 }
 
 // Nodes lists the members.

@@ -18,7 +18,7 @@ func (c *cli) runCommand() *cobra.Command {
 			"SIGHUP hands over to the binary and config that are now on disk.",
 		ValidArgs: []string{"node", "backhaul", "edge", "forwarder"},
 	}
-	check := cmd.Flags().Bool("check", false, "check the config and the keys, and start nothing")
+	check := cmd.Flags().Bool("check", false, "check the config, the keys and the files that the config names, and start nothing")
 	needed := cmd.Flags().Bool("needed", false, "start nothing; exit 1 only if the node has no use for the services")
 	cmd.MarkFlagsMutuallyExclusive("check", "needed")
 	cmd.RunE = func(_ *cobra.Command, services []string) error {

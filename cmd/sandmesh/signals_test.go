@@ -18,6 +18,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/forwarder/ktls"
+	"github.com/sandmesh/sandmesh/internal/datadir"
 )
 
 // A host is one process that runs a whole node, under a stand-in for systemd, with one sandbox.
@@ -31,7 +32,7 @@ type host struct {
 	release chan struct{} // each value lets one stream end
 }
 
-func newHost(t *testing.T) *host {
+func newHost(t *testing.T, flags ...string) *host {
 	t.Parallel()
 	short, err := os.MkdirTemp("/tmp", "sandmesh-") // for the notice socket
 	must(t, err)
@@ -41,7 +42,7 @@ func newHost(t *testing.T) *host {
 	h.systemd, err = net.ListenPacket("unixgram", filepath.Join(short, "notify"))
 	must(t, err)
 	t.Cleanup(func() { h.systemd.Close() })
-	h.sandmesh("init", "--name=a", "--domain=mesh.test", "LOOPBACK", "--set=edge.http=127.0.0.1:0", "--set=edge.http_mode=serve", "--set=stop.drain_timeout=1h")
+	h.sandmesh(append([]string{"init", "--name=a", "--domain=mesh.test", "LOOPBACK", "--set=edge.http=127.0.0.1:0", "--set=edge.http_mode=serve", "--set=stop.drain_timeout=1h"}, flags...)...)
 
 	run := exec.Command(h.binary, "run", "--dir", h.dir)
 	run.Env = append(os.Environ(), "PATH="+short, "NOTIFY_SOCKET="+h.systemd.LocalAddr().String(), "WATCHDOG_USEC=3000000")
@@ -193,10 +194,7 @@ func TestFailedHandoverLeavesTheOldProcessServing(t *testing.T) {
 	wantFailure := func(old, replacement, why string) {
 		t.Helper()
 		must(t, os.WriteFile(path, []byte(strings.Replace(string(good), old, replacement, 1)), 0o600))
-		if h.reload(pid) != pid || !strings.Contains(h.first.log(), why) {
-			t.Fatalf("want a failed handover that says %q", why)
-		}
-		h.get("/")
+		h.wantFailedReload(pid, why)
 	}
 	wantFailure("[edge]", "[egde]", `did you mean "edge.https"`)
 	// This one fails only after the old process has stopped its node service.
@@ -213,12 +211,122 @@ func TestFailedHandoverLeavesTheOldProcessServing(t *testing.T) {
 	h.finish(stream)
 }
 
+// wantFailedReload reloads a process, which must serve on, and say why in its status.
+func (h *host) wantFailedReload(pid int, why ...string) {
+	h.t.Helper()
+	if h.reload(pid) != pid {
+		h.t.Fatalf("want a failed reload that says %q", why)
+	}
+	status := string(h.sandmesh("status", "--wait", patience.String()))
+	for _, text := range append(why, "warning: the last reload of node, edge, forwarder failed") {
+		if !strings.Contains(status, text) {
+			h.t.Fatalf("%q is not in the status:\n%s", text, status)
+		}
+	}
+	h.get("/")
+}
+
+// installScript puts a shell script in the binary's place. Descriptor 3 leads to the old process.
+func (h *host) installScript(script string) {
+	must(h.t, os.Remove(h.binary))
+	must(h.t, os.WriteFile(h.binary, []byte("#!/bin/sh\nPATH=/usr/bin:/bin\n"+script+"\n"), 0o700))
+}
+
+func TestBadFilesFailTheCheckAndTheReloadButNotTheProcess(t *testing.T) {
+	h := newHost(t, "--set=api.listen=127.0.0.1:0")
+	pid, path := h.first.Process.Pid, filepath.Join(h.dir, "sandmesh.toml")
+	good, err := os.ReadFile(path)
+	must(t, err)
+	bad := strings.NewReplacer(`# hook = ""`, `hook = "missing.sh"`, `# access_log = ""`, `access_log = "missing/access.log"`).Replace(string(good))
+	must(t, os.WriteFile(path, []byte(bad), 0o600))
+	another, err := os.ReadFile(filepath.Join(h.dir, "ca.pem"))
+	must(t, err)
+	must(t, os.WriteFile(filepath.Join(h.dir, "api.pem"), another, 0o600))
+
+	faults := []string{"worker.hook: ", "edge.access_log: ", "private key does not match"}
+	out, err := exec.Command("sandmesh", "run", "--check", "--dir", h.dir).CombinedOutput()
+	for _, fault := range faults {
+		if err == nil || !strings.Contains(string(out), fault) {
+			t.Errorf("the check ended with %v, and %q is not in:\n%s", err, fault, out)
+		}
+	}
+	h.wantFailedReload(pid, faults...)
+
+	// The old process restarts its node service without reading those files again.
+	h.installScript("printf l >&3; head -c 1 <&3")
+	h.wantFailedReload(pid, "did not start")
+
+	h.install("sandmesh")
+	must(t, os.WriteFile(path, good, 0o600))
+	must(t, os.Remove(filepath.Join(h.dir, "api.pem")))
+	if h.reload(pid) == pid || strings.Contains(string(h.sandmesh("status", "--wait", patience.String())), "reload") {
+		t.Error("the mended files do not load, or the warning stays")
+	}
+}
+
+func TestEdgeServesOnWhileAYieldedServiceCannotBeRestarted(t *testing.T) {
+	h := newHost(t)
+	pid, socket := h.first.Process.Pid, filepath.Join(h.dir, "api.sock")
+	h.installScript(fmt.Sprintf("printf l >&3; head -c 1 <&3; rm %s; mkdir -p %[1]s/in-the-way", socket))
+	h.reload(pid)
+	h.get("/")
+	must(t, os.RemoveAll(socket+"/in-the-way"))
+	if got := h.service("node").PID; got != pid {
+		t.Errorf("the node runs in %d, want %d", got, pid)
+	}
+}
+
+func TestWatchdogIsFedWhileASuccessorHangs(t *testing.T) {
+	h := newHost(t)
+	h.installScript("exec cat <&3")
+	must(t, h.first.Process.Signal(syscall.SIGHUP))
+	h.awaitNotice("RELOADING=1")
+	if notice := h.awaitNotice("="); notice != "WATCHDOG=1" {
+		t.Errorf("the next notice is %q", notice)
+	}
+}
+
+func TestSuccessorThatCrashesIsReplacedAndOldStreamsStay(t *testing.T) {
+	h := newHost(t)
+	stream := h.get("/stream")
+	second := h.reload(h.first.Process.Pid)
+	must(t, syscall.Kill(second, syscall.SIGKILL))
+	notice := h.awaitNotice("MAINPID=")
+	edge := h.service("edge")
+	if notice != fmt.Sprint("MAINPID=", edge.PID) || edge.PID == second {
+		t.Errorf("systemd was told %q, and the edge runs in %d", notice, edge.PID)
+	}
+	h.edge = edge.Listeners["edge.http"]
+	h.get("/")
+	h.finish(stream)
+	must(t, h.first.wait())
+}
+
+func TestRetiredProcessDoesNotHoldUpTheRestartOfItsUnit(t *testing.T) {
+	h := newHost(t)
+	h.get("/stream")
+	second := h.reload(h.first.Process.Pid)
+	third := h.reload(second)
+	h.await("the third's parent has left", func() bool { return syscall.Kill(second, 0) != nil })
+	must(t, syscall.Kill(third, syscall.SIGKILL))
+	dir := datadir.Dir(h.dir)
+	h.await("the third has ended", func() bool { return !dir.Running("edge.sock") && !dir.Running("forwarder.sock") })
+	must(t, h.first.Process.Signal(syscall.SIGTERM)) // as systemd does; stop.drain_timeout is an hour
+	must(t, h.first.wait())
+}
+
 func TestStopLetsOpenStreamsEnd(t *testing.T) {
 	h := newHost(t)
 	first := h.get("/stream")
 	must(t, h.first.Process.Signal(syscall.SIGTERM))
 	h.awaitNotice("STOPPING=1")
-	h.awaitRefusal()
+	h.await("the edge accepts no more", func() bool {
+		conn, err := net.Dial("tcp", h.edge)
+		if err == nil {
+			conn.Close()
+		}
+		return err != nil
+	})
 	h.finish(first)
 	must(t, h.first.wait())
 }
@@ -235,14 +343,11 @@ func TestSecondStopCutsWhatIsOpen(t *testing.T) {
 	}
 }
 
-func (h *host) awaitRefusal() {
+func (h *host) await(what string, holds func() bool) {
 	h.t.Helper()
-	for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(20 * time.Millisecond) {
-		conn, err := net.Dial("tcp", h.edge)
-		if err != nil {
-			return
+	for deadline := time.Now().Add(patience); !holds(); time.Sleep(20 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			h.t.Fatal("it is still not so that " + what)
 		}
-		conn.Close()
 	}
-	h.t.Fatal("the edge still accepts")
 }

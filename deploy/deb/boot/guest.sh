@@ -12,9 +12,18 @@ ip link add wire type veth peer name wire netns peer
 ip addr add 198.18.0.1/24 dev wire && ip link set wire up
 ip -n peer addr add 198.18.0.2/24 dev wire && ip -n peer link set wire up && ip -n peer link set lo up
 
-echo "== install"
+echo "== install, on a host without IPv6 and with a hook in Node.js"
+for devices in all default; do echo 1 >/proc/sys/net/ipv6/conf/$devices/disable_ipv6; done
 dpkg -i /sandmesh.deb
-sandmesh init --name ams --region ams --advertise 198.18.0.1 --domain mesh.test --set forwarder.networks=127.0.0.0/8
+cat >/usr/local/bin/hook <<'END'
+#!/usr/bin/node
+let sum = 0;
+for (let i = 0; i < 1e6; i++) sum += i; // long enough to be compiled
+require("fs").writeFileSync("/var/lib/sandmesh/hook.out", `${sum}\n`);
+END
+chmod +x /usr/local/bin/hook
+sandmesh init --name ams --region ams --advertise 198.18.0.1 --domain mesh.test --set forwarder.networks=127.0.0.0/8 \
+  --set worker.hook=/usr/local/bin/hook
 systemctl enable --now sandmesh.target
 sandmesh status --wait 5m
 sandmesh invite --roles edge,worker >/tmp/token
@@ -33,6 +42,18 @@ chmod +x /tmp/www/cgi-bin/stream
 busybox httpd -p 127.0.0.1:3000 -h /tmp/www
 ip netns exec peer busybox httpd -p 127.0.0.1:3000 -h /tmp/www
 for worker in ams sjc; do sandmesh publish "on-$worker" --worker $worker --target 127.0.0.1 --port 3000 --public; done
+
+sandmesh publish sleepy --target 127.0.0.2 --port 3000 --public --idle-timeout 1s
+
+# within SECONDS COMMAND... repeats the command until it succeeds.
+within() {
+  local deadline=$((SECONDS + $1))
+  until "${@:2}"; do
+    ((SECONDS < deadline)) || return 1
+    sleep 0.2
+  done
+}
+within 120 grep -sx 499999500000 /var/lib/sandmesh/hook.out
 
 # fetch WORKER PATH goes through the other node's edge.
 fetch() {
@@ -54,12 +75,52 @@ while systemctl show -p MainPID sandmesh-edge sandmesh-forwarder | grep -qxF "$b
 sleep 45 # longer than the watchdog waits for the successors
 sandmesh status --wait 5m
 for worker in ams sjc; do fetch $worker index.html | grep -x hello; done
+
+edge() { systemctl show --value -p "$1" sandmesh-edge; }
+edge_is_not() { [[ $(edge MainPID) != "$1" && $(edge MainPID) != 0 ]]; }
+serves() { fetch sjc index.html | grep -x hello; }
+
+echo "== a successor crashes while its parent drains"
+crashed=$(edge MainPID) began=$SECONDS
+kill -KILL "$crashed"
+within 10 edge_is_not "$crashed" # the watchdog would take 20 s or more
+echo "replaced after $((SECONDS - began)) s"
+within 120 serves
+
+echo "== a successor hangs for longer than the watchdog waits"
+healthy=$(edge MainPID)
+mv /usr/bin/sandmesh /usr/bin/sandmesh.good
+printf '#!/bin/sh\nexec sleep 1000\n' >/usr/bin/sandmesh && chmod +x /usr/bin/sandmesh
+systemctl reload sandmesh-edge
+reload_failed() { sandmesh.good status | grep 'the last reload of edge failed'; }
+within 120 reload_failed
+mv /usr/bin/sandmesh.good /usr/bin/sandmesh
+[[ $(edge MainPID) == "$healthy" ]]
+serves
+
 touch /tmp/end
 for stream in "${streams[@]}"; do wait "$stream"; done
 grep -x complete /tmp/ams.stream
 grep -x complete /tmp/sjc.stream
 [[ $(systemctl show --value -p NRestarts 'sandmesh-*' | grep . | sort -u) == 0 ]]
 for direction in Tx Rx; do grep -E "^Tls${direction}Sw[[:space:]]+[1-9]" /proc/net/tls_stat; done
+
+echo "== a successor crashes whose parent has left, while an older process drains"
+rm /tmp/end
+fetch sjc cgi-bin/stream >/tmp/cut.stream &
+within 120 grep -q tick /tmp/cut.stream
+for _ in 1 2; do
+  parent=$(edge MainPID)
+  systemctl reload sandmesh-edge
+  within 120 edge_is_not "$parent"
+done
+within 120 test ! -e "/proc/$parent"
+crashed=$(edge MainPID) began=$SECONDS
+kill -KILL "$crashed"
+within 20 edge_is_not "$crashed" # stop.drain_timeout would take 30 s
+echo "restarted after $((SECONDS - began)) s"
+within 120 serves
+sandmesh status --wait 5m
 
 echo "== doctor"
 sandmesh doctor

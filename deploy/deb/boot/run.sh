@@ -9,11 +9,12 @@ here=$(cd "$(dirname "$0")" && pwd)
 readonly here deb=${1:?name the amd64 package}
 readonly tools="${SANDMESH_TEST_TOOLS:-$HOME/.cache/sandmesh-test-tools}"
 readonly system=$tools/debian
+readonly packages=systemd,systemd-sysv,dbus,udev,kmod,iproute2,curl,busybox,nodejs,linux-image-cloud-amd64
 
-[[ -e $system/complete ]] || {
+[[ $(cat "$system/complete" 2>/dev/null) == "$packages" ]] || {
   rm -rf "$system"
-  mmdebstrap --quiet --variant=apt --include=systemd,systemd-sysv,dbus,udev,kmod,iproute2,curl,busybox,linux-image-cloud-amd64 bookworm "$system"
-  touch "$system/complete"
+  mmdebstrap --quiet --variant=apt --include="$packages" bookworm "$system"
+  echo "$packages" >"$system/complete"
 }
 
 work=$(mktemp -d)

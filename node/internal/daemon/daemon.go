@@ -4,14 +4,10 @@ package daemon
 
 import (
 	"context"
-	"crypto/tls"
 	"errors"
-	"fmt"
 	"log/slog"
 	"net"
 	"net/http"
-	"os/exec"
-	"strings"
 	"sync/atomic"
 	"time"
 
@@ -39,9 +35,13 @@ type Config struct {
 	Self     *identity.Self
 	Settings *config.Config
 
-	Socket     net.Listener      // api.sock
-	Admin, API net.Listener      // nil is off
-	Listeners  map[string]string // for the status
+	Socket     net.Listener // api.sock
+	Admin, API net.Listener // nil is off; API does its own TLS
+	Hook       string       // the path of worker.hook
+
+	// For the status.
+	Listeners   map[string]string
+	ReloadError func() string
 
 	Network network.Network
 	Now     func() time.Time
@@ -64,7 +64,6 @@ type Daemon struct {
 	api      *api.Server
 	explain  *explain.Explainer
 	watch    *activity.Watch // nil unless the node is a worker
-	apiTLS   *tls.Config     // nil unless api.listen is on
 	hub      ipc.Hub
 	prober   probe.Prober
 	siblings []string // the other services that the roles need
@@ -117,36 +116,12 @@ func (d *Daemon) wire() error {
 	})
 	d.explain = explain.New(explain.Config{Self: d.Self, Reader: d.reader, Mesh: d.mesh, Prober: d.prober})
 	if d.Self.Roles.Has(identity.Worker) {
-		ac := activity.Config{
+		d.watch = activity.New(activity.Config{
 			Store: d.store, Worker: d.Self.Name, Dir: string(d.Dir), Row: d.api.RowJSON,
-			HookTimeout: c.Worker.HookTimeout, Now: d.Now, Log: d.Log, Metrics: d.Metrics,
-		}
-		if ac.Hook, err = findHook(d.Dir, c.Worker.Hook); err != nil {
-			return err
-		}
-		d.watch = activity.New(ac)
-	}
-	if d.API != nil {
-		if d.apiTLS, err = d.loadAPICert(); err != nil {
-			return fmt.Errorf("api.listen: %w", err)
-		}
+			Hook: d.Hook, HookTimeout: c.Worker.HookTimeout, Now: d.Now, Log: d.Log, Metrics: d.Metrics,
+		})
 	}
 	return nil
-}
-
-// findHook refuses a hook that cannot run now, rather than at the first idle sandbox.
-func findHook(dir datadir.Dir, hook string) (string, error) {
-	if hook == "" {
-		return "", nil
-	}
-	path, err := exec.LookPath(dir.Resolve(hook))
-	if err != nil && !strings.Contains(hook, "/") {
-		path, err = exec.LookPath(hook)
-	}
-	if err != nil {
-		return "", fmt.Errorf("worker.hook: %w; name one executable file, without arguments", err)
-	}
-	return path, nil
 }
 
 // Ports returns the gossip port and the peer port that were bound.
@@ -179,7 +154,7 @@ func (d *Daemon) runOnStore(ctx context.Context, info catalog.NodeInfo) error {
 		serveOn(d.Admin, d.adminRoutes(board))
 	}
 	if d.API != nil {
-		serveOn(tls.NewListener(d.API, d.apiTLS), d.api.RequireKey(d.publicRoutes()))
+		serveOn(d.API, d.api.RequireKey(d.publicRoutes()))
 	}
 	if d.watch != nil {
 		group.Go(func() error { return d.watch.Run(ctx) })

@@ -11,13 +11,14 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/gossip"
 	"github.com/sandmesh/sandmesh/internal/version"
 	"github.com/sandmesh/sandmesh/node/internal/ipc"
+	"github.com/sandmesh/sandmesh/node/internal/probe"
 )
 
 // Status is the state of the node service alone.
 func (d *Daemon) Status() client.Service { return d.ownStatus(d.mesh.Status()) }
 
 func (d *Daemon) ownStatus(mesh gossip.Status) client.Service {
-	s := client.Service{Name: ipc.Node, PID: os.Getpid(), Version: version.Current().Version, Listeners: d.Listeners}
+	s := client.Service{Name: ipc.Node, PID: os.Getpid(), Version: version.Current().Version, Listeners: d.Listeners, ReloadError: d.ReloadError()}
 	switch {
 	case mesh.Removed:
 		s.Detail = mesh.Problem
@@ -67,6 +68,7 @@ func (d *Daemon) fullStatus(ctx context.Context) client.Status {
 		}
 	}
 	status.Ready = !slices.ContainsFunc(status.Services, func(s client.Service) bool { return !s.Ready })
+	status.Warnings = probe.ReloadWarnings(status.Services)
 	warn := func(holds bool, format string, args ...any) {
 		if holds {
 			status.Warnings = append(status.Warnings, fmt.Sprintf(format, args...))

@@ -9,7 +9,8 @@
 //	         ←   yielded       what cannot run twice has stopped
 //	ready    →                 or unready: running, but not yet fit to serve
 //
-// A predecessor that hears anything else kills the successor and carries on.
+// In place of either word, a successor may say failed, and then why until it closes.
+// A predecessor that hears that, or anything else, kills the successor and carries on.
 // Unlike tableflip, a successor can hand over in its turn while its own
 // predecessors still serve their last streams, which may take a day.
 package handover
@@ -40,9 +41,13 @@ const (
 	yielded = 'y'
 	ready   = 'r'
 	unready = 'u'
+	failed  = 'f'
 
-	// maxStart is how long a successor has from its start until it is ready.
-	maxStart = time.Minute
+	// maxReason bounds what a successor says of its failure.
+	maxReason = 4 << 10
+
+	// MaxStart is how long a successor has from its start until it is ready.
+	MaxStart = time.Minute
 )
 
 // A Process is one link in a chain of handovers. The zero value has no predecessor.
@@ -145,15 +150,48 @@ func (p *Process) Started(isReady bool) {
 	p.predecessor = nil
 }
 
-// Pass starts a successor and returns its process id once it has taken over.
+// Fail ends the handover on the side of a successor that cannot start, and has given up its locks.
+func (p *Process) Fail(reason error) {
+	if p.predecessor != nil {
+		_, _ = fmt.Fprintf(p.predecessor, "%c%v", failed, reason) // the predecessor also notices silence
+		p.predecessor.Close()
+	}
+}
+
+// A Successor is a child process that runs the services in this one's place.
+type Successor struct {
+	PID   int
+	Ended <-chan struct{}
+}
+
+// reap waits for a successor, in case it ends before this process does.
+func reap(cmd *exec.Cmd) Successor {
+	ended := make(chan struct{})
+	go func() {
+		defer close(ended)
+		_ = cmd.Wait() // it has logged why
+	}()
+	return Successor{PID: cmd.Process.Pid, Ended: ended}
+}
+
+// Replace starts a process that inherits nothing, in place of a successor that has ended.
+func (p *Process) Replace() (Successor, error) {
+	cmd := p.command()
+	if err := cmd.Start(); err != nil {
+		return Successor{}, err
+	}
+	return reap(cmd), nil
+}
+
+// Pass starts a successor and returns once it has taken over.
 // It calls yield when the successor has come far enough to need it. After an
 // error the successor is gone, and the caller restarts what it yielded.
-func (p *Process) Pass(ctx context.Context, mustBeReady bool, yield func()) (pid int, err error) {
-	ctx, cancel := context.WithTimeout(ctx, maxStart)
+func (p *Process) Pass(ctx context.Context, mustBeReady bool, yield func()) (Successor, error) {
+	ctx, cancel := context.WithTimeout(ctx, MaxStart)
 	defer cancel()
 	successor, conn, err := p.spawn()
 	if err != nil {
-		return 0, err
+		return Successor{}, err
 	}
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
@@ -161,19 +199,29 @@ func (p *Process) Pass(ctx context.Context, mustBeReady bool, yield func()) (pid
 	if err := lead(conn, mustBeReady, yield); err != nil {
 		_ = successor.Process.Kill() // it has most likely ended by itself
 		_ = successor.Wait()
-		return 0, fmt.Errorf("the new process %w (%s)", errors.Join(err, ctx.Err()), successor.ProcessState)
+		switch {
+		case errors.As(err, new(failure)):
+			return Successor{}, err
+		case ctx.Err() != nil:
+			return Successor{}, fmt.Errorf("the new process %w within %s", err, MaxStart)
+		}
+		return Successor{}, fmt.Errorf("the new process %w (%s)", err, successor.ProcessState)
 	}
-	go func() { _ = successor.Wait() }() // reaps it, should it end before this process does
-	return successor.Process.Pid, nil
+	return reap(successor), nil
 }
 
 func lead(conn net.Conn, mustBeReady bool, yield func()) error {
-	if word, _ := hear(conn); word != loaded {
+	switch word, err := hear(conn); {
+	case word == failed:
+		return err
+	case word != loaded:
 		return errors.New("did not load")
 	}
 	yield()
 	_, _ = conn.Write([]byte{yielded}) // a failure shows in the next read
-	switch word, _ := hear(conn); {
+	switch word, err := hear(conn); {
+	case word == failed:
+		return err
 	case word == ready, word == unready && !mustBeReady:
 		return nil
 	case word == unready:
@@ -182,10 +230,27 @@ func lead(conn net.Conn, mustBeReady bool, yield func()) error {
 	return errors.New("did not start")
 }
 
+// A failure is a successor's own account of why it cannot start.
+type failure struct{ error }
+
+// hear reads one word. With failed comes a [failure].
 func hear(conn net.Conn) (byte, error) {
 	var word [1]byte
 	_, err := io.ReadFull(conn, word[:])
+	if word[0] == failed {
+		reason, _ := io.ReadAll(io.LimitReader(conn, maxReason)) // a part of it will do
+		err = failure{errors.New(string(reason))}
+	}
 	return word[0], err
+}
+
+// command runs the binary that is now on disk, as this process was run.
+func (p *Process) command() *exec.Cmd {
+	cmd := exec.Command(p.binary, os.Args[1:]...)
+	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
+	// systemd addressed its watchdog to this process; without the id it holds for the successor too.
+	cmd.Env = slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "WATCHDOG_PID=") })
+	return cmd
 }
 
 func (p *Process) spawn() (*exec.Cmd, net.Conn, error) {
@@ -199,8 +264,7 @@ func (p *Process) spawn() (*exec.Cmd, net.Conn, error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	cmd := exec.Command(p.binary, os.Args[1:]...)
-	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
+	cmd := p.command()
 	cmd.ExtraFiles = []*os.File{os.NewFile(uintptr(pair[1]), "handover")}
 	defer func() {
 		for _, file := range cmd.ExtraFiles {
@@ -211,7 +275,7 @@ func (p *Process) spawn() (*exec.Cmd, net.Conn, error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	if err = p.bequeath(cmd); err == nil {
+	if err = p.passFiles(cmd); err == nil {
 		err = cmd.Start()
 	}
 	if err != nil {
@@ -221,7 +285,7 @@ func (p *Process) spawn() (*exec.Cmd, net.Conn, error) {
 	return cmd, conn, nil
 }
 
-func (p *Process) bequeath(cmd *exec.Cmd) error {
+func (p *Process) passFiles(cmd *exec.Cmd) error {
 	names := []string{}
 	for name, socket := range p.kept {
 		file, err := duplicate(name, socket)
@@ -231,8 +295,6 @@ func (p *Process) bequeath(cmd *exec.Cmd) error {
 		names, cmd.ExtraFiles = append(names, name), append(cmd.ExtraFiles, file)
 	}
 	list, err := json.Marshal(names)
-	// systemd addressed its watchdog to this process; without the id it holds for the successor too.
-	cmd.Env = slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "WATCHDOG_PID=") })
 	cmd.Env = append(cmd.Env, envFiles+"="+string(list))
 	return err
 }

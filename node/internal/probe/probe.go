@@ -9,7 +9,10 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
+	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -114,6 +117,24 @@ func (p Prober) Silent(service string, err error) client.Service {
 		return client.Service{Name: service, Detail: "not running: start it with `" + p.Dir.StartCommand(service) + "`"}
 	}
 	return client.Service{Name: service, Detail: "does not answer: " + err.Error()}
+}
+
+// ReloadWarnings has a line for each process whose last reload failed.
+func ReloadWarnings(services []client.Service) (warnings []string) {
+	failed := map[int][]client.Service{}
+	for _, s := range services {
+		if s.ReloadError != "" {
+			failed[s.PID] = append(failed[s.PID], s)
+		}
+	}
+	for _, pid := range slices.Sorted(maps.Keys(failed)) {
+		var names []string
+		for _, s := range failed[pid] {
+			names = append(names, s.Name)
+		}
+		warnings = append(warnings, fmt.Sprintf("the last reload of %s failed, and the old process serves on: %s", strings.Join(names, ", "), failed[pid][0].ReloadError))
+	}
+	return warnings
 }
 
 // Device asks the backhaul service for the state of its device.

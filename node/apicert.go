@@ -1,4 +1,4 @@
-package daemon
+package node
 
 import (
 	"cmp"
@@ -12,12 +12,14 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"log/slog"
 	"net"
 	"net/netip"
 	"os"
 	"slices"
 	"time"
 
+	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/durable"
 	"github.com/sandmesh/sandmesh/internal/typed"
 )
@@ -25,28 +27,43 @@ import (
 // The certificate of api.listen, which its clients trust, and its key. The node
 // makes them unless the operator has put others there. A worker has no CA to ask.
 const (
-	APICertFile = "api.pem"
-	APIKeyFile  = "api.key"
+	apiCertFile = "api.pem"
+	apiKeyFile  = "api.key"
 
 	ownCertOrganization = "sandmesh API"
 )
 
-func (d *Daemon) loadAPICert() (*tls.Config, error) {
-	certPath, keyPath := d.Dir.Path(APICertFile), d.Dir.Path(APIKeyFile)
-	cert, err := loadKeyPair(certPath, keyPath)
-	moved := err == nil && slices.Contains(cert.Leaf.Subject.Organization, ownCertOrganization) &&
-		cert.Leaf.VerifyHostname(d.Settings.Advertise.String()) != nil
-	if moved || !exists(certPath) {
-		d.Log.Info("making a certificate for api.listen; give it to the API's clients", "file", certPath)
-		if err := makeAPICert(certPath, keyPath, d.Self.Name, d.Settings.Advertise, d.Settings.API.Listen); err != nil {
-			return nil, err
-		}
-		cert, err = loadKeyPair(certPath, keyPath)
+// loadAPICert returns nil if the node has yet to make one, or must make another for a new address.
+func loadAPICert(dir datadir.Dir, advertise netip.Addr) (*tls.Certificate, error) {
+	certPath, keyPath := dir.Path(apiCertFile), dir.Path(apiKeyFile)
+	if _, err := os.Lstat(certPath); errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
 	}
+	cert, err := loadKeyPair(certPath, keyPath)
 	if err != nil {
 		return nil, fmt.Errorf("%s and %s: %w; delete them to have new ones made", certPath, keyPath, err)
 	}
-	return &tls.Config{Certificates: []tls.Certificate{cert}, MinVersion: tls.VersionTLS12, NextProtos: []string{"http/1.1"}}, nil
+	if slices.Contains(cert.Leaf.Subject.Organization, ownCertOrganization) && cert.Leaf.VerifyHostname(advertise.String()) != nil {
+		return nil, nil
+	}
+	return &cert, nil
+}
+
+// apiTLS makes the certificate if need be, so it needs the node service's lock.
+func (p *process) apiTLS(log *slog.Logger) (*tls.Config, error) {
+	if p.inputs.apiCert == nil {
+		certPath, keyPath := p.dir.Path(apiCertFile), p.dir.Path(apiKeyFile)
+		log.Info("making a certificate for api.listen; give it to the API's clients", "file", certPath)
+		if err := makeAPICert(certPath, keyPath, p.self.Name, p.config.Advertise, p.config.API.Listen); err != nil {
+			return nil, err
+		}
+		cert, err := loadKeyPair(certPath, keyPath)
+		if err != nil {
+			return nil, err
+		}
+		p.inputs.apiCert = &cert
+	}
+	return &tls.Config{Certificates: []tls.Certificate{*p.inputs.apiCert}, MinVersion: tls.VersionTLS12, NextProtos: []string{"http/1.1"}}, nil
 }
 
 // loadKeyPair is [tls.LoadX509KeyPair] for files that an editor may have saved.

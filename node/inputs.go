@@ -1,0 +1,101 @@
+package node
+
+import (
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sandmesh/sandmesh/internal/config"
+	"github.com/sandmesh/sandmesh/internal/datadir"
+	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/typed"
+	"github.com/sandmesh/sandmesh/node/internal/ipc"
+)
+
+// inputs is what the services need of the operator's files, beside the config.
+//
+// A process reads them once, before it opens anything. So `run --check` and a
+// successor meet a bad file before the old process has given anything up, and a
+// process that restarts a service does not depend on what has been edited since.
+type inputs struct {
+	hook      string           // a path
+	apiCert   *tls.Certificate // nil until the node service has made one
+	acmeRoots []byte           // PEM
+}
+
+// readInputs changes nothing, and reports every fault under its config key.
+func readInputs(dir datadir.Dir, roles identity.Roles, c *config.Config, services []string) (in inputs, err error) {
+	var faults []error
+	note := func(key string, err error) {
+		if err != nil {
+			faults = append(faults, fmt.Errorf("%s: %w", key, err))
+		}
+	}
+	node, edge := slices.Contains(services, ipc.Node), slices.Contains(services, ipc.Edge)
+	if node && roles.Has(identity.Worker) && c.Worker.Hook != "" {
+		in.hook, err = findHook(dir, c.Worker.Hook)
+		note("worker.hook", err)
+	}
+	if node && c.API.Listen != "" {
+		in.apiCert, err = loadAPICert(dir, c.Advertise)
+		note("api.listen", err)
+	}
+	if edge && c.Edge.AccessLog != "" && c.Edge.AccessLog != "-" {
+		note("edge.access_log", mayAppend(dir.Resolve(c.Edge.AccessLog)))
+	}
+	if edge && c.ACME.CAFile != "" {
+		in.acmeRoots, err = readRoots(dir.Resolve(c.ACME.CAFile))
+		note("acme.ca_file", err)
+	}
+	return in, errors.Join(faults...)
+}
+
+// findHook refuses a hook that cannot run now, rather than at the first idle sandbox.
+func findHook(dir datadir.Dir, hook string) (string, error) {
+	path, err := exec.LookPath(dir.Resolve(hook))
+	if err != nil && !strings.Contains(hook, "/") {
+		path, err = exec.LookPath(hook)
+	}
+	if err != nil {
+		return "", fmt.Errorf("%w; name one executable file, without arguments", err)
+	}
+	return path, nil
+}
+
+// mayAppend says why a log could not be opened, without making it.
+func mayAppend(path string) error {
+	info, err := os.Stat(path)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		path = filepath.Dir(path)
+	case err != nil:
+		return err
+	case info.IsDir():
+		return fmt.Errorf("%s is a folder: name a file", path)
+	}
+	if err := unix.Access(path, unix.W_OK); err != nil {
+		return fmt.Errorf("cannot write to %s: %w", path, err)
+	}
+	return nil
+}
+
+func readRoots(path string) ([]byte, error) {
+	file, err := os.ReadFile(path)
+	if err != nil {
+		return nil, err
+	}
+	roots := typed.Text(file)
+	if !x509.NewCertPool().AppendCertsFromPEM(roots) {
+		return nil, fmt.Errorf("%s holds no PEM certificate", path)
+	}
+	return roots, nil
+}

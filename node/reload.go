@@ -1,0 +1,179 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/coreos/go-systemd/v22/daemon"
+
+	"github.com/sandmesh/sandmesh/node/internal/handover"
+	"github.com/sandmesh/sandmesh/node/internal/ipc"
+	"github.com/sandmesh/sandmesh/node/internal/probe"
+)
+
+const (
+	// maxWarmUp is how long a successor waits to be ready before it admits that it is not.
+	maxWarmUp = 15 * time.Second
+	// maxReload leaves time to restart the yielded services after a successor has used up its own.
+	maxReload = handover.MaxStart + 30*time.Second
+	// restartPause comes before another try at a service or a successor, as RestartSec does in the units.
+	restartPause = time.Second
+)
+
+// takeOver starts the services, and tells whoever started the process.
+func (p *process) takeOver() error {
+	if err := p.start(context.Background()); err != nil {
+		return err
+	}
+	if !p.handover.HasPredecessor() {
+		// Not to wait for the first sync: a unit must start while its peers are away.
+		p.notify(daemon.SdNotifyReady)
+		p.Log.Info("started", "node", p.self.Name, "services", p.Services, "pid", os.Getpid())
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), maxWarmUp)
+	defer cancel()
+	ready := p.awaitReady(ctx)
+	if err := context.Cause(p.failed); err != nil {
+		return err
+	}
+	p.claimLocks()
+	p.handover.Started(ready)
+	p.Log.Info("took over", "node", p.self.Name, "services", p.Services, "pid", os.Getpid())
+	return nil
+}
+
+// handOver has a successor take this process's place.
+func (p *process) handOver() (handover.Successor, error) {
+	if p.config.Backhaul.Mode == "netstack" && len(p.Services) > 1 {
+		return handover.Successor{}, errors.New("cannot hand over, as backhaul.mode netstack keeps the streams inside this process: restart it instead")
+	}
+	p.Log.Info("handing over to a new process")
+	p.notify(daemon.SdNotifyReloading + "\n" + daemon.SdNotifyMonotonicUsec())
+	successor, err := p.handover.Pass(context.Background(), p.ready(), func() {
+		// Streams stall while a tun backhaul is down, so it is the last to stop and the first to start.
+		p.stop(only(ipc.Node))
+		p.stop(only(ipc.Backhaul))
+	})
+	if err != nil {
+		return successor, err
+	}
+	p.notify(fmt.Sprintf("MAINPID=%d\nSTATUS=\n%s", successor.PID, daemon.SdNotifyReady))
+	for _, s := range p.running {
+		s.release()
+	}
+	p.Log.Info("handed over", "to", successor.PID)
+	return successor, nil
+}
+
+// feedWatchdog stands in for the main loop during a reload, so that a successor
+// that hangs does not get this process aborted. If this one hangs, it gives up.
+func (p *process) feedWatchdog(ticks <-chan time.Time) (stop func()) {
+	ctx, cancel := context.WithTimeout(context.Background(), maxReload)
+	var feeding sync.WaitGroup
+	feeding.Go(func() {
+		for {
+			select {
+			case <-ticks:
+				p.notify(daemon.SdNotifyWatchdog)
+			case <-ctx.Done():
+				return
+			}
+		}
+	})
+	return func() {
+		cancel()
+		feeding.Wait()
+	}
+}
+
+// carryOn follows a failed handover, and returns what [process.resume] does.
+func (p *process) carryOn(failure error) <-chan time.Time {
+	p.Log.Error("the reload failed, so this process keeps serving", "err", failure)
+	reason := strings.ReplaceAll(failure.Error(), "\n", "; ")
+	p.reloadFailure.Store(&reason)
+	again := p.resume()
+	p.notify(daemon.SdNotifyReady + "\nSTATUS=the last reload failed: " + reason)
+	return again
+}
+
+// reloadError is why the last handover failed, or "".
+func (p *process) reloadError() string {
+	if reason := p.reloadFailure.Load(); reason != nil {
+		return *reason
+	}
+	return ""
+}
+
+// resume restarts the services that were yielded to a successor in vain. If that fails it
+// says when to try again: the edge and the forwarder, which never stopped, serve meanwhile.
+func (p *process) resume() (again <-chan time.Time) {
+	if err := p.start(context.Background()); err != nil {
+		p.Log.Error("cannot restart a service after the failed reload; trying again", "err", err)
+		p.stop(func(service string) bool { return p.running[service].stop == nil })
+		again = time.After(restartPause)
+	}
+	p.claimLocks()
+	return again
+}
+
+// retire serves the streams that are still open after a handover, for up to
+// stop.handover_timeout. One stop signal leaves them stop.drain_timeout, and a second cuts them.
+//
+// Under systemd it also sees to a successor that dies. systemd learns of a death
+// only as the parent, so while the successor is this process's child, this process
+// starts another, and keeps its streams. If a later one dies whose parent has left,
+// systemd does notice, and restarts the unit once its stop signal has ended every
+// process. Nobody accepts clients until then, so that signal cuts the streams at once.
+func (p *process) retire(successor handover.Successor, stops <-chan os.Signal) {
+	ctx, cut := context.WithTimeout(context.Background(), p.config.Stop.HandoverTimeout)
+	defer cut()
+	drained := p.drain(ctx, false)
+	var replace <-chan time.Time
+	for stopping := false; ; {
+		select {
+		case <-drained:
+			return
+		case <-successor.Ended:
+			successor.Ended, replace = nil, time.After(restartPause)
+		case <-replace:
+			if !stopping && p.unitIsDown() {
+				successor, replace = p.replaceSuccessor()
+			}
+		case <-stops:
+			if stopping || p.unitIsDown() {
+				cut()
+			}
+			stopping = true
+			defer time.AfterFunc(p.config.Stop.DrainTimeout, cut).Stop()
+		}
+	}
+}
+
+// unitIsDown reports, in a retired process under systemd, that no other runs its services.
+// The sockets that it tries pass from each process to the next without a gap.
+func (p *process) unitIsDown() bool {
+	for name := range p.running {
+		if p.dir.Running(probe.Socket(name)) {
+			return false
+		}
+	}
+	return underSystemd()
+}
+
+// replaceSuccessor starts a new main process, or says when to try again.
+func (p *process) replaceSuccessor() (_ handover.Successor, again <-chan time.Time) {
+	successor, err := p.handover.Replace()
+	if err != nil {
+		p.Log.Error("the new process has ended, and another cannot be started", "err", err)
+		return successor, time.After(restartPause)
+	}
+	p.Log.Error("the new process has ended, so another was started", "pid", successor.PID)
+	p.notify(fmt.Sprintf("MAINPID=%d", successor.PID))
+	return successor, nil
+}
