@@ -93,7 +93,7 @@ func (s *Server) Start(ctx context.Context, l net.Listener, secure bool) {
 			conn, err := l.Accept()
 			switch {
 			case err == nil:
-				s.admit(ctx, pipe.Wrap(conn), secure)
+				s.admit(ctx, conn, secure)
 			case errors.Is(err, net.ErrClosed), ctx.Err() != nil, s.draining.Err() != nil:
 				return
 			default:
@@ -111,7 +111,8 @@ func (s *Server) Drain() { s.drain() }
 func (s *Server) Wait(ctx context.Context) error { return s.busy.Wait(ctx) }
 
 // admit charges a connection before the next is accepted, so that a flood cannot outrun the evictions.
-func (s *Server) admit(ctx context.Context, stream *pipe.Stream, secure bool) {
+func (s *Server) admit(ctx context.Context, conn net.Conn, secure bool) {
+	stream := pipe.Wrap(conn)
 	ctx, cancel := context.WithCancelCause(ctx)
 	hold, peer := new(budget.Holder), addrOf(stream.RemoteAddr())
 	s.cfg.Budget.Open(hold, peer, connCost, budget.EvictFunc(func() { cancel(budget.ErrEvicted) }))
@@ -121,6 +122,7 @@ func (s *Server) admit(ctx context.Context, stream *pipe.Stream, secure bool) {
 		defer hold.Close()
 		defer cancel(nil)
 		defer context.AfterFunc(ctx, stream.Abort)()
+		defer pipe.AbortWhenVanished(conn, pipe.MaxSilence, func() { cancel(httpmsg.ErrClientGone) })()
 		defer func() {
 			if p := recover(); p != nil {
 				stream.Abort()
@@ -140,7 +142,7 @@ func (s *Server) serve(ctx context.Context, stream *pipe.Stream, hold *budget.Ho
 	_ = stream.SetDeadline(time.Now().Add(handshakeTimeout)) // on a closed connection the first read fails
 	idle := idleTimeout
 	if s.Trusts(addr) {
-		named, err := ReadProxyHeader(stream)
+		named, err := readProxyHeader(stream)
 		if err != nil {
 			s.cfg.Dropped("bad_proxy_header")
 			stream.Abort()
