@@ -17,6 +17,7 @@ func benchCommand() *cobra.Command {
 		RunE:  func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	cmd.PersistentFlags().BoolVar(&options.Quick, "quick", false, "make a short run, whose figures are rough")
+	cmd.PersistentFlags().IntVar(&options.Rounds, "rounds", 0, "let the contenders take turns so many times, in place of the benchmark's own number")
 	cmd.PersistentFlags().BoolVar(&options.JSON, "json", false, "print the result as JSON")
 	for _, b := range sim.Benchmarks() {
 		helper := b.Summary == ""

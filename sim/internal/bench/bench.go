@@ -9,11 +9,12 @@ import (
 
 // Options are what the command line gives every benchmark.
 type Options struct {
-	Args  []string  // the words after its name
-	Quick bool      // a short run, which shows that it works and little more
-	JSON  bool      // write one JSON document instead of a table
-	Out   io.Writer // results
-	Log   io.Writer // progress
+	Args   []string  // the words after its name
+	Quick  bool      // a short run, which shows that it works and little more
+	Rounds int       // how often each contender runs; 0 leaves that to the benchmark
+	JSON   bool      // write one JSON document instead of a table
+	Out    io.Writer // results
+	Log    io.Writer // progress
 }
 
 // A Benchmark is one subcommand of `sandmesh-sim bench`.
@@ -32,7 +33,7 @@ func All() []Benchmark {
 		{Name: "hop", Summary: "bulk transfers through the last hop, beside HAProxy and an L7 proxy", Run: benchHop},
 		{Name: "hop-l7", Run: serveL7Hop},
 		{Name: "tunnels", Summary: "what idle tunnels cost the forwarder (argument: how many)", Run: benchTunnels},
-		{Name: "requests", Summary: "small requests through edge and forwarder, beside nginx, HAProxy and Caddy", Run: benchRequests},
+		{Name: "requests", Summary: "small requests through edge and forwarder, beside nginx, HAProxy and Caddy (arguments: which workloads)", Run: benchRequests},
 		{Name: "spread", Summary: "small requests to many sandboxes of a large catalog (argument: its rows)", Run: benchSpread},
 		{Name: "path", Summary: "a download along the whole path on tun, beside nginx and the bare link (root)", Run: benchPath},
 		{Name: "sockets", Summary: "what idle WebSockets cost the edge", Run: benchSockets},

@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"os/exec"
@@ -84,7 +85,7 @@ type Result struct {
 // Measure runs the rounds. Each takes every contender once and starts with the next,
 // so that neither a drifting machine nor a place in the order favours one.
 func (c Comparison) Measure(ctx context.Context, o Options) (Table, error) {
-	rounds := c.Rounds
+	rounds := cmp.Or(max(o.Rounds, 0), c.Rounds)
 	if rounds == 0 {
 		if rounds = fullRounds; o.Quick {
 			rounds = 1

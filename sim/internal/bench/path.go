@@ -18,6 +18,7 @@ const (
 	pathSpeed  = "GB/s"
 	firstBulk  = "first hop CPU s/GB"
 	secondBulk = "second hop CPU s/GB"
+	bothBulk   = "both hops' CPU s/GB"
 )
 
 // benchPath measures a download along the whole path, WireGuard included.
@@ -43,7 +44,7 @@ func benchPath(ctx context.Context, o Options) error {
 		Metrics: []string{pathSpeed, firstBulk, secondBulk},
 		Rounds:  speedRounds(o),
 		Contenders: contenders(append(all, rival{name: bareLink, chain: b.Bare()}), func(ctx context.Context, c *chain.Chain) (Sample, error) {
-			return download(ctx, c, size)
+			return download(ctx, c, size, false)
 		}),
 		Ratios: []Ratio{
 			{Metric: pathSpeed, Of: meshChain, To: chain.Nginx.Name, AtLeast: 1},
@@ -53,22 +54,23 @@ func benchPath(ctx context.Context, o Options) error {
 	})
 }
 
-func download(ctx context.Context, c *chain.Chain, size int64) (Sample, error) {
+func download(ctx context.Context, c *chain.Chain, size int64, http2 bool) (Sample, error) {
 	ctx, hangUp := context.WithCancel(ctx)
 	defer hangUp()
-	client, err := c.Connect(ctx, false)
+	client, err := c.Connect(ctx, http2)
 	if err != nil {
 		return nil, err
 	}
 	first, second := c.CPU()
 	began := time.Now()
-	if err := client.Get(0, size); err != nil {
+	if err := chain.Get(client, 0, size); err != nil {
 		return nil, err
 	}
 	gigabytes := float64(size) / 1e9
 	sample := Sample{pathSpeed: gigabytes / time.Since(began).Seconds()}
 	if firstNow, secondNow := c.CPU(); firstNow > 0 {
 		sample[firstBulk], sample[secondBulk] = (firstNow-first).Seconds()/gigabytes, (secondNow-second).Seconds()/gigabytes
+		sample[bothBulk] = sample[firstBulk] + sample[secondBulk]
 	}
 	return sample, nil
 }

@@ -1,17 +1,14 @@
 package bench
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
 	"strconv"
-	"sync/atomic"
+	"strings"
 	"syscall"
 	"time"
-
-	"golang.org/x/sync/errgroup"
 
 	"github.com/sandmesh/sandmesh/sim/internal/bench/chain"
 )
@@ -19,13 +16,17 @@ import (
 const (
 	meshChain = "edge to forwarder"
 
-	requestRate = "requests/s"
-	requestP99  = "p99 ms"
-	firstCost   = "first hop CPU µs"
-	secondCost  = "second hop CPU µs"
-	p99Beside   = "p99 ms beside a download"
-	p99Growth   = "times as long"
-	bulkBeside  = "the download's GB/s"
+	requestRate   = "requests/s"
+	requestP99    = "p99 ms"
+	firstCost     = "first hop CPU µs"
+	secondCost    = "second hop CPU µs"
+	bothCost      = "both hops' CPU µs"
+	requestMedian = "median µs"
+	directMedian  = "directly µs"
+	addedMedian   = "added µs"
+	p99Beside     = "p99 ms beside a download"
+	p99Growth     = "times as long"
+	bulkBeside    = "the download's GB/s"
 
 	smallResponse = 100
 )
@@ -79,38 +80,107 @@ func roundTime(o Options) time.Duration {
 	return time.Second
 }
 
+// A workload is one table of bench requests.
+type workload struct {
+	name, title string
+	peers       []chain.Peer
+	metrics     []string
+	ratios      []Ratio
+	run         func(context.Context, *chain.Chain) (Sample, error)
+}
+
+func atLeast(bound float64, metric string, peer chain.Peer) Ratio {
+	return Ratio{Metric: metric, Of: meshChain, To: peer.Name, AtLeast: bound}
+}
+
+func atMost(bound float64, metric string, peer chain.Peer) Ratio {
+	return Ratio{Metric: metric, Of: meshChain, To: peer.Name, AtMost: bound}
+}
+
+func against(metric string, peer chain.Peer) Ratio { return atLeast(0, metric, peer) }
+
+func workloads(o Options, app *chain.Chain) []workload {
+	var (
+		length  = roundTime(o)
+		haproxy = []chain.Peer{chain.HAProxy, chain.HAProxyHTTP2}
+		costs   = []string{requestRate, requestP99, firstCost, secondCost, bothCost}
+		size    = int64(length.Seconds() * (384 << 20))
+	)
+	// A headline has every peer and a goal for the rate. A variant changes one thing about the requests.
+	headline := func(name, title string, goal float64, load smallRequests) workload {
+		load.length = length
+		return workload{name, "100-byte responses, " + title, append([]chain.Peer{chain.Nginx, chain.Caddy}, haproxy...), costs, []Ratio{
+			atLeast(goal, requestRate, chain.HAProxy), atMost(1, bothCost, chain.HAProxy), atMost(1, requestP99, chain.HAProxy),
+			atLeast(1, requestRate, chain.Nginx), atMost(1, requestP99, chain.Nginx), atLeast(3, requestRate, chain.Caddy),
+			against(requestRate, chain.HAProxyHTTP2),
+		}, load.run}
+	}
+	variant := func(name, title string, goal float64, load smallRequests) workload {
+		load.length = length
+		return workload{name, title, haproxy, costs, []Ratio{atLeast(goal, requestRate, chain.HAProxy), against(requestRate, chain.HAProxyHTTP2)}, load.run}
+	}
+	return []workload{
+		headline("http1", "64 connections, HTTP/1.1", 1.05, smallRequests{connections: 64}),
+		headline("http2", "64 connections, HTTP/2", 1, smallRequests{connections: 64, http2: true}),
+		headline("streams", "4 connections of 16 streams, HTTP/2", 1.1, smallRequests{connections: 4, streams: 16, http2: true}),
+		variant("browser", "a browser's headers, 64 connections, HTTP/2", 0, smallRequests{connections: 64, http2: true, request: chain.Request{Browser: true}}),
+		variant("post", "a POST of 1 KiB, 64 connections, HTTP/1.1", 0, smallRequests{connections: 64, request: chain.Request{Upload: 1 << 10}}),
+		variant("closing", "an app that closes after each response, 64 connections", 3, smallRequests{connections: 64, request: chain.Request{Closing: true}}),
+		variant("connect", "a new connection for each request, 16 at a time", 0, smallRequests{connections: 16, reconnect: true}),
+		{
+			"single", "one connection, beside the app reached directly", haproxy, []string{requestMedian, directMedian, addedMedian, bothCost},
+			[]Ratio{atMost(1, addedMedian, chain.HAProxy), against(addedMedian, chain.HAProxyHTTP2)},
+			smallRequests{connections: 1, length: length / 2}.beyond(app),
+		},
+		{
+			"beside", "4 connections to one sandbox, alone and beside a download from another", haproxy[:1], []string{requestP99, p99Beside, p99Growth, bulkBeside},
+			[]Ratio{atMost(0.5, p99Beside, chain.HAProxy), atLeast(1, bulkBeside, chain.HAProxy), against(p99Growth, chain.HAProxy)},
+			smallRequests{connections: 4, length: length / 2}.besideBulk,
+		},
+		{
+			"download", fmt.Sprintf("one download of %d MiB, HTTP/2", size>>20), []chain.Peer{chain.HAProxy, chain.HAProxyBulk}, []string{pathSpeed, firstBulk, secondBulk, bothBulk},
+			[]Ratio{atMost(0.8, bothBulk, chain.HAProxy), against(bothBulk, chain.HAProxyBulk)},
+			func(ctx context.Context, c *chain.Chain) (Sample, error) { return download(ctx, c, size, true) },
+		},
+	}
+}
+
+// choose returns the workloads with the given names, or all if there is none.
+func choose(all []workload, names []string) (chosen []workload, err error) {
+	var known []string
+	for _, w := range all {
+		if known = append(known, w.name); len(names) == 0 || slices.Contains(names, w.name) {
+			chosen = append(chosen, w)
+		}
+	}
+	for _, name := range names {
+		if !slices.Contains(known, name) {
+			return nil, fmt.Errorf("bench requests has no workload %q: name any of %s", name, strings.Join(known, ", "))
+		}
+	}
+	return chosen, nil
+}
+
 // benchRequests measures small requests through both hops.
 func benchRequests(ctx context.Context, o Options) error {
+	if _, err := choose(workloads(o, nil), o.Args); err != nil { // before anything is started
+		return err
+	}
 	b, err := chain.New(ctx, false)
 	if err != nil {
 		return err
 	}
 	defer b.Close()
-	all, err := rivals(ctx, b, chain.Nginx, chain.HAProxy, chain.Caddy)
-	if err != nil {
-		return err
-	}
+	chosen, _ := choose(workloads(o, b.Bare()), o.Args)
 	var comparisons []Comparison
-	for _, version := range []string{"HTTP/1.1", "HTTP/2"} {
-		load := smallRequests{connections: 64, sandboxes: 1, http2: version == "HTTP/2", length: roundTime(o)}
-		comparisons = append(comparisons, Comparison{
-			Title: "100-byte responses, 64 connections, " + version, Metrics: []string{requestRate, requestP99, firstCost, secondCost},
-			Contenders: contenders(all, load.run), Rounds: speedRounds(o),
-			Ratios: []Ratio{
-				{Metric: requestRate, Of: meshChain, To: chain.Caddy.Name, AtLeast: 3},
-				{Metric: requestRate, Of: meshChain, To: chain.Nginx.Name, AtLeast: 1},
-				{Metric: requestP99, Of: meshChain, To: chain.Nginx.Name, AtMost: 1},
-				{Metric: requestRate, Of: meshChain, To: chain.HAProxy.Name},
-			},
-		})
+	for _, w := range chosen {
+		all, err := rivals(ctx, b, w.peers...)
+		if err != nil {
+			return err
+		}
+		comparisons = append(comparisons, Comparison{Title: w.title, Metrics: w.metrics, Contenders: contenders(all, w.run), Rounds: speedRounds(o), Ratios: w.ratios})
 	}
-	light := smallRequests{connections: 4, sandboxes: 1, length: roundTime(o) / 2}
-	return measureAll(ctx, o, "requests", append(comparisons, Comparison{
-		Title: "4 connections to one sandbox, alone and beside a download from another", Metrics: []string{requestP99, p99Beside, p99Growth, bulkBeside},
-		Rounds:     speedRounds(o),
-		Contenders: contenders(slices.DeleteFunc(all, func(r rival) bool { return r.name != meshChain && r.name != chain.HAProxy.Name }), light.besideBulk),
-		Ratios:     []Ratio{{Metric: p99Beside, Of: meshChain, To: chain.HAProxy.Name, AtMost: 2}, {Metric: p99Growth, Of: meshChain, To: chain.HAProxy.Name, AtMost: 2}},
-	})...)
+	return measureAll(ctx, o, "requests", comparisons...)
 }
 
 // benchSpread measures what it costs that requests go to many sandboxes, on a large catalog.
@@ -157,94 +227,4 @@ func mostTunnels() int {
 	limit := syscall.Rlimit{Cur: 1 << 20}
 	_ = syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit) // then running out says so
 	return (int(min(limit.Cur, 1<<20)) - others) / 2
-}
-
-// smallRequests is a load of connections that each ask again as soon as they are answered.
-type smallRequests struct {
-	connections int
-	sandboxes   int // asked in turn
-	stride      int // between their numbers
-	http2       bool
-	length      time.Duration
-}
-
-func (l smallRequests) run(ctx context.Context, c *chain.Chain) (Sample, error) {
-	ctx, hangUp := context.WithCancel(ctx)
-	defer hangUp()
-	clients := make([]chain.Client, l.connections)
-	for i := range clients {
-		var err error
-		if clients[i], err = c.Connect(ctx, l.http2); err != nil {
-			return nil, err
-		}
-	}
-	// Every pool is filled before the clock starts.
-	if _, err := l.ask(clients, func(asked int64) bool { return asked <= int64(max(l.sandboxes, 10*l.connections)) }); err != nil {
-		return nil, err
-	}
-	first, second := c.CPU()
-	began := time.Now()
-	times, err := l.ask(clients, func(int64) bool { return time.Since(began) < l.length })
-	elapsed := time.Since(began)
-	if err != nil || len(times) == 0 {
-		return nil, cmp.Or(err, errors.New("no request was made"))
-	}
-	slices.Sort(times)
-	sample := Sample{requestRate: float64(len(times)) / elapsed.Seconds(), requestP99: times[len(times)*99/100].Seconds() * 1000}
-	if firstNow, secondNow := c.CPU(); firstNow > 0 {
-		sample[firstCost] = float64((firstNow - first).Microseconds()) / float64(len(times))
-		sample[secondCost] = float64((secondNow - second).Microseconds()) / float64(len(times))
-	}
-	return sample, nil
-}
-
-// ask keeps all clients busy for as long as goOn says, and returns how long each request took.
-func (l smallRequests) ask(clients []chain.Client, goOn func(asked int64) bool) ([]time.Duration, error) {
-	var (
-		asked atomic.Int64
-		group errgroup.Group
-		times = make([][]time.Duration, len(clients))
-	)
-	for i, client := range clients {
-		group.Go(func() error {
-			for n := asked.Add(1); goOn(n); n = asked.Add(1) {
-				began := time.Now()
-				if err := client.Get(int(n)%l.sandboxes*l.stride, smallResponse); err != nil {
-					return err
-				}
-				times[i] = append(times[i], time.Since(began))
-			}
-			return nil
-		})
-	}
-	err := group.Wait()
-	return slices.Concat(times...), err
-}
-
-func (l smallRequests) besideBulk(ctx context.Context, c *chain.Chain) (Sample, error) {
-	alone, err := l.run(ctx, c)
-	if err != nil {
-		return nil, err
-	}
-	bulk, stop := context.WithCancel(ctx)
-	defer stop()
-	var received atomic.Int64
-	began, ended := time.Now(), make(chan error, 1)
-	go func() { ended <- c.Download(bulk, 1, &received) }()
-	beside, err := l.run(ctx, c)
-	// A download that crawls disturbs nobody, so its speed belongs beside the p99.
-	speed := float64(received.Load()) / 1e9 / time.Since(began).Seconds()
-	select {
-	case err := <-ended:
-		return nil, fmt.Errorf("the download: %w", err)
-	default:
-	}
-	stop()
-	<-ended //nolint:errcheck // it was cut on purpose
-	if err == nil && speed == 0 {
-		err = errors.New("the download never began")
-	}
-	return Sample{
-		requestP99: alone[requestP99], p99Beside: beside[requestP99], p99Growth: beside[requestP99] / alone[requestP99], bulkBeside: speed,
-	}, err
 }

@@ -3,6 +3,7 @@ package chain
 import (
 	"bufio"
 	"bytes"
+	"errors"
 	"fmt"
 	"io"
 	"math/rand/v2"
@@ -18,6 +19,8 @@ const (
 	// period is the length of the pattern that bodies repeat. It is prime, so a
 	// lost or swapped record cannot leave the rest in step.
 	period = 1_000_003
+	// closingPrefix begins a path after whose response the app closes its connection.
+	closingPrefix = "closing/"
 )
 
 // pattern holds one period and then its first chunk again, so that any chunk is one slice.
@@ -27,7 +30,7 @@ var pattern = sync.OnceValue(func() []byte {
 	return append(b, b[:chunk]...)
 })
 
-// serveApp answers "GET /N" with N bytes of the pattern, and echoes after "GET /socket".
+// serveApp answers a request for /N with N bytes of the pattern, and echoes after one for /socket.
 // It parses next to nothing, so that most of the machine is left to the proxies.
 func serveApp(listener net.Listener, admit func(net.Conn) bool) {
 	for {
@@ -37,7 +40,7 @@ func serveApp(listener net.Listener, admit func(net.Conn) bool) {
 		}
 		go func() {
 			defer conn.Close()
-			for in := bufio.NewReaderSize(conn, 1<<10); admit(conn) && answer(in, conn) == nil; {
+			for in := bufio.NewReaderSize(conn, 2<<10); admit(conn) && answer(in, conn) == nil; {
 			}
 		}()
 	}
@@ -45,11 +48,21 @@ func serveApp(listener net.Listener, admit func(net.Conn) bool) {
 
 func answer(in *bufio.Reader, out io.Writer) error {
 	line, err := in.ReadSlice('\n')
-	target, _, _ := bytes.Cut(bytes.TrimPrefix(line, []byte("GET /")), []byte(" "))
+	_, target, _ := bytes.Cut(line, []byte(" /"))
+	target, _, _ = bytes.Cut(target, []byte(" "))
+	target, closing := bytes.CutPrefix(target, []byte(closingPrefix))
+	post := bytes.HasPrefix(line, []byte("POST"))
 	socket := string(target) == "socket"
 	size, _ := strconv.ParseInt(string(target), 10, 64) // else no bytes, which no client accepts
+	var upload int64
 	for err == nil && len(line) > len("\r\n") {
 		line, err = in.ReadSlice('\n')
+		if name, value, _ := bytes.Cut(line, []byte(":")); post && bytes.EqualFold(name, []byte("Content-Length")) {
+			upload, err = strconv.ParseInt(string(bytes.TrimSpace(value)), 10, 64)
+		}
+	}
+	if err == nil && post {
+		err = checkUpload(in, int(upload))
 	}
 	if err != nil {
 		return err
@@ -66,11 +79,27 @@ func answer(in *bufio.Reader, out io.Writer) error {
 	}
 	first := min(size, smallSize)
 	head := append(make([]byte, 0, 256), "HTTP/1.1 200 OK\r\nContent-Type: application/octet-stream\r\nContent-Length: "...)
-	head = append(strconv.AppendInt(head, size, 10), "\r\n\r\n"...)
+	if head = strconv.AppendInt(head, size, 10); closing {
+		head = append(head, "\r\nConnection: close"...)
+	}
+	head = append(head, "\r\n\r\n"...)
 	_, err = out.Write(append(head, pattern()[:first]...))
 	for at := first; at < size && err == nil; at += chunk {
 		_, err = out.Write(pattern()[at%period:][:min(chunk, size-at)])
 	}
+	if closing {
+		return io.EOF
+	}
+	return err
+}
+
+// checkUpload takes a small body that must be the start of the pattern.
+func checkUpload(in *bufio.Reader, size int) error {
+	got, err := in.Peek(size)
+	if err != nil || size == 0 || !bytes.Equal(got, pattern()[:size]) {
+		return errors.New("a wrong upload")
+	}
+	_, err = in.Discard(size)
 	return err
 }
 

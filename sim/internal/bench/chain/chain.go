@@ -38,6 +38,7 @@ type Bench struct {
 	between      netip.Addr // the worker's address on the link between the hops
 	app          net.Listener
 	published    int
+	peers        map[string]*Chain // by name
 }
 
 // A Chain is two running hops.
@@ -56,7 +57,7 @@ func New(ctx context.Context, wireGuard bool) (_ *Bench, err error) {
 	if err != nil {
 		return nil, err
 	}
-	b := &Bench{scratch: scratch}
+	b := &Bench{scratch: scratch, peers: make(map[string]*Chain)}
 	defer func() {
 		if err != nil {
 			err = errors.Join(err, b.Close())
@@ -164,7 +165,7 @@ func (c *Chain) await(ctx context.Context) error {
 	for {
 		client, err := c.Connect(ctx, false)
 		if err == nil {
-			err = errors.Join(client.Get(0, smallSize), client.Close())
+			err = errors.Join(Get(client, 0, smallSize), client.Close())
 		}
 		if err == nil {
 			return nil

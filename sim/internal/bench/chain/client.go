@@ -5,24 +5,70 @@ import (
 	"bytes"
 	"context"
 	"crypto/tls"
-	"errors"
 	"fmt"
 	"io"
 	"net"
 	"strconv"
 	"sync/atomic"
-
-	"golang.org/x/net/http2"
-	"golang.org/x/net/http2/hpack"
+	"time"
 
 	"github.com/sandmesh/sandmesh/sim/internal/rig"
 )
 
-// A Client is one keep-alive connection, with one request at a time. It checks every status and byte.
+// A Request asks a sandbox, by number, for Size bytes.
+type Request struct {
+	Sandbox int
+	Size    int64
+	Upload  int  // makes it a POST of so many bytes, which must fit one frame of HTTP/2
+	Browser bool // it has a browser's headers
+	Closing bool // the app closes its connection after the response
+}
+
+func (r Request) method() string {
+	if r.Upload > 0 {
+		return "POST"
+	}
+	return "GET"
+}
+
+func (r Request) appendPath(dst []byte) []byte {
+	if dst = append(dst, '/'); r.Closing {
+		dst = append(dst, closingPrefix...)
+	}
+	return strconv.AppendInt(dst, r.Size, 10)
+}
+
+// browserFields are those that a page's fetch has beside User-Agent and Accept.
+var browserFields = [][2]string{
+	{"accept-encoding", "gzip, deflate, br, zstd"},
+	{"accept-language", "en-US,en;q=0.9"},
+	{"cookie", "session=8f14e45fceea167a5a36dedd4bea2543c9f0f895fb98ab9159f51fd0297e236d; theme=dark; csrf=45c48cce2e2d7fbdea1afc51c7c6ad26"},
+	{"priority", "u=1, i"},
+	{"referer", "https://" + hostOf(0) + "/projects/example/files"},
+	{"sec-ch-ua", `"Chromium";v="140", "Not=A?Brand";v="24"`},
+	{"sec-ch-ua-mobile", "?0"},
+	{"sec-ch-ua-platform", `"Linux"`},
+	{"sec-fetch-dest", "empty"},
+	{"sec-fetch-mode", "cors"},
+	{"sec-fetch-site", "same-origin"},
+}
+
+// A Client is one keep-alive connection, for one goroutine. It checks every status and byte.
 type Client interface {
 	io.Closer
-	// Get fetches so many bytes from a sandbox, by number.
-	Get(sandbox int, size int64) error
+	// Send starts a request. Only HTTP/2 may have more than one under way.
+	Send(Request) error
+	// Receive waits until a response is whole, and returns how long ago its request was started.
+	Receive() (time.Duration, error)
+}
+
+// Get fetches so many bytes from a sandbox, by number.
+func Get(c Client, sandbox int, size int64) error {
+	if err := c.Send(Request{Sandbox: sandbox, Size: size}); err != nil {
+		return err
+	}
+	_, err := c.Receive()
+	return err
 }
 
 func hostOf(sandbox int) string { return "80-s" + strconv.Itoa(sandbox) + "." + rig.Domain }
@@ -67,6 +113,33 @@ func (c *Chain) dial(ctx context.Context, protocol string) (net.Conn, error) {
 	return conn, nil
 }
 
+// Reconnecting returns a Client that opens a connection, with a full handshake, for each request.
+func (c *Chain) Reconnecting(ctx context.Context) Client { return &reconnecting{ctx: ctx, chain: c} }
+
+type reconnecting struct {
+	Client // the current connection
+	ctx    context.Context
+	chain  *Chain
+	hangUp context.CancelFunc
+	began  time.Time
+}
+
+func (c *reconnecting) Send(r Request) (err error) {
+	ctx, hangUp := context.WithCancel(c.ctx)
+	c.hangUp, c.began = hangUp, time.Now()
+	if c.Client, err = c.chain.Connect(ctx, false); err != nil {
+		return err
+	}
+	return c.Client.Send(r)
+}
+
+func (c *reconnecting) Receive() (time.Duration, error) {
+	defer c.hangUp()
+	defer c.Close()
+	_, err := c.Client.Receive()
+	return time.Since(c.began), err
+}
+
 // readAhead spares a bulk download a system call for each TLS record.
 type readAhead struct {
 	net.Conn
@@ -88,30 +161,49 @@ type client1 struct {
 	net.Conn
 	in       *bufio.Reader
 	out, buf []byte
+	size     int64 // of the response that is due
+	sent     time.Time
 }
 
-func (c *client1) Get(sandbox int, size int64) error {
-	c.out = strconv.AppendInt(append(c.out[:0], "GET /"...), size, 10)
-	length, err := c.ask(sandbox, "", "200")
+func (c *client1) Send(r Request) error {
+	c.size, c.sent = r.Size, time.Now()
+	c.out = r.appendPath(append(append(c.out[:0], r.method()...), ' '))
+	c.appendFields(r.Sandbox)
+	if r.Browser {
+		for _, field := range browserFields {
+			c.out = append(append(append(append(c.out, field[0]...), ": "...), field[1]...), "\r\n"...)
+		}
+	}
+	if r.Upload > 0 {
+		c.out = append(strconv.AppendInt(append(c.out, "Content-Length: "...), int64(r.Upload), 10), "\r\n"...)
+	}
+	c.out = append(append(c.out, "\r\n"...), pattern()[:r.Upload]...)
+	_, err := c.Write(c.out)
+	return err
+}
+
+func (c *client1) Receive() (time.Duration, error) {
+	length, err := c.readHead("200")
 	if err != nil {
-		return err
-	}
-	if length != size {
-		return fmt.Errorf("the answer declares %d bytes, not %d", length, size)
-	}
-	if want := int(min(size, chunk)); len(c.buf) < want {
-		c.buf = make([]byte, want)
-	}
-	return checkBody(c.in, size, c.buf)
-}
-
-// ask finishes the request line in out, sends the request, and reads the head of its response.
-func (c *client1) ask(sandbox int, headers, status string) (length int64, err error) {
-	c.out = append(append(c.out, " HTTP/1.1\r\nHost: "...), hostOf(sandbox)...)
-	c.out = append(c.out, "\r\nUser-Agent: bench\r\nAccept: */*\r\nX-Sandmesh-Token: "+token+"\r\n"...)
-	if _, err := c.Write(append(append(c.out, headers...), "\r\n"...)); err != nil {
 		return 0, err
 	}
+	if length != c.size {
+		return 0, fmt.Errorf("the answer declares %d bytes, not %d", length, c.size)
+	}
+	if want := int(min(c.size, chunk)); len(c.buf) < want {
+		c.buf = make([]byte, want)
+	}
+	err = checkBody(c.in, c.size, c.buf)
+	return time.Since(c.sent), err
+}
+
+// appendFields finishes the request line in out, and adds the fields that every request has.
+func (c *client1) appendFields(sandbox int) {
+	c.out = append(append(c.out, " HTTP/1.1\r\nHost: "...), hostOf(sandbox)...)
+	c.out = append(c.out, "\r\nUser-Agent: bench\r\nAccept: */*\r\nX-Sandmesh-Token: "+token+"\r\n"...)
+}
+
+func (c *client1) readHead(status string) (length int64, err error) {
 	line, err := c.in.ReadSlice('\n')
 	if err == nil && !bytes.HasPrefix(line, []byte("HTTP/1.1 "+status)) {
 		return 0, fmt.Errorf("the answer was %s", bytes.TrimSpace(line))
@@ -134,7 +226,7 @@ func (c *Chain) Download(ctx context.Context, sandbox int, received *atomic.Int6
 	}
 	defer conn.Close()
 	client := &client1{Conn: conn, in: bufio.NewReaderSize(counted{conn, received}, 1<<10)}
-	return client.Get(sandbox, 1<<50)
+	return Get(client, sandbox, 1<<50)
 }
 
 type counted struct {
@@ -158,7 +250,11 @@ func (c *Chain) Upgrade(ctx context.Context) (Socket, error) {
 		return Socket{}, err
 	}
 	s := Socket{&client1{Conn: conn, in: bufio.NewReaderSize(conn, 1<<10), out: []byte("GET /socket"), buf: make([]byte, smallSize)}}
-	_, err = s.c.ask(0, "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: dGhlIHNhbXBsZSBub25jZQ==\r\n", "101")
+	s.c.appendFields(0)
+	const upgrade = "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: dGhlIHNhbXBsZSBub25jZQ==\r\n\r\n"
+	if _, err = conn.Write(append(s.c.out, upgrade...)); err == nil {
+		_, err = s.c.readHead("101")
+	}
 	return s, err
 }
 
@@ -168,61 +264,4 @@ func (s Socket) Ping() error {
 		return err
 	}
 	return checkBody(s.c.in, smallSize, s.c.buf)
-}
-
-// client2 speaks just enough HTTP/2, in its caller's goroutine.
-type client2 struct {
-	net.Conn
-	out     *bufio.Writer
-	frames  *http2.Framer
-	block   bytes.Buffer
-	encoder *hpack.Encoder
-	stream  uint32
-}
-
-func newClient2(conn net.Conn) (Client, error) {
-	const window = 1 << 30 // more than a round of small requests uses
-	c := &client2{Conn: conn, out: bufio.NewWriter(conn), stream: 1}
-	c.frames, c.encoder = http2.NewFramer(c.out, bufio.NewReader(conn)), hpack.NewEncoder(&c.block)
-	c.frames.ReadMetaHeaders = hpack.NewDecoder(4096, nil)
-	_, err := c.out.WriteString(http2.ClientPreface)
-	return c, errors.Join(err, c.frames.WriteSettings(), c.frames.WriteWindowUpdate(0, window))
-}
-
-func (c *client2) Get(sandbox int, size int64) error {
-	c.block.Reset()
-	for _, field := range [...][2]string{
-		{":method", "GET"}, {":scheme", "https"}, {":authority", hostOf(sandbox)}, {":path", "/" + strconv.FormatInt(size, 10)},
-		{"user-agent", "bench"}, {"accept", "*/*"}, {"x-sandmesh-token", token},
-	} {
-		_ = c.encoder.WriteField(hpack.HeaderField{Name: field[0], Value: field[1]}) // into memory
-	}
-	err := c.frames.WriteHeaders(http2.HeadersFrameParam{StreamID: c.stream, BlockFragment: c.block.Bytes(), EndStream: true, EndHeaders: true})
-	c.stream += 2
-	for got, ended := int64(0), false; !ended; {
-		if err := errors.Join(err, c.out.Flush()); err != nil {
-			return err
-		}
-		var frame http2.Frame
-		frame, err = c.frames.ReadFrame()
-		switch f := frame.(type) {
-		case *http2.MetaHeadersFrame:
-			if f.PseudoValue("status") != "200" || f.StreamEnded() {
-				return fmt.Errorf("the answer was %v", f.Fields)
-			}
-		case *http2.DataFrame:
-			data := f.Data()
-			if ended = f.StreamEnded(); !bytes.Equal(data, pattern()[got:][:len(data)]) || ended && got+int64(len(data)) != size {
-				return fmt.Errorf("wrong bytes after %d", got)
-			}
-			got += int64(len(data))
-		case *http2.SettingsFrame:
-			if !f.IsAck() {
-				err = c.frames.WriteSettingsAck()
-			}
-		case *http2.RSTStreamFrame, *http2.GoAwayFrame:
-			return fmt.Errorf("the answer was %v", f)
-		}
-	}
-	return nil
 }

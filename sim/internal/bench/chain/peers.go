@@ -30,14 +30,18 @@ type Peer struct {
 	Program string
 	args    string   // CONFIG stands for the file
 	env     []string // added to this process's
+	http2   bool     // between the hops
+	bulk    bool     // it has large buffers on loopback too
 }
 
-// The peers. Each has two templates in the folder peers.
+// The peers. Each program has two templates in the folder peers.
 // The edge lets more garbage gather between collections than Go would, so Caddy may too.
 var (
-	Nginx   = Peer{"nginx to nginx", "nginx", "-e stderr -c CONFIG", nil}
-	HAProxy = Peer{"HAProxy to HAProxy", "haproxy", "-db -f CONFIG", nil}
-	Caddy   = Peer{"Caddy to Caddy", "caddy", "run --adapter caddyfile --config CONFIG", []string{"GOGC=400"}}
+	Nginx        = Peer{Name: "nginx to nginx", Program: "nginx", args: "-e stderr -c CONFIG"}
+	HAProxy      = Peer{Name: "HAProxy to HAProxy", Program: "haproxy", args: "-db -f CONFIG"}
+	HAProxyHTTP2 = Peer{Name: "HAProxy, HTTP/2 between", Program: "haproxy", args: HAProxy.args, http2: true}
+	HAProxyBulk  = Peer{Name: "HAProxy, large buffers", Program: "haproxy", args: HAProxy.args, bulk: true}
+	Caddy        = Peer{Name: "Caddy to Caddy", Program: "caddy", args: "run --adapter caddyfile --config CONFIG", env: []string{"GOGC=400"}}
 )
 
 // settings fill in a peer's template.
@@ -45,11 +49,16 @@ type settings struct {
 	Listen, Next    netip.AddrPort
 	Dir, PEM, Token string
 	Bulk            bool // large buffers, which speed a download and would slow small requests
+	HTTP2           bool
 }
 
 // Start runs a peer's program as both hops, on the hosts and the link that the mesh uses.
 // Over WireGuard it is set up for bulk, and on loopback for small requests.
+// A peer that is running already is not started again.
 func (b *Bench) Start(ctx context.Context, peer Peer, program string) (*Chain, error) {
+	if c := b.peers[peer.Name]; c != nil {
+		return c, nil
+	}
 	loopback := netip.MustParseAddr("127.0.0.1")
 	front := netip.AddrPortFrom(loopback, uint16(b.rig.FreePort()))
 	middle := netip.AddrPortFrom(b.between, uint16(b.rig.FreePort()))
@@ -62,6 +71,7 @@ func (b *Bench) Start(ctx context.Context, peer Peer, program string) (*Chain, e
 		return nil, err
 	}
 	c := &Chain{First: first, Second: second, from: b.edge.Host, addr: front.String()}
+	b.peers[peer.Name] = c
 	return c, c.await(ctx)
 }
 
@@ -74,7 +84,7 @@ func (b *Bench) startHop(host *rig.Host, peer Peer, program, hop string, s setti
 	if s.Dir, err = os.MkdirTemp(b.rig.Dir, peer.Program); err != nil {
 		return nil, err
 	}
-	s.PEM, s.Token, s.Bulk = filepath.Join(s.Dir, "hop.pem"), token, b.edge != b.worker
+	s.PEM, s.Token, s.Bulk, s.HTTP2 = filepath.Join(s.Dir, "hop.pem"), token, b.edge != b.worker || peer.bulk, peer.http2
 	var text strings.Builder
 	path := filepath.Join(s.Dir, name)
 	if err := errors.Join(config.Execute(&text, s), os.WriteFile(path, []byte(text.String()), 0o600), writeCertificate(s.PEM)); err != nil {
