@@ -36,7 +36,7 @@ type Config struct {
 	Mode Mode       // default Auto
 	Bind netip.Addr // for Direct's listener and Netstack's socket; default all addresses
 	Port uint16     // WireGuard's UDP port; 0 takes a free one
-	MTU  int        // default 1420, or 16000 for Netstack bound to loopback
+	MTU  int        // the device's, which a narrower route lowers; default 1420, or 16000 for Netstack bound to loopback
 
 	Reader  *catalog.Reader
 	Signal  catalog.Signal
@@ -56,6 +56,7 @@ type Backhaul struct {
 	device   wg.Device  // nil while Run is not running
 	peers    peerSet    // as last given to the device; replaced, never changed
 	notReady string     // why it is not ready
+	mtu      int        // as last fitted to the routes
 }
 
 // New checks the configuration. It touches nothing on the host, except that in
@@ -70,9 +71,9 @@ func New(config Config) (*Backhaul, error) {
 		config.MTU = loopbackMTU
 	}
 	if config.MTU = cmp.Or(config.MTU, defaultMTU); config.MTU < minMTU || config.MTU > maxMTU {
-		return nil, fmt.Errorf("backhaul.mtu is %d: use %d to %d, at least 80 below the underlay's", config.MTU, minMTU, maxMTU)
+		return nil, fmt.Errorf("backhaul.mtu is %d: use %d to %d", config.MTU, minMTU, maxMTU)
 	}
-	b := &Backhaul{config: config, overlay: config.Self.Mesh.ID.Overlay(config.Self.Key), mode: config.Mode, notReady: notRunning}
+	b := &Backhaul{config: config, overlay: config.Self.Mesh.ID.Overlay(config.Self.Key), mode: config.Mode, mtu: config.MTU, notReady: notRunning}
 	switch config.Mode {
 	case Auto, Kernel, Tun:
 	case Direct:

@@ -78,13 +78,17 @@ func (n *node) start(config Config) *node {
 	n.mesh.eventually(n.self.Name+" to be ready", func() bool { return b.Status().Ready })
 
 	_, key := n.self.WireGuard()
-	check(n.own.SetNodeInfo(ctx, catalog.NodeInfo{
+	n.announce(catalog.NodeInfo{
 		Advertise: config.Bind, BackhaulMode: string(config.Mode), BackhaulPort: b.Port(), WireGuardKey: key, ForwarderPort: forwarderPort,
-	}))
-	for _, write := range n.own.Replica().Take() {
-		must(n.mesh.catalog.Replica().Apply(ctx, n.self.Member, [][]byte{write.Data}))
-	}
+	})
 	return n
+}
+
+func (n *node) announce(info catalog.NodeInfo) {
+	check(n.own.SetNodeInfo(n.mesh.t.Context(), info))
+	for _, write := range n.own.Replica().Take() {
+		must(n.mesh.catalog.Replica().Apply(n.mesh.t.Context(), n.self.Member, [][]byte{write.Data}))
+	}
 }
 
 func (m *mesh) netstack(name string, roles identity.Roles) *node {
@@ -184,6 +188,29 @@ func TestANodeReturnsAtANewAddress(t *testing.T) {
 	worker.start(Config{Mode: Netstack, Bind: localhost}).echo()
 	m.eventually("the new endpoint", func() bool { return edge.Status().Peers[0].Endpoint.Port() == worker.Port() })
 	wantEcho(t, edge.dial("worker"))
+}
+
+func TestANodeThatAnnouncesAnothersKeyBreaksNoSession(t *testing.T) {
+	m := newMesh(t)
+	edge, worker := m.netstack("edge", identity.Edge), m.netstack("worker", identity.Worker).echo()
+	edge.wantPeers("worker")
+	stream := edge.dial("worker")
+	wantEcho(t, stream)
+	before := edge.Status().Peers[0]
+
+	_, key := worker.self.WireGuard()
+	nowhere := must(net.ListenPacket("udp", "127.0.0.1:0"))
+	defer nowhere.Close()
+	for _, name := range []string{"a-liar", "z-liar"} { // before and behind the worker, in any order of names
+		m.enrol(name, identity.Worker).announce(catalog.NodeInfo{
+			Advertise: localhost, BackhaulPort: uint16(nowhere.LocalAddr().(*net.UDPAddr).Port), WireGuardKey: key,
+		})
+		m.eventually("the edge to hear of "+name, func() bool { return strings.Contains(edge.Status().Peers[0].Name, name) })
+		if after := edge.Status().Peers[0]; after.Endpoint != before.Endpoint || after.Received < before.Received {
+			t.Fatalf("the session was disturbed: %+v became %+v", before, after)
+		}
+		wantEcho(t, stream)
+	}
 }
 
 func TestDirectModeIsOnlyForThoseWhoAskForIt(t *testing.T) {

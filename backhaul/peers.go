@@ -27,8 +27,9 @@ const (
 type peer struct {
 	name     string
 	endpoint netip.AddrPort
-	overlay  []netip.Addr // more than one only if a node announces another's key
-	first    bool         // this side shakes hands first
+	overlay  []netip.Addr     // more than one only if a node announces another's key
+	rivals   []netip.AddrPort // the endpoints of all who announce the key, if there are several
+	first    bool             // this side shakes hands first
 }
 
 type peerSet map[wgtypes.Key]peer
@@ -44,13 +45,23 @@ func peersOf(self *identity.Self, nodes []catalog.Node) peerSet {
 		if !dials && !dialled || !speaks || n.WireGuardKey == own {
 			continue
 		}
-		// A key's true holder keeps its address whoever else names the key,
-		// and its own packets correct the endpoint.
-		key := wgtypes.Key(n.WireGuardKey)
+		// A key's true holder keeps its address whoever else names the key.
+		key, endpoint := wgtypes.Key(n.WireGuardKey), netip.AddrPortFrom(n.Advertise.Unmap(), n.BackhaulPort)
+		if p, contested := peers[key]; contested {
+			if p.rivals == nil {
+				p.rivals = []netip.AddrPort{p.endpoint}
+			}
+			if !slices.Contains(p.rivals, endpoint) {
+				p.rivals = append(p.rivals, endpoint)
+			}
+			p.name, p.overlay = p.name+" or "+n.Name, append(p.overlay, self.Mesh.ID.Overlay(n.Key))
+			peers[key] = p
+			continue
+		}
 		peers[key] = peer{
 			name:     n.Name,
-			endpoint: netip.AddrPortFrom(n.Advertise.Unmap(), n.BackhaulPort),
-			overlay:  append(peers[key].overlay, self.Mesh.ID.Overlay(n.Key)),
+			endpoint: endpoint,
+			overlay:  []netip.Addr{self.Mesh.ID.Overlay(n.Key)},
 			// The worker goes first, because an edge shakes hands anyway when it has a request.
 			first: dialled && (!dials || bytes.Compare(own[:], key[:]) < 0),
 		}
@@ -63,6 +74,9 @@ func peersOf(self *identity.Self, nodes []catalog.Node) peerSet {
 //
 // An endpoint is set only when the catalog's differs from the last plan's: in
 // between, WireGuard follows the source of the peer's packets.
+//
+// Nothing proves who holds a key that several nodes announce, except a handshake. So a session under
+// such a key is left alone, and while there is none, each plan tries the next of their endpoints.
 func plan(want, last peerSet, have []wgtypes.Peer, mayRemove, secondPass bool) (changes []wgtypes.PeerConfig, waiting bool) {
 	present := make(map[wgtypes.Key]wgtypes.Peer, len(have))
 	for _, p := range have {
@@ -73,12 +87,17 @@ func plan(want, last peerSet, have []wgtypes.Peer, mayRemove, secondPass bool) (
 	}
 	for key, p := range want {
 		now, change := present[key], wgtypes.PeerConfig{PublicKey: key}
-		if was, known := last[key]; known && was.endpoint != p.endpoint && now.Endpoint != nil && endpointOf(now) != p.endpoint {
+		was, known := last[key]
+		if known && was.rivals == nil && p.rivals == nil && was.endpoint != p.endpoint && now.Endpoint != nil && endpointOf(now) != p.endpoint {
 			// Starting afresh shakes hands at once. A peer that has tried the old address would wait 5 s or more.
 			changes, now = append(changes, wgtypes.PeerConfig{PublicKey: key, Remove: true}), wgtypes.Peer{}
 		}
-		if now.Endpoint == nil || last[key].endpoint != p.endpoint {
+		switch {
+		case p.rivals == nil && (now.Endpoint == nil || was.endpoint != p.endpoint):
 			change.Endpoint = net.UDPAddrFromAddrPort(p.endpoint)
+		case p.rivals != nil && time.Since(now.LastHandshakeTime) >= sessionLife:
+			next := slices.Index(p.rivals, endpointOf(now)) + 1
+			change.Endpoint = net.UDPAddrFromAddrPort(p.rivals[next%len(p.rivals)])
 		}
 		if !allowsExactly(now, p.overlay) {
 			change.ReplaceAllowedIPs = true

@@ -36,6 +36,9 @@ func TestPlanTouchesOnlyWhatDiffers(t *testing.T) {
 			change: &wgtypes.PeerConfig{Endpoint: net.UDPAddrFromAddrPort(moved), ReplaceAllowedIPs: true, AllowedIPs: allowed}},
 		"a restart keeps the kernel's sessions": {want: at(old), have: roamed,
 			change: &wgtypes.PeerConfig{Endpoint: net.UDPAddrFromAddrPort(old)}},
+		"a contested key with no session tries the next endpoint": {last: at(old), have: added, secondPass: true,
+			want:   peerSet{key: {endpoint: old, overlay: []netip.Addr{overlay}, rivals: []netip.AddrPort{old, moved}}},
+			change: &wgtypes.PeerConfig{Endpoint: net.UDPAddrFromAddrPort(moved), PersistentKeepaliveInterval: new(keepalive)}},
 		"a removed node goes":                        {last: at(old), have: roamed, removes: true},
 		"a catalog that is refilling removes nobody": {last: at(old), have: roamed, unsynced: true},
 	} {

@@ -14,7 +14,7 @@ import (
 
 const (
 	// checkEvery is how often the device is compared with the catalog when nothing
-	// has changed, which undoes outside edits and finds a deleted device.
+	// has changed, which undoes outside edits, finds a deleted device, and follows a path that has narrowed.
 	checkEvery = 30 * time.Second
 	// retryEvery is how often an unreadable catalog is tried again.
 	retryEvery = time.Second
@@ -118,6 +118,7 @@ func (b *Backhaul) keepPeers(ctx context.Context, device wg.Device, changed <-ch
 			check.Reset(retryEvery)
 			continue
 		}
+		b.fitMTU(device, want) // first, so that a new peer's first connection has it
 		waiting, err := b.setPeers(device, want, complete, secondPass)
 		if err != nil {
 			return fmt.Errorf("set the peers of %s: %w", device.Name(), err)
@@ -126,6 +127,19 @@ func (b *Backhaul) keepPeers(ctx context.Context, device wg.Device, changed <-ch
 			again = time.After(secondTurn)
 		}
 		check.Reset(checkEvery)
+	}
+}
+
+// fitMTU only warns of a failure, because packets that do not fit are still sent, in fragments.
+func (b *Backhaul) fitMTU(device wg.Device, peers peerSet) {
+	mtu := b.pathMTU(peers)
+	if err := device.SetPathMTU(mtu); err != nil {
+		b.config.Log.Warn("cannot fit the backhaul's packets to the path", "err", err)
+		return
+	}
+	if mtu != b.mtu { // only this goroutine writes it
+		b.config.Log.Info("backhaul follows the path's MTU", "mtu", mtu)
+		b.update(func() { b.mtu = mtu })
 	}
 }
 

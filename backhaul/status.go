@@ -19,7 +19,7 @@ type Status struct {
 	Reason string `json:"reason,omitempty"` // why it is not ready
 	Mode   Mode   `json:"mode"`             // the one in use, once Run has chosen
 	Device string `json:"device,omitempty"`
-	MTU    int    `json:"mtu,omitempty"`
+	MTU    int    `json:"mtu,omitempty"`   // the largest packet in use, which the routes to all peers carry
 	Peers  []Peer `json:"peers,omitempty"` // by name
 }
 
@@ -38,12 +38,12 @@ func (p Peer) Connected(now time.Time) bool { return now.Sub(p.LastHandshake) < 
 func (b *Backhaul) Status() Status {
 	b.mu.Lock()
 	status := Status{Ready: b.notReady == "", Reason: b.notReady, Mode: b.mode}
-	device, known := b.device, b.peers
+	device, known, mtu := b.device, b.peers, b.mtu
 	b.mu.Unlock()
 	if device == nil {
 		return status
 	}
-	status.Device, status.MTU = device.Name(), b.config.MTU
+	status.Device, status.MTU = device.Name(), mtu
 	peers, err := device.Peers()
 	if err != nil {
 		status.Ready, status.Reason = false, "cannot read the device: "+err.Error()

@@ -84,9 +84,17 @@ func testOverKernelWireGuard(t *testing.T) {
 		stopNear()
 		must(p.edge.Write([]byte("while it is down")))
 		wantRead(t, p.app, "while it is down")
-		w.runBackhaul(newBackhaul(w.worker, w.seen), home)
+		stopNear = w.runBackhaul(newBackhaul(w.worker, w.seen), home)
 		must(p.app.Write([]byte("and after")))
 		wantRead(t, p.edge, "and after")
+	})
+	t.Run("only the worker knows that its link is narrow", func(t *testing.T) {
+		stopNear()
+		check(netlink.LinkSetMTU(must(netlink.LinkByName("cable")), 1280)) // larger packets from the edge vanish
+		w.runBackhaul(newBackhaul(w.worker, w.seen), home)
+		p := l.openPipe(t, "")
+		transfer(p.edge, p.app, 256<<10)
+		transfer(p.app, p.edge, 256<<10)
 	})
 	t.Run("a stream outlives a lack of descriptors", func(t *testing.T) {
 		p := l.openPipe(t, "")

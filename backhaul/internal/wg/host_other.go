@@ -23,6 +23,9 @@ func OpenKernel(Config) (Device, error) { return nil, errNotLinux }
 // OpenTun needs Linux.
 func OpenTun(Config) (Device, error) { return nil, errNotLinux }
 
+// RouteMTU is unknown, because only Linux tells.
+func RouteMTU(netip.AddrPort) int { return 0 }
+
 // Dial needs Linux.
 func Dial(context.Context, netip.Addr, netip.AddrPort) (net.Conn, error) { return nil, errNotLinux }
 

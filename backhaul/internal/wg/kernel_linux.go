@@ -48,6 +48,7 @@ func OpenKernel(c Config) (Device, error) {
 type controlled struct {
 	name   string
 	client *wgctrl.Client
+	route  overlayRoute
 }
 
 // control gives an existing link its key, port and address.
@@ -56,6 +57,7 @@ func control(c Config) (*controlled, error) {
 	if err != nil {
 		return nil, fmt.Errorf("open wgctrl: %w", err)
 	}
+	d := &controlled{name: c.Name, client: client}
 	err = client.ConfigureDevice(c.Name, wgtypes.Config{PrivateKey: &c.PrivateKey, ListenPort: new(int(c.Port))})
 	switch {
 	case errors.Is(err, unix.EADDRINUSE):
@@ -63,18 +65,20 @@ func control(c Config) (*controlled, error) {
 	case err != nil:
 		err = fmt.Errorf("configure %s: %w", c.Name, err)
 	default:
-		err = bringUp(c)
+		d.route, err = bringUp(c)
 	}
 	if err != nil {
 		client.Close()
 		return nil, err
 	}
-	return &controlled{name: c.Name, client: client}, nil
+	return d, nil
 }
 
 func (d *controlled) Name() string          { return d.name }
 func (d *controlled) Done() <-chan struct{} { return nil }
 func (d *controlled) Close() error          { return d.client.Close() }
+
+func (d *controlled) SetPathMTU(mtu int) error { return d.route.limit(mtu) }
 
 func (d *controlled) Peers() ([]wgtypes.Peer, error) {
 	device, err := d.client.Device(d.name)

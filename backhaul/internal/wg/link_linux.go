@@ -43,25 +43,26 @@ func keepLink(name, linkType string) (kept bool, err error) {
 }
 
 // bringUp gives the link its MTU, address and route. On a link that has them it changes nothing.
-func bringUp(c Config) error {
+func bringUp(c Config) (route overlayRoute, err error) {
 	link, err := netlink.LinkByName(c.Name)
 	if err != nil {
-		return fmt.Errorf("find %s: %w", c.Name, err)
+		return route, fmt.Errorf("find %s: %w", c.Name, err)
 	}
 	if err := netlink.LinkSetMTU(link, c.MTU); err != nil {
-		return fmt.Errorf("set the MTU of %s to %d: %w", c.Name, c.MTU, err)
+		return route, fmt.Errorf("set the MTU of %s to %d: %w", c.Name, c.MTU, err)
 	}
 	// Hosts that use only IPv4 often turn IPv6 off for new links. If this fails and matters, the address does too.
 	_ = os.WriteFile("/proc/sys/net/ipv6/conf/"+c.Name+"/disable_ipv6", []byte("0"), 0)
 	if err := netlink.LinkSetUp(link); errors.Is(err, unix.EADDRINUSE) {
-		return portTaken(c, err)
+		return route, portTaken(c, err)
 	} else if err != nil {
-		return fmt.Errorf("bring up %s: %w", c.Name, err)
+		return route, fmt.Errorf("bring up %s: %w", c.Name, err)
 	}
 	if err := netlink.AddrReplace(link, &netlink.Addr{IPNet: ipNet(c.Addr), Flags: unix.IFA_F_NODAD}); err != nil {
-		return fmt.Errorf("give %s the address %s, which needs IPv6 in the kernel: %w", c.Name, c.Addr, err)
+		return route, fmt.Errorf("give %s the address %s, which needs IPv6 in the kernel: %w", c.Name, c.Addr, err)
 	}
-	return routeBySource(link, c.Addr)
+	table, err := routeBySource(link, c.Addr)
+	return overlayRoute{link: link.Attrs().Index, table: table, overlay: c.Addr.Masked(), deviceMTU: c.MTU}, err
 }
 
 func portTaken(c Config, err error) error {
@@ -70,17 +71,17 @@ func portTaken(c Config, err error) error {
 
 // routeBySource is for a host with several nodes of one mesh. Their routes to the
 // overlay are equal, and a peer takes a node's packets only from that node's device.
-// The node that came first keeps the main table.
-func routeBySource(link netlink.Link, addr netip.Prefix) error {
+// The node that came first keeps the main table. It returns the table that this node uses.
+func routeBySource(link netlink.Link, addr netip.Prefix) (table int, err error) {
 	overlay := ipNet(addr.Masked())
 	routes, err := netlink.RouteListFiltered(unix.AF_INET6, &netlink.Route{Dst: overlay}, netlink.RT_FILTER_DST)
 	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
-		return fmt.Errorf("list routes: %w", err)
+		return 0, fmt.Errorf("list routes: %w", err)
 	}
 	if len(routes) < 2 {
-		return nil
+		return unix.RT_TABLE_MAIN, nil
 	}
-	table := int(binary.BigEndian.Uint32(addr.Addr().AsSlice()[12:])>>2 | 1<<30) // far above those that people choose
+	table = int(binary.BigEndian.Uint32(addr.Addr().AsSlice()[12:])>>2 | 1<<30) // far above those that people choose
 	rule := netlink.NewRule()
 	rule.Family, rule.Table, rule.Priority = unix.AF_INET6, table, rulePriority
 	rule.Src = ipNet(netip.PrefixFrom(addr.Addr(), 128))
@@ -89,9 +90,9 @@ func routeBySource(link netlink.Link, addr netip.Prefix) error {
 		err = netlink.RuleAdd(rule)
 	}
 	if err != nil && !errors.Is(err, unix.EEXIST) {
-		return fmt.Errorf("route by source, as a second node on this host must: %w", err)
+		return 0, fmt.Errorf("route by source, as a second node on this host must: %w", err)
 	}
-	return nil
+	return table, nil
 }
 
 // rulePriority comes just before the main table's.

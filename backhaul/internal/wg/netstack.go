@@ -80,6 +80,12 @@ func (n *Netstack) SetPeers(peers []wgtypes.PeerConfig) error {
 	return n.engine.IpcSet(formatPeers(peers))
 }
 
+// SetPathMTU implements [Device], for the connections that begin after it.
+func (n *Netstack) SetPathMTU(mtu int) error {
+	n.link.maxSegment.Store(uint32(mtu - tcpHeaders))
+	return nil
+}
+
 // Peers implements [Device].
 func (n *Netstack) Peers() ([]wgtypes.Peer, error) {
 	var text strings.Builder

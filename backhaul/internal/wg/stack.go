@@ -2,13 +2,16 @@ package wg
 
 import (
 	"context"
+	"encoding/binary"
 	"fmt"
 	"net/netip"
 	"os"
+	"sync/atomic"
 
 	"golang.zx2c4.com/wireguard/tun"
 	"gvisor.dev/gvisor/pkg/buffer"
 	"gvisor.dev/gvisor/pkg/tcpip"
+	"gvisor.dev/gvisor/pkg/tcpip/checksum"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 	"gvisor.dev/gvisor/pkg/tcpip/link/channel"
 	"gvisor.dev/gvisor/pkg/tcpip/network/ipv6"
@@ -28,6 +31,8 @@ type stackLink struct {
 	stack  *stack.Stack
 	queue  *channel.Endpoint
 	events chan tun.Event // only ever closed
+
+	maxSegment atomic.Uint32 // see clamp
 }
 
 func newStackLink(addr netip.Addr, mtu int) (*stackLink, error) {
@@ -40,6 +45,7 @@ func newStackLink(addr netip.Addr, mtu int) (*stackLink, error) {
 		queue:  channel.New(linkQueue, uint32(mtu), ""),
 		events: make(chan tun.Event),
 	}
+	l.maxSegment.Store(uint32(mtu - tcpHeaders))
 	// WireGuard has authenticated every packet that arrives.
 	l.queue.LinkEPCapabilities = stack.CapabilityRXChecksumOffload
 	own := tcpip.ProtocolAddress{Protocol: ipv6.ProtocolNumber, AddressWithPrefix: tcpip.AddrFrom16(addr.As16()).WithPrefix()}
@@ -67,11 +73,29 @@ func (l *stackLink) Read(packets [][]byte, sizes []int, offset int) (int, error)
 	for _, piece := range packet.AsSlices() {
 		sizes[0] += copy(packets[0][offset+sizes[0]:], piece)
 	}
+	l.clamp(packets[0][offset : offset+sizes[0]])
 	return 1, nil
+}
+
+// clamp lowers the segment size that a SYN announces, as a router does before a narrow link.
+// It sees those of both ends. Linux and gVisor both put that option first.
+func (l *stackLink) clamp(packet header.IPv6) {
+	if len(packet) < tcpHeaders+header.TCPOptionMSSLength || packet.TransportProtocol() != tcp.ProtocolNumber {
+		return
+	}
+	segment, option := header.TCP(packet[header.IPv6MinimumSize:]), packet[tcpHeaders:]
+	if !segment.Flags().Contains(header.TCPFlagSyn) || segment.DataOffset() == header.TCPMinimumSize || option[0] != header.TCPOptionMSS {
+		return
+	}
+	if announced, most := binary.BigEndian.Uint16(option[2:]), uint16(l.maxSegment.Load()); announced > most {
+		binary.BigEndian.PutUint16(option[2:], most)
+		segment.SetChecksum(^checksum.Combine(checksum.Combine(^segment.Checksum(), ^announced), most)) // RFC 1624
+	}
 }
 
 func (l *stackLink) Write(packets [][]byte, offset int) (int, error) {
 	for _, p := range packets {
+		l.clamp(p[offset:])
 		packet := stack.NewPacketBuffer(stack.PacketBufferOptions{Payload: buffer.MakeWithData(p[offset:])})
 		l.queue.InjectInbound(ipv6.ProtocolNumber, packet)
 		packet.DecRef()

@@ -49,7 +49,7 @@ func OpenTun(c Config) (_ Device, err error) {
 	if err != nil {
 		return nil, fmt.Errorf("attach to %s: %w", c.Name, err)
 	}
-	d := &tunDevice{engine: device.NewDevice(link, conn.NewDefaultBind(), c.logger())}
+	d := &tunDevice{engine: device.NewDevice(link, fragmentingBind{conn.NewDefaultBind()}, c.logger())}
 	defer func() {
 		if err != nil {
 			d.Close()

@@ -10,6 +10,9 @@ import (
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 )
 
+// tcpHeaders is what IPv6 and TCP take of a packet, without options.
+const tcpHeaders = 40 + 20
+
 // Config describes a device, without its peers.
 type Config struct {
 	Name       string
@@ -26,6 +29,9 @@ type Device interface {
 	Peers() ([]wgtypes.Peer, error)
 	// SetPeers changes the peers named, and disturbs no other.
 	SetPeers([]wgtypes.PeerConfig) error
+	// SetPathMTU keeps TCP's packets within a size, which may be under the 1,280 bytes that IPv6
+	// demands of a device. The device's own MTU lifts the limit.
+	SetPathMTU(int) error
 	// Done is closed if the device stops by itself. It is nil where only a failing call tells.
 	Done() <-chan struct{}
 	// Close lets go of the device. One that the kernel holds stays, with its address.

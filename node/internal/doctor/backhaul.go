@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"net"
 	"net/http"
-	"net/netip"
 	"slices"
 	"strings"
 	"time"
@@ -101,14 +100,7 @@ func (e *exam) checkBackhaul(ctx context.Context) {
 		}
 	}
 	e.noteEach(judgeBackhaul(device.Peers, reaches, e.Now))
-
-	narrowest, least := backhaul.Peer{}, 0
-	for _, peer := range device.Peers {
-		if mtu := innerMTU(peer.Endpoint); mtu > 0 && (least == 0 || mtu < least) {
-			narrowest, least = peer, mtu
-		}
-	}
-	e.note(judgeMTU(device.MTU, narrowest.Name, least, reaches)...)
+	e.note(judgeMTU(device.MTU, reaches)...)
 }
 
 func judgeBackhaul(peers []backhaul.Peer, reaches []reach, now time.Time) (findings []Finding) {
@@ -141,16 +133,8 @@ func judgeBackhaul(peers []backhaul.Peer, reaches []reach, now time.Time) (findi
 	return findings
 }
 
-// innerMTU is the largest overlay packet that reaches an endpoint in one piece, as far as this host knows; 0 if it does not.
-func innerMTU(endpoint netip.AddrPort) int {
-	overhead := 40 + 8 + 32 // IPv6, UDP, WireGuard
-	if endpoint.Addr().Is4() {
-		overhead = 20 + 8 + 32
-	}
-	return max(routeMTU(endpoint)-overhead, 0)
-}
-
-func judgeMTU(mtu int, narrowest string, least int, reaches []reach) []Finding {
+// judgeMTU takes the MTU that the backhaul has fitted to this host's routes, or 0 without a device.
+func judgeMTU(mtu int, reaches []reach) []Finding {
 	const check = "path MTU"
 	var stalled []string
 	passed := 0
@@ -165,13 +149,10 @@ func judgeMTU(mtu int, narrowest string, least int, reaches []reach) []Finding {
 	case len(stalled) > 0:
 		return []Finding{fail(check, "small packets reach "+strings.Join(stalled, ", ")+", but full ones are lost",
 			"set backhaul.mtu on all nodes to 80 below the path's MTU (1280 is the least), or let ICMP and fragments through")}
-	case least > 0 && least < mtu:
-		return []Finding{warn(check, fmt.Sprintf("the path to %s carries %d bytes inside WireGuard, so packets of %d are fragmented", narrowest, least, mtu),
-			fmt.Sprintf("set backhaul.mtu = %d on all nodes", max(least, 1280)))}
 	case passed > 0:
 		return []Finding{ok(check, "full packets reach each of the %d workers that answer", passed)}
-	case least > 0:
-		return []Finding{ok(check, "the routes to all peers carry %d bytes or more inside WireGuard, and %d are used", least, mtu)}
+	case mtu > 0:
+		return []Finding{ok(check, "packets of %d bytes are used inside WireGuard, which the routes to all peers carry", mtu)}
 	}
 	return nil
 }

@@ -44,9 +44,8 @@ func TestVerdicts(t *testing.T) {
 		{path([]backhaul.Peer{connected}, reach{Worker: "w", Err: "refused"}), Fail, "forwarder of w does not answer"},
 		{path([]backhaul.Peer{connected}), OK, "1s ago"},
 		{path(nil, reach{Worker: "w"}), OK, "forwarder of w"},
-		{judgeMTU(1420, "w", 1440, []reach{{Worker: "w", Stalls: true}}), Fail, "full ones are lost"},
-		{judgeMTU(1420, "w", 1340, nil), Warn, "backhaul.mtu = 1340"},
-		{judgeMTU(1420, "w", 1440, nil), OK, "1440"},
+		{judgeMTU(1420, []reach{{Worker: "w", Stalls: true}}), Fail, "full ones are lost"},
+		{judgeMTU(1392, nil), OK, "1392"},
 	} {
 		if len(c.got) != 1 {
 			t.Errorf("want one finding with %q, got %+v", c.text, c.got)
