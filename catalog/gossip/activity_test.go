@@ -98,7 +98,7 @@ func TestUsageEventHasTheLastBytesAndActivityEndsWithItsLife(t *testing.T) {
 		time.Sleep(31 * time.Minute)
 		w.wantEvents(`usage{"bytes_in":1,"bytes_out":120}`)
 		for _, n := range w.nodes {
-			if must(n.paging.book.Digest()).Sum() != 0 {
+			if must(n.replica.Activity().Digest()).Sum() != 0 {
 				t.Errorf("%s still holds pages", n.self.Name)
 			}
 		}

@@ -41,8 +41,9 @@ func TestFirstVersionIsStillUnderstood(t *testing.T) {
 		writer := must(n.self.Mesh.Member(recorded("writer.der")))
 
 		// The frames that answered a first sync, as they are inside TLS.
-		answer := &tape{played: bytes.NewReader(recorded("sync-answer.bin"))}
-		w.check(n.receiveSync(ctx, &link{Stream: wire.Stream{Conn: answer}, peer: writer}))
+		answer := wire.Stream{Conn: &tape{played: bytes.NewReader(recorded("sync-answer.bin"))}}
+		must(n.keys.Take(must(wire.Receive[wire.Answer](answer)).Key, time.Now()))
+		must(n.replica.Receive(ctx, writer, answer.Read))
 		if s := n.Status(); !s.Ready || s.KeyEpoch != 1 || n.sandbox("synced") == nil || n.sandbox("deleted") != nil {
 			t.Fatalf("after the sync: %+v", s)
 		}
@@ -55,7 +56,7 @@ func TestFirstVersionIsStillUnderstood(t *testing.T) {
 		// The frame that asked for that sync.
 		call := &tape{played: bytes.NewReader(recorded("sync-call.bin"))}
 		stream := wire.Stream{Conn: call}
-		w.check(n.answer(ctx, writer, must(wire.Receive[wire.Call](stream)), stream))
+		w.check(n.replica.Send(ctx, must(wire.Receive[wire.Call](stream)).Request, stream.Write))
 		if !bytes.Contains(call.written.Bytes(), []byte("synced")) {
 			t.Error("the call was not answered with the rows")
 		}

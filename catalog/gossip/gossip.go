@@ -9,7 +9,16 @@
 //   - Each second every node trades a digest with a random writer, and syncs
 //     over mTLS if it lacks anything.
 //
-// Datagrams ride on memberlist, which also encrypts them and detects failures.
+// This package only wires the parts together. Each owns its state, and imports
+// only those above it:
+//
+//	internal/datagram   datagrams, on memberlist, which encrypts them and detects failures
+//	peer                calls between members, over mTLS
+//	membership          who is a member, who is live, and how far behind
+//	internal/tombstone  the collection of tombstones
+//	antientropy         digests and syncs
+//	broadcast           pushes, gaps, and waiting for a write
+//	internal/pages      the spread of activity
 package gossip
 
 import (
@@ -21,25 +30,28 @@ import (
 	"net"
 	"net/netip"
 	"path/filepath"
-	"sync/atomic"
 	"time"
 
-	"github.com/hashicorp/memberlist"
 	"github.com/prometheus/client_golang/prometheus"
-	"golang.org/x/time/rate"
 
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/gossip/antientropy"
+	"github.com/sandmesh/sandmesh/catalog/gossip/broadcast"
+	"github.com/sandmesh/sandmesh/catalog/gossip/internal/datagram"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/keyring"
+	"github.com/sandmesh/sandmesh/catalog/gossip/internal/metrics"
+	"github.com/sandmesh/sandmesh/catalog/gossip/internal/pages"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/roster"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/task"
+	"github.com/sandmesh/sandmesh/catalog/gossip/internal/tombstone"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/transport"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/wire"
+	"github.com/sandmesh/sandmesh/catalog/gossip/membership"
+	"github.com/sandmesh/sandmesh/catalog/gossip/peer"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/network"
+	"github.com/sandmesh/sandmesh/internal/wait"
 )
-
-// JoinProtocol is the ALPN name under which a node with no certificate reaches [Config.Enrol].
-const JoinProtocol = "sandmesh-join/1"
 
 // The files that gossip keeps in [Config.Dir].
 const (
@@ -47,7 +59,10 @@ const (
 	PeersFile = "peers.json"
 )
 
-// Config is what a [Mesh] needs. Self, Store, Dir and Advertise are required.
+// tickInterval is the period of all that a node does at rest.
+const tickInterval = time.Second
+
+// Config is what a [Node] needs. Self, Store, Dir and Advertise are required.
 type Config struct {
 	Self    *identity.Self
 	Store   *catalog.Store
@@ -60,7 +75,7 @@ type Config struct {
 	PeerPort   uint16           // TLS; 0 takes a free one
 	Seeds      []netip.AddrPort // peer ports to try, beside those that the node remembers
 
-	// Enrol serves a handshaken client of [JoinProtocol]. The connection is
+	// Enrol serves a handshaken client of [peer.JoinProtocol]. The connection is
 	// closed when it returns. With nil, such clients are refused.
 	Enrol func(context.Context, *tls.Conn)
 	// Acted returns once this node's edge and forwarder have acted on the change
@@ -72,45 +87,32 @@ type Config struct {
 	Metrics prometheus.Registerer
 }
 
-// A Mesh is one node's part in replication. Its methods are safe for concurrent use.
-type Mesh struct {
-	cfg     Config
-	log     *slog.Logger
-	id      roster.ID
-	started time.Time
-	replica *catalog.Replica
-	roster  *roster.Roster
-	ring    *keyring.Ring
-	metrics *metrics
+// A Node is one member's part in replication. It and its parts are safe for concurrent use.
+type Node struct {
+	Members  *membership.Tracker
+	Calls    *peer.Calls
+	Sync     *antientropy.Syncer
+	Receiver *broadcast.Receiver
+	Waiter   *broadcast.Waiter
 
-	transport *transport.Transport
-	listener  net.Listener                          // the peer port
-	list      atomic.Pointer[memberlist.Memberlist] // nil until Run
+	cfg      Config
+	metrics  *metrics.Set
+	tasks    task.Group
+	roster   *roster.Roster
+	keys     *keyring.Ring
+	socket   *datagram.Socket
+	listener net.Listener
+	port     *peer.Port
 
-	// These three are filled in by New, and then only read.
-	handlers map[wire.Kind]func(from roster.ID, body []byte) error
-	calls    map[string]callHandler
-	loops    []func(context.Context)
-
-	tasks      task.Group
-	introduced chan struct{} // closed once the catalog is synced and its members are in the roster
-	keyChanged task.Signal
-
-	pushing   pushing
-	receiving receiving
-	comparing comparing
-	pulling   pulling
-	reuniting reuniting
-	pinging   pinging
-	awaiting  awaiting
-	flooring  flooring
-	paging    paging
-	trouble   atomic.Pointer[error] // why the last attempt to reach a peer failed; nil after a success
-	warnings  rate.Sometimes
+	rejoiner  *membership.Rejoiner
+	collector *tombstone.Collector
+	comparer  *antientropy.Comparer
+	pusher    *broadcast.Pusher
+	pages     *pages.Spreader
 }
 
-// New binds the node's ports and loads its keys. Nothing is sent before [Mesh.Run].
-func New(cfg Config) (*Mesh, error) {
+// New binds the node's ports and loads its keys. Nothing is sent before [Node.Run].
+func New(cfg Config) (n *Node, err error) {
 	if cfg.Self == nil || cfg.Store == nil || cfg.Dir == "" || !cfg.Advertise.IsValid() {
 		return nil, errors.New("gossip needs an identity, a store, a directory and an address to advertise")
 	}
@@ -124,107 +126,138 @@ func New(cfg Config) (*Mesh, error) {
 		cfg.Now = time.Now
 	}
 	cfg.Advertise = cfg.Advertise.Unmap()
-	ring, err := keyring.Open(filepath.Join(cfg.Dir, KeyFile), cfg.Self)
-	if err != nil {
+	n = &Node{cfg: cfg, metrics: metrics.New(cfg.Log), roster: roster.New()}
+	if n.keys, err = keyring.Open(filepath.Join(cfg.Dir, KeyFile), cfg.Self); err != nil {
 		return nil, err
 	}
-	m := &Mesh{
-		cfg:        cfg,
-		log:        cfg.Log,
-		id:         roster.IDOf(cfg.Self.Key),
-		started:    time.Now(),
-		replica:    cfg.Store.Replica(),
-		roster:     roster.New(),
-		ring:       ring,
-		handlers:   map[wire.Kind]func(roster.ID, []byte) error{},
-		calls:      map[string]callHandler{},
-		introduced: make(chan struct{}),
-		keyChanged: task.NewSignal(),
-		warnings:   rate.Sometimes{Interval: warnInterval},
-	}
-	m.loops = append(m.loops, m.followMembers, m.tendKeys, m.servePeers, m.beat)
-	m.setUpPushing()
-	m.setUpReceiving()
-	m.setUpComparing()
-	m.setUpPulling()
-	m.setUpReuniting()
-	m.setUpPinging()
-	m.setUpAwaiting()
-	m.setUpFlooring()
-	m.setUpActivity()
-	if err := m.loadMembers(); err != nil {
+	if err := n.listen(); err != nil {
 		return nil, err
 	}
-	if err := m.listen(); err != nil {
-		return nil, err
+	if err := n.wire(); err != nil {
+		return nil, errors.Join(err, n.Close())
 	}
-	if m.metrics, err = newMetrics(m); err != nil {
-		return nil, errors.Join(err, m.Close())
-	}
-	return m, nil
+	return n, nil
 }
 
-func (m *Mesh) listen() (err error) {
-	cfg := m.cfg
-	if m.transport, err = transport.Listen(cfg.Network, cfg.Bind, cfg.Advertise, cfg.GossipPort); err != nil {
+func (n *Node) listen() error {
+	cfg := n.cfg
+	carrier, err := transport.Listen(cfg.Network, cfg.Bind, cfg.Advertise, cfg.GossipPort)
+	if err != nil {
 		return fmt.Errorf("gossip.port %d: %w", cfg.GossipPort, err)
 	}
-	if m.listener, err = cfg.Network.Listen(context.Background(), "tcp", transport.ListenAddr(cfg.Bind, cfg.PeerPort)); err != nil {
-		return errors.Join(fmt.Errorf("gossip.peer_port %d: %w", cfg.PeerPort, err), m.transport.Shutdown())
+	n.socket = datagram.New(datagram.Config{Self: cfg.Self, Transport: carrier, Keys: n.keys, Roster: n.roster, Metrics: n.metrics})
+	if n.listener, err = cfg.Network.Listen(context.Background(), "tcp", transport.ListenAddr(cfg.Bind, cfg.PeerPort)); err != nil {
+		return errors.Join(fmt.Errorf("gossip.peer_port %d: %w", cfg.PeerPort, err), n.socket.Close())
 	}
+	gossipPort, peerPort := n.Ports()
+	n.port = peer.NewPort(peer.Config{
+		Self: cfg.Self, Network: cfg.Network, Listener: n.listener, Keys: n.keys, Enrol: cfg.Enrol, Metrics: n.metrics,
+		Contact: wire.Contact{Addr: cfg.Advertise.AsSlice(), GossipPort: gossipPort, PeerPort: peerPort},
+		Removed: cfg.Store.Reader().Removed,
+	})
 	return nil
 }
 
+func (n *Node) wire() (err error) {
+	self, store, history := n.cfg.Self, n.cfg.Store, new(antientropy.History)
+	n.Calls = peer.NewCalls(n.port, n.roster)
+	n.Members, err = membership.NewTracker(membership.Config{
+		Self: self, Store: store, Roster: n.roster, Socket: n.socket, Port: n.port, Tasks: &n.tasks, Now: n.cfg.Now, Metrics: n.metrics,
+	})
+	if err != nil {
+		return err
+	}
+	n.rejoiner = membership.NewRejoiner(n.Members, filepath.Join(n.cfg.Dir, PeersFile), n.cfg.Seeds)
+	n.collector = tombstone.New(tombstone.Config{
+		Self: self, Store: store, Roster: n.roster, Port: n.port, Members: n.Members, Tasks: &n.tasks, Metrics: n.metrics,
+	})
+	n.Sync = antientropy.NewSyncer(antientropy.Config{
+		Self: self, Store: store, Roster: n.roster, Keys: n.keys, Socket: n.socket, Port: n.port, Members: n.Members,
+		Rejoiner: n.rejoiner, Collector: n.collector, History: history, Tasks: &n.tasks, Metrics: n.metrics,
+	})
+	n.comparer = antientropy.NewComparer(n.Sync)
+	n.rejoiner.Met = n.comparer.Met
+	pushing := broadcast.Config{
+		Self: self, Replica: store.Replica(), Roster: n.roster, Socket: n.socket, Introduced: n.Members.Introduced(),
+		Syncer: n.Sync, History: history, Tasks: &n.tasks, Metrics: n.metrics,
+	}
+	n.pusher, n.Receiver = broadcast.NewPusher(pushing), broadcast.NewReceiver(pushing)
+	n.Waiter = broadcast.NewWaiter(n.Receiver, n.cfg.Acted)
+	n.pages = pages.New(pages.Config{
+		Self: self, Store: store, Roster: n.roster, Socket: n.socket, Port: n.port, Introduced: n.Members.Introduced(),
+		Tasks: &n.tasks, Metrics: n.metrics,
+	})
+
+	n.metrics.Gauge("members", "Members of the mesh, this node included.", func() int { return n.roster.Count(roster.Any) + 1 })
+	n.metrics.Gauge("live_members", "Members that are live, this node included.", func() int { return n.roster.Count(roster.Live) + 1 })
+	n.metrics.Gauge("key_epoch", "Epoch of the newest gossip key.", func() int { return int(n.keys.ID().Epoch) })
+	n.metrics.Gauge("queued_bytes", "Pushed batches that wait for the disk.", n.Receiver.Queued)
+	return n.metrics.Register(n.cfg.Metrics)
+}
+
 // Ports returns the ports that were bound. The node's row must name them.
-func (m *Mesh) Ports() (gossip, peer uint16) {
-	return m.transport.Addr().Port(), transport.Port(m.listener)
+func (n *Node) Ports() (gossip, peer uint16) {
+	return n.socket.Addr().Port(), transport.Port(n.listener)
 }
 
-func (m *Mesh) contact() wire.Contact {
-	gossip, peer := m.Ports()
-	return wire.Contact{Addr: m.cfg.Advertise.AsSlice(), GossipPort: gossip, PeerPort: peer}
-}
-
-// Close releases the ports of a mesh that will not be run. Run does so by itself.
-func (m *Mesh) Close() error {
-	_ = m.listener.Close() // fails only when closed already
-	return m.transport.Shutdown()
+// Close releases the ports of a node that will not be run. Run does so by itself.
+func (n *Node) Close() error {
+	_ = n.listener.Close() // fails only when closed already
+	return n.socket.Close()
 }
 
 // Run replicates until ctx ends, and may be called once. The node says no
 // goodbye, so that a quick restart goes unnoticed.
-func (m *Mesh) Run(ctx context.Context) error {
-	if err := m.foundKey(); err != nil {
-		return errors.Join(err, m.Close())
+func (n *Node) Run(ctx context.Context) error {
+	if err := n.foundKey(); err != nil {
+		return errors.Join(err, n.Close())
 	}
-	list, err := memberlist.Create(m.memberlistConfig())
-	if err != nil {
-		return errors.Join(fmt.Errorf("start memberlist: %w", err), m.Close())
+	if err := n.socket.Start(n.Members); err != nil {
+		return errors.Join(err, n.Close())
 	}
-	m.list.Store(list)
-	m.tasks.Open(ctx)
-	for _, loop := range m.loops {
-		m.tasks.Go(loop)
+	n.tasks.Open(ctx)
+	for _, loop := range []func(context.Context){
+		n.port.Run, n.Members.Run, n.rejoiner.Run, n.pusher.Run, n.Receiver.Run, n.Waiter.Run, n.pages.Run, n.tick,
+		func(ctx context.Context) { n.keys.Run(ctx, n.cfg.Log, n.Sync.SpreadNews) },
+	} {
+		n.tasks.Go(loop)
 	}
 	<-ctx.Done()
-	err = errors.Join(list.Shutdown(), m.Close())
-	m.tasks.Wait()
-	if _, native := m.cfg.Network.(*network.System); !native {
-		outwait(list)
+	err := n.Close()
+	n.tasks.Wait()
+	// memberlist's last probe touches nothing any more, but a synctest bubble may
+	// not end under it. On a real network the wait would only be downtime.
+	if _, native := n.cfg.Network.(*network.System); !native {
+		time.Sleep(n.socket.Linger())
 	}
 	return err
 }
 
-// beatInterval is the period of all that a node does at rest.
-const beatInterval = time.Second
-
-// beat is the one timer that runs at rest.
-func (m *Mesh) beat(ctx context.Context) {
-	for ok := true; ok; ok = task.Sleep(ctx, task.Jitter(beatInterval)) {
-		m.roster.Age()
-		m.watch()
-		m.sendDigest()
-		m.seekLost()
-		m.considerRound()
+// tick is the one timer that runs at rest.
+func (n *Node) tick(ctx context.Context) {
+	for ok := true; ok; ok = wait.Sleep(ctx, wait.Jitter(tickInterval)) {
+		n.Members.Tick()
+		n.comparer.Tick()
+		n.Sync.Tick()
+		n.rejoiner.Tick()
+		n.collector.Tick()
 	}
+}
+
+// RotateKey replaces the gossip key, on a control node. The removed members are
+// never handed the new key, and within 30 s nobody accepts the old one. Other
+// members notice nothing; one that is down fetches the key when it returns.
+func (n *Node) RotateKey(removed ...identity.Key) error {
+	if err := n.keys.Rotate(removed, time.Now()); err != nil {
+		return err
+	}
+	return n.keys.Save()
+}
+
+// foundKey draws the mesh's first key, on a control node that has none and nobody to ask.
+func (n *Node) foundKey() error {
+	if n.keys.ID().Epoch > 0 || n.cfg.Self.Authority == nil || !n.cfg.Store.Ready() || n.roster.Count(roster.Any) > 0 {
+		return nil
+	}
+	return n.RotateKey()
 }

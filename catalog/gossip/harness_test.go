@@ -44,7 +44,8 @@ type node struct {
 	tune func(*Config)
 
 	// These belong to one boot.
-	*Mesh
+	*Node
+	replica *catalog.Replica
 	db      *catalog.Store
 	metered *prometheus.Registry
 	halt    func() // nil while the node is down
@@ -150,7 +151,7 @@ func (n *node) start() *node {
 	if n.tune != nil {
 		n.tune(&cfg)
 	}
-	n.Mesh = must(New(cfg))
+	n.Node, n.replica = must(New(cfg)), n.db.Replica()
 
 	ctx, cancel := context.WithCancel(context.Background())
 	var services errgroup.Group
@@ -167,6 +168,8 @@ func (n *node) start() *node {
 	w.check(err)
 	return n
 }
+
+func (n *node) Live(name string) bool { return n.Members.Live(name) }
 
 // stop cuts the node's power.
 func (n *node) stop() {

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/gossip/internal/wire"
 )
 
 func TestHalvesReuniteAfterTenMinutesSendingOnlyTheChanges(t *testing.T) {
@@ -24,7 +25,7 @@ func TestHalvesReuniteAfterTenMinutesSendingOnlyTheChanges(t *testing.T) {
 		b.unpublish("doomed")
 		time.Sleep(10 * time.Minute)
 		if a.Live("b") || !a.Live("a-edge") {
-			t.Errorf("during the partition a sees %+v", a.Members())
+			t.Errorf("during the partition a sees %+v", a.Members.List())
 		}
 		before := w.traffic()
 		w.net.Heal()
@@ -64,7 +65,7 @@ func TestRowFromAClockAYearAheadCanStillBeChanged(t *testing.T) {
 		b.skew = 365 * 24 * time.Hour
 		b.start().publish("web")
 		w.converge(5 * time.Second)
-		if offset := a.Survey(context.Background())[1].ClockOffset; (offset - b.skew).Abs() > time.Millisecond {
+		if offset := a.Members.Survey(context.Background())[1].ClockOffset; (offset - b.skew).Abs() > time.Millisecond {
 			t.Errorf("a finds b's clock %s ahead", offset)
 		}
 		a.exec("UPDATE sandboxes SET access = 'private'")
@@ -192,15 +193,14 @@ func TestUpdateDelayedPastCollectionLeavesTheRowDeleted(t *testing.T) {
 		a.publish("web")
 		w.converge(time.Second)
 		w.partition("a", "b")
-		b.exec("UPDATE sandboxes SET access = 'private'")
+		run, delayed := b.writeUnsent("UPDATE sandboxes SET access = 'private'")
+		b.start()
 		a.unpublish("web")
-		time.Sleep(time.Second)
-		delayed := b.lastPushed()
 		w.net.Heal()
 		w.converge(10 * time.Second)
 		w.within(2*time.Minute, "tombstones are collected", w.collected)
 
-		sendPieces(b, delayed, a)
+		sendPieces(b, []wire.Piece{{Run: run, Count: 1, Data: wire.Marshal(delayed)}}, a)
 		time.Sleep(5 * time.Second)
 		w.wantAbsent("web")
 	})
@@ -237,10 +237,10 @@ func TestRestoredNodeWritesAgainAndRevivesNothing(t *testing.T) {
 func TestEdgeNoticesADeadMemberWithinSevenSeconds(t *testing.T) {
 	inWorld(t, "a b edge other-edge", func(w *world) {
 		edge := w.node("edge")
-		if rtt, ok := edge.RTT("b"); !ok || rtt != 2*oneWay {
+		if rtt, ok := edge.Members.RTT("b"); !ok || rtt != 2*oneWay {
 			t.Errorf("round trip %s, %t", rtt, ok)
 		}
-		changed := edge.Changed()
+		changed := edge.Members.Changed()
 		w.net.Host(w.node("other-edge").addr).Kill()
 		w.net.Cut(w.addrs("edge"), w.addrs("b")) // one way, while others still reach b
 		w.within(7500*time.Millisecond, "both are given up", func() bool { return !edge.Live("other-edge") && !edge.Live("b") })
@@ -250,7 +250,7 @@ func TestEdgeNoticesADeadMemberWithinSevenSeconds(t *testing.T) {
 			t.Error("Changed did not fire")
 		}
 		if !edge.Live("a") || !edge.Live("edge") {
-			t.Errorf("the edge sees %+v", edge.Members())
+			t.Errorf("the edge sees %+v", edge.Members.List())
 		}
 		w.net.Heal()
 		w.within(2*time.Second, "b is live again", func() bool { return edge.Live("b") })
@@ -264,12 +264,12 @@ func TestSurveyShowsWhoIsBehind(t *testing.T) {
 		w.node("a").stop()
 		w.node("a").start()
 		time.Sleep(3 * time.Second)
-		members := w.node("a").Survey(context.Background())
+		members := w.node("a").Members.Survey(context.Background())
 		if b := members[1]; members[0].Lag != 0 || b.Lag < 250 || b.RTT != 2*oneWay || !b.Live {
 			t.Errorf("a sees %+v", members)
 		}
 		time.Sleep(oneWay)
-		if lag := w.node("b").Status().Lag; lag < 250 {
+		if lag := w.node("b").Status().Lag.Writes; lag < 250 {
 			t.Errorf("b thinks that it is %d writes behind", lag)
 		}
 	})

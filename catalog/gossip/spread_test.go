@@ -6,9 +6,12 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/gossip/membership"
 	"github.com/sandmesh/sandmesh/internal/vnet"
 )
 
@@ -105,30 +108,16 @@ func TestBusyLossyMeshLosesNothingAndRarelySyncs(t *testing.T) {
 
 func TestWritesThatOutrunGossipAreSyncedAndNobodyIsDeclaredDead(t *testing.T) {
 	inWorld(t, "a b edge", func(w *world) {
-		since := w.node("edge").Members()
+		since := w.node("edge").Members.List()
 		w.node("a").publishMany("bulk", 250)
 		w.node("a").publish("after")
 		w.converge(time.Second)
 		time.Sleep(10 * time.Second)
-		if w.node("a").counted("dropped_total", dropNotPushed) == 0 {
+		if w.node("a").counted("dropped_total", "not_pushed") == 0 {
 			t.Error("the burst was pushed whole")
 		}
-		if !slices.EqualFunc(since, w.node("edge").Members(), func(a, b Member) bool { return b.Live && a.Since.Equal(b.Since) }) {
-			t.Errorf("liveness changed: %+v", w.node("edge").Members())
-		}
-	})
-}
-
-func TestQueueForTheDiskIsBounded(t *testing.T) {
-	inWorld(t, "a", func(w *world) {
-		idle := must(New(Config{Self: w.nodes[0].self, Store: w.nodes[0].db, Dir: t.TempDir(), Network: w.net.Host(w.freshAddr()), Advertise: w.freshAddr()}))
-		defer idle.Close()
-		data := make([]byte, 1<<20)
-		for range 2 * maxQueued / len(data) {
-			idle.enqueue(encodedBatch{data: data})
-		}
-		if size := idle.receiving.queuedSize; size != maxQueued {
-			t.Errorf("%d bytes are queued", size)
+		if !slices.EqualFunc(since, w.node("edge").Members.List(), func(a, b membership.Member) bool { return b.Live && a.Since.Equal(b.Since) }) {
+			t.Errorf("liveness changed: %+v", w.node("edge").Members.List())
 		}
 	})
 }
@@ -182,7 +171,7 @@ func TestAwaitNamesThePendingAndTheUnreachable(t *testing.T) {
 			ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
 			defer cancel()
 			a, start := w.node("a"), time.Now()
-			pending, unreachable := a.Await(ctx, a.exec("INSERT INTO sandboxes (id, worker, target) VALUES (?, 'b', '10.8.0.2')", id))
+			pending, unreachable := a.Waiter.Await(ctx, a.exec("INSERT INTO sandboxes (id, worker, target) VALUES (?, 'b', '10.8.0.2')", id))
 			if w.node("edge").sandbox(id) == nil {
 				t.Errorf("Await returned before the edge had %s", id)
 			}
@@ -198,6 +187,7 @@ func TestAwaitNamesThePendingAndTheUnreachable(t *testing.T) {
 		close(release)
 		want(publish("two"), "[] [] 80ms")
 
+		time.Sleep(time.Second) // so that the repeat is timed from this question
 		w.net.SetFilter(dropUDP)
 		time.AfterFunc(time.Millisecond, func() { w.net.SetFilter(nil) })
 		want(publish("three"), "[] [] 380ms")
@@ -205,5 +195,44 @@ func TestAwaitNamesThePendingAndTheUnreachable(t *testing.T) {
 		w.node("b").stop()
 		w.within(time.Minute, "b is given up", func() bool { return !w.node("a").Live("b") })
 		want(publish("four"), "[] [b] 80ms")
+	})
+}
+
+func TestTenThousandWaitsAtOnceAllEndAndCostFewDatagrams(t *testing.T) {
+	inWorld(t, "a edge", func(w *world) {
+		a := w.node("a")
+		written := a.publish("web")
+		w.converge(time.Second)
+		ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+		defer cancel()
+		before := w.traffic()
+		var callers sync.WaitGroup
+		for range 10_000 {
+			callers.Go(func() {
+				if pending, unreachable := a.Waiter.Await(ctx, written); len(pending)+len(unreachable) > 0 {
+					t.Errorf("pending %v, unreachable %v", pending, unreachable)
+				}
+			})
+		}
+		callers.Wait()
+		if sent := w.traffic() - before; sent > 20_000 {
+			t.Errorf("the questions and answers took %d bytes", sent)
+		}
+	})
+}
+
+func TestCatchUpBringsWhatWasNeverPushed(t *testing.T) {
+	inWorld(t, "a b", func(w *world) {
+		a, b := w.node("a"), w.node("b")
+		w.net.SetFilter(dropUDP)
+		a.publish("web")
+		w.check(b.Sync.CatchUp(context.Background(), "a"))
+		if b.sandbox("web") == nil {
+			t.Error("it caught up without the row")
+		}
+		w.net.SetFilter(nil)
+		if pending, _ := a.Waiter.AwaitWriters(context.Background(), catalog.Result{Stamps: a.publish("more").Stamps}); pending != nil || b.sandbox("more") == nil {
+			t.Errorf("the wait ended before the other writer had the row, with %v pending", pending)
+		}
 	})
 }

@@ -7,28 +7,25 @@ import (
 	"io"
 	"net"
 	"net/netip"
-	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/gossip/internal/datagram"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/keyring"
+	"github.com/sandmesh/sandmesh/catalog/gossip/internal/roster"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/wire"
+	"github.com/sandmesh/sandmesh/catalog/gossip/peer"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/network"
 )
 
 func sendPieces(from *node, pieces []wire.Piece, to *node) {
 	for _, piece := range pieces {
-		send(from.Mesh, wire.KindPiece, piece, to.transport.Addr())
+		datagram.Send(from.socket, wire.KindPiece, piece, to.socket.Addr())
 	}
-}
-
-func (n *node) lastPushed() []wire.Piece {
-	n.pushing.mu.Lock()
-	defer n.pushing.mu.Unlock()
-	return n.pushing.kept[len(n.pushing.kept)-1]
 }
 
 // cutting is a network that ends the first stream to pass a number of bytes.
@@ -61,30 +58,26 @@ func (c *cutConn) Read(buf []byte) (int, error) {
 	return n, err
 }
 
-// unsentRoute returns the batch of a route that n has written and nobody has received.
-func unsentRoute(n *node, id string) (wire.Run, wire.Batch) {
-	n.w.net.Cut([]netip.Addr{n.addr}, slices.DeleteFunc(n.w.allAddrs(), func(a netip.Addr) bool { return a == n.addr }))
-	n.publish(id)
-	time.Sleep(time.Millisecond)
-	piece := n.lastPushed()[0]
-	return piece.Run, must(wire.Unmarshal[wire.Batch](piece.Data))
-}
-
-func (w *world) allAddrs() (addrs []netip.Addr) {
-	for _, n := range w.nodes {
-		addrs = append(addrs, n.addr)
-	}
-	return addrs
+// writeUnsent stops the node, writes one row to its catalog, and returns the batch that it would have pushed.
+func (n *node) writeUnsent(sql string) (wire.Run, wire.Batch) {
+	n.stop()
+	n.db = must(catalog.Open(catalog.Config{Path: n.dbPath(), Self: n.self, Volatile: true}))
+	defer n.db.Close()
+	n.exec(sql)
+	write := n.db.Replica().Take()[0]
+	run := wire.Run{Origin: write.Stamp.Origin, First: write.Stamp.Number, Last: write.Stamp.Number}
+	piece := wire.Batch{Writes: [][]byte{write.Data}}.Pieces(run, n.self.PrivateKey)[0]
+	return run, must(wire.Unmarshal[wire.Batch](piece.Data))
 }
 
 func TestReadOnlyMemberCannotPassOffARoute(t *testing.T) {
 	inWorld(t, "a b worker-ro", func(w *world) {
 		a, ro := w.node("a"), w.node("worker-ro")
-		run, batch := unsentRoute(w.node("b"), "web")
+		run, batch := w.node("b").writeUnsent("INSERT INTO sandboxes (id, worker, target) VALUES ('web', 'b', '10.8.0.2')")
 
 		sendPieces(ro, batch.Pieces(run, ro.self.PrivateKey), a)
 		time.Sleep(2 * oneWay)
-		if a.counted("dropped_total", dropBadSignature) != 1 {
+		if a.counted("dropped_total", "bad_signature") != 1 {
 			t.Error("a batch signed by another than its origin was not dropped")
 		}
 		own := wire.Run{Origin: ro.replica.Head().Origin, First: 99, Last: 99}
@@ -123,7 +116,7 @@ func TestRemovalRotatesTheKeyWithNoOutage(t *testing.T) {
 
 		ctx := context.Background()
 		w.check(control.db.RemoveKey(ctx, "gone", gone.self.Key))
-		w.check(control.RotateKey(ctx, gone.self.Key))
+		w.check(control.RotateKey(gone.self.Key))
 		time.Sleep(2 * oneWay)
 		gone.publish("refused")
 		for passed := time.Duration(0); passed < keyring.SpreadTime+keyring.OverlapTime+5*time.Second; passed += time.Second {
@@ -172,12 +165,12 @@ func TestMeshesStayApartWhenAnAddressChangesHands(t *testing.T) {
 		w.wantAbsent("theirs")
 		other.wantAbsent("ours")
 		if x.addr != b.addr || w.node("a").Live("b") || x.Status().Members != 2 {
-			t.Errorf("a sees %+v, and x sees %+v", w.node("a").Members(), x.Members())
+			t.Errorf("a sees %+v, and x sees %+v", w.node("a").Members.List(), x.Members.List())
 		}
-		if x.counted("dropped_total", dropOtherMesh) == 0 {
+		if x.counted("dropped_total", "other_mesh") == 0 {
 			t.Error("the other mesh's packets were not counted")
 		}
-		if _, _, err := ask[wire.Vectors](context.Background(), w.node("a").Mesh, netip.AddrPortFrom(x.addr, 7947), callVector, nil); !errors.Is(err, identity.ErrStranger) {
+		if _, err := w.node("a").port.Dial(context.Background(), netip.AddrPortFrom(x.addr, 7947)); !errors.Is(err, identity.ErrStranger) {
 			t.Errorf("a call to the other mesh: %v", err)
 		}
 	})
@@ -196,18 +189,18 @@ func TestPeerPortAdmitsStrangersOnlyToEnrol(t *testing.T) {
 			defer raw.Close()
 			config.NextProtos = []string{protocol}
 			conn := tls.Client(raw, config)
-			_ = wire.Stream{Conn: conn, Timeout: time.Second}.Write(wire.Marshal(wire.Call{Name: callHello})) // a refusal shows in what is read
+			_ = wire.Stream{Conn: conn, Timeout: time.Second}.Write(wire.Marshal(wire.Call{Name: "hello"})) // a refusal shows in what is read
 			got, _ := io.ReadAll(conn)
 			return string(got)
 		}
 		stranger := must(must(identity.NewAuthority()).Enrol(identity.Grant{Name: "x", Roles: identity.Control}))
-		if got := talk(identity.JoinTLS(w.ca.Mesh.ID), JoinProtocol); got != "welcome" {
+		if got := talk(identity.JoinTLS(w.ca.Mesh.ID), peer.JoinProtocol); got != "welcome" {
 			t.Errorf("a joining node read %q", got)
 		}
 		if got := talk(identity.JoinTLS(w.ca.Mesh.ID), wire.Protocol) + talk(stranger.PinnedTLS(a.self.Key), wire.Protocol); got != "" {
 			t.Errorf("a caller that is no member read %q", got)
 		}
-		if a.counted("refused_total", refusedHandshake) != 1 || a.counted("refused_total", refusedStranger) != 1 {
+		if a.counted("refused_total", "handshake") != 1 || a.counted("refused_total", "other_mesh") != 1 {
 			t.Error("the refusals were not counted")
 		}
 	})
@@ -216,26 +209,27 @@ func TestPeerPortAdmitsStrangersOnlyToEnrol(t *testing.T) {
 func TestBadDatagramsAreCountedAndHarmless(t *testing.T) {
 	inWorld(t, "a b", func(w *world) {
 		a, b := w.node("a"), w.node("b")
-		datagram := func(kind wire.Kind, body []byte) []byte {
-			return wire.Datagram{Kind: kind, From: b.id, Body: body}.Bytes()
+		encode := func(kind wire.Kind, body []byte) []byte {
+			return wire.Datagram{Kind: kind, From: roster.IDOf(b.self.Key), Body: body}.Bytes()
 		}
 		for reason, buf := range map[string][]byte{
-			dropVersion:       {wire.Version + 1},
-			dropUnknownKind:   datagram(255, nil),
-			dropMalformed:     datagram(wire.KindPiece, wire.Marshal(wire.Piece{Index: 3, Count: 2})),
-			dropUnknownSender: wire.Datagram{Kind: wire.KindPing, Body: wire.Marshal(wire.Ping{})}.Bytes(),
+			"other_version":  {wire.Version + 1},
+			"unknown_kind":   encode(255, nil),
+			"malformed":      encode(wire.KindPiece, wire.Marshal(wire.Piece{Index: 3, Count: 2})),
+			"unknown_sender": wire.Datagram{Kind: wire.KindPing, Body: wire.Marshal(wire.Ping{})}.Bytes(),
 		} {
 			before := a.counted("dropped_total", reason)
-			if (hooks{a.Mesh}).NotifyMsg(buf); a.counted("dropped_total", reason) != before+1 {
+			a.socket.Deliver(buf)
+			if a.counted("dropped_total", reason) != before+1 {
 				t.Errorf("%s was not counted", reason)
 			}
 		}
 		origin, all := a.replica.Head().Origin, ^uint64(0)
 		for _, run := range []wire.Run{{Origin: origin, Last: all}, {Origin: origin, First: all, Last: all}, {Origin: origin, First: 9, Last: 1}, {}} {
-			to := a.transport.Addr()
-			send(b.Mesh, wire.KindWant, wire.Want{Runs: []wire.Run{run}}, to)
-			send(b.Mesh, wire.KindAwait, wire.Await{ID: run.First + run.Last, Runs: []wire.Run{run}}, to)
-			send(b.Mesh, wire.KindHead, wire.Head{Origin: b.replica.Head().Origin, Number: run.Last}, to)
+			to := a.socket.Addr()
+			datagram.Send(b.socket, wire.KindWant, wire.Want{Runs: []wire.Run{run}}, to)
+			datagram.Send(b.socket, wire.KindAwait, wire.Await{ID: run.First + run.Last, Runs: []wire.Run{run}}, to)
+			datagram.Send(b.socket, wire.KindHead, wire.Head{Origin: b.replica.Head().Origin, Number: run.Last}, to)
 		}
 		time.Sleep(time.Minute)
 		b.publish("web")

@@ -60,7 +60,7 @@ type Daemon struct {
 	Config
 	store    *catalog.Store
 	reader   *catalog.Reader
-	mesh     *gossip.Mesh
+	mesh     *gossip.Node
 	api      *api.Server
 	explain  *explain.Explainer
 	watch    *activity.Watch // nil unless the node is a worker
@@ -112,9 +112,9 @@ func (d *Daemon) wire() error {
 		return err
 	}
 	d.api = api.New(api.Config{
-		Store: d.store, Self: d.Self, Await: d.mesh.Await, Touch: d.store.Touch, Log: d.Log, Now: d.Now, Metrics: d.Metrics,
+		Store: d.store, Self: d.Self, Await: d.mesh.Waiter.Await, Touch: d.store.Touch, Log: d.Log, Now: d.Now, Metrics: d.Metrics,
 	})
-	d.explain = explain.New(explain.Config{Self: d.Self, Reader: d.reader, Mesh: d.mesh, Prober: d.prober})
+	d.explain = explain.New(explain.Config{Self: d.Self, Reader: d.reader, Calls: d.mesh.Calls, Members: d.mesh.Members, Prober: d.prober})
 	if d.Self.Roles.Has(identity.Worker) {
 		d.watch = activity.New(activity.Config{
 			Store: d.store, Worker: d.Self.Name, Dir: string(d.Dir), Row: d.api.RowJSON,

@@ -63,7 +63,7 @@ func loadSeeds(dir datadir.Dir) (seeds []netip.AddrPort, err error) {
 
 // welcomeExtras gives a newcomer the CA for browsers, and a few live writers beside this node.
 func (d *Daemon) welcomeExtras() (caPEM []byte, seeds []netip.AddrPort, err error) {
-	members := d.mesh.Members()
+	members := d.mesh.Members.List()
 	for _, i := range rand.Perm(len(members)) {
 		if len(seeds) == maxSeeds {
 			break

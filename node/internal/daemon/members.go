@@ -8,7 +8,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
-	"github.com/sandmesh/sandmesh/catalog/gossip"
+	"github.com/sandmesh/sandmesh/catalog/gossip/membership"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/node/internal/ipc"
 )
@@ -28,13 +28,13 @@ func (d *Daemon) watchMembers(ctx context.Context) {
 	if isEdge {
 		pause = edgePausePerMember
 	}
-	unsent := make(chan []gossip.Member, 1)
+	unsent := make(chan []membership.Member, 1)
 	var emitting sync.WaitGroup
 	defer emitting.Wait()
 	emitting.Go(func() { d.emitMemberEvents(ctx, unsent) }) // apart, so that a slow write delays no routing
 
 	for {
-		changed, members := d.mesh.Changed(), d.mesh.Members()
+		changed, members := d.mesh.Members.Changed(), d.mesh.Members.List()
 		if isEdge {
 			d.hub.SetPeers(d.peers(members))
 		}
@@ -54,7 +54,7 @@ func (d *Daemon) watchMembers(ctx context.Context) {
 	}
 }
 
-func (d *Daemon) peers(members []gossip.Member) map[string]ipc.Peer {
+func (d *Daemon) peers(members []membership.Member) map[string]ipc.Peer {
 	peers := make(map[string]ipc.Peer, len(members))
 	for _, m := range members {
 		peers[m.Name] = ipc.Peer{Live: m.Live, RTT: m.RTT}
@@ -63,9 +63,9 @@ func (d *Daemon) peers(members []gossip.Member) map[string]ipc.Peer {
 	return peers
 }
 
-func (d *Daemon) emitMemberEvents(ctx context.Context, latest <-chan []gossip.Member) {
+func (d *Daemon) emitMemberEvents(ctx context.Context, latest <-chan []membership.Member) {
 	told := map[identity.Key]bool{}
-	var members []gossip.Member
+	var members []membership.Member
 	for first, retry := true, (<-chan time.Time)(nil); ; first = false {
 		select {
 		case members = <-latest:
@@ -92,7 +92,7 @@ func (d *Daemon) emitMemberEvents(ctx context.Context, latest <-chan []gossip.Me
 
 // memberEvents says who came up or went down between two views of the members.
 // The catalog reports removals itself.
-func memberEvents(wasLive map[identity.Key]bool, now []gossip.Member) (events []catalog.Change) {
+func memberEvents(wasLive map[identity.Key]bool, now []membership.Member) (events []catalog.Change) {
 	for _, m := range now {
 		if m.Live && !wasLive[m.Key] {
 			events = append(events, catalog.Change{Event: client.EventNodeUp, Key: m.Name})

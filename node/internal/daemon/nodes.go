@@ -9,7 +9,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
-	"github.com/sandmesh/sandmesh/catalog/gossip"
+	"github.com/sandmesh/sandmesh/catalog/gossip/membership"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/typed"
 )
@@ -28,8 +28,8 @@ func (d *Daemon) nodes(ctx context.Context) ([]client.Node, error) {
 	if !d.store.Ready() {
 		return nil, catalog.ErrNotReady
 	}
-	seen := map[string]gossip.Member{}
-	for _, m := range d.mesh.Survey(ctx) {
+	seen := map[string]membership.Member{}
+	for _, m := range d.mesh.Members.Survey(ctx) {
 		seen[m.Name] = m
 	}
 	rows, err := d.reader.Nodes()
@@ -85,7 +85,7 @@ func (d *Daemon) noSuchNode(name string) error {
 		return catalog.ErrNotReady
 	}
 	var names []string
-	for _, m := range d.mesh.Members() {
+	for _, m := range d.mesh.Members.List() {
 		names = append(names, m.Name)
 	}
 	if guess, edits := typed.Nearest(name, names); edits <= len(guess)/3 {

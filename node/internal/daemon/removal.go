@@ -13,7 +13,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
-	"github.com/sandmesh/sandmesh/catalog/gossip"
+	"github.com/sandmesh/sandmesh/catalog/gossip/membership"
 	"github.com/sandmesh/sandmesh/internal/config"
 	"github.com/sandmesh/sandmesh/internal/durable"
 	"github.com/sandmesh/sandmesh/internal/identity"
@@ -45,15 +45,15 @@ func (d *Daemon) removeByName(ctx context.Context, name string) (client.Removal,
 	if err != nil {
 		return client.Removal{}, err
 	}
-	if err := d.rotateAgainst(ctx, key); err != nil {
+	if err := d.rotateAgainst(key); err != nil {
 		return client.Removal{}, fmt.Errorf("%s is removed, but the gossip key's rotation did not finish: %w; mend that and restart this node", name, err)
 	}
 	return client.Removal{Paused: paused, Spread: d.awaitEdges(ctx)}, nil
 }
 
 // rotateAgainst is the second half of a removal by name.
-func (d *Daemon) rotateAgainst(ctx context.Context, key identity.Key) error {
-	if err := d.mesh.RotateKey(ctx, key); err != nil {
+func (d *Daemon) rotateAgainst(key identity.Key) error {
+	if err := d.mesh.RotateKey(key); err != nil {
 		return err
 	}
 	_ = os.Remove(d.Dir.Path(removingPrefix + key.String())) // if it stays, the next start rotates once more
@@ -78,7 +78,7 @@ func (d *Daemon) finishRemovals(ctx context.Context) error {
 		removed, err := d.reader.Removed(key)
 		if removed {
 			d.Log.Info("finishing an interrupted removal", "key", key)
-			err = d.rotateAgainst(ctx, key)
+			err = d.rotateAgainst(key)
 		}
 		failed = errors.Join(failed, err)
 	}
@@ -139,8 +139,8 @@ func (d *Daemon) removeEphemerals(ctx context.Context) {
 	}
 	var sweep sweeper
 	for sleep(ctx, minSweepPause) {
-		changed := d.mesh.Changed()
-		due, next := sweep.look(d.mesh.Members(), d.lifetime, time.Now())
+		changed := d.mesh.Members.Changed()
+		due, next := sweep.look(d.mesh.Members.List(), d.lifetime, time.Now())
 		d.outnumbered.Store(sweep.blocked)
 		for _, m := range due {
 			if _, err := d.remove(ctx, m.Name, m.Key); err != nil && ctx.Err() == nil {
@@ -177,8 +177,8 @@ type sweeper struct {
 // look returns the members to remove now, and when the next one will be due.
 // Time counts only while this node sees most of the other members, so that
 // neither its own isolation nor the slow end of a partition removes anyone.
-func (s *sweeper) look(members []gossip.Member, lifetime func(name string) time.Duration, now time.Time) (due []gossip.Member, next time.Time) {
-	dead := slices.DeleteFunc(slices.Clone(members), func(m gossip.Member) bool { return m.Live })
+func (s *sweeper) look(members []membership.Member, lifetime func(name string) time.Duration, now time.Time) (due []membership.Member, next time.Time) {
+	dead := slices.DeleteFunc(slices.Clone(members), func(m membership.Member) bool { return m.Live })
 	live := len(members) - len(dead)
 	if seesMost := 2*live > len(members)-1; !seesMost { // the one that is judged has no vote
 		s.seeingSince = time.Time{}

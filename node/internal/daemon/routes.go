@@ -58,7 +58,7 @@ func (d *Daemon) unlessRemoved(next http.Handler) http.HandlerFunc {
 		if r.Method != http.MethodGet && r.Method != http.MethodHead {
 			if now := time.Since(start); now-time.Duration(checked.Load()) >= removalCheck {
 				checked.Store(int64(now))
-				removed.Store(d.mesh.Status().Removed)
+				removed.Store(d.mesh.Removed())
 			}
 			if removed.Load() {
 				api.WriteError(w, refuse(client.CodeForbidden, "%s was removed from the mesh: write through a member", d.Self.Name))
@@ -120,7 +120,7 @@ func (d *Daemon) awaitEdges(ctx context.Context) client.Spread {
 	if head := d.store.Replica().Head(); head.Number > 0 {
 		written.Stamps = []catalog.Stamp{head}
 	}
-	pending, unreachable := d.mesh.Await(ctx, written)
+	pending, unreachable := d.mesh.Waiter.Await(ctx, written)
 	return client.Spread{Pending: pending, Unreachable: unreachable}
 }
 

@@ -60,7 +60,7 @@ func (d *Daemon) fullStatus(ctx context.Context) client.Status {
 		Name: d.Self.Name, Region: d.Settings.Region, Roles: d.Self.Roles.Names(), ReadOnly: d.Self.ReadOnly,
 		Version: version.Current().Version, Services: d.services(ctx),
 		Members: mesh.Members, LiveMembers: mesh.Live, FloorHeldBy: mesh.HeldUpBy,
-		Lag: mesh.Lag, InvalidRows: store.Unserved,
+		Lag: mesh.Lag.Writes, InvalidRows: store.Unserved,
 	}
 	if own := &status.Services[0]; own.Ready && d.Pending != nil {
 		if why := d.Pending(); why != "" {

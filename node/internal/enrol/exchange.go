@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
-	"github.com/sandmesh/sandmesh/catalog/gossip"
+	"github.com/sandmesh/sandmesh/catalog/gossip/peer"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/network"
 )
@@ -20,7 +20,7 @@ import (
 // node's peer port. The newcomer knows the server by the mesh's ID, and shows
 // that it holds its key by signing the connection's exporter value.
 const (
-	protocol                     = gossip.JoinProtocol
+	protocol                     = peer.JoinProtocol
 	purpose     identity.Purpose = "join/1"
 	maxRequest                   = 4 << 10
 	maxReply                     = 256 << 10

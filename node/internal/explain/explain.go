@@ -20,7 +20,8 @@ import (
 	"github.com/sandmesh/sandmesh/backhaul"
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
-	"github.com/sandmesh/sandmesh/catalog/gossip"
+	"github.com/sandmesh/sandmesh/catalog/gossip/membership"
+	"github.com/sandmesh/sandmesh/catalog/gossip/peer"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/node/internal/api"
@@ -35,6 +36,8 @@ const (
 	topic = "explain/1"
 
 	maxURL = 2048
+	// maxAsked bounds the questions of other nodes that are answered at once.
+	maxAsked = 8
 	// maxWalk ends a walk before the node that asked for it gives up.
 	maxWalk = 14 * time.Second
 
@@ -44,10 +47,11 @@ const (
 
 // Config is what an [Explainer] needs.
 type Config struct {
-	Self   *identity.Self
-	Reader *catalog.Reader
-	Mesh   *gossip.Mesh // not yet running
-	Prober probe.Prober
+	Self    *identity.Self
+	Reader  *catalog.Reader
+	Calls   *peer.Calls // not yet running
+	Members *membership.Tracker
+	Prober  probe.Prober
 }
 
 // An Explainer serves [Path] on api.sock, and answers other nodes.
@@ -61,7 +65,7 @@ type question struct {
 // New returns an Explainer.
 func New(config Config) *Explainer {
 	x := &Explainer{config}
-	x.Mesh.Handle(topic, func(ctx context.Context, url []byte) []byte {
+	x.Calls.Handle(topic, maxAsked, func(ctx context.Context, _ identity.Member, url []byte) []byte {
 		reply, _ := json.Marshal(x.askOwnEdge(ctx, string(url))) // it has only strings and finite numbers
 		return reply
 	})
@@ -118,11 +122,11 @@ func (x *Explainer) chooseEdge(named string) (string, error) {
 		return "", &catalog.FieldError{Field: "edge", Reason: fmt.Sprintf("no edge is called %.70q; there are %s", named, strings.Join(edges, ", "))}
 	}
 	distance := func(name string) time.Duration {
-		rtt, measured := x.Mesh.RTT(name)
+		rtt, measured := x.Members.RTT(name)
 		switch {
 		case name == x.Self.Name:
 			return -1
-		case !x.Mesh.Live(name):
+		case !x.Members.Live(name):
 			return time.Hour
 		case !measured:
 			return time.Minute
@@ -133,7 +137,7 @@ func (x *Explainer) chooseEdge(named string) (string, error) {
 }
 
 func (x *Explainer) askOtherEdge(ctx context.Context, q question) (answer client.Explanation) {
-	reply, err := x.Mesh.Call(ctx, q.Edge, topic, []byte(q.URL))
+	reply, err := x.Calls.Call(ctx, q.Edge, topic, []byte(q.URL))
 	if err == nil {
 		err = json.Unmarshal(reply, &answer)
 	}

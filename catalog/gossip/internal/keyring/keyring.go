@@ -24,6 +24,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/internal/durable"
 	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
 const (
@@ -103,6 +104,7 @@ type Ring struct {
 	self    *identity.Self
 	keyring *memberlist.Keyring
 	saving  chan struct{} // held while the file is written
+	changed wait.Signal   // wakes Run
 
 	mu    sync.Mutex // guards what follows, and changes to keyring
 	key   Key
@@ -129,7 +131,10 @@ func Open(path string, self *identity.Self) (*Ring, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Ring{path: path, self: self, keyring: keyring, saving: make(chan struct{}, 1), key: key, id: key.id(), saved: key.id()}, nil
+	return &Ring{
+		path: path, self: self, keyring: keyring, saving: make(chan struct{}, 1), changed: wait.NewSignal(),
+		key: key, id: key.id(), saved: key.id(),
+	}, nil
 }
 
 func load(path string, mesh identity.Mesh) (Key, error) {
@@ -246,6 +251,7 @@ func (r *Ring) rotate(barred []identity.Key, now time.Time) error {
 
 func (r *Ring) install(key Key, old []byte, useAt, now time.Time) error {
 	r.key, r.id, r.old, r.useAt = key, key.id(), old, useAt
+	r.changed.Raise()
 	_, err := r.advance(now)
 	return err
 }

@@ -45,14 +45,14 @@ func (r *Roster) judge(e *entry, now time.Duration) {
 	}
 	live := evidence{
 		answered: now < e.trusted,
-		watched:  e.watched,
-		cutOff:   r.watch.noWorker && e.Roles.Has(identity.Worker),
+		watched:  e.watched && !r.deaf,
+		cutOff:   r.watch.noWorker && e.Roles.Has(identity.Worker) && !r.deaf,
 		listed:   listed,
 		expected: expected,
 	}.live()
 	if live != e.live {
 		e.live, e.since = live, now
-		r.notify()
+		r.changed.Raise()
 	}
 }
 
@@ -74,6 +74,17 @@ func (r *Roster) Age() {
 	defer r.mu.Unlock()
 	if now := r.now(); now >= r.recheck {
 		r.judgeAll(now)
+	}
+}
+
+// SetDeaf records whether datagrams fail to reach this node while its own connections
+// work. Members are then judged by memberlist alone, whose probes fall back on TCP.
+func (r *Roster) SetDeaf(deaf bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if deaf != r.deaf {
+		r.deaf = deaf
+		r.judgeAll(r.now())
 	}
 }
 
@@ -188,7 +199,7 @@ func (r *Roster) measured(e *entry, rtt, now time.Duration) {
 	e.rtt, e.timed = rtt, now
 	// Only an edge acts on distance. Elsewhere each probe of a large mesh would be news.
 	if r.watch.on && (was == 0 || (rtt-was).Abs() > was/5+time.Millisecond) {
-		r.notify()
+		r.changed.Raise()
 	}
 }
 
@@ -197,7 +208,7 @@ func (r *Roster) SetLag(id ID, lag uint64) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if e := r.find(id); e != nil {
-		e.lag = lag
+		e.lag, e.said = lag, max(r.now(), 1)
 	}
 }
 

@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
 // Silence is how long an answer proves a member live, and so how long a watched
@@ -59,7 +60,9 @@ type Member struct {
 	Live  bool
 	Since time.Time     // when Live last changed
 	RTT   time.Duration // 0 until measured
+	RTTAt time.Time     // when it was
 	Lag   uint64        // writes that it lacked when it last said
+	LagAt time.Time     // when that was; zero if it never has
 }
 
 // entry is kept small, since a simulated fleet holds a million of them. Its
@@ -75,6 +78,7 @@ type entry struct {
 	timed   time.Duration // when rtt was measured
 	rtt     time.Duration
 	lag     uint64
+	said    time.Duration // when lag was reported; 0 is never
 }
 
 // A Roster is safe for concurrent use. It does not hold the node itself.
@@ -85,18 +89,19 @@ type Roster struct {
 	entries []*entry   // by ID
 	names   map[string]*entry
 	listed  map[ID]uint8 // how many of a member's addresses memberlist holds alive
-	changed chan struct{}
+	changed wait.Broadcast
 	recheck time.Duration // no verdict changes by time alone before this
 	contact time.Duration // when any member last answered
 	finding time.Duration // until then memberlist is taken to be still finding members
 	watch   watch
+	deaf    bool // no datagram reaches this node, so a missing pong proves nothing
 	asking  bool // some entry may have asks left
 	healing bool // memberlist has found a member again since Doubtful last ran
 }
 
 // New returns an empty roster.
 func New() *Roster {
-	return &Roster{start: time.Now(), names: map[string]*entry{}, listed: map[ID]uint8{}, changed: make(chan struct{})}
+	return &Roster{start: time.Now(), names: map[string]*entry{}, listed: map[ID]uint8{}}
 }
 
 func (r *Roster) now() time.Duration { return time.Since(r.start) }
@@ -113,20 +118,18 @@ func (r *Roster) find(id ID) *entry {
 }
 
 func (r *Roster) view(e *entry) Member {
-	return Member{Peer: e.Peer, Live: e.live, Since: r.start.Add(e.since), RTT: e.rtt, Lag: e.lag}
+	m := Member{Peer: e.Peer, Live: e.live, Since: r.start.Add(e.since), RTT: e.rtt, Lag: e.lag}
+	if e.rtt > 0 {
+		m.RTTAt = r.start.Add(e.timed)
+	}
+	if e.said > 0 {
+		m.LagAt = r.start.Add(e.said)
+	}
+	return m
 }
 
 // Changed returns a channel that is closed when members, their liveness or their distance next change.
-func (r *Roster) Changed() <-chan struct{} {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.changed
-}
-
-func (r *Roster) notify() {
-	close(r.changed)
-	r.changed = make(chan struct{})
-}
+func (r *Roster) Changed() <-chan struct{} { return r.changed.Next() }
 
 // Put adds or updates a member. One that is new, or at a new address, counts
 // as live until memberlist has had time to hear of it.
@@ -152,7 +155,7 @@ func (r *Roster) Put(p Peer) {
 		e.asks, r.asking = secondOpinions, true
 	}
 	r.watch.stale = true
-	r.notify()
+	r.changed.Raise()
 }
 
 // Remove forgets the member with the given name.
@@ -161,7 +164,7 @@ func (r *Roster) Remove(name string) {
 	defer r.mu.Unlock()
 	if e := r.names[name]; e != nil {
 		r.remove(e)
-		r.notify()
+		r.changed.Raise()
 	}
 }
 
@@ -203,6 +206,9 @@ func Live(_ *Peer, live bool) bool { return live }
 
 // Writers accepts the members that may write routes.
 func Writers(p *Peer, _ bool) bool { return !p.ReadOnly }
+
+// LiveWriters accepts the writers that are live.
+func LiveWriters(p *Peer, live bool) bool { return live && !p.ReadOnly }
 
 // Edges accepts the members with the edge role.
 func Edges(p *Peer, _ bool) bool { return p.Roles.Has(identity.Edge) }

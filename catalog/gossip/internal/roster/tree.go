@@ -26,6 +26,9 @@ type Hop struct {
 // Relay returns the hops that cover a span. The salt chooses the relays, which
 // spreads the work. The message's origin is left out.
 func (r *Roster) Relay(span Span, origin ID, salt uint64) []Hop {
+	if span == (Span{}) {
+		return nil
+	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	index := func(position uint64) int {

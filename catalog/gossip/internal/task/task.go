@@ -1,12 +1,9 @@
-// Package task has the small pieces from which gossip's loops are built: an
-// owner for goroutines, bounds on them, and ways to wait.
+// Package task owns and bounds the goroutines that gossip starts in answer to a packet.
 package task
 
 import (
 	"context"
-	"math/rand/v2"
 	"sync"
-	"time"
 )
 
 // A Group owns goroutines, which may be started from any other at any time.
@@ -43,25 +40,28 @@ func (g *Group) Wait() {
 	g.running.Wait()
 }
 
-// Slots runs at most Limit goroutines at a time, and at most one for each key.
+// Slots runs a bounded number of a group's goroutines, and at most one for each key.
 type Slots[K comparable] struct {
-	Limit int
+	group *Group
+	limit int
 
 	mu    sync.Mutex
 	taken map[K]bool
 }
 
-// Go starts f in the group unless its key is running. It reports false if there was no room.
-func (s *Slots[K]) Go(g *Group, key K, f func(context.Context)) bool {
+// NewSlots returns limit free slots.
+func NewSlots[K comparable](group *Group, limit int) *Slots[K] {
+	return &Slots[K]{group: group, limit: limit, taken: map[K]bool{}}
+}
+
+// Go starts f unless its key is running. It reports false if there was no room.
+func (s *Slots[K]) Go(key K, f func(context.Context)) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.taken[key] || len(s.taken) >= s.Limit {
+	if s.taken[key] || len(s.taken) >= s.limit {
 		return s.taken[key]
 	}
-	if s.taken == nil {
-		s.taken = map[K]bool{}
-	}
-	started := g.Go(func(ctx context.Context) {
+	started := s.group.Go(func(ctx context.Context) {
 		f(ctx)
 		s.mu.Lock()
 		defer s.mu.Unlock()
@@ -72,69 +72,3 @@ func (s *Slots[K]) Go(g *Group, key K, f func(context.Context)) bool {
 	}
 	return started
 }
-
-// A Signal wakes one loop. Raising it never blocks, and raises that pile up count as one.
-type Signal chan struct{}
-
-// NewSignal returns a signal that is not raised.
-func NewSignal() Signal { return make(Signal, 1) }
-
-// Raise wakes the loop.
-func (s Signal) Raise() {
-	select {
-	case s <- struct{}{}:
-	default:
-	}
-}
-
-// Wait returns when the signal is raised, a positive timeout passes or ctx ends.
-// It reports whether ctx is still alive.
-func (s Signal) Wait(ctx context.Context, timeout time.Duration) bool {
-	var expired <-chan time.Time
-	if timeout > 0 {
-		expired = time.After(timeout)
-	}
-	select {
-	case <-s:
-	case <-expired:
-	case <-ctx.Done():
-	}
-	return ctx.Err() == nil
-}
-
-// A Broadcast wakes any number of waiters. The zero value is ready.
-type Broadcast struct {
-	mu   sync.Mutex
-	next chan struct{}
-}
-
-// Next returns a channel that the next Raise closes.
-func (b *Broadcast) Next() <-chan struct{} {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.next == nil {
-		b.next = make(chan struct{})
-	}
-	return b.next
-}
-
-// Raise wakes all who wait.
-func (b *Broadcast) Raise() {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.next != nil {
-		close(b.next)
-		b.next = nil
-	}
-}
-
-// Sleep waits for d, and reports whether ctx is still alive.
-func Sleep(ctx context.Context, d time.Duration) bool {
-	if d <= 0 {
-		return ctx.Err() == nil
-	}
-	return Signal(nil).Wait(ctx, d)
-}
-
-// Jitter returns d give or take a tenth, so that nodes which start together drift apart.
-func Jitter(d time.Duration) time.Duration { return d - d/10 + rand.N(d/5) }

@@ -15,6 +15,7 @@ import (
 	"github.com/hashicorp/memberlist"
 
 	"github.com/sandmesh/sandmesh/internal/network"
+	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
 const (
@@ -38,7 +39,7 @@ type Transport struct {
 	tcp       net.Listener
 	packets   chan *memberlist.Packet
 	streams   chan net.Conn
-	inbound   chan struct{} // one token for each open inbound stream
+	inbound   Pending
 
 	ctx     context.Context // ends at Shutdown, and with it every stream
 	cancel  context.CancelFunc
@@ -52,7 +53,7 @@ func Listen(nw network.Network, bind, advertise netip.Addr, port uint16) (*Trans
 		network: nw,
 		packets: make(chan *memberlist.Packet),
 		streams: make(chan net.Conn),
-		inbound: make(chan struct{}, maxStreams),
+		inbound: Pending{Limit: maxStreams},
 	}
 	t.ctx, t.cancel = context.WithCancel(context.Background())
 	err := t.bind(bind, port)
@@ -111,15 +112,7 @@ func Accept(ctx context.Context, ln net.Listener, serve func(net.Conn)) {
 
 // retry pauses after a socket's error, and reports whether to go on using the socket.
 func retry(ctx context.Context, err error) bool {
-	if errors.Is(err, net.ErrClosed) {
-		return false
-	}
-	select {
-	case <-time.After(errorPause):
-		return true
-	case <-ctx.Done():
-		return false
-	}
+	return !errors.Is(err, net.ErrClosed) && wait.Sleep(ctx, errorPause)
 }
 
 func (t *Transport) readPackets() {
@@ -140,13 +133,8 @@ func (t *Transport) readPackets() {
 }
 
 func (t *Transport) handOver(conn net.Conn) {
-	select {
-	case t.inbound <- struct{}{}:
-	default:
-		_ = conn.Close()
-		return
-	}
-	conn = t.own(conn, func() { <-t.inbound })
+	done, _ := t.inbound.Add(conn)
+	conn = t.own(conn, done)
 	select {
 	case t.streams <- conn:
 	case <-t.ctx.Done():

@@ -1,9 +1,10 @@
-package gossip
+package broadcast
 
 import (
 	"sort"
 	"time"
 
+	"github.com/sandmesh/sandmesh/catalog/gossip/internal/datagram"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/roster"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/wire"
 	"github.com/sandmesh/sandmesh/internal/identity"
@@ -30,29 +31,28 @@ type gap struct {
 	due     time.Time
 }
 
-func (m *Mesh) onHead(_ roster.ID, head wire.Head) {
+func (r *Receiver) onHead(_ roster.ID, head wire.Head) {
 	author := wire.Run{Origin: head.Origin}.Author()
-	for _, hop := range m.relays(head.Route, author) {
+	for _, hop := range r.cfg.Roster.Relay(head.Route.Span, author, uint64(head.Route.Salt)) {
 		head.Route.Span = hop.Span
-		send(m, wire.KindHead, head, hop.To)
+		datagram.Send(r.cfg.Socket, wire.KindHead, head, hop.To)
 	}
 	if head.Pull {
-		m.pullOrigin(head.Origin, head.Number)
+		r.pullOrigin(head.Origin, head.Number)
 	} else {
-		m.expect(head.Origin, head.Number)
+		r.expect(head.Origin, head.Number)
 	}
 }
 
 // expect notes that an origin has written up to a number.
-func (m *Mesh) expect(origin [16]byte, number uint64) {
-	if m.replica.Covers(origin, number) {
+func (r *Receiver) expect(origin [16]byte, number uint64) {
+	if r.cfg.Replica.Covers(origin, number) {
 		return
 	}
 	patience := relayPatience
-	if m.cfg.Self.Roles.Has(identity.Edge) {
+	if r.cfg.Self.Roles.Has(identity.Edge) {
 		patience = edgePatience
 	}
-	r := &m.receiving
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if g := r.gaps[origin]; g != nil {
@@ -87,13 +87,13 @@ func (g *gap) remedy(covered uint64) remedy {
 }
 
 // repairGaps acts on the gaps that are due. It returns when the next one is, or 0 if there is none.
-func (m *Mesh) repairGaps() (next time.Duration) {
-	r, now := &m.receiving, time.Now()
+func (r *Receiver) repairGaps() (next time.Duration) {
+	now := time.Now()
 	var wants, pulls []wire.Run
 	r.mu.Lock()
 	for origin, g := range r.gaps {
 		if !g.due.After(now) {
-			switch g.remedy(m.covered(origin, g.head)) {
+			switch g.remedy(r.covered(origin, g.head)) {
 			case remedyPull:
 				pulls = append(pulls, wire.Run{Origin: origin, Last: g.head})
 				fallthrough
@@ -111,50 +111,41 @@ func (m *Mesh) repairGaps() (next time.Duration) {
 	}
 	r.mu.Unlock()
 	for _, run := range wants {
-		m.want(run)
+		r.want(run)
 	}
 	for _, run := range pulls {
-		m.pullOrigin(run.Origin, run.Last)
+		r.pullOrigin(run.Origin, run.Last)
 	}
 	return next
 }
 
 // covered returns how far an origin's writes run unbroken on this node, up to head.
-func (m *Mesh) covered(origin [16]byte, head uint64) uint64 {
+func (r *Receiver) covered(origin [16]byte, head uint64) uint64 {
 	const highest = 1 << 62 // no origin gets there, and it fits an int
-	return uint64(sort.Search(int(min(head, highest)), func(n int) bool { return !m.replica.Covers(origin, uint64(n)+1) }))
+	return uint64(sort.Search(int(min(head, highest)), func(n int) bool { return !r.cfg.Replica.Covers(origin, uint64(n)+1) }))
 }
 
 // want asks an origin for those writes of a run that this node lacks.
-func (m *Mesh) want(within wire.Run) {
-	author, ok := m.roster.Get(within.Author())
+func (r *Receiver) want(within wire.Run) {
+	author, ok := r.cfg.Roster.Get(within.Author())
 	if !ok {
 		return
 	}
 	var runs []wire.Run
 	for n := within.First; n <= within.Last; n++ {
-		if !m.replica.Has(within.Origin, n) {
-			runs = extend(runs, within.Origin, n)
+		if !r.cfg.Replica.Has(within.Origin, n) {
+			runs = extend(runs, wire.Run{Origin: within.Origin, First: n, Last: n})
 		}
 	}
 	if len(runs) > 0 {
-		send(m, wire.KindWant, wire.Want{Runs: runs[:min(len(runs), wire.MaxRuns)]}, author.GossipAddr())
+		datagram.Send(r.cfg.Socket, wire.KindWant, wire.Want{Runs: runs[:min(len(runs), wire.MaxRuns)]}, author.GossipAddr())
 	}
-}
-
-// extend adds a write to runs, as part of the last one if it follows on.
-func extend(runs []wire.Run, origin [16]byte, number uint64) []wire.Run {
-	if last := len(runs) - 1; last >= 0 && runs[last].Origin == origin && runs[last].Last+1 >= number {
-		runs[last].Last = number
-		return runs
-	}
-	return append(runs, wire.Run{Origin: origin, First: number, Last: number})
 }
 
 // pullOrigin syncs with an origin's node, unless its writes up to number arrive first.
-func (m *Mesh) pullOrigin(origin [16]byte, number uint64) {
-	needed := func() bool { return !m.replica.Covers(origin, number) }
-	if author, ok := m.roster.Get(wire.Run{Origin: origin}.Author()); ok && needed() {
-		m.pullFrom(author.PeerAddr(), needed)
+func (r *Receiver) pullOrigin(origin [16]byte, number uint64) {
+	needed := func() bool { return !r.cfg.Replica.Covers(origin, number) }
+	if author, ok := r.cfg.Roster.Get(wire.Run{Origin: origin}.Author()); ok && needed() {
+		r.cfg.Syncer.Pull(author.PeerAddr(), needed)
 	}
 }

@@ -1,0 +1,239 @@
+// Package antientropy repairs what pushes have missed.
+//
+// The [Comparer] trades digests by datagram, to find out that a peer holds more.
+// The [Syncer] then fetches the difference in a call. A node that no datagram
+// reaches skips the first step, and syncs each second.
+package antientropy
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/gossip/internal/datagram"
+	"github.com/sandmesh/sandmesh/catalog/gossip/internal/keyring"
+	"github.com/sandmesh/sandmesh/catalog/gossip/internal/metrics"
+	"github.com/sandmesh/sandmesh/catalog/gossip/internal/roster"
+	"github.com/sandmesh/sandmesh/catalog/gossip/internal/task"
+	"github.com/sandmesh/sandmesh/catalog/gossip/internal/tombstone"
+	"github.com/sandmesh/sandmesh/catalog/gossip/internal/wire"
+	"github.com/sandmesh/sandmesh/catalog/gossip/membership"
+	"github.com/sandmesh/sandmesh/catalog/gossip/peer"
+	"github.com/sandmesh/sandmesh/internal/identity"
+)
+
+const (
+	callSync = "sync"
+
+	// maxPulls is how many peers a node connects to at once. It syncs with one at
+	// a time, but a peer that cannot be reached must not keep it from the next.
+	maxPulls = 3
+	// maxSends bounds the syncs that a node serves at once, each of which holds a snapshot.
+	maxSends = 8
+	// turnTimeout ends the wait for another sync before the peer would hang up.
+	turnTimeout = peer.FrameTimeout / 2
+)
+
+// Config is what the parts of this package need.
+type Config struct {
+	Self      *identity.Self
+	Store     *catalog.Store
+	Roster    *roster.Roster
+	Keys      *keyring.Ring
+	Socket    *datagram.Socket
+	Port      *peer.Port
+	Members   *membership.Tracker
+	Rejoiner  *membership.Rejoiner
+	Collector *tombstone.Collector
+	History   *History
+	Tasks     *task.Group
+	Metrics   *metrics.Set
+}
+
+// A Syncer fetches and serves syncs. It is safe for concurrent use.
+type Syncer struct {
+	cfg      Config
+	replica  *catalog.Replica
+	attempts *task.Slots[netip.AddrPort]
+	polls    *task.Slots[netip.AddrPort]
+	turn     chan struct{} // held by the one sync under way
+
+	mu       sync.Mutex // guards what follows
+	syncedAt time.Time  // the last sync ended, or the node started
+	source   roster.ID  // the writer that gave it
+	current  string     // the peer of the sync under way
+}
+
+// NewSyncer returns a syncer, which answers calls once the port runs.
+func NewSyncer(cfg Config) *Syncer {
+	s := &Syncer{
+		cfg: cfg, replica: cfg.Store.Replica(), turn: make(chan struct{}, 1), syncedAt: time.Now(),
+		attempts: task.NewSlots[netip.AddrPort](cfg.Tasks, maxPulls), polls: task.NewSlots[netip.AddrPort](cfg.Tasks, 1),
+	}
+	cfg.Port.Handle(callSync, maxSends, s.serve)
+	return s
+}
+
+func (s *Syncer) serve(ctx context.Context, from identity.Member, request []byte, stream wire.Stream) error {
+	return s.replica.Send(ctx, request, func(frame []byte) error {
+		if s.cfg.Keys.Bars(from.Key) {
+			return fmt.Errorf("%s was removed during its sync", from.Name)
+		}
+		s.cfg.Metrics.Sent.Add(float64(len(frame)))
+		return stream.Write(frame)
+	})
+}
+
+// Peer names the member that a sync is under way with, if there is one.
+func (s *Syncer) Peer() (name string, syncing bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.current, s.current != ""
+}
+
+func (s *Syncer) last() (syncedAt time.Time, source roster.ID) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.syncedAt, s.source
+}
+
+// Tick syncs if no writer has been heard lately. It goes back to the writer that last
+// answered, in a slot that dead addresses cannot take. It tries another as well, since
+// that one may be dead, or cut off from the rest.
+func (s *Syncer) Tick() {
+	if !s.cfg.Store.Ready() || !s.cfg.Members.OutOfTouch() {
+		return
+	}
+	_, id := s.last()
+	source, known := s.cfg.Roster.Get(id)
+	if known {
+		s.start(s.polls, source.PeerAddr(), s.cfg.Members.OutOfTouch)
+	}
+	if other, ok := s.cfg.Roster.Pick(func(p *roster.Peer, _ bool) bool { return !p.ReadOnly && p.ID() != id }); ok {
+		s.Pull(other.PeerAddr(), s.cfg.Members.OutOfTouch)
+	}
+}
+
+// Pull syncs with the member at addr in the background, if that is still needed when its turn comes.
+func (s *Syncer) Pull(addr netip.AddrPort, needed func() bool) { s.start(s.attempts, addr, needed) }
+
+func (s *Syncer) start(slots *task.Slots[netip.AddrPort], addr netip.AddrPort, needed func() bool) {
+	slots.Go(addr, func(ctx context.Context) {
+		if err := s.pull(ctx, addr, needed); err != nil && ctx.Err() == nil {
+			s.cfg.Metrics.Syncs.WithLabelValues("failed").Inc()
+			s.cfg.Members.NoteAttempt(fmt.Errorf("sync with %s: %w", addr, err))
+		}
+	})
+}
+
+func (s *Syncer) pull(ctx context.Context, addr netip.AddrPort, needed func() bool) error {
+	if len(s.turn) > 0 { // a sync is under way, which may well bring the same writes
+		if !s.takeTurn(ctx) {
+			return nil // the next digest starts over
+		}
+		<-s.turn
+	}
+	if !needed() {
+		return nil
+	}
+	conn, err := s.cfg.Port.Dial(ctx, addr)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	if !s.takeTurn(ctx) {
+		return nil
+	}
+	defer func() { <-s.turn }()
+	if !needed() {
+		return nil
+	}
+	return s.receiveInTurn(ctx, conn)
+}
+
+func (s *Syncer) takeTurn(ctx context.Context) bool {
+	select {
+	case s.turn <- struct{}{}:
+		return true
+	case <-time.After(turnTimeout):
+	case <-ctx.Done():
+	}
+	return false
+}
+
+// CatchUp returns once this node holds all that a member held when it was called.
+// From a read-only member that is its own signed rows. Any number may run at once.
+func (s *Syncer) CatchUp(ctx context.Context, name string) error {
+	if name == s.cfg.Self.Name {
+		return nil
+	}
+	member, ok := s.cfg.Roster.Named(name)
+	switch {
+	case !s.cfg.Store.Ready():
+		return catalog.ErrNotReady
+	case !ok:
+		return fmt.Errorf("%s is not a member", name)
+	}
+	conn, err := s.cfg.Port.DialMember(ctx, member.Peer)
+	if err != nil {
+		return fmt.Errorf("sync with %s: %w", name, err)
+	}
+	defer conn.Close()
+	if err := s.receive(ctx, conn); err != nil {
+		return fmt.Errorf("sync with %s: %w", name, err)
+	}
+	return nil
+}
+
+func (s *Syncer) receiveInTurn(ctx context.Context, conn *peer.Conn) error {
+	s.setPeer(conn.Peer.Name)
+	defer s.setPeer("")
+	return s.receive(ctx, conn)
+}
+
+func (s *Syncer) setPeer(name string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.current = name
+}
+
+func (s *Syncer) receive(ctx context.Context, conn *peer.Conn) error {
+	cfg, wasReady, began := s.cfg, s.cfg.Store.Ready(), time.Now()
+	if err := conn.Call(callSync, s.replica.Request()); err != nil {
+		return err
+	}
+	applied, err := s.replica.Receive(ctx, conn.Peer, func() ([]byte, error) {
+		frame, err := conn.Read()
+		cfg.Metrics.Received.Add(float64(len(frame)))
+		return frame, err
+	})
+	cfg.Metrics.Applied("sync", applied)
+	cfg.History.Record(s.replica.Digest())
+	if err != nil {
+		return err
+	}
+	cfg.Metrics.Syncs.WithLabelValues("ok").Inc()
+	s.noteSuccess(conn.Peer, began)
+	cfg.Collector.Measure()
+	if !wasReady && cfg.Store.Ready() {
+		cfg.Metrics.Log.Info("first sync done", "peer", conn.Peer.Name, "writes", applied.Fresh, "took", time.Since(began).Round(time.Millisecond))
+	} else if applied.Fresh > 0 && cfg.History.quiet() {
+		s.SpreadNews()
+	}
+	return nil
+}
+
+func (s *Syncer) noteSuccess(from identity.Member, began time.Time) {
+	s.cfg.Members.NoteAttempt(nil)
+	s.cfg.Roster.Answered(roster.IDOf(from.Key), 0)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.syncedAt = time.Now()
+	if !from.ReadOnly {
+		s.source = roster.IDOf(from.Key)
+		s.cfg.Members.Synced(began)
+	}
+}

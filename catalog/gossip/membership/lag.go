@@ -1,0 +1,106 @@
+package membership
+
+import (
+	"sync"
+	"time"
+
+	"github.com/sandmesh/sandmesh/catalog/gossip/internal/roster"
+)
+
+const (
+	// askAfter is how long a node may go without a datagram from a writer before it pings one.
+	askAfter = 800 * time.Millisecond
+	// pollAfter is how long before it stops relying on datagrams, and syncs by calls of its own.
+	pollAfter = 2500 * time.Millisecond
+	// deafAfter is how long before it concludes, if those calls succeed, that no datagram can reach it.
+	deafAfter = 4 * time.Second
+	// lagKnownFor is how long a writer's word says anything about the present.
+	lagKnownFor = 10 * time.Second
+	// lagMemory is how long the highest count stands against lower ones. Its writes may have died with their writer.
+	lagMemory = 30 * time.Second
+)
+
+// hearing is what this node has lately heard from writers. Only they can bring
+// it a route, so only their word says whether it is behind.
+type hearing struct {
+	mu     sync.Mutex
+	heard  time.Time // a writer's datagram last arrived, or the node started
+	said   time.Time // a writer last told what it holds, by datagram or by sync
+	synced time.Time // the last sync with a writer began
+	most   uint64    // the most writes that a writer said it holds
+	mostAt time.Time
+}
+
+func (h *hearing) noteCount(count uint64, now time.Time) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.heard, h.said = now, now
+	if count >= h.most || now.Sub(h.mostAt) > lagMemory {
+		h.most, h.mostAt = count, now
+	}
+}
+
+func (h *hearing) noteSync(began time.Time) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.synced = began
+	if began.After(h.said) {
+		h.said = began
+	}
+}
+
+func (h *hearing) silence(now time.Time) time.Duration {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return now.Sub(h.heard)
+}
+
+// deaf tells a node that datagrams do not reach from one that is cut off: its own calls still get through.
+func (h *hearing) deaf(now time.Time) bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return now.Sub(h.heard) >= deafAfter && h.synced.Sub(h.heard) >= pollAfter && now.Sub(h.synced) < roster.Silence
+}
+
+func (h *hearing) lag(own uint64, now time.Time) Lag {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	lag := Lag{Known: !h.said.IsZero() && now.Sub(h.said) <= lagKnownFor, At: h.said}
+	if now.Sub(h.mostAt) <= lagMemory {
+		lag.Writes = max(own, h.most) - own
+	}
+	return lag
+}
+
+// Lag is how far a node is behind the writer that was furthest ahead lately.
+type Lag struct {
+	Known  bool      // a writer has said lately what it holds
+	Writes uint64    // that the node is known to lack; without Known there may be any number more
+	At     time.Time // when a writer last said; zero if none has
+}
+
+// Lag returns this node's lag. A mesh's only writer has nobody to be behind.
+func (t *Tracker) Lag() Lag {
+	now := time.Now()
+	if t.cfg.Store.Ready() && !t.cfg.Self.ReadOnly && t.cfg.Roster.Count(roster.Writers) == 0 {
+		return Lag{Known: true, At: now}
+	}
+	return t.hearing.lag(t.count(), now)
+}
+
+// Heard records a datagram in which a member says how many writes it holds.
+func (t *Tracker) Heard(id roster.ID, count uint64) {
+	t.cfg.Roster.SetLag(id, max(t.count(), count)-count)
+	if member, ok := t.cfg.Roster.Get(id); ok && !member.ReadOnly {
+		t.hearing.noteCount(count, time.Now())
+	}
+}
+
+// Synced records that this node holds all that a writer did at the given time.
+func (t *Tracker) Synced(began time.Time) { t.hearing.noteSync(began) }
+
+// OutOfTouch reports whether no writer's datagram has arrived lately, so that pushes and digests may not either.
+func (t *Tracker) OutOfTouch() bool { return t.hearing.silence(time.Now()) >= pollAfter }
+
+// Deaf reports whether this node's calls reach writers while their datagrams do not reach it.
+func (t *Tracker) Deaf() bool { return t.hearing.deaf(time.Now()) }
