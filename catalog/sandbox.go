@@ -69,6 +69,7 @@ type Port struct {
 	Public     bool
 	Protocol   Protocol
 	Host       string // Host header to send, with {port} still unexpanded; empty keeps the client's
+	Origin     string // likewise for an Origin header that names the public host
 	User       string // login for an SSH port
 	Wake       bool
 	KeepsAwake bool

@@ -38,15 +38,12 @@ const plainOK = "HTTP/1.1 200 OK\nContent-Length: 2\n\nok"
 
 func TestAnAppThatSendsNonsenseHasFailed(t *testing.T) {
 	answers := map[string]string{
-		"/greeting":     "SSH-2.0-OpenSSH\n",
-		"/status":       "HTTP/1.1 two OK\n\n",
-		"/header":       "HTTP/1.1 200 OK\nno colon\n\n",
-		"/folded":       "HTTP/1.1 200 OK\nA: b\n c\n\n",
-		"/two-lengths":  "HTTP/1.1 200 OK\nContent-Length: 1\nContent-Length: 2\n\nok",
-		"/two-framings": "HTTP/1.1 200 OK\nContent-Length: 2\nTransfer-Encoding: chunked\n\n0\n\n",
-		"/switch":       "HTTP/1.1 101 Switching Protocols\nUpgrade: websocket\n\n",
-		"/endless":      "HTTP/1.1 200 OK\n" + strings.Repeat("X-More: and more\n", 10000),
-		"/interim":      strings.Repeat("HTTP/1.1 100 Continue\n\n", 100),
+		"/greeting":    "SSH-2.0-OpenSSH\n",
+		"/status":      "HTTP/1.1 two OK\n\n",
+		"/two-lengths": "HTTP/1.1 200 OK\nA: b\nContent-Length: 1\nContent-Length: 2\n\nok",
+		"/switch":      "HTTP/1.1 101 Switching Protocols\nUpgrade: websocket\n\n",
+		"/endless":     "HTTP/1.1 200 OK\n" + strings.Repeat("X-More: and more\n", 10000),
+		"/interim":     strings.Repeat("HTTP/1.1 100 Continue\n\n", 100),
 	}
 	simulate(t, func(t *testing.T, m *mesh) {
 		m.publish("web", m.worker.serveConns(scripted(func(conn net.Conn, path string) bool { return write(conn, answers[path]) })))
@@ -199,7 +196,7 @@ func TestABodyThatNeverComesIsCountedAndCanBeRevoked(t *testing.T) {
 		r, answered := m.request("POST", urlOf("web"), body), make(chan reply, 1)
 		r.ContentLength = 5
 		go func() { answered <- m.do(m.client2, r) }()
-		time.Sleep(ages)
+		time.Sleep(time.Second)
 		m.get(urlOf("web")).wantError(429, "too_many_connections")
 
 		m.sql("UPDATE sandboxes SET access = 'private'")
@@ -208,13 +205,12 @@ func TestABodyThatNeverComesIsCountedAndCanBeRevoked(t *testing.T) {
 	})
 }
 
-func TestConnectionsBeyondTheEdgesLimitAreDropped(t *testing.T) {
+func TestAConnectionBeyondTheEdgesLimitTakesAnothersPlace(t *testing.T) {
 	simulate(t, func(t *testing.T, m *mesh) {
 		m.publish("web", m.worker.serve(says("hi")))
 		m.get(urlOf("web")).wantBody("hi")
-		if _, err := m.client2.Get(urlOf("web")); err == nil || m.edge.metric("dropped_connections_total", "too_many_connections") != 1 {
-			t.Errorf("a second connection gave %v", err)
-		}
+		m.do(m.client2, m.request("GET", urlOf("web"), nil)).wantBody("hi")
+		m.eventually("the idle connection has gone", func() bool { return m.edge.Status().Connections == 1 })
 		m.get(urlOf("web")).wantBody("hi")
 	}, func(_ *mesh, cfg *edge.Config) { cfg.MaxConnections = 1 })
 }

@@ -5,7 +5,9 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"strings"
 	"testing"
+	"time"
 
 	"github.com/sandmesh/sandmesh/internal/testenv"
 )
@@ -39,5 +41,32 @@ func TestViteHotReloadsInChromiumThroughAPrivateURL(t *testing.T) {
 	rest, _ := io.ReadAll(out)
 	if err := script.Wait(); err != nil || string(rest) != "done\n" {
 		t.Fatalf("%v\n%s%s\nthe edge saw:\n%s", err, rest, log.String(), m.edge.accessLog.String())
+	}
+}
+
+func TestAVisitorInChromiumStaysInAndSandboxesStayApart(t *testing.T) {
+	chromium := testenv.Program(t, "chromium")
+	m := onLoopback(t)
+	app := func(w http.ResponseWriter, r *http.Request) {
+		if name, value, ok := strings.Cut(r.URL.Query().Get("set"), ": "); ok {
+			w.Header().Set(name, value)
+		}
+		switch r.URL.Path {
+		case "/worker.js":
+			w.Header().Set("Content-Type", "text/javascript")
+			fmt.Fprint(w, "onfetch = (event) => event.respondWith(fetch(event.request))")
+		case "/framed":
+			t.Error("another sandbox's frame was let in")
+		default:
+			fmt.Fprintf(w, `<!doctype html><h1>%s</h1><p id="cookies">%s</p>`, r.Host, r.Header.Get("Cookie"))
+		}
+	}
+	m.publish("web", 0, private("secret"), row{"ports": fmt.Sprintf(`[{"port": 80, "target_port": %d}, {"port": 81, "target_port": %[1]d}]`, m.worker.serve(app))})
+	m.link("l1nk", "web", time.Hour)
+	m.publish("evil", m.worker.serve(app))
+	m.publish("site", m.worker.serve(app))
+	m.sql("INSERT INTO hosts (name, sandbox, port) VALUES ('elsewhere.test', 'site', 80)")
+	if out, err := m.nodeScript("visitor.mjs", chromium, m.edge.https).CombinedOutput(); err != nil || string(out) != "done\n" {
+		t.Fatalf("%v\n%s\nthe edge saw:\n%s", err, out, m.edge.accessLog.String())
 	}
 }

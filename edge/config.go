@@ -29,6 +29,7 @@ type Config struct {
 	HTTPS, HTTP, SSH, DNS net.Listener
 	DNSPacket             net.PacketConn
 
+	DisableHTTP2   bool           // offer clients only HTTP/1.1
 	ServeHTTP      bool           // serve sandboxes on the HTTP listener, instead of redirecting
 	TrustedProxies []netip.Prefix // peers whose forwarding headers and PROXY protocol count
 	PublicIPs      []netip.Addr   // this edge's own, for the default certificate

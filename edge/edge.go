@@ -2,7 +2,7 @@
 // host name means, checks who asks, and carries the request or stream through
 // a tunnel to the sandbox's worker. It decides from the local catalog alone.
 //
-// This package only wires the parts together. A connection is taken in by package front, and
+// This package only wires the parts together. A connection is taken in by package listener, and
 // read by an adapter: httpproxy, tcpproxy or sshgw. Each asks package gate where it may go, and
 // gets there through package tunnel. docs/architecture.md follows a request all the way.
 package edge
@@ -25,8 +25,8 @@ import (
 	"github.com/sandmesh/sandmesh/edge/internal/budget"
 	"github.com/sandmesh/sandmesh/edge/internal/certs"
 	"github.com/sandmesh/sandmesh/edge/internal/explain"
-	"github.com/sandmesh/sandmesh/edge/internal/front"
 	"github.com/sandmesh/sandmesh/edge/internal/gate"
+	"github.com/sandmesh/sandmesh/edge/internal/listener"
 	"github.com/sandmesh/sandmesh/edge/internal/routes"
 	"github.com/sandmesh/sandmesh/edge/internal/sshgw"
 	"github.com/sandmesh/sandmesh/edge/internal/tunnel"
@@ -48,7 +48,7 @@ type Edge struct {
 	accessLog *accesslog.Log
 
 	// The path of a request, from the outside in.
-	front    *front.Server
+	listener *listener.Server
 	ssh      *sshgw.Gateway // nil when off
 	gate     *gate.Gate
 	routes   *routes.Cache
@@ -107,10 +107,10 @@ func (e *Edge) Run(ctx context.Context) error {
 	group, ctx := errgroup.WithContext(ctx)
 	e.routes.CheckReady()
 	if e.cfg.HTTPS != nil {
-		e.front.Start(ctx, e.cfg.HTTPS, true)
+		e.listener.Start(ctx, e.cfg.HTTPS, true)
 	}
 	if e.cfg.HTTP != nil {
-		e.front.Start(ctx, e.cfg.HTTP, false)
+		e.listener.Start(ctx, e.cfg.HTTP, false)
 	}
 	close(e.listening)
 
@@ -135,7 +135,7 @@ func (e *Edge) Run(ctx context.Context) error {
 		group.Go(func() error { return e.acme.Run(current) })
 	}
 	err := group.Wait()
-	return errors.Join(err, e.front.Wait(context.WithoutCancel(ctx)))
+	return errors.Join(err, e.listener.Wait(context.WithoutCancel(ctx)))
 }
 
 // Withdraw is for an edge that stops with no successor. It gives up the anycast
@@ -147,7 +147,7 @@ func (e *Edge) Withdraw(ctx context.Context) { e.discovery.withdraw(ctx) }
 // Meanwhile Run goes on following the catalog, so revocations still take effect.
 func (e *Edge) Drain(ctx context.Context) error {
 	e.drain()
-	e.front.Drain()
+	e.listener.Drain()
 	if e.ssh != nil {
 		e.ssh.Drain(ctx)
 	}
@@ -156,7 +156,7 @@ func (e *Edge) Drain(ctx context.Context) error {
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	if err := e.front.Wait(ctx); err != nil {
+	if err := e.listener.Wait(ctx); err != nil {
 		return err
 	}
 	return e.gate.WaitIdle(ctx)
@@ -164,7 +164,7 @@ func (e *Edge) Drain(ctx context.Context) error {
 
 // Status says whether the edge can serve, and how busy it is.
 func (e *Edge) Status() Status {
-	s := Status{Connections: e.front.Connections(), Streams: e.gate.Leases()}
+	s := Status{Connections: e.listener.Connections(), Streams: e.gate.Leases()}
 	if !e.routes.Ready() {
 		s.Reason = "the catalog has not finished its first sync"
 		return s

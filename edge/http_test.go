@@ -318,9 +318,6 @@ func TestTheNextRequestSucceedsAfterTheAppClosesAnIdleConnection(t *testing.T) {
 				m.get(urlOf("web")).wantBody("hi")
 				time.Sleep(wait)
 				m.get(urlOf("web")).wantBody("hi")
-				if idle < time.Second {
-					wait = idle + 10*time.Millisecond // a POST that crosses so early a close cannot be saved
-				}
 				time.Sleep(wait)
 				m.post(urlOf("web"), "body").wantBody("hi")
 			}

@@ -24,7 +24,7 @@ func newMetrics(e *Edge) *metrics {
 	gauge := func(name, help string, value func() int) {
 		with.NewGaugeFunc(prometheus.GaugeOpts{Name: prefix + name, Help: help}, func() float64 { return float64(value()) })
 	}
-	gauge("connections", "Open connections from clients.", func() int { return e.front.Connections() })
+	gauge("connections", "Open connections from clients.", func() int { return e.listener.Connections() })
 	gauge("budget_bytes", "Memory that connections and requests are charged with.", func() int { return int(e.budget.Used(budget.Memory)) })
 	gauge("idle_tunnels", "Pooled HTTP/1.1 tunnels.", func() int { return e.upstream.Idle() })
 	gauge("healthy", "1 while the edge attracts clients; 0 while it is starting, drained, cut off or stopping.", func() int {

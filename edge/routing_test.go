@@ -121,7 +121,7 @@ func TestErrorsAreNamed(t *testing.T) {
 			m.eventually(c.code+" is counted", func() bool { return m.edge.metric("errors_total", c.code) == 1 })
 		}
 		page := m.get(urlOf("asleep"), "Accept", "text/html").wantError(503, "paused").wantHeader("Content-Type", "text/html; charset=utf-8")
-		if !strings.Contains(page.body, "<h1>paused</h1>") {
+		if !strings.Contains(page.body, "<code>paused</code>") {
 			t.Errorf("the page is %q", page.body)
 		}
 	})

@@ -1,7 +1,6 @@
 package edge
 
 import (
-	"context"
 	"crypto/tls"
 	"net"
 	"net/netip"
@@ -10,11 +9,9 @@ import (
 	"github.com/sandmesh/sandmesh/edge/internal/acme"
 	"github.com/sandmesh/sandmesh/edge/internal/certs"
 	"github.com/sandmesh/sandmesh/edge/internal/dialect"
-	"github.com/sandmesh/sandmesh/edge/internal/front"
 	"github.com/sandmesh/sandmesh/edge/internal/gate"
-	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
 	"github.com/sandmesh/sandmesh/edge/internal/httpproxy"
-	"github.com/sandmesh/sandmesh/edge/internal/pipe"
+	"github.com/sandmesh/sandmesh/edge/internal/listener"
 	"github.com/sandmesh/sandmesh/edge/internal/routes"
 	"github.com/sandmesh/sandmesh/edge/internal/sshgw"
 	"github.com/sandmesh/sandmesh/edge/internal/tcpproxy"
@@ -58,18 +55,10 @@ func (e *Edge) wireAdapters() {
 		ServeHTTP: cfg.ServeHTTP, HTTPSPort: portOf(cfg.HTTPS), TrustedProxies: cfg.TrustedProxies, Now: cfg.Now,
 	})
 	raw := tcpproxy.New(e.gate, e.accessLog)
-	e.front = front.New(front.Config{
-		Handler:     web,
-		Refuse:      web.RefuseUnparsed,
-		Certificate: e.certificate,
-		IsRaw:       raw.Serves,
-		ServeRaw: func(ctx context.Context, serverName string, conn pipe.Conn) {
-			raw.Serve(ctx, &httpmsg.Client{Text: front.ClientOf(ctx).Text, ServerName: serverName}, nil, conn)
-		},
-		TrustedProxies: cfg.TrustedProxies,
-		MaxConnections: cfg.MaxConnections,
-		Dropped:        e.metrics.dropped,
-		Log:            cfg.Log,
+	e.listener = listener.New(listener.Config{
+		Handler: web, Certificate: e.certificate, IsRaw: raw.Serves, ServeRaw: raw.Serve,
+		SharedKey: cfg.Self.Vault.Derive, Now: cfg.Now,
+		Budget: e.budget, TrustedProxies: cfg.TrustedProxies, DisableHTTP2: cfg.DisableHTTP2, Dropped: e.metrics.dropped, Log: cfg.Log,
 	})
 	if cfg.SSH != nil {
 		e.ssh = sshgw.New(sshgw.Config{

@@ -23,7 +23,10 @@ func TestAFirstRequestAndAReusedTunnelEachTakeOneRoundTrip(t *testing.T) {
 		const rtt = 200 * time.Millisecond
 		m.delay(rtt / 2)
 		for _, id := range []string{"known", "get", "post", "later"} {
-			m.publish(id, m.worker.serve(echoBody), private("secret"))
+			m.publish(id, m.worker.serve(func(w http.ResponseWriter, r *http.Request) {
+				w.Header().Set("Keep-Alive", "timeout=5") // or it would first have to show that it waits for a POST
+				echoBody(w, r)
+			}), private("secret"))
 		}
 		token := []string{"X-Sandmesh-Token", "secret"}
 		took(t, 3*rtt, 3*rtt+time.Millisecond, func() { m.get(urlOf("known"), token...).wantBody("") }) // TCP, TLS, request

@@ -64,7 +64,7 @@ func (c *Client) Dial(ctx context.Context) (*Conn, error) {
 	transport := &http.Transport{DialContext: c.dial, DialTLSContext: c.dialTLS}
 	defer transport.CloseIdleConnections()
 	options := &websocket.DialOptions{
-		Subprotocols: []string{subprotocol},
+		Subprotocols: []string{Subprotocol},
 		HTTPHeader:   http.Header{},
 		HTTPClient: &http.Client{
 			Transport:     transport,
@@ -85,7 +85,7 @@ func (c *Client) Dial(ctx context.Context) (*Conn, error) {
 		return nil, refusal(resp)
 	case err != nil:
 		return nil, fmt.Errorf("reach the edge: %w", err)
-	case ws.Subprotocol() != subprotocol:
+	case ws.Subprotocol() != Subprotocol:
 		_ = ws.CloseNow() // the error below says more
 		return nil, errors.New("the server speaks WebSocket but is no sandmesh edge: check the URL")
 	}

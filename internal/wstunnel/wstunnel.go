@@ -12,39 +12,16 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"net/http"
-	"strings"
 	"sync/atomic"
 
 	"github.com/coder/websocket"
 )
 
 const (
-	subprotocol = "sandmesh-tcp.v1"
+	// Subprotocol is the name by which a WebSocket asks for a tunnel.
+	Subprotocol = "sandmesh-tcp.v1"
 	endOfStream = "eof"
 )
-
-// Asked reports whether a request asks for a tunnel by naming the subprotocol.
-func Asked(r *http.Request) bool {
-	for _, list := range r.Header["Sec-Websocket-Protocol"] {
-		for name := range strings.SplitSeq(list, ",") {
-			if strings.TrimSpace(name) == subprotocol {
-				return true
-			}
-		}
-	}
-	return false
-}
-
-// Accept finishes the handshake of a request that the caller has admitted, its
-// origin included. When it fails it has answered the request.
-func Accept(w http.ResponseWriter, r *http.Request) (*Conn, error) {
-	ws, err := websocket.Accept(w, r, &websocket.AcceptOptions{Subprotocols: []string{subprotocol}, InsecureSkipVerify: true})
-	if err != nil {
-		return nil, err
-	}
-	return newConn(ws), nil
-}
 
 // A Conn is one end of a tunnel. One goroutine may read while another writes.
 type Conn struct {
@@ -88,7 +65,7 @@ func (c *Conn) next() error {
 		return io.EOF
 	case err != nil:
 		return cut(err)
-	case kind == websocket.MessageBinary, c.ws.Subprotocol() != subprotocol:
+	case kind == websocket.MessageBinary, c.ws.Subprotocol() != Subprotocol:
 		c.message = message
 		return nil
 	}
@@ -125,7 +102,7 @@ func (c *Conn) Write(p []byte) (int, error) {
 
 // CloseWrite ends this side's direction. Without the subprotocol it ends both.
 func (c *Conn) CloseWrite() error {
-	if c.ws.Subprotocol() != subprotocol {
+	if c.ws.Subprotocol() != Subprotocol {
 		return c.Close()
 	}
 	return c.ws.Write(context.Background(), websocket.MessageText, []byte(endOfStream))

@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"crypto/x509"
 	"io"
+	"maps"
 	"net"
 	"net/http"
 	"net/http/httptest"
@@ -16,12 +17,18 @@ import (
 // serve runs a stand-in for an edge, which hands each tunnel to the app.
 func serve(t *testing.T, app func(*Conn)) *Client {
 	server := httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if !Asked(r) || r.Header.Get("X-Sandmesh-Token") != "secret" {
+		if r.Header.Get("Sec-WebSocket-Protocol") != Subprotocol || r.Header.Get("X-Sandmesh-Token") != "secret" {
 			w.Header().Set("X-Sandmesh-Error", "token_invalid")
 			http.Error(w, `{"error": {"code": "token_invalid", "message": "wrong token"}}`, http.StatusForbidden)
 			return
 		}
-		if conn, err := Accept(w, r); err == nil {
+		conn, err := Accept(r.Method, r.Header, func(answer http.Header) (net.Conn, error) {
+			maps.Copy(w.Header(), answer)
+			w.WriteHeader(http.StatusSwitchingProtocols)
+			raw, _, err := http.NewResponseController(w).Hijack()
+			return raw, err
+		})
+		if err == nil {
 			defer conn.Close()
 			app(conn)
 		}

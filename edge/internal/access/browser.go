@@ -6,51 +6,38 @@ import (
 	"net/url"
 	"slices"
 	"strings"
-	"time"
+
+	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
 )
 
-const (
-	// cookieName has the prefix with which browsers keep a cookie to one host, so that no sibling can set it.
-	cookieName = "__Host-sandmesh"
-	// maxCookieAge is the longest that browsers keep a cookie. It is checked as its token is, each time.
-	maxCookieAge = 400 * 24 * time.Hour
-	// preflightAge is how long, in seconds, a browser may remember a preflight's answer.
-	preflightAge = "600"
-)
-
-// SetCookie returns the Set-Cookie value that stands for a token from now on.
-func (t Token) SetCookie() string {
-	cookie := http.Cookie{
-		Name: cookieName, Value: url.PathEscape(t.Text), Path: "/", MaxAge: int(cmp.Or(t.CookieAge, maxCookieAge).Seconds()),
-		Secure: true, HttpOnly: true, SameSite: http.SameSiteNoneMode, Partitioned: true,
-	}
-	return cookie.String()
-}
-
-// DropPlantedCookies removes an app's attempts to set the mesh's cookie, also as the value of a nameless one.
-func DropPlantedCookies(h http.Header) {
-	if lines, ok := h["Set-Cookie"]; ok {
-		keep(h, "Set-Cookie", slices.DeleteFunc(lines, func(line string) bool {
-			name, _, _ := strings.Cut(strings.TrimLeft(line, "= \t"), "=")
-			return strings.EqualFold(strings.TrimSpace(name), cookieName)
-		}))
-	}
-}
+// preflightAge is how long, in seconds, a browser may remember a preflight's answer.
+const preflightAge = "600"
 
 // CookieCounts reports whether the mesh's cookie speaks for a request. A browser
 // sends it whichever page asks, so it counts only when the user or a page that
 // may use the sandbox did. sameSandbox says whether a host leads where the request does.
-func CookieCounts(r *http.Request, origins []string, sameSandbox func(host string) bool) bool {
-	origin, site := r.Header.Get("Origin"), r.Header.Get("Sec-Fetch-Site")
-	topLevel := r.Method == http.MethodGet && r.Header.Get("Sec-Fetch-Mode") == "navigate" && r.Header.Get("Sec-Fetch-Dest") == "document"
-	if topLevel || site == "same-origin" || (origin == "" && site == "") {
+func CookieCounts(r *httpmsg.Request, origins []string, sameSandbox func(host string) bool) bool {
+	site := r.Header.Get("Sec-Fetch-Site")
+	if site == "same-origin" || !IsBrowser(r) || isNavigation(r, "document") || site == "none" && IsRelayedPageLoad(r) {
 		return true
 	}
-	page, err := url.Parse(cmp.Or(origin, r.Header.Get("Referer")))
+	page, err := url.Parse(cmp.Or(r.Header.Get("Origin"), r.Header.Get("Referer")))
 	if err != nil || page.Host == "" {
 		return false
 	}
 	return Listed(origins, page.Scheme+"://"+page.Host) || sameSandbox(page.Host)
+}
+
+// IsBrowser reports whether a request bears a browser's marks, which no page can remove.
+func IsBrowser(r *httpmsg.Request) bool {
+	return r.Header.Get("Origin") != "" || r.Header.Get("Sec-Fetch-Site") != ""
+}
+
+// IsRelayedPageLoad reports whether a service worker has passed on a page load. The browser then does not say whether it is for a tab or a frame.
+func IsRelayedPageLoad(r *httpmsg.Request) bool { return isNavigation(r, "empty") }
+
+func isNavigation(r *httpmsg.Request, dest string) bool {
+	return r.Method == http.MethodGet && r.Header.Get("Sec-Fetch-Mode") == "navigate" && r.Header.Get("Sec-Fetch-Dest") == dest
 }
 
 // Listed reports whether an origin is among a domain's. A browser leaves out the default port.
@@ -64,36 +51,31 @@ func Listed(origins []string, origin string) bool {
 }
 
 // IsPageLoad reports whether a browser asks for a page to show.
-func IsPageLoad(r *http.Request) bool {
+func IsPageLoad(r *httpmsg.Request) bool {
 	if mode := r.Header.Get("Sec-Fetch-Mode"); mode != "" {
 		return mode == "navigate"
 	}
-	return strings.Contains(r.Header.Get("Accept"), "text/html") && r.Header.Get("Upgrade") == ""
-}
-
-// IsPreflight reports whether a browser asks leave to send a request to another origin.
-func IsPreflight(r *http.Request) bool {
-	return r.Method == http.MethodOptions && r.Header.Get("Origin") != "" && r.Header.Get("Access-Control-Request-Method") != ""
+	return strings.Contains(r.Header.Get("Accept"), "text/html") && !r.Header.Has("Upgrade")
 }
 
 // AllowPreflight grants all that a preflight asks for. That opens nothing: the request itself needs a token.
-func AllowPreflight(answer, asked http.Header, credentials bool) {
+func AllowPreflight(answer *httpmsg.Header, asked httpmsg.Header, credentials bool) {
 	AllowOrigin(answer, asked.Get("Origin"), credentials)
-	answer.Set("Access-Control-Allow-Methods", asked.Get("Access-Control-Request-Method"))
-	if headers := asked["Access-Control-Request-Headers"]; len(headers) > 0 {
-		answer["Access-Control-Allow-Headers"] = headers
+	answer.Add("Access-Control-Allow-Methods", asked.Get("Access-Control-Request-Method"))
+	for names := range asked.Values("Access-Control-Request-Headers") {
+		answer.Add("Access-Control-Allow-Headers", names)
 	}
-	answer.Set("Access-Control-Max-Age", preflightAge)
+	answer.Add("Access-Control-Max-Age", preflightAge)
 	answer.Add("Vary", "Access-Control-Request-Method, Access-Control-Request-Headers")
 }
 
 // AllowOrigin lets an origin read a response, as far as the response does not say otherwise.
-func AllowOrigin(answer http.Header, origin string, credentials bool) {
-	if _, set := answer["Access-Control-Allow-Origin"]; !set {
-		answer.Set("Access-Control-Allow-Origin", origin)
+func AllowOrigin(answer *httpmsg.Header, origin string, credentials bool) {
+	if !answer.Has("Access-Control-Allow-Origin") {
+		answer.Add("Access-Control-Allow-Origin", origin)
 		answer.Add("Vary", "Origin")
 	}
-	if _, set := answer["Access-Control-Allow-Credentials"]; !set && credentials {
-		answer.Set("Access-Control-Allow-Credentials", "true")
+	if credentials && !answer.Has("Access-Control-Allow-Credentials") {
+		answer.Add("Access-Control-Allow-Credentials", "true")
 	}
 }

@@ -3,13 +3,14 @@
 package access
 
 import (
-	"net/http"
+	"encoding/base64"
 	"net/url"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/sandmesh/sandmesh/edge/internal/dialect"
+	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
 )
 
 // maxPerSource bounds the tokens that one request can have checked. Further ones are removed unread.
@@ -22,10 +23,14 @@ type Source uint8
 const (
 	Header Source = iota
 	Bearer
+	Basic // the password, or the user's name if there is none
 	Query
 	Cookie
 	sources
 )
+
+// IsAmbient reports whether a browser adds such a token to a request by itself, whichever page asks. See [CookieCounts].
+func (s Source) IsAmbient() bool { return s == Cookie || s == Basic }
 
 // A Token is one that a request showed.
 type Token struct {
@@ -34,50 +39,75 @@ type Token struct {
 	CookieAge time.Duration // of the cookie that a Query token sets; 0 is unlimited
 }
 
-// Take returns the tokens of a request, and its target without them. It removes
-// them from the headers, but for a Bearer token, which may be the app's own: see
-// [DropBearer]. The cookie is returned only if cookieCounts says so.
-func Take(h http.Header, target string, places *dialect.Tokens, cookieCounts func() bool) ([]Token, string) {
-	var found collection
-	for _, name := range places.Headers {
-		if values, ok := h[name]; ok {
-			for _, value := range values {
-				found.add(Header, value, 0)
+// Take appends the tokens of a request to dst. It removes them from the target and
+// the headers, but for Authorization, which may be the app's own: see [DropAuthorization].
+func Take(dst []Token, r *httpmsg.Request, places *dialect.Tokens) []Token {
+	found := collection{tokens: dst}
+	kept := r.Header[:0]
+	for _, f := range r.Header {
+		keep := true
+		switch {
+		case f.Is("Authorization"):
+			if token, ok := authorization(f.Value); ok && places.Bearer {
+				found.add(token)
 			}
-			delete(h, name)
+		case f.Is("Cookie"):
+			if strings.Contains(f.Value, cookieName) {
+				f.Value = takeCookie(f.Value, &found)
+				keep = f.Value != ""
+			}
+		case f.Is("Referer"):
+			f.Value = takeQuery(f.Value, places.Query, new(collection))
+		case f.Is(places.Kept):
+			found.add(Token{Source: Header, Text: f.Value})
+		case slices.ContainsFunc(places.Headers, f.Is):
+			found.add(Token{Source: Header, Text: f.Value})
+			keep = false
+		}
+		if keep {
+			kept = append(kept, f)
 		}
 	}
-	for _, value := range h[places.Kept] {
-		found.add(Header, value, 0)
-	}
-	for _, value := range h["Authorization"] {
-		if token, ok := bearerToken(value); ok && places.Bearer {
-			found.add(Bearer, token, 0)
-		}
-	}
-	target = takeQuery(target, places.Query, &found)
-	for i, referer := range h["Referer"] {
-		h["Referer"][i] = takeQuery(referer, places.Query, new(collection))
-	}
-	if tokens := takeCookie(h); len(tokens) > 0 && cookieCounts() {
-		for _, token := range tokens {
-			found.add(Cookie, token, 0)
-		}
-	}
-	return found.tokens, target
+	clear(r.Header[len(kept):])
+	r.Header = kept
+	r.Target = takeQuery(r.Target, places.Query, &found)
+	return found.tokens
 }
 
-// DropBearer removes one Bearer token from the headers.
-func DropBearer(h http.Header, token string) {
-	keep(h, "Authorization", slices.DeleteFunc(h["Authorization"], func(value string) bool {
-		other, ok := bearerToken(value)
+// DropAuthorization removes the Authorization that holds a token.
+func DropAuthorization(h *httpmsg.Header, token Token) {
+	h.DelFunc(func(f httpmsg.Field) bool {
+		if !f.Is("Authorization") {
+			return false
+		}
+		other, ok := authorization(f.Value)
 		return ok && other == token
-	}))
+	})
 }
 
-func bearerToken(value string) (string, bool) {
-	scheme, token, _ := strings.Cut(value, " ")
-	return strings.TrimSpace(token), strings.EqualFold(scheme, "Bearer")
+func authorization(value string) (Token, bool) {
+	scheme, text, _ := strings.Cut(value, " ")
+	text = httpmsg.TrimSpace(text)
+	if !httpmsg.EqualFold(scheme, "Basic") {
+		return Token{Source: Bearer, Text: text}, httpmsg.EqualFold(scheme, "Bearer")
+	}
+	pair, err := base64.StdEncoding.DecodeString(text)
+	user, password, _ := strings.Cut(string(pair), ":")
+	if password == "" {
+		password = user
+	}
+	return Token{Source: Basic, Text: password}, err == nil
+}
+
+// AwaitsBasicChallenge reports whether a client is one of those that send the credentials in a URL only when
+// a 401 asks for Basic. No other is asked, because a browser would show its visitor a password dialog.
+func AwaitsBasicChallenge(r *httpmsg.Request) bool {
+	agent, _, _ := strings.Cut(r.Header.Get("User-Agent"), "/")
+	switch strings.ToLower(agent) {
+	case "git", "git-lfs", "jgit", "mercurial", "svn", "wget", "java", "java-http-client", "python-urllib":
+		return true
+	}
+	return false
 }
 
 type collection struct {
@@ -85,10 +115,10 @@ type collection struct {
 	counts [sources]uint8
 }
 
-func (c *collection) add(source Source, token string, cookieAge time.Duration) {
-	if token != "" && c.counts[source] < maxPerSource {
-		c.counts[source]++
-		c.tokens = append(c.tokens, Token{source, token, cookieAge})
+func (c *collection) add(t Token) {
+	if t.Text != "" && c.counts[t.Source] < maxPerSource {
+		c.counts[t.Source]++
+		c.tokens = append(c.tokens, t)
 	}
 }
 
@@ -102,7 +132,7 @@ func takeQuery(target string, params []dialect.QueryToken, found *collection) st
 		name, value, _ := strings.Cut(pair, "=")
 		i := slices.IndexFunc(params, func(p dialect.QueryToken) bool { return p.Name == name })
 		if i >= 0 {
-			found.add(Query, unescape(value), params[i].CookieAge)
+			found.add(Token{Source: Query, Text: unescape(value), CookieAge: params[i].CookieAge})
 		}
 		return i >= 0
 	})
@@ -112,28 +142,17 @@ func takeQuery(target string, params []dialect.QueryToken, found *collection) st
 	return path + "?" + strings.Join(rest, "&")
 }
 
-// takeCookie removes the mesh's cookie, and returns its values.
-func takeCookie(h http.Header) (tokens []string) {
-	// A browser trims only these. Behind any other space the name has no __Host- prefix, so a sibling's script can set it.
-	const blanks = " \t"
-	lines := h["Cookie"]
-	for i, line := range lines {
-		if !strings.Contains(line, cookieName) {
-			continue
+// takeCookie returns a Cookie header without the mesh's cookie. A browser trims only spaces and
+// tabs. Behind any other space the name has no __Host- prefix, so a sibling's script can set it.
+func takeCookie(line string, found *collection) string {
+	rest := slices.DeleteFunc(strings.Split(line, ";"), func(pair string) bool {
+		name, value, _ := strings.Cut(httpmsg.TrimSpace(pair), "=")
+		if name == cookieName {
+			found.add(Token{Source: Cookie, Text: unescape(value)})
 		}
-		rest := slices.DeleteFunc(strings.Split(line, ";"), func(pair string) bool {
-			name, value, _ := strings.Cut(strings.Trim(pair, blanks), "=")
-			if name == cookieName {
-				tokens = append(tokens, unescape(value))
-			}
-			return name == cookieName
-		})
-		lines[i] = strings.Trim(strings.Join(rest, ";"), blanks)
-	}
-	if len(tokens) > 0 {
-		keep(h, "Cookie", slices.DeleteFunc(lines, func(line string) bool { return line == "" }))
-	}
-	return tokens
+		return name == cookieName
+	})
+	return httpmsg.TrimSpace(strings.Join(rest, ";"))
 }
 
 // unescape leaves a plus sign alone: no token has a space, and base64 has plus signs.
@@ -142,12 +161,4 @@ func unescape(value string) string {
 		return plain
 	}
 	return value
-}
-
-func keep(h http.Header, name string, values []string) {
-	if len(values) == 0 {
-		delete(h, name)
-	} else {
-		h[name] = values
-	}
 }

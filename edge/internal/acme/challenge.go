@@ -61,9 +61,9 @@ func TXT(records sealed.Reader) (map[string][]string, error) {
 
 // HTTP01 returns the answer, if a request to a host is for a pending HTTP-01
 // challenge. Other requests under that path are left for the app.
-func HTTP01(records sealed.Reader, host string, r *http.Request) (answer string, ok bool) {
-	token, ok := strings.CutPrefix(r.URL.Path, httpChallengePath)
-	if !ok || r.Method != http.MethodGet {
+func HTTP01(records sealed.Reader, host, method, path string) (answer string, ok bool) {
+	token, ok := strings.CutPrefix(path, httpChallengePath)
+	if !ok || method != http.MethodGet {
 		return "", false
 	}
 	record, err := records.Record(catalog.ChallengeRecord, challengeKey(acme.ChallengeTypeHTTP01, host, token))

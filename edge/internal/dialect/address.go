@@ -1,11 +1,11 @@
 package dialect
 
 import (
-	"net/http"
 	"strconv"
 	"strings"
 
 	"github.com/sandmesh/sandmesh/edge/internal/gate"
+	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
 )
 
 // maxLabel is the longest label of a host name. Names from headers and paths obey it too.
@@ -69,9 +69,15 @@ func isName(s string) bool {
 
 // routingHeader returns a header's value as a host name would spell it. A
 // repeated header names nothing, as the app might read the other copy.
-func routingHeader(r *http.Request, canonical string) string {
-	if values := r.Header[canonical]; len(values) == 1 {
-		return strings.ToLower(values[0])
+func routingHeader(r *httpmsg.Request, name string) string {
+	value, count := "", 0
+	for i := range r.Header {
+		if r.Header[i].Is(name) {
+			value, count = r.Header[i].Value, count+1
+		}
 	}
-	return ""
+	if count != 1 {
+		return ""
+	}
+	return strings.ToLower(value)
 }

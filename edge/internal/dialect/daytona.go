@@ -9,6 +9,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/edge/internal/gate"
+	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
 )
 
 // The ports of Daytona's own services inside a sandbox.
@@ -29,12 +30,12 @@ var daytonaTokens = &Tokens{
 
 type daytona struct{ native }
 
-func (daytona) locate(label string, r *http.Request) (Address, bool) {
+func (daytona) locate(label string, r *httpmsg.Request) (Address, bool) {
 	if label != "" {
 		return portAndName(label)
 	}
 	// The target is cut as text, so that the rest reaches the app byte for byte.
-	rest, ok := strings.CutPrefix(r.RequestURI, daytonaToolboxPath)
+	rest, ok := strings.CutPrefix(r.Target, daytonaToolboxPath)
 	if !ok {
 		return Address{}, false
 	}
@@ -61,7 +62,7 @@ func (daytona) Port(p catalog.Port) gate.PortPolicy {
 	return gate.PortPolicy{Port: p}
 }
 
-func (daytona) CORS(r *http.Request) CORS {
+func (daytona) CORS(r *httpmsg.Request) CORS {
 	if strings.EqualFold(r.Header.Get("X-Daytona-Disable-Cors"), "true") {
 		return CORSNever
 	}

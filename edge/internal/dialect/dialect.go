@@ -4,12 +4,12 @@
 package dialect
 
 import (
-	"net/http"
 	"net/netip"
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/edge/internal/gate"
+	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
 )
 
 // A Dialect is one platform's conventions. Each embeds native and overrides what differs.
@@ -17,10 +17,10 @@ type Dialect interface {
 	// locate reads the address of a request. The label is the part of the host
 	// left of the base domain, in lower case: empty for the bare domain, and
 	// noDomain for localhost or an IP address.
-	locate(label string, r *http.Request) (Address, bool)
+	locate(label string, r *httpmsg.Request) (Address, bool)
 
 	// choice reads what a request asks of an app's replicas.
-	choice(r *http.Request) gate.Choice
+	choice(r *httpmsg.Request) gate.Choice
 
 	// Tokens says where a request to a port may carry a token. The result is shared.
 	Tokens(port uint16) *Tokens
@@ -29,13 +29,16 @@ type Dialect interface {
 	Port(p catalog.Port) gate.PortPolicy
 
 	// Blocks reports whether a request is kept from the app, whatever its token.
-	Blocks(port uint16, r *http.Request) bool
+	Blocks(port uint16, r *httpmsg.Request) bool
+
+	// OnlyLooks reports whether a request asks if the sandbox runs, and so must not wake it.
+	OnlyLooks(port uint16, r *httpmsg.Request) bool
 
 	// CORS says who answers for a request's cross-origin rules.
-	CORS(r *http.Request) CORS
+	CORS(r *httpmsg.Request) CORS
 
 	// Annotate sets the platform's own headers on a request bound for the app.
-	Annotate(h http.Header, v Visit)
+	Annotate(h *httpmsg.Header, v Visit)
 
 	// Refuse spells an error. A nil body stands for the native one.
 	Refuse(f Failure) (status int, body []byte)
@@ -59,8 +62,8 @@ func named(name string) Dialect {
 
 // Tokens lists the places that may hold a token, besides the mesh's cookie.
 type Tokens struct {
-	Headers []string // canonical names
-	Bearer  bool     // whether "Authorization: Bearer" counts
+	Headers []string
+	Bearer  bool // whether Authorization counts, as Bearer or Basic
 	// Kept names a header that the app checks too, and so still gets.
 	Kept  string
 	Query []QueryToken
@@ -88,9 +91,10 @@ const (
 
 // A Visit is what the edge knows about a request beyond its text.
 type Visit struct {
-	Client    netip.Addr
-	Region    string // the edge's
-	RequestID string
+	Client       netip.Addr
+	Scheme, Host string     // of the visitor's URL
+	Gate         *gate.Gate // knows the edge's region
+	RequestID    string
 }
 
 // A Failure is a response that the edge makes itself.

@@ -1,13 +1,13 @@
 package dialect
 
 import (
-	"net/http"
 	"net/url"
 	"path"
 	"strings"
 	"testing"
 
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
 	"github.com/sandmesh/sandmesh/edge/internal/routes"
 )
 
@@ -24,13 +24,10 @@ func FuzzLocate(f *testing.F) {
 	f.Add("[::1]", "/", "web", "49983")
 	table := routes.NewDomains(rows)
 	f.Fuzz(func(t *testing.T, host, target, id, port string) {
-		u, err := url.ParseRequestURI(target)
-		if err != nil {
-			return
-		}
-		r := &http.Request{URL: u, RequestURI: target, Header: http.Header{
-			"E2b-Sandbox-Id": {id}, "E2b-Sandbox-Port": {port}, "X-Tensorlake-Sandbox-Id": {id},
-		}}
+		r := &httpmsg.Request{Target: target}
+		r.Header.Add("E2b-Sandbox-Id", id)
+		r.Header.Add("E2b-Sandbox-Port", port)
+		r.Header.Add("X-Tensorlake-Sandbox-Id", id)
 		a, ok := locate(table, host, r)
 		if a.Domain.Dialect == nil {
 			t.Fatal("no domain to spell an error with")
@@ -50,10 +47,10 @@ func FuzzBlocks(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, target string) {
 		u, err := url.ParseRequestURI(target)
-		if err != nil {
+		if err != nil || target[0] != '/' { // the codecs have split an absolute URL
 			return
 		}
-		blocked := e2b{}.Blocks(e2bDaemonPort, &http.Request{URL: u})
+		blocked := e2b{}.Blocks(e2bDaemonPort, &httpmsg.Request{Target: target})
 		if seen := path.Clean(u.Path); (seen == "/init" || seen == "/freeze") && !blocked {
 			t.Fatalf("%q passes, and a Go server reads it as %s", target, seen)
 		}

@@ -8,6 +8,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/edge/internal/gate"
+	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
 )
 
 const (
@@ -26,7 +27,7 @@ var (
 
 type e2b struct{ native }
 
-func (e2b) locate(label string, r *http.Request) (Address, bool) {
+func (e2b) locate(label string, r *httpmsg.Request) (Address, bool) {
 	shared := label == "sandbox" || label == noDomain
 	if shared {
 		// Read as a label, the headers can name nothing that a host could not.
@@ -57,17 +58,22 @@ func (e2b) Port(p catalog.Port) gate.PortPolicy {
 	return gate.PortPolicy{Port: p, HTTPOnly: true}
 }
 
-func (e2b) Blocks(port uint16, r *http.Request) bool {
+func (e2b) Blocks(port uint16, r *httpmsg.Request) bool {
 	if port != e2bDaemonPort {
 		return false
 	}
 	// After an upgrade to h2c the edge would see no more paths.
-	for _, protocol := range r.Header["Upgrade"] {
+	for protocol := range r.Header.Values("Upgrade") {
 		if !strings.EqualFold(protocol, "websocket") {
 			return true
 		}
 	}
-	return r.URL.Opaque != "" || forOrchestrator(r.URL.EscapedPath())
+	return forOrchestrator(r.Path())
+}
+
+// OnlyLooks is true of the SDK's isRunning.
+func (e2b) OnlyLooks(port uint16, r *httpmsg.Request) bool {
+	return port == e2bDaemonPort && r.Path() == "/health"
 }
 
 // forOrchestrator reports whether any server might take the path for one of the

@@ -2,17 +2,25 @@ package dialect
 
 import (
 	"cmp"
-	"net/http"
+	"net"
+	"slices"
 	"strings"
 
 	"github.com/sandmesh/sandmesh/edge/internal/gate"
+	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
 )
+
+// flyHeaders are the headers that only the edge may set, in the order in which Annotate lists their values.
+var flyHeaders = [...]string{
+	"Fly-Client-IP", "Fly-Region", "Fly-Request-Id", "Fly-Forwarded-Proto",
+	"Fly-Forwarded-Port", "Fly-Forwarded-SSL", "X-Forwarded-Port", "X-Forwarded-SSL",
+}
 
 type fly struct{ native }
 
 // locate takes the whole label for a name. Fly has no spelling for a sandbox's
 // other ports, so <port>-<id> is the second reading.
-func (fly) locate(label string, _ *http.Request) (Address, bool) {
+func (fly) locate(label string, _ *httpmsg.Request) (Address, bool) {
 	a := Address{Name: label}
 	if other, ok := portAndName(label); ok {
 		a.Else = &other
@@ -20,7 +28,7 @@ func (fly) locate(label string, _ *http.Request) (Address, bool) {
 	return a, isName(label)
 }
 
-func (f fly) choice(r *http.Request) gate.Choice {
+func (f fly) choice(r *httpmsg.Request) gate.Choice {
 	c := f.native.choice(r)
 	return gate.Choice{
 		PreferRegion:  cmp.Or(routingHeader(r, "Fly-Prefer-Region"), c.PreferRegion),
@@ -30,17 +38,22 @@ func (f fly) choice(r *http.Request) gate.Choice {
 	}
 }
 
-func (fly) Annotate(h http.Header, v Visit) {
-	// Servers in the manner of CGI read an underscore as a hyphen, so a client could forge these with one.
-	for name := range h {
-		if strings.Contains(name, "_") {
-			switch strings.ToLower(strings.ReplaceAll(name, "_", "-")) {
-			case "fly-client-ip", "fly-region", "fly-request-id":
-				delete(h, name)
-			}
+func (fly) Annotate(h *httpmsg.Header, v Visit) {
+	h.DelFunc(func(f httpmsg.Field) bool {
+		// Servers in the manner of CGI read an underscore as a hyphen, so a client could forge these with one.
+		name := strings.ReplaceAll(f.Name, "_", "-")
+		return slices.ContainsFunc(flyHeaders[:], func(own string) bool { return httpmsg.EqualFold(name, own) })
+	})
+	ssl, port := "off", "80"
+	if v.Scheme == "https" {
+		ssl, port = "on", "443"
+	}
+	if _, named, err := net.SplitHostPort(v.Host); err == nil {
+		if _, ok := parsePort(named); ok {
+			port = named
 		}
 	}
-	h.Set("Fly-Client-Ip", v.Client.String())
-	h.Set("Fly-Region", v.Region)
-	h.Set("Fly-Request-Id", v.RequestID)
+	for i, value := range [len(flyHeaders)]string{v.Client.String(), v.Gate.Region(), v.RequestID, v.Scheme, port, ssl, port, ssl} {
+		h.Add(flyHeaders[i], value)
+	}
 }

@@ -1,10 +1,9 @@
 package dialect
 
 import (
-	"net/http"
-
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/edge/internal/gate"
+	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
 )
 
 // The mesh's own header and query parameter count in every dialect, so that
@@ -19,9 +18,9 @@ var nativeTokens = &Tokens{Headers: []string{meshHeader}, Bearer: true, Query: [
 // native is sandmesh's own dialect: <port>-<id>, and no reserved ports.
 type native struct{}
 
-func (native) locate(label string, _ *http.Request) (Address, bool) { return portAndName(label) }
+func (native) locate(label string, _ *httpmsg.Request) (Address, bool) { return portAndName(label) }
 
-func (native) choice(r *http.Request) gate.Choice {
+func (native) choice(r *httpmsg.Request) gate.Choice {
 	return gate.Choice{
 		PreferRegion:  routingHeader(r, "X-Sandmesh-Prefer-Region"),
 		ForceRegion:   routingHeader(r, "X-Sandmesh-Force-Region"),
@@ -30,9 +29,10 @@ func (native) choice(r *http.Request) gate.Choice {
 	}
 }
 
-func (native) Tokens(uint16) *Tokens               { return nativeTokens }
-func (native) Port(p catalog.Port) gate.PortPolicy { return gate.PortPolicy{Port: p} }
-func (native) Blocks(uint16, *http.Request) bool   { return false }
-func (native) CORS(*http.Request) CORS             { return CORSPrivate }
-func (native) Annotate(http.Header, Visit)         {}
-func (native) Refuse(f Failure) (int, []byte)      { return f.Status, nil }
+func (native) Tokens(uint16) *Tokens                   { return nativeTokens }
+func (native) Port(p catalog.Port) gate.PortPolicy     { return gate.PortPolicy{Port: p} }
+func (native) Blocks(uint16, *httpmsg.Request) bool    { return false }
+func (native) OnlyLooks(uint16, *httpmsg.Request) bool { return false }
+func (native) CORS(*httpmsg.Request) CORS              { return CORSPrivate }
+func (native) Annotate(*httpmsg.Header, Visit)         {}
+func (native) Refuse(f Failure) (int, []byte)          { return f.Status, nil }

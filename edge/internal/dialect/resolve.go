@@ -1,12 +1,12 @@
 package dialect
 
 import (
-	"net/http"
 	"net/netip"
 	"strings"
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/edge/internal/gate"
+	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
 	"github.com/sandmesh/sandmesh/edge/internal/routes"
 )
 
@@ -43,7 +43,7 @@ func HostName(host string) string {
 
 // Resolve reads the address of a request to a host, and asks the gate what it stands for. For a stream
 // that has only a server name, r is nil. With an error the address still has a Domain, to spell it.
-func Resolve(g *gate.Gate, host string, r *http.Request) (Address, gate.Target, *gate.Error) {
+func Resolve(g *gate.Gate, host string, r *httpmsg.Request) (Address, gate.Target, *gate.Error) {
 	host = HostName(host)
 	domains, err := g.Domains()
 	a, spelled := locate(domains, host, r)
@@ -83,9 +83,9 @@ func (a *Address) forGate() gate.Address {
 }
 
 // locate reads the address of a request to a host name. When ok is false the address still has a Domain.
-func locate(domains *routes.Domains, host string, r *http.Request) (a Address, ok bool) {
+func locate(domains *routes.Domains, host string, r *httpmsg.Request) (a Address, ok bool) {
 	if r == nil {
-		r = &http.Request{}
+		r = new(httpmsg.Request)
 	}
 	if d := domains.Named(host); d != nil {
 		// A domain may lie inside another, where its name is no sandbox's.
@@ -107,7 +107,7 @@ func locate(domains *routes.Domains, host string, r *http.Request) (a Address, o
 	return Address{Domain: Domain{Dialect: native{}}}, false
 }
 
-func (d Domain) read(label string, r *http.Request) (Address, bool) {
+func (d Domain) read(label string, r *httpmsg.Request) (Address, bool) {
 	a, ok := d.locate(label, r)
 	if !ok {
 		return Address{Domain: d}, false

@@ -1,10 +1,12 @@
 package dialect
 
 import (
-	"net/http"
+	"net/url"
+	"strings"
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/edge/internal/gate"
+	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
 )
 
 const (
@@ -16,7 +18,7 @@ const (
 
 type tensorlake struct{ native }
 
-func (tensorlake) locate(label string, r *http.Request) (Address, bool) {
+func (tensorlake) locate(label string, r *httpmsg.Request) (Address, bool) {
 	a, ok := portAndName(label)
 	if !ok {
 		a = Address{Name: label, Port: tensorlakeDaemonPort}
@@ -25,8 +27,10 @@ func (tensorlake) locate(label string, r *http.Request) (Address, bool) {
 		}
 		ok = isName(a.Name)
 	}
-	if ok && a.Port == tensorlakeDaemonPort && r.URL != nil && r.URL.Path == tensorlakeTunnelPath {
-		a.Port, ok = parsePort(r.URL.Query().Get("port"))
+	if ok && a.Port == tensorlakeDaemonPort && r.Path() == tensorlakeTunnelPath {
+		_, text, _ := strings.Cut(r.Target, "?")
+		query, _ := url.ParseQuery(text) // the pairs that it can read are enough
+		a.Port, ok = parsePort(query.Get("port"))
 		a.Tunnel, a.Private = true, true
 	}
 	return a, ok

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/http"
 	"net/netip"
 	"net/url"
 	"slices"
@@ -19,6 +18,7 @@ import (
 	"github.com/sandmesh/sandmesh/edge/internal/access"
 	"github.com/sandmesh/sandmesh/edge/internal/dialect"
 	"github.com/sandmesh/sandmesh/edge/internal/gate"
+	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
 	"github.com/sandmesh/sandmesh/edge/internal/routes"
 	"github.com/sandmesh/sandmesh/edge/internal/tunnel"
 	"github.com/sandmesh/sandmesh/forwarder/preamble"
@@ -44,7 +44,7 @@ type Explainer struct {
 // error's message, what it reports may name addresses: it is for operators.
 type walk struct {
 	edge    *Explainer
-	request *http.Request
+	request *httpmsg.Request
 	addr    dialect.Address
 	target  gate.Target
 	backend gate.Backend
@@ -55,7 +55,7 @@ type walk struct {
 // Explain walks the path of a URL up to a trial connection to the app. It sends
 // the app no byte, wakes nothing, and needs no token.
 func (e *Explainer) Explain(ctx context.Context, u *url.URL) client.Explanation {
-	w := &walk{edge: e, request: &http.Request{Method: http.MethodGet, URL: u, Host: u.Host, RequestURI: u.RequestURI(), Header: http.Header{}}}
+	w := &walk{edge: e, request: &httpmsg.Request{Method: "GET", Host: u.Host, Target: u.RequestURI()}}
 	x := client.Explanation{Edge: e.Self}
 	for _, step := range []struct {
 		name string
@@ -168,7 +168,7 @@ func (w *walk) access(context.Context) (string, *gate.Error) {
 	if w.addr.Tunnel || !b.Port.SpeaksHTTP() {
 		r.Mode = gate.Tunnel
 	}
-	tokens, _ := access.Take(w.request.Header, w.request.RequestURI, w.addr.Domain.Tokens(w.addr.Port), func() bool { return false })
+	tokens := access.Take(nil, w.request, w.addr.Domain.Tokens(w.addr.Port))
 	for _, token := range tokens {
 		r.Credentials = append(r.Credentials, gate.Token(token.Text))
 	}

@@ -2,6 +2,7 @@ package gate
 
 import (
 	"errors"
+	"math"
 	"slices"
 	"time"
 
@@ -224,18 +225,19 @@ func checkMode(mode Mode, p *PortPolicy, published, owner bool) *Error {
 	return nil
 }
 
-// Opens reports whether one credential by itself would open a backend of an authorized request, if its port were private.
-func (g *Gate) Opens(r *Request, c Credential) bool {
+// OpensUntil returns how long one credential by itself would open a backend of an authorized request, if its port
+// were private. That is the zero time if it would not, and later than any link's end if the row itself lists it.
+func (g *Gate) OpensUntil(r *Request, c Credential) (until time.Time) {
 	for i := range r.backends {
 		b := &r.backends[i]
 		if c.isListedBy(b.Row) {
-			return true
+			return time.UnixMilli(math.MaxInt64)
 		}
-		if _, refusal := g.checkLink(c.digest, b); refusal == nil {
-			return true
+		if found, _ := g.checkLink(c.digest, b); found.expires.After(until) {
+			until = found.expires
 		}
 	}
-	return false
+	return until
 }
 
 // Owns reports whether a token is that of an authorized request's sandbox, of a replica of its app,

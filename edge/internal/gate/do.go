@@ -60,15 +60,6 @@ func (g *Gate) Do(r *Request, a Attempt) (*Lease, *Error) {
 	}
 }
 
-// Acquire takes a slot and makes no attempt, so that what an adapter does before Do, such as
-// waiting for a body, is counted and can be revoked. The lease must be released before Do.
-func (g *Gate) Acquire(r *Request) (*Lease, *Error) {
-	if _, refusal := g.acquire(r, nil); refusal != nil {
-		return nil, refusal
-	}
-	return &r.lease, nil
-}
-
 // acquire takes the request's lease on the best backend that is under its connection limit.
 // failure is that of the attempt before, which stands if no backend is left to try.
 //

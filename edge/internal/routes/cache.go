@@ -50,6 +50,7 @@ type Cache struct {
 	hosts     *Memo[string, *catalog.Host]
 	nodes     *Memo[string, catalog.Node]
 	domains   *Memo[struct{}, *Domains]
+	owners    *Memo[struct{}, HostOwners]
 }
 
 // New returns an empty Cache, which is not ready until CheckReady finds the catalog so. It calls missed for each read.
@@ -73,6 +74,10 @@ func New(reader *catalog.Reader, missed func()) *Cache {
 	c.domains = NewMemo(1, nil, whileReady(c, func(struct{}) (*Domains, error) {
 		rows, err := reader.Domains()
 		return NewDomains(rows), err
+	}))
+	c.owners = NewMemo(1, nil, whileReady(c, func(struct{}) (HostOwners, error) {
+		rows, err := reader.Hosts()
+		return newHostOwners(rows), err
 	}))
 	return c
 }
@@ -189,6 +194,7 @@ func (c *Cache) Apply(changes []catalog.Change) {
 			c.sandboxes.Clear()
 			c.links.Clear()
 			c.hosts.Clear()
+			c.owners.Clear()
 			c.nodes.Clear()
 			c.domains.Clear()
 		case catalog.Sandboxes:
@@ -198,6 +204,7 @@ func (c *Cache) Apply(changes []catalog.Change) {
 			c.links.Forget(token)
 		case catalog.Hosts:
 			c.hosts.Forget(change.Key)
+			c.owners.Clear()
 		case catalog.Nodes:
 			c.nodes.Forget(change.Key)
 		case catalog.Domains:

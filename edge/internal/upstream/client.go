@@ -1,8 +1,10 @@
-// Package upstream sends HTTP requests to apps, over pooled tunnels. For HTTP/1.1
-// the caller's own goroutine writes the request and reads the response; only a
-// streamed request body gets a second one.
+// Package upstream sends HTTP requests to apps, over pooled tunnels.
 //
-// The app is not trusted. A tunnel goes back to the pool only when a response
+// A request on a pooled tunnel costs no context, timer or goroutine, and one allocation:
+// the text of the response's head. For HTTP/1.1 the caller's own goroutine writes the request
+// and reads the response, and only a streamed request body gets a second one.
+//
+// The app is not trusted. A tunnel goes back to the pool only when a well-formed response
 // ended exactly where it said it would, and is checked again before it is reused.
 package upstream
 
@@ -11,85 +13,41 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
-	"io"
-	"net/http"
+	"net"
 	"strings"
-	"sync/atomic"
+	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
 	"github.com/sandmesh/sandmesh/edge/internal/pipe"
 	"github.com/sandmesh/sandmesh/edge/internal/tunnel"
 	"github.com/sandmesh/sandmesh/forwarder/preamble"
 )
 
+const (
+	// appHandshakeTimeout bounds the TLS handshake with an https port.
+	appHandshakeTimeout = 10 * time.Second
+	// maxInterim bounds the 1xx responses before the final one.
+	maxInterim = 32
+)
+
 var (
-	// ErrRequestBody means that the client's body failed, through no fault of the app.
+	// ErrRequestBody means that the client's body failed, through no fault of the app. It wraps the body's error.
 	ErrRequestBody = errors.New("the request's body is cut short or malformed")
 	// ErrCut means that the tunnel was reset before any answer, as it is by a pause.
 	ErrCut = errors.New("the connection was reset")
+	// ErrClosed means that the app closed the connection before any answer.
+	ErrClosed = errors.New("it closed the connection without an answer")
+	// ErrAborted is the end of an attempt that [Exchange.Abort] has cut.
+	ErrAborted = errors.New("the attempt was aborted")
 
-	errClosed = errors.New("it closed the connection without an answer")
+	errMalformed = errors.New("its response is not valid HTTP")
 )
 
 // A Dest is one port of one placement.
 type Dest struct {
 	Route    preamble.Route
 	Protocol catalog.Protocol
-}
-
-// A Request may be given to [Client.Do] again for as long as it is Repeatable.
-type Request struct {
-	Method string
-	Target string // path and query, sent byte for byte
-	Host   string
-	Header http.Header // without Host and the headers of framing
-	// Upgrade is the protocol that the client asks to switch to, if any.
-	Upgrade string
-
-	// Length is that of the body; -1 is unknown. The body is Prefix, then Body unless nil.
-	Length int64
-	Prefix []byte
-	Body   io.Reader
-	// StopBody makes a blocked read of Body fail.
-	StopBody func()
-	// Trailer lists the announced trailers, and has their values once Body has ended.
-	Trailer http.Header
-
-	// Answer receives the response's headers.
-	Answer http.Header
-	// Interim is called for each 1xx response but 101, with its headers in Answer.
-	Interim func(status int)
-
-	delivered bool        // some app may have seen it
-	spent     atomic.Bool // Body has been read from
-}
-
-// Repeatable reports whether the request can be sent again: whole, and either
-// for the first time or with a method that HTTP allows a proxy to repeat.
-func (r *Request) Repeatable() bool { return !r.spent.Load() && (!r.delivered || r.idempotent()) }
-
-func (r *Request) idempotent() bool {
-	switch r.Method {
-	case http.MethodGet, http.MethodHead, http.MethodOptions, http.MethodTrace, http.MethodPut, http.MethodDelete:
-		return true
-	}
-	return false
-}
-
-// A Sink takes a response's body. It is flushed whenever the app makes it wait.
-type Sink interface {
-	io.Writer
-	Flush() error
-}
-
-// A Response must be closed. Its headers are in the request's Answer, without the hop-by-hop ones.
-type Response interface {
-	Status() int
-	// CopyBody passes on the body and returns the trailers. Only a complete body gives no error.
-	CopyBody(dst Sink) (http.Header, error)
-	// Switched returns the raw tunnel of a 101 response, in place of a body.
-	Switched() pipe.Conn
-	Close()
 }
 
 // A Client is safe for concurrent use.
@@ -101,7 +59,7 @@ type Client struct {
 // NewClient returns a Client, which must be closed.
 func NewClient(tunnels *tunnel.Dialer) *Client { return &Client{tunnels: tunnels, pool: newPool()} }
 
-// Close closes the pooled tunnels.
+// Close closes the pooled tunnels. No exchange may be under way.
 func (c *Client) Close() { c.pool.close() }
 
 // Pooled lists the sandboxes that have pooled tunnels.
@@ -123,16 +81,49 @@ func (c *Client) CloseOutdated() {
 	}
 }
 
-// Do sends a request and returns once the response's headers have arrived.
-// The end of ctx cuts the exchange, until the response is closed.
-func (c *Client) Do(ctx context.Context, dest *Dest, r *Request) (Response, error) {
-	// gRPC needs HTTP/2, and an upgrade needs HTTP/1.1.
-	multiplex := r.Upgrade == "" && (dest.Protocol == catalog.H2C ||
-		dest.Protocol == catalog.HTTPS && strings.HasPrefix(r.Header.Get("Content-Type"), "application/grpc"))
-	if multiplex {
-		return c.doHTTP2(ctx, dest, r)
+// Do makes one attempt at an exchange, and returns once the head of the final response is in
+// x.Response. The caller must then close the exchange. After an error it may call Do again,
+// for as long as the exchange is [Exchange.Repeatable].
+func (c *Client) Do(x *Exchange, dest *Dest) error {
+	if err := x.prefetch(); err != nil {
+		return err
 	}
-	return c.doHTTP1(ctx, dest, r)
+	// gRPC needs HTTP/2, and an upgrade needs HTTP/1.1.
+	if x.Upgrade == "" && (dest.Protocol == catalog.H2C || dest.Protocol == catalog.HTTPS && isGRPC(x.Request.Header)) {
+		return c.doHTTP2(x, dest)
+	}
+	return c.doHTTP1(x, dest)
+}
+
+// isGRPC is false for gRPC-Web, which is made for HTTP/1.1.
+func isGRPC(h httpmsg.Header) bool {
+	const grpc = "application/grpc"
+	kind := h.Get("Content-Type")
+	return httpmsg.HasPrefixFold(kind, grpc) && !strings.HasPrefix(kind[len(grpc):], "-")
+}
+
+// An appConn is a tunnel, or TLS inside one.
+type appConn interface {
+	pipe.Conn
+	net.Conn
+}
+
+// open opens a tunnel for an exchange. The early bytes travel right behind the preamble. If the
+// app speaks TLS there must be none, and protocol is the name that the handshake offers.
+func (c *Client) open(x *Exchange, dest *Dest, early []byte, protocol string) (*tunnel.Conn, appConn, error) {
+	ctx, cancel := context.WithCancelCause(context.Background())
+	defer cancel(nil)
+	x.waitOn(abortFunc(func() { cancel(ErrAborted) }))
+	defer x.waitOn(nil)
+	if ctx.Err() != nil {
+		return nil, nil, ErrAborted
+	}
+	t, err := c.tunnels.Open(ctx, dest.Route, early, early == nil || x.idempotent())
+	if err != nil || dest.Protocol != catalog.HTTPS {
+		return t, t, err
+	}
+	conn, err := secure(ctx, t, x.Request.Host, protocol)
+	return t, conn, err
 }
 
 // secure starts TLS with an app that speaks it. The certificate is not checked:

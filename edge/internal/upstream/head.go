@@ -1,22 +1,14 @@
 package upstream
 
 import (
-	"bytes"
-	"errors"
 	"fmt"
 	"net/http"
-	"net/textproto"
 	"strconv"
 	"strings"
 	"time"
 
-	"golang.org/x/net/http/httpguts"
+	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
 )
-
-// maxHead bounds a response's status line and headers, and likewise its trailers.
-const maxHead = 64 << 10
-
-var errMalformed = errors.New("its response is not valid HTTP/1.1")
 
 // The lengths of bodies that declare none.
 const (
@@ -24,195 +16,175 @@ const (
 	untilClose = -2
 )
 
-// A head is what a response's first lines say about the rest.
-type head struct {
-	status    int
+// maxBlank bounds the line ends that may come before a status line, left over from the response before.
+const maxBlank = 4
+
+// A framing is what a response's head says about the rest of it, and about its connection.
+type framing struct {
 	length    int64 // of the body, or chunked, or untilClose
 	keepAlive bool
-	idleLimit time.Duration // how long the connection may then lie idle
+	announced time.Duration // how long the app says that the connection may lie idle, or 0
 }
 
-// readHead parses a status line and headers. The end-to-end headers go into h.
-func (r *reader) readHead(method string, h http.Header) (head, error) {
-	// Another protocol's greeting may never be followed by an empty line.
-	const protocol = "HTTP/1."
-	for {
-		got := r.buffered()
-		if !strings.HasPrefix(protocol, string(got[:min(len(got), len(protocol))])) {
-			return head{}, fmt.Errorf("%w: it does not begin with a status line", errMalformed)
-		}
-		if len(got) >= len(protocol) {
-			break
-		}
-		if err := r.more(); err != nil {
-			return head{}, err
-		}
+// readHead parses a status line and headers into res.
+//
+// It takes what a browser would take from the app directly, and refuses only what two readers could
+// frame differently. The client always gets a well-formed response, since the edge frames that anew.
+// After anything irregular the reader is odd, and its tunnel is not used again.
+func (r *reader) readHead(method string, res *httpmsg.Response) (framing, error) {
+	if err := r.awaitStatusLine(); err != nil {
+		return framing{}, err
 	}
 	block, err := r.readBlock()
 	if err != nil {
-		return head{}, err
+		return framing{}, err
 	}
-	line, fields := cutLine(block)
+	line, fields := httpmsg.CutLine(block)
 	status, ok := parseStatusLine(line)
 	if !ok {
-		return head{}, fmt.Errorf("%w: bad status line", errMalformed)
+		return framing{}, fmt.Errorf("%w: bad status line", errMalformed)
 	}
-	if err := parseFields(fields, h); err != nil {
-		return head{}, err
+	r.odd = r.odd || status.odd
+	res.Status, res.Reason = status.code, status.reason
+	res.Header.Reset()
+	if res.Header, err = r.parseFields(res.Header, fields); err != nil {
+		return framing{}, err
 	}
-	return frame(status, line[len(protocol)] == '0', method, h)
+	return r.frame(method, status.http10, res)
 }
 
-// readBlock takes the lines up to and including an empty one.
-func (r *reader) readBlock() (string, error) {
-	for end := 0; ; {
+// awaitStatusLine fails early for another protocol's greeting, which may never be followed by an empty line.
+func (r *reader) awaitStatusLine() error {
+	const protocol = "HTTP/"
+	for blank := 0; ; {
 		got := r.buffered()
-		got = got[:min(len(got), maxHead)]
-		for {
-			n := bytes.IndexByte(got[end:], '\n')
-			if n < 0 {
-				break
-			}
-			empty := n == 0 || (n == 1 && got[end] == '\r')
-			if end += n + 1; empty {
-				r.start += end
-				return string(got[:end]), nil
-			}
-		}
-		if len(got) == maxHead {
-			return "", fmt.Errorf("%w: its headers exceed %d KiB", errMalformed, maxHead>>10)
-		}
-		if err := r.more(); err != nil {
-			return "", err
-		}
-	}
-}
-
-func cutLine(s string) (line, rest string) {
-	line, rest, _ = strings.Cut(s, "\n")
-	return strings.TrimSuffix(line, "\r"), rest
-}
-
-func parseStatusLine(line string) (status int, ok bool) {
-	version, rest, _ := strings.Cut(line, " ")
-	code, _, _ := strings.Cut(rest, " ")
-	status, err := strconv.Atoi(code)
-	return status, err == nil && len(code) == 3 && status >= http.StatusContinue && (version == "HTTP/1.1" || version == "HTTP/1.0")
-}
-
-// parseFields adds the lines of a block to h. Names and values are slices of the block.
-func parseFields(block string, h http.Header) error {
-	values := make([]string, 0, strings.Count(block, "\n"))
-	for {
-		var line string
-		if line, block = cutLine(block); line == "" {
+		got = got[:min(len(got), len(protocol))]
+		switch {
+		case len(got) > 0 && (got[0] == '\r' || got[0] == '\n') && blank < maxBlank:
+			r.start, blank, r.odd = r.start+1, blank+1, true
+		case !httpmsg.HasPrefixFold(protocol, string(got)):
+			return fmt.Errorf("%w: it does not begin with a status line", errMalformed)
+		case len(got) == len(protocol):
 			return nil
+		default:
+			if err := r.more(); err != nil {
+				return err
+			}
 		}
-		name, value, ok := strings.Cut(line, ":")
-		value = strings.Trim(value, " \t")
-		if !ok || !httpguts.ValidHeaderFieldName(name) || !httpguts.ValidHeaderFieldValue(value) {
-			return fmt.Errorf("%w: bad header line", errMalformed)
-		}
-		name = textproto.CanonicalMIMEHeaderKey(name)
-		if earlier := h[name]; earlier != nil {
-			h[name] = append(earlier, value)
-			continue
-		}
-		values = append(values, value)
-		h[name] = values[len(values)-1 : len(values) : len(values)]
 	}
 }
 
-// frame decides where a response ends. Anything that two readers could take differently is refused.
-func frame(status int, http10 bool, method string, h http.Header) (head, error) {
-	connection := h["Connection"]
-	hd := head{status: status, length: untilClose, idleLimit: idleLimit(h["Keep-Alive"])}
-	hd.keepAlive = !httpguts.HeaderValuesContainsToken(connection, "close") &&
-		(!http10 || httpguts.HeaderValuesContainsToken(connection, "keep-alive"))
+type statusLine struct {
+	code   int
+	reason string
+	http10 bool
+	odd    bool
+}
 
-	lengths, codings := h["Content-Length"], h["Transfer-Encoding"]
-	switch {
-	case len(codings) > 0:
-		if len(lengths) > 0 || http10 || len(codings) > 1 || !strings.EqualFold(codings[0], "chunked") {
-			return head{}, fmt.Errorf("%w: ambiguous Transfer-Encoding", errMalformed)
-		}
-		hd.length = chunked
-	case len(lengths) > 0:
-		n, err := strconv.ParseUint(lengths[0], 10, 63)
-		for _, other := range lengths[1:] {
-			if other != lengths[0] {
-				err = strconv.ErrSyntax
-			}
-		}
-		if err != nil {
-			return head{}, fmt.Errorf("%w: bad Content-Length", errMalformed)
-		}
-		hd.length = int64(n)
-		if len(lengths) > 1 {
-			h["Content-Length"] = lengths[:1]
-		}
+func parseStatusLine(line string) (s statusLine, ok bool) {
+	end := strings.IndexAny(line, " \t")
+	if end < 0 {
+		return s, false
 	}
-	if method == http.MethodHead || status < http.StatusOK || status == http.StatusNoContent || status == http.StatusNotModified {
+	version, rest := line[:end], httpmsg.TrimSpace(line[end:])
+	digits := len(rest) - len(strings.TrimLeft(rest, "0123456789"))
+	if digits != len("200") || rest[0] == '0' {
+		return s, false
+	}
+	s.code, _ = strconv.Atoi(rest[:digits]) // three digits always parse
+	s.http10 = version[len("HTTP/"):] < "1.1"
+	s.odd = version != "HTTP/1.1" && version != "HTTP/1.0" || line[end+1] != rest[0]
+	if reason := httpmsg.TrimSpace(rest[digits:]); httpmsg.ValidValue(reason) {
+		s.reason = reason
+	}
+	return s, true
+}
+
+func (r *reader) parseFields(empty httpmsg.Header, block string) (httpmsg.Header, error) {
+	h, err := httpmsg.ParseFields(empty, block, httpmsg.Strict)
+	if err != nil {
+		r.odd = true
+		h, err = httpmsg.ParseFields(h[:0], block, httpmsg.Lenient)
+	}
+	if err != nil {
+		return h, fmt.Errorf("%w: %w", errMalformed, err)
+	}
+	return h, nil
+}
+
+// frame decides where a response ends, and leaves its head as the client is to get it.
+func (r *reader) frame(method string, http10 bool, res *httpmsg.Response) (framing, error) {
+	h := &res.Header
+	f := framing{announced: announcedTimeout(h.Get("Keep-Alive"))}
+	f.keepAlive = !h.HasToken("Connection", "close") && (!http10 || h.HasToken("Connection", "keep-alive"))
+	var err error
+	if f.length, err = r.declaredLength(*h, http10); err != nil {
+		return framing{}, err
+	}
+	res.Length = max(f.length, httpmsg.UnknownLength)
+	if res.Status < http.StatusOK || res.Status == http.StatusNoContent {
 		// Some apps send the body that they declare even here, and it could arrive late.
-		hd.keepAlive = hd.keepAlive && (status != http.StatusNoContent || hd.length == 0 || hd.length == untilClose)
-		hd.length = 0
+		r.odd = r.odd || f.length != 0 && f.length != untilClose
+		res.Length = httpmsg.UnknownLength
 	}
-	if status < http.StatusOK || status == http.StatusNoContent {
-		delete(h, "Content-Length")
+	if !httpmsg.HasBody(method, res.Status) {
+		f.length = 0
 	}
-	hd.keepAlive = hd.keepAlive && hd.length != untilClose
+	f.keepAlive = f.keepAlive && f.length != untilClose
 
-	upgrade := h["Upgrade"]
-	StripHopByHop(h)
-	if status == http.StatusSwitchingProtocols && upgrade != nil {
-		h["Connection"], h["Upgrade"] = []string{"Upgrade"}, upgrade
+	upgrade := ""
+	if res.Status == http.StatusSwitchingProtocols {
+		upgrade = h.Get("Upgrade")
 	}
-	return hd, nil
+	h.StripHopByHop()
+	if upgrade != "" {
+		h.Add("Connection", "Upgrade")
+		h.Add("Upgrade", upgrade)
+	}
+	return f, nil
 }
 
-// idleLimit stays a second short of what an app announces in Keep-Alive.
-func idleLimit(keepAlive []string) time.Duration {
-	for _, value := range keepAlive {
-		for param := range strings.SplitSeq(value, ",") {
-			if text, ok := strings.CutPrefix(strings.TrimSpace(param), "timeout="); ok {
-				if seconds, err := strconv.ParseUint(text, 10, 16); err == nil {
-					return min(idleTimeout, max(surelyOpen, time.Duration(seconds)*time.Second-time.Second))
-				}
+// declaredLength reads Transfer-Encoding and Content-Length. As in RFC 9112, chunks win over a length.
+func (r *reader) declaredLength(h httpmsg.Header, http10 bool) (int64, error) {
+	var codings, lengths int
+	var isChunked bool
+	for value := range h.Values("Transfer-Encoding") {
+		for coding := range strings.SplitSeq(value, ",") {
+			coding = httpmsg.TrimSpace(coding)
+			chunks := httpmsg.EqualFold(coding, "chunked")
+			// Browsers pass chunks on as text in HTTP/1.0, and curl does not. No reader would undo another coding.
+			if chunks && http10 || !chunks && !httpmsg.EqualFold(coding, "identity") {
+				return 0, fmt.Errorf("%w: ambiguous Transfer-Encoding", errMalformed)
+			}
+			codings, isChunked = codings+1, isChunked || chunks
+		}
+	}
+	if isChunked {
+		r.odd = r.odd || codings > 1 || h.Has("Content-Length")
+		return chunked, nil
+	}
+	r.odd = r.odd || codings > 0
+	length := int64(untilClose)
+	for value := range h.Values("Content-Length") {
+		for item := range strings.SplitSeq(value, ",") {
+			n, err := strconv.ParseUint(httpmsg.TrimSpace(item), 10, 63)
+			if err != nil || lengths > 0 && int64(n) != length {
+				return 0, fmt.Errorf("%w: %w", errMalformed, httpmsg.ErrBadLength)
+			}
+			length, lengths = int64(n), lengths+1
+		}
+	}
+	return length, nil
+}
+
+// announcedTimeout reads a Keep-Alive header, and returns 0 if that names no timeout.
+func announcedTimeout(keepAlive string) time.Duration {
+	for param := range strings.SplitSeq(keepAlive, ",") {
+		if text, ok := strings.CutPrefix(httpmsg.TrimSpace(param), "timeout="); ok {
+			if seconds, err := strconv.ParseUint(text, 10, 16); err == nil {
+				return time.Duration(seconds) * time.Second
 			}
 		}
 	}
-	return idleTimeout
-}
-
-// StripHopByHop removes the headers that concern one connection only.
-func StripHopByHop(h http.Header) {
-	for _, value := range h["Connection"] {
-		for name := range strings.SplitSeq(value, ",") {
-			if name = strings.TrimSpace(name); !strings.EqualFold(name, "keep-alive") {
-				h.Del(name)
-			}
-		}
-	}
-	for name := range h {
-		switch name {
-		case "Connection", "Keep-Alive", "Proxy-Connection", "Te", "Transfer-Encoding", "Upgrade", "Http2-Settings":
-			delete(h, name)
-		}
-	}
-}
-
-// validTrailers returns the fields that may follow a body. The mesh's own and
-// those of forwarding may not, as some readers merge trailers into the headers.
-func validTrailers(h http.Header) http.Header {
-	var valid http.Header
-	for name, values := range h {
-		ours := strings.HasPrefix(name, "X-Sandmesh-") || strings.HasPrefix(name, "X-Forwarded-")
-		if !ours && len(values) > 0 && httpguts.ValidHeaderFieldName(name) && httpguts.ValidTrailerHeader(name) {
-			if valid == nil {
-				valid = make(http.Header, len(h))
-			}
-			valid[name] = values
-		}
-	}
-	return valid
+	return 0
 }

@@ -1,40 +1,18 @@
 package upstream
 
 import (
-	"context"
+	"cmp"
 	"errors"
 	"fmt"
-	"io"
-	"net"
 	"net/http"
-	"strconv"
-	"sync/atomic"
+	"slices"
 	"time"
 
-	"golang.org/x/net/http/httpguts"
-
 	"github.com/sandmesh/sandmesh/catalog"
-	"github.com/sandmesh/sandmesh/edge/internal/front/h1"
+	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
 	"github.com/sandmesh/sandmesh/edge/internal/pipe"
 	"github.com/sandmesh/sandmesh/edge/internal/tunnel"
 )
-
-const (
-	// appHandshakeTimeout bounds the TLS handshake with an https port.
-	appHandshakeTimeout = 10 * time.Second
-	// maxInterim bounds the 1xx responses before the final one.
-	maxInterim = 32
-	// uploadGrace is how long an upload may go on after a complete, successful response.
-	uploadGrace = time.Second
-	// maxKeptHead is the largest request buffer that a pooled tunnel keeps.
-	maxKeptHead = 2 << 10
-)
-
-// An appConn is a tunnel, or TLS inside one.
-type appConn interface {
-	pipe.Conn
-	net.Conn
-}
 
 // A link is a tunnel that speaks HTTP/1.1.
 type link struct {
@@ -42,10 +20,11 @@ type link struct {
 	tunnel  *tunnel.Conn
 	sandbox string
 	key     key
-	out     []byte
+	opening time.Duration // how long it took to open, which is at least a round trip
 
-	idleSince time.Time
-	idleLimit time.Duration
+	// The app began to count the link as idle at some moment between these two.
+	answeredAt, pooledAt time.Time
+	announced            time.Duration // the app's Keep-Alive timeout, or 0
 }
 
 func (l *link) quiet() bool {
@@ -55,252 +34,220 @@ func (l *link) quiet() bool {
 	return l.tunnel.Quiet()
 }
 
-// An exchange is one request and its response on a link.
-type exchange struct {
+// A roundTrip is one attempt on a link.
+type roundTrip struct {
+	x       *Exchange
 	pool    *pool
 	link    *link
-	request *Request
 	in      reader
-	unwatch func() bool // detaches the link from the request's context
-	head    head
+	framing framing
 	ended   bool // the response was read to its end
-
-	upload    chan struct{} // closed when the streamed body's goroutine has ended; nil without one
-	bodyRead  atomic.Bool   // Body has ended
-	bodyError atomic.Bool   // and not well
-	uploaded  bool          // all of it was sent
 }
 
-func (c *Client) doHTTP1(ctx context.Context, dest *Dest, r *Request) (Response, error) {
-	k := keyOf(dest)
-	// The app may close an idle connection just as a request sets out. One that
-	// cannot be repeated takes only a tunnel that no app would call idle yet.
-	maxIdle := idleTimeout
-	if !r.idempotent() || r.Body != nil {
-		maxIdle = surelyOpen
-	}
-	if l := c.pool.take(dest.Route.Sandbox, k, maxIdle); l != nil {
-		l.out = appendRequest(l.out[:0], r)
-		x, err := c.exchange(ctx, l, r, l.out)
-		if err == nil {
-			return x, nil
+func (c *Client) doHTTP1(x *Exchange, dest *Dest) error {
+	id, k := dest.Route.Sandbox, keyOf(dest)
+	if l := c.pool.take(id, k, x.idempotent() && !x.body.streams()); l != nil {
+		err := c.roundTrip(x, l, false)
+		if !errors.Is(err, ErrClosed) && !errors.Is(err, ErrCut) {
+			return err
 		}
-		if lost := errors.Is(err, errClosed) || errors.Is(err, ErrCut); !lost || !r.Repeatable() || ctx.Err() != nil {
-			return nil, err
+		c.pool.closedEarly(l)
+		if !x.Repeatable() {
+			return err
 		}
 	}
-	l, unsent, err := c.openLink(ctx, dest, r)
+	l, sent, err := c.openLink(x, dest)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	x, err := c.exchange(ctx, l, r, unsent)
-	if err != nil {
-		return nil, err
-	}
-	return x, nil
+	return c.roundTrip(x, l, sent)
 }
 
 // openLink opens a tunnel, with the start of the request right behind the preamble if it can.
-func (c *Client) openLink(ctx context.Context, dest *Dest, r *Request) (l *link, unsent []byte, err error) {
-	l = &link{sandbox: dest.Route.Sandbox, key: keyOf(dest), out: appendRequest(nil, r)}
-	early := l.out
-	if dest.Protocol == catalog.HTTPS {
-		early, unsent = nil, l.out
+func (c *Client) openLink(x *Exchange, dest *Dest) (l *link, sent bool, err error) {
+	var early []byte
+	if dest.Protocol != catalog.HTTPS {
+		early = x.appendRequest(make([]byte, 0, usualRequest))
+		x.Request.Hold.Grow(cap(early))
+		defer x.Request.Hold.Shrink(cap(early))
 	}
-	if l.tunnel, err = c.tunnels.Open(ctx, dest.Route, early, r.idempotent()); err != nil {
-		r.delivered = r.delivered || (early != nil && errors.Is(err, tunnel.ErrUnconfirmed))
-		return nil, nil, err
+	l = &link{sandbox: dest.Route.Sandbox, key: keyOf(dest)}
+	began := time.Now()
+	if l.tunnel, l.conn, err = c.open(x, dest, early, "http/1.1"); err != nil {
+		x.delivered = x.delivered || (early != nil && errors.Is(err, tunnel.ErrUnconfirmed))
+		return nil, false, err
 	}
-	l.conn = l.tunnel
-	if dest.Protocol == catalog.HTTPS {
-		if l.conn, err = secure(ctx, l.tunnel, r.Host, "http/1.1"); err != nil {
-			return nil, nil, err
-		}
-	}
-	return l, unsent, nil
+	l.opening = time.Since(began)
+	return l, early != nil, nil
 }
+
+// usualRequest is room enough for most requests' heads.
+const usualRequest = 1 << 10
 
 // appendRequest appends the request's head and what is at hand of its body.
-func appendRequest(dst []byte, r *Request) []byte {
+func (x *Exchange) appendRequest(dst []byte) []byte {
+	r := x.Request
 	dst = append(append(append(dst, r.Method...), ' '), r.Target...)
-	dst = h1.AppendField(append(dst, " HTTP/1.1\r\n"...), "Host", r.Host)
-	dst = h1.AppendFields(dst, r.Header)
-	if r.Upgrade != "" {
-		dst = h1.AppendField(h1.AppendField(dst, "Connection", "Upgrade"), "Upgrade", r.Upgrade)
+	dst = append(dst, " HTTP/1.1\r\n"...)
+	if i := slices.IndexFunc(r.Header, func(f httpmsg.Field) bool { return f.Is("Host") }); i >= 0 {
+		r.Header[i].Value = r.Host
+	} else {
+		dst = httpmsg.AppendField(dst, "Host", r.Host)
 	}
-	switch {
-	case r.Length < 0:
-		dst = h1.AppendField(dst, "Transfer-Encoding", "chunked")
-		for name := range r.Trailer {
-			if httpguts.ValidHeaderFieldName(name) {
-				dst = h1.AppendField(dst, "Trailer", name)
+	fields := len(dst)
+	dst = httpmsg.AppendFields(dst, r.Header, x.length())
+	if r.Proto == httpmsg.HTTP2 {
+		capitalize(dst[fields:])
+	}
+	if x.Upgrade != "" {
+		dst = httpmsg.AppendField(httpmsg.AppendField(dst, "Connection", "Upgrade"), "Upgrade", x.Upgrade)
+	}
+	if r.Length >= 0 {
+		return append(append(dst, "\r\n"...), x.body.kept...)
+	}
+	dst = append(dst, "Transfer-Encoding: chunked\r\n\r\n"...)
+	if kept := x.body.kept; len(kept) > 0 {
+		dst = append(append(httpmsg.AppendChunkSize(dst, len(kept)), kept...), "\r\n"...)
+	}
+	if !x.body.streams() {
+		dst = httpmsg.AppendLastChunk(dst, allowedTrailers(r.Trailer))
+	}
+	return dst
+}
+
+// capitalize respells the names in header lines as HTTP/1.1's clients usually do. HTTP/2 has
+// only lower case, and an app that has never met that may look for "Content-Type" alone.
+func capitalize(lines []byte) {
+	for i := 0; i < len(lines); i++ {
+		for first := true; lines[i] != ':'; i++ {
+			if first && 'a' <= lines[i] && lines[i] <= 'z' {
+				lines[i] -= 'a' - 'A'
 			}
+			first = lines[i] == '-'
 		}
-	case r.Length > 0, r.Method == http.MethodPost, r.Method == http.MethodPut, r.Method == http.MethodPatch:
-		dst = append(strconv.AppendInt(append(dst, "Content-Length: "...), r.Length, 10), "\r\n"...)
+		i += slices.Index(lines[i:], '\n')
 	}
-	return append(append(dst, "\r\n"...), r.Prefix...)
 }
 
-func (c *Client) exchange(ctx context.Context, l *link, r *Request, unsent []byte) (*exchange, error) {
-	x := &exchange{pool: c.pool, link: l, request: r, in: reader{src: l.conn}}
-	x.unwatch = context.AfterFunc(ctx, l.tunnel.Abort)
-	err := x.begin(unsent)
+// roundTrip sends the request on a link, unless its start has been sent, and reads the head of the response.
+func (c *Client) roundTrip(x *Exchange, l *link, sent bool) error {
+	t := &x.http1
+	*t = roundTrip{x: x, pool: c.pool, link: l, in: reader{src: l.conn, hold: x.Request.Hold}}
+	x.delivered = x.delivered || sent
+	err := ErrAborted
+	if x.waitOn(t) {
+		err = t.begin(sent)
+	}
 	if err == nil {
-		return x, nil
+		x.answer = t
+		return nil
 	}
-	if x.bodyError.Load() {
-		err = ErrRequestBody
+	if !x.waitOn(nil) {
+		err = ErrAborted
 	}
-	x.Close()
-	clear(r.Answer)
-	return nil, err
+	t.close()
+	return cmp.Or(x.body.failure, err)
 }
 
-func (x *exchange) begin(unsent []byte) error {
-	r := x.request
-	x.link.tunnel.Expect()
-	if len(unsent) > 0 {
-		if _, err := x.link.conn.Write(unsent); err != nil {
+func (t *roundTrip) begin(sent bool) error {
+	x := t.x
+	t.link.tunnel.Expect()
+	if !sent {
+		if err := t.sendHead(); err != nil {
 			return unanswered(err)
 		}
 	}
-	r.delivered = true
-	if r.Body != nil {
-		r.spent.Store(true)
-		x.upload = make(chan struct{})
-		go func() { // Close waits for it
-			defer close(x.upload)
-			x.uploaded = x.sendBody()
-		}()
+	x.delivered = true
+	if x.body.streams() {
+		x.startUpload(t, false)
 	}
-	if err := x.in.fill(); err != nil {
+	if err := t.in.fill(); err != nil {
 		return unanswered(err)
 	}
+	t.link.answeredAt = time.Now()
 	for range maxInterim {
 		var err error
-		if x.head, err = x.in.readHead(r.Method, r.Answer); err != nil {
+		if t.framing, err = t.in.readHead(x.Request.Method, &x.Response); err != nil {
 			return err
 		}
-		switch status := x.head.status; {
-		case status == http.StatusSwitchingProtocols && (r.Upgrade == "" || len(r.Answer["Upgrade"]) == 0):
+		if x.Response.Status == http.StatusSwitchingProtocols && (x.Upgrade == "" || !x.Response.Header.Has("Upgrade")) {
 			return fmt.Errorf("%w: it switched to a protocol that was not asked for", errMalformed)
-		case status >= http.StatusOK, status == http.StatusSwitchingProtocols:
+		}
+		if !x.Response.Interim() {
 			return nil
 		}
-		r.Interim(x.head.status)
-		clear(r.Answer)
+		x.Interim()
 	}
 	return fmt.Errorf("%w: more than %d interim responses", errMalformed, maxInterim)
 }
 
-// unanswered names the failure of a tunnel on which no byte of a response has come.
-func unanswered(err error) error {
+func (t *roundTrip) sendHead() error {
+	hold, buf := t.x.Request.Hold, borrow(false)
+	defer buf.giveBack()
+	head := t.x.appendRequest(buf[:0])
+	hold.Grow(cap(head))
+	defer hold.Shrink(cap(head))
+	_, err := t.link.conn.Write(head)
+	return err
+}
+
+func (t *roundTrip) writeBody(buf []byte, n int, last bool) error {
+	var out []byte
+	chunked := t.x.Request.Length < 0
 	switch {
-	case errors.Is(err, tunnel.ErrUnreachable):
-		return err
-	case errors.Is(err, io.EOF):
-		return errClosed
+	case n > 0 && chunked:
+		size := httpmsg.AppendChunkSize(make([]byte, 0, framingRoom), n)
+		out = append(buf[framingRoom-len(size):framingRoom+n], "\r\n"...)
+		copy(out, size)
+	case n > 0:
+		out = buf[framingRoom : framingRoom+n]
 	}
-	return ErrCut
+	if last && chunked {
+		out = httpmsg.AppendLastChunk(out, allowedTrailers(t.x.Request.Trailer))
+	}
+	if len(out) == 0 {
+		return nil
+	}
+	_, err := t.link.conn.Write(out)
+	return err
 }
 
-// sendBody streams the request's body. When the app stops taking it, its answer may still be on the way.
-func (x *exchange) sendBody() (complete bool) {
-	const room = 16 // in front of the data, for a chunk's size
-	r, buf := x.request, pipe.Borrow()
-	defer buf.Return()
-	for owed := r.Length - int64(len(r.Prefix)); ; {
-		n, err := r.Body.Read(buf[room : room+pipe.BufferSize])
-		owed -= int64(n)
-		ended := errors.Is(err, io.EOF) || (r.Length >= 0 && owed == 0)
-		if (err != nil && !ended) || (r.Length >= 0 && (owed < 0 || ended && owed > 0)) {
-			x.bodyError.Store(true)
-			x.link.tunnel.Abort()
-			return false
-		}
-		x.bodyRead.Store(ended)
-		out := buf[room : room+n]
-		if r.Length < 0 && n > 0 {
-			size := h1.AppendChunkSize(make([]byte, 0, room), n)
-			out = append(buf[room-len(size):room+n], "\r\n"...)
-			copy(out, size)
-		}
-		if r.Length < 0 && ended {
-			out = append(h1.AppendFields(h1.AppendChunkSize(out, 0), validTrailers(r.Trailer)), "\r\n"...)
-		}
-		if len(out) > 0 {
-			if _, err := x.link.conn.Write(out); err != nil {
-				return false
-			}
-		}
-		if ended {
-			return true
-		}
-	}
-}
+// Abort resets the tunnel.
+func (t *roundTrip) Abort() { t.link.tunnel.Abort() }
 
-func (x *exchange) Status() int { return x.head.status }
-
-func (x *exchange) CopyBody(dst Sink) (trailer http.Header, err error) {
-	x.in.sink = dst
-	trailer, err = x.in.copyBody(x.head)
-	x.ended = err == nil
-	if x.ended && x.upload != nil && !x.bodyRead.Load() {
-		err = dst.Flush() // Close may wait for the upload
-	}
+func (t *roundTrip) copyBody(dst Sink) (trailer httpmsg.Header, err error) {
+	t.in.sink = dst
+	trailer, err = t.in.copyBody(t.framing.length)
+	t.ended = err == nil
 	return trailer, err
 }
 
-func (x *exchange) Switched() pipe.Conn {
-	x.stopUpload(uploadGrace)
-	defer x.in.release()
-	if ahead := x.in.buffered(); len(ahead) > 0 {
-		stream := pipe.Wrap(x.link.conn)
-		stream.Unread(append([]byte(nil), ahead...))
+func (t *roundTrip) switched() pipe.Conn {
+	t.x.stopUpload(t, true)
+	defer t.in.release()
+	if ahead := t.in.buffered(); len(ahead) > 0 {
+		stream := pipe.Wrap(t.link.conn)
+		stream.Unread(slices.Clone(ahead))
 		return stream
 	}
-	return x.link.conn
+	return t.link.conn
 }
 
-func (x *exchange) Close() {
-	exact := x.ended && len(x.in.buffered()) == 0
-	x.in.release()
-	var grace time.Duration
-	if x.ended && (x.head.status < http.StatusMultipleChoices || x.bodyRead.Load()) {
-		grace = uploadGrace
-	}
-	sent := x.stopUpload(grace)
-	switch l := x.link; {
-	case !x.unwatch() || !exact || !sent:
+func (t *roundTrip) close() {
+	l, exact := t.link, t.ended && len(t.in.buffered()) == 0
+	t.in.release()
+	sent := t.x.stopUpload(t, t.ended)
+	live := t.x.waitOn(nil)
+	switch {
+	case !live || !exact || !sent:
 		l.tunnel.Abort()
-	case !x.head.keepAlive:
+	case !t.framing.keepAlive:
+		l.tunnel.Finish()
+	case t.in.odd:
 		l.conn.Close()
 	default:
-		if cap(l.out) > maxKeptHead {
-			l.out = nil
-		}
-		l.idleLimit = x.head.idleLimit
-		x.pool.put(l)
+		l.announced = t.framing.announced
+		t.pool.put(l)
 	}
-}
-
-// stopUpload ends the body's goroutine, and reports whether the app was sent the whole request.
-func (x *exchange) stopUpload(grace time.Duration) bool {
-	if x.upload == nil {
-		return true
-	}
-	timer := time.NewTimer(grace)
-	defer timer.Stop()
-	select {
-	case <-x.upload:
-		return x.uploaded
-	case <-timer.C:
-	}
-	x.link.tunnel.Abort()
-	if !x.bodyRead.Load() {
-		x.request.StopBody()
-	}
-	<-x.upload
-	return false
+	*t = roundTrip{}
 }

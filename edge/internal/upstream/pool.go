@@ -10,15 +10,13 @@ import (
 )
 
 const (
-	// idleTimeout is how long a tunnel stays in the pool.
-	idleTimeout = time.Minute
-	// surelyOpen is shorter than any usual server's keep-alive timeout, and than the shortest idle_timeout.
-	surelyOpen = 750 * time.Millisecond
 	// sweepEvery is how often the pool is cleared of tunnels that have expired or been closed.
 	sweepEvery = 5 * time.Second
 
 	maxIdlePerSandbox = 512
 	maxIdle           = 16384
+	// maxKnownPorts bounds the ports of one sandbox whose keep-alive is remembered.
+	maxKnownPorts = 16
 )
 
 // A key says where one sandbox's tunnel leads. A tunnel serves no request with another.
@@ -44,68 +42,140 @@ func (k key) leadsTo(row *catalog.Sandbox) bool {
 	return ok && k == key{row.Life, row.Placement.Version, p.Port, p.TargetPort, p.Protocol, p.KeepsAwake}
 }
 
-// A shelf holds one sandbox's tunnels.
-type shelf struct {
+// An entry holds one sandbox's tunnels.
+type entry struct {
 	links    []*link // idle; newest last, so that cold ones age out
 	sessions []*session
+	ports    []portKeepAlive
+}
+
+type portKeepAlive struct {
+	key key
+	keepAlive
+}
+
+// keepAlive returns what is known of a port's app.
+func (e *entry) keepAlive(k key) *keepAlive {
+	for i := range e.ports {
+		if e.ports[i].key == k {
+			return &e.ports[i].keepAlive
+		}
+	}
+	if len(e.ports) >= maxKnownPorts {
+		e.ports = slices.Delete(e.ports, 0, 1)
+	}
+	e.ports = append(e.ports, portKeepAlive{key: k})
+	return &e.ports[len(e.ports)-1].keepAlive
 }
 
 type pool struct {
 	done    chan struct{}
 	sweeper sync.WaitGroup
+	pumps   sync.WaitGroup // the sessions' readers and writers
 
 	mu       sync.Mutex // never held across I/O
-	shelves  map[string]*shelf
+	entries  map[string]*entry
 	idle     int
 	serial   uint64 // of the latest session
 	sweeping bool
 	closed   bool
 }
 
-func newPool() *pool { return &pool{done: make(chan struct{}), shelves: make(map[string]*shelf)} }
+func newPool() *pool { return &pool{done: make(chan struct{}), entries: make(map[string]*entry)} }
 
-// take returns a tunnel that is fit for use and has been idle for less than limit, or nil.
-func (p *pool) take(id string, k key, limit time.Duration) *link {
+// take returns a link that is fit for a request, or nil. See [keepAlive] for one that is not repeatable.
+func (p *pool) take(id string, k key, repeatable bool) *link {
 	for {
-		l := p.pop(id, k)
-		if l == nil {
+		l, known := p.pop(id, k, newest)
+		switch {
+		case l == nil:
 			return nil
-		}
-		idle := time.Since(l.idleSince)
-		if idle < min(limit, l.idleLimit) && l.quiet() {
+		case !p.check(l):
+			continue
+		case repeatable, known.covers(time.Since(l.answeredAt)):
 			return l
 		}
-		// A new tunnel takes the place of one that is too old, or they would pile up at the app.
-		if l.tunnel.Close(); idle >= limit {
-			return nil
-		}
+		return p.prove(l)
 	}
 }
 
-func (p *pool) pop(id string, k key) *link {
+// prove returns the link if the witness shows that it will stay open for a request.
+// If not, a new tunnel will take its place, so it is closed unless it is the only witness.
+func (p *pool) prove(l *link) *link {
+	witness, _ := p.pop(l.sandbox, l.key, oldest)
+	if witness == nil || !p.check(witness) {
+		witness = l
+	}
 	p.mu.Lock()
-	defer p.mu.Unlock()
-	s := p.shelves[id]
-	if s == nil {
+	known := p.entry(l.sandbox).keepAlive(l.key)
+	known.proven = max(known.proven, time.Since(witness.pooledAt))
+	covered := known.covers(time.Since(l.answeredAt))
+	p.mu.Unlock()
+	switch {
+	case witness != l:
+		p.putBack(l.sandbox, witness)
+	case time.Since(l.pooledAt) < maxIdleForOnce:
+		p.putBack(l.sandbox, l)
 		return nil
 	}
-	for i, l := range slices.Backward(s.links) {
-		if l.key == k {
-			s.links = slices.Delete(s.links, i, i+1)
-			p.idle--
-			return l
-		}
+	if covered {
+		return l
 	}
+	l.conn.Close()
 	return nil
 }
 
-func (p *pool) put(l *link) {
-	l.idleSince = time.Now()
+// check reports whether a link that was taken from the pool is still fit for use, and closes it if not.
+func (p *pool) check(l *link) bool {
+	expired := time.Since(l.pooledAt) >= l.idleLimit() || !l.tunnel.Current()
+	if !expired && l.quiet() {
+		return true
+	}
+	if !expired {
+		p.closedEarly(l)
+	}
+	l.tunnel.Close()
+	return false
+}
+
+// closedEarly notes that the app has closed a link that was in the pool.
+func (p *pool) closedEarly(l *link) {
 	p.mu.Lock()
-	s := p.shelf(l.sandbox)
-	kept := !p.closed && l.tunnel.Current() && p.idle < maxIdle && len(s.links) < maxIdlePerSandbox
+	defer p.mu.Unlock()
+	p.entry(l.sandbox).keepAlive(l.key).sawClosed(time.Since(l.pooledAt))
+}
+
+// The ends from which a sandbox's idle links are searched.
+const oldest, newest = false, true
+
+func (p *pool) pop(id string, k key, fromNewest bool) (*link, keepAlive) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	e := p.entries[id]
+	if e == nil {
+		return nil, keepAlive{}
+	}
+	for i := range e.links {
+		if fromNewest {
+			i = len(e.links) - 1 - i
+		}
+		if l := e.links[i]; l.key == k {
+			e.links = slices.Delete(e.links, i, i+1)
+			p.idle--
+			return l, *e.keepAlive(k)
+		}
+	}
+	return nil, keepAlive{}
+}
+
+func (p *pool) put(l *link) {
+	l.pooledAt = time.Now()
+	p.mu.Lock()
+	e := p.entry(l.sandbox)
+	kept := !p.closed && l.tunnel.Current() && p.idle < maxIdle && len(e.links) < maxIdlePerSandbox
 	if kept {
-		s.links = append(s.links, l)
+		e.keepAlive(l.key).learnFrom(l)
+		e.links = append(e.links, l)
 		p.idle++
 	}
 	p.mu.Unlock()
@@ -114,18 +184,27 @@ func (p *pool) put(l *link) {
 	}
 }
 
-// shelf returns a sandbox's shelf, and sees to it that it is swept. The caller holds mu.
-func (p *pool) shelf(id string) *shelf {
-	s := p.shelves[id]
-	if s == nil {
-		s = new(shelf)
-		p.shelves[id] = s
+// putBack returns links that were taken out only to be checked. They are the sandbox's oldest.
+func (p *pool) putBack(id string, links ...*link) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	e := p.entry(id)
+	e.links = slices.Insert(e.links, 0, links...)
+	p.idle += len(links)
+}
+
+// entry returns a sandbox's entry, and sees to it that it is swept. The caller holds mu.
+func (p *pool) entry(id string) *entry {
+	e := p.entries[id]
+	if e == nil {
+		e = new(entry)
+		p.entries[id] = e
 	}
 	if !p.sweeping && !p.closed {
 		p.sweeping = true
 		p.sweeper.Go(p.sweep)
 	}
-	return s
+	return e
 }
 
 // sweep runs for as long as the pool holds anything.
@@ -140,30 +219,19 @@ func (p *pool) sweep() {
 			p.tidy(id)
 		}
 		p.mu.Lock()
-		maps.DeleteFunc(p.shelves, func(_ string, s *shelf) bool { return len(s.links)+len(s.sessions) == 0 })
-		more = len(p.shelves) > 0
+		maps.DeleteFunc(p.entries, func(_ string, e *entry) bool { return len(e.links)+len(e.sessions) == 0 })
+		more = len(p.entries) > 0
 		p.sweeping = more
 		p.mu.Unlock()
 	}
 }
 
-// tidy closes what has expired or been closed by the other end. A tunnel is off its shelf while it is checked.
+// tidy closes what has expired or been closed by the other end. A tunnel is out of the pool while it is checked.
 func (p *pool) tidy(id string) {
 	links, sessions := p.remove(id,
-		func(l *link) bool { return time.Since(l.idleSince) > sweepEvery },
+		func(l *link) bool { return time.Since(l.pooledAt) > sweepEvery },
 		func(s *session) bool { return s.unused(idleTimeout) || s.spent() })
-	links = slices.DeleteFunc(links, func(l *link) bool {
-		stale := time.Since(l.idleSince) >= l.idleLimit || !l.quiet()
-		if stale {
-			l.tunnel.Close()
-		}
-		return stale
-	})
-	p.mu.Lock()
-	s := p.shelf(id)
-	s.links = slices.Insert(s.links, 0, links...)
-	p.idle += len(links)
-	p.mu.Unlock()
+	p.putBack(id, slices.DeleteFunc(links, func(l *link) bool { return !p.check(l) })...)
 	closeAll(nil, sessions)
 }
 
@@ -173,13 +241,13 @@ func (p *pool) retire(id string, row *catalog.Sandbox) {
 		func(s *session) bool { return !s.key.leadsTo(row) && s.unused(0) }))
 }
 
-// remove takes the tunnels that match off a sandbox's shelf.
+// remove takes a sandbox's tunnels that match out of the pool.
 func (p *pool) remove(id string, isLink func(*link) bool, isSession func(*session) bool) (links []*link, sessions []*session) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if s := p.shelves[id]; s != nil {
-		s.links, links = split(s.links, isLink)
-		s.sessions, sessions = split(s.sessions, isSession)
+	if e := p.entries[id]; e != nil {
+		e.links, links = split(e.links, isLink)
+		e.sessions, sessions = split(e.sessions, isSession)
 		p.idle -= len(links)
 	}
 	return links, sessions
@@ -208,13 +276,13 @@ func closeAll(links []*link, sessions []*session) {
 func (p *pool) sandboxes() []string {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return slices.Collect(maps.Keys(p.shelves))
+	return slices.Collect(maps.Keys(p.entries))
 }
 
 func (p *pool) holds(id string) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.shelves[id] != nil
+	return p.entries[id] != nil
 }
 
 func (p *pool) count() int {
@@ -232,4 +300,5 @@ func (p *pool) close() {
 	for _, id := range p.sandboxes() {
 		p.retire(id, nil)
 	}
+	p.pumps.Wait()
 }

@@ -1,19 +1,14 @@
 package upstream
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"io"
 	"math"
-	"net/http"
-	"strconv"
 
-	"github.com/sandmesh/sandmesh/edge/internal/pipe"
+	"github.com/sandmesh/sandmesh/edge/internal/budget"
+	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
 )
-
-// maxChunkLine bounds a chunk's size with its extensions.
-const maxChunkLine = 4 << 10
 
 // A source is a connection that can be waited on without a buffer.
 type source interface {
@@ -21,24 +16,23 @@ type source interface {
 	Wait() error
 }
 
-// A reader parses a response in place. It holds a buffer only while there are bytes in it.
+// A reader parses an HTTP/1.1 response in place. It holds a buffer only while there are bytes in it.
 type reader struct {
-	src        source
-	sink       Sink // takes the body, and is flushed before each wait for the app
-	buf        *pipe.Buffer
+	src  source
+	sink Sink // takes the body, and is flushed before each wait for the app
+	hold *budget.Holder
+
+	buf        buffer
 	start, end int
+	bulk       bool // the last read brought enough to expect more
+	odd        bool // the response was usable, but not well-formed
 }
 
-func (r *reader) buffered() []byte {
-	if r.buf == nil {
-		return nil
-	}
-	return r.buf[r.start:r.end]
-}
+func (r *reader) buffered() []byte { return r.buf[r.start:r.end] }
 
 func (r *reader) release() {
 	if r.buf != nil {
-		r.buf.Return()
+		r.buf.giveBackFor(r.hold)
 	}
 	r.buf, r.start, r.end = nil, 0, 0
 }
@@ -50,17 +44,24 @@ func (r *reader) fill() error {
 			return err
 		}
 	}
-	if r.start == r.end {
+	switch {
+	case r.start == r.end:
 		r.release()
 		if err := r.src.Wait(); err != nil {
 			return err
 		}
-		r.buf = pipe.Borrow()
-	} else if r.start > 0 {
-		r.start, r.end = 0, copy(r.buf[:], r.buffered())
+		r.buf = borrowFor(r.hold, r.bulk)
+	case r.start > 0:
+		r.start, r.end = 0, copy(r.buf, r.buffered())
+	case r.end == len(r.buf): // a head that outgrows the small buffer
+		r.hold.Grow(largeSize)
+		large := borrow(true)
+		copy(large, r.buf)
+		r.buf.giveBackFor(r.hold)
+		r.buf = large
 	}
-	n, err := io.ReadAtLeast(r.src, r.buf[r.end:pipe.BufferSize], 1)
-	r.end += n
+	n, err := io.ReadAtLeast(r.src, r.buf[r.end:], 1)
+	r.end, r.bulk = r.end+n, n >= smallSize/2
 	return err
 }
 
@@ -73,8 +74,28 @@ func (r *reader) more() error {
 	return err
 }
 
-func (r *reader) copyBody(h head) (trailer http.Header, err error) {
-	switch h.length {
+// readBlock takes the lines up to and including an empty one.
+func (r *reader) readBlock() (string, error) {
+	for seen := 0; ; {
+		got := r.buffered()
+		got = got[:min(len(got), httpmsg.MaxHead)]
+		if end := httpmsg.HeadEnd(got, seen); end >= 0 {
+			r.start += end
+			return string(got[:end]), nil
+		}
+		if seen = len(got); seen == httpmsg.MaxHead {
+			return "", errHeadTooLong
+		}
+		if err := r.more(); err != nil {
+			return "", err
+		}
+	}
+}
+
+var errHeadTooLong = fmt.Errorf("%w: its headers exceed %d KiB", errMalformed, httpmsg.MaxHead>>10)
+
+func (r *reader) copyBody(length int64) (trailer httpmsg.Header, err error) {
+	switch length {
 	case chunked:
 		return r.copyChunks()
 	case untilClose:
@@ -83,7 +104,7 @@ func (r *reader) copyBody(h head) (trailer http.Header, err error) {
 		}
 		return nil, nil
 	}
-	return nil, r.copyN(h.length, r.more)
+	return nil, r.copyN(length, r.more)
 }
 
 func (r *reader) copyN(n int64, fill func() error) error {
@@ -104,57 +125,35 @@ func (r *reader) copyN(n int64, fill func() error) error {
 	return nil
 }
 
-func (r *reader) copyChunks() (http.Header, error) {
+func (r *reader) copyChunks() (httpmsg.Header, error) {
+	d := httpmsg.Dechunker{Syntax: httpmsg.Lenient}
 	for {
-		line, err := r.readChunkLine()
+		used, err := d.Skip(r.buffered())
+		r.start, r.odd = r.start+used, r.odd || d.Odd
+		switch {
+		case errors.Is(err, io.EOF):
+			return r.readTrailer()
+		case err != nil:
+			return nil, fmt.Errorf("%w: %w", errMalformed, err)
+		case d.Left == 0:
+			err = r.more()
+		default:
+			err, d.Left = r.copyN(d.Left, r.more), 0
+		}
 		if err != nil {
-			return nil, err
-		}
-		digits, _, _ := bytes.Cut(line, []byte(";"))
-		size, err := strconv.ParseUint(string(bytes.TrimRight(digits, " \t")), 16, 63)
-		if err != nil {
-			return nil, fmt.Errorf("%w: bad chunk size", errMalformed)
-		}
-		if size == 0 {
-			return r.readTrailers()
-		}
-		if err := r.copyN(int64(size), r.more); err != nil {
-			return nil, err
-		}
-		if line, err = r.readChunkLine(); err != nil {
-			return nil, err
-		}
-		if len(line) > 0 {
-			return nil, fmt.Errorf("%w: a chunk is longer than it says", errMalformed)
-		}
-	}
-}
-
-// readChunkLine returns a line that is valid until the next read.
-func (r *reader) readChunkLine() ([]byte, error) {
-	for {
-		got := r.buffered()
-		got = got[:min(len(got), maxChunkLine)]
-		if n := bytes.IndexByte(got, '\n'); n > 0 && got[n-1] == '\r' {
-			r.start += n + 1
-			return got[:n-1], nil
-		} else if n >= 0 || len(got) == maxChunkLine {
-			return nil, fmt.Errorf("%w: bad chunk framing", errMalformed)
-		}
-		if err := r.more(); err != nil {
 			return nil, err
 		}
 	}
 }
 
-func (r *reader) readTrailers() (http.Header, error) {
+func (r *reader) readTrailer() (httpmsg.Header, error) {
+	if got := r.buffered(); len(got) >= 2 && got[0] == '\r' && got[1] == '\n' {
+		r.start += 2
+		return nil, nil
+	}
 	block, err := r.readBlock()
-	if err != nil || len(block) <= len("\r\n") {
+	if err != nil {
 		return nil, err
 	}
-	trailer := make(http.Header)
-	if err := parseFields(block, trailer); err != nil {
-		return nil, err
-	}
-	return validTrailers(trailer), nil
+	return r.parseFields(nil, block)
 }

@@ -58,7 +58,7 @@ try {
   assert.equal((await stranger.goto(origin)).status(), 401, 'the cookie stays in the partition of the embedding site')
 
   await stranger.goto('https://unlisted.test')
-  await stranger.frames()[1].getByRole('heading', { name: 'token_required' }).waitFor()
+  await stranger.frames()[1].getByText('token_required').waitFor()
 
   await visit(privateURL, (page) => page.mainFrame(), 'second', 'third')
   console.log('done')

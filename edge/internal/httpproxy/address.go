@@ -1,0 +1,186 @@
+package httpproxy
+
+import (
+	"cmp"
+	"net/netip"
+	"net/url"
+	"strconv"
+	"strings"
+
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/edge/internal/dialect"
+	"github.com/sandmesh/sandmesh/edge/internal/gate"
+	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
+)
+
+// An app has its own idea of its address: localhost, its listening port, plain HTTP. This
+// file tells it the names that it expects, and keeps those that it utters from the visitor.
+
+// addressTo gives the request the Host, and the Origin, that a backend's port asks for.
+func (c *exchange) addressTo(b *gate.Backend) {
+	c.r.Host = cmp.Or(expand(b.Port.Host, b), c.host)
+	if b.Port.Origin == "" && c.sentOrigin == "" {
+		return
+	}
+	// Only the sandbox's own pages are renamed, so the app can still refuse all others.
+	public := c.forwarded.origin()
+	was, now := cmp.Or(c.sentOrigin, public), cmp.Or(expand(b.Port.Origin, b), public)
+	for i := range c.r.Header {
+		f := &c.r.Header[i]
+		if !f.Is("Origin") && !f.Is("Referer") || !httpmsg.HasPrefixFold(f.Value, was) || c.addr.Shared {
+			continue
+		}
+		if path := f.Value[len(was):]; path == "" || path[0] == '/' {
+			f.Value = now + path
+		}
+	}
+	c.sentOrigin = now
+}
+
+func expand(setting string, b *gate.Backend) string {
+	if setting == "" {
+		return ""
+	}
+	return strings.ReplaceAll(setting, "{port}", strconv.Itoa(int(b.Number())))
+}
+
+// publicURL mends a URL that names the sandbox as only the inside knows it.
+// It also puts back what the dialect took off the path.
+func (c *exchange) publicURL(b *gate.Backend, location string) string {
+	if strings.HasPrefix(location, "/") && !strings.HasPrefix(location, "//") {
+		return c.addr.Prefix + location
+	}
+	// Only the start is parsed, so that the rest stays byte for byte, whatever its escapes.
+	scheme, rest, ok := strings.Cut(location, "//")
+	scheme = strings.ToLower(scheme)
+	if !ok || scheme != "" && scheme != "http:" && scheme != "https:" {
+		return location
+	}
+	authority, path := rest, "/"
+	if i := strings.IndexAny(rest, `/?#\`); i >= 0 {
+		authority, path = rest[:i], rest[i:]
+	}
+	u, err := url.Parse(scheme + "//" + authority)
+	if err != nil || u.Host == "" || u.User != nil {
+		return location
+	}
+	switch port, ok := c.portNamedBy(b, u); {
+	case !ok:
+		return location
+	case port == b.Number() && c.isPublicName(u.Hostname()) && strings.EqualFold(u.Host, c.forwarded.host) && cmp.Or(u.Scheme, c.forwarded.scheme) == c.forwarded.scheme:
+		return location
+	case port == b.Number():
+		return c.forwarded.origin() + c.addr.Prefix + path
+	default:
+		return c.originOfPort(b, port) + path
+	}
+}
+
+// portNamedBy returns the published port of the backend's sandbox that an app means by a URL, if it means one.
+func (c *exchange) portNamedBy(b *gate.Backend, u *url.URL) (port uint16, ok bool) {
+	public := c.isPublicName(u.Hostname())
+	if !public && !c.isInsideName(b, u.Hostname()) {
+		return 0, false
+	}
+	number, explicit := uint64(80), u.Port() != ""
+	if explicit {
+		number, _ = strconv.ParseUint(u.Port(), 10, 16) // one that is too large matches no port
+	} else if u.Scheme == "https" {
+		number = 443
+	}
+	told := strings.EqualFold(u.Host, c.r.Host) || strings.EqualFold(u.Host, c.forwarded.host) ||
+		c.sentOrigin != "" && strings.EqualFold(u.Scheme+"://"+u.Host, c.sentOrigin)
+	switch {
+	case public && u.Scheme == "https" && c.forwarded.scheme == "http" && b.Port.Protocol != catalog.HTTPS:
+		return 0, false // the app asks for TLS, and would ask again
+	case told, number == uint64(b.Port.TargetPort), public && !explicit:
+		return b.Number(), true
+	}
+	if other, ok := publishedAt(b.Row, uint16(number)); ok {
+		return other, true
+	}
+	return b.Number(), !explicit && strings.EqualFold(u.Hostname(), dialect.HostName(c.r.Host))
+}
+
+// publishedAt returns the HTTP port of a sandbox that leads to a port on its target.
+func publishedAt(row *catalog.Sandbox, targetPort uint16) (uint16, bool) {
+	found, ok := row.Port(targetPort)
+	ok = ok && targetPort != 0 && found.TargetPort == targetPort
+	for _, p := range row.Access.Ports {
+		if !ok && p.TargetPort == targetPort {
+			found, ok = p, true
+		}
+	}
+	return found.Port, ok && found.Protocol != catalog.TCP && found.Protocol != catalog.SSH
+}
+
+// originOfPort spells another port of the request's sandbox or app, in the way that every dialect reads.
+func (c *exchange) originOfPort(b *gate.Backend, port uint16) string {
+	host := strconv.Itoa(int(port)) + "-" + cmp.Or(c.query.Target.App, b.Row.ID) + "." + b.Domain.Name
+	if i := strings.LastIndexByte(c.host, ':'); i > strings.LastIndexByte(c.host, ']') {
+		host += c.host[i:]
+	}
+	return c.forwarded.scheme + "://" + host
+}
+
+// isPublicName reports whether a host name is the one by which the visitor, or its proxy, has come.
+func (c *exchange) isPublicName(name string) bool {
+	name = dialect.HostName(name)
+	return name == dialect.HostName(c.forwarded.host) || name == dialect.HostName(c.host)
+}
+
+// isInsideName reports whether a host name or address means the sandbox itself, from within.
+func (c *exchange) isInsideName(b *gate.Backend, name string) bool {
+	if addr, err := netip.ParseAddr(name); err == nil {
+		addr = addr.Unmap()
+		if addr.IsLoopback() || addr.IsUnspecified() || addr == b.Row.Placement.Target {
+			return true
+		}
+	}
+	_, origin, _ := strings.Cut(c.sentOrigin, "://")
+	return strings.EqualFold(name, "localhost") ||
+		b.Port.Host != "" && strings.EqualFold(name, dialect.HostName(c.r.Host)) ||
+		b.Port.Origin != "" && strings.EqualFold(name, dialect.HostName(origin))
+}
+
+// publicRefresh mends the URL in a Refresh header, such as "5; url=http://localhost:3000/".
+func (c *exchange) publicRefresh(b *gate.Backend, value string) string {
+	start := strings.IndexAny(value, ";,")
+	if start < 0 {
+		return value
+	}
+	rest := httpmsg.TrimSpace(value[start+1:])
+	if httpmsg.HasPrefixFold(rest, "url") {
+		rest = strings.TrimLeft(rest[len("url"):], " \t=")
+	}
+	rest = strings.TrimLeft(rest, `'"`)
+	location := strings.TrimRight(rest, `'"`)
+	return value[:len(value)-len(rest)] + c.publicURL(b, location) + rest[len(location):]
+}
+
+// publicLinks mends the URLs in a Link header, which stand in angle brackets.
+func (c *exchange) publicLinks(b *gate.Backend, value string) string {
+	var mended strings.Builder
+	for {
+		before, rest, _ := strings.Cut(value, "<")
+		location, after, ok := strings.Cut(rest, ">")
+		if !ok {
+			return mended.String() + value
+		}
+		mended.WriteString(before + "<" + c.publicURL(b, location) + ">")
+		value = after
+	}
+}
+
+// mayShareCookies reports whether an app's cookie may keep a Domain, which is a plain host name in lower case.
+//
+// It may not if another sandbox's host name could lie under that domain, since the browser would send the cookie there.
+// Nor does it if the domain is an inside name, for which the browser would drop the cookie.
+func (c *exchange) mayShareCookies(b *gate.Backend, domain string) bool {
+	// What other names a proxy in front has for the sandboxes, the edge cannot know.
+	behindProxy := dialect.HostName(c.forwarded.host) != dialect.HostName(c.host)
+	if !c.isPublicName(domain) && (behindProxy || c.isInsideName(b, domain)) {
+		return false
+	}
+	return !c.proxy.gate.ServesOthersUnder(domain, &c.query.Target)
+}

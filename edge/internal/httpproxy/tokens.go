@@ -1,0 +1,127 @@
+package httpproxy
+
+import (
+	"net/http"
+	"strings"
+	"time"
+
+	"github.com/sandmesh/sandmesh/edge/internal/access"
+	"github.com/sandmesh/sandmesh/edge/internal/dialect"
+	"github.com/sandmesh/sandmesh/edge/internal/gate"
+)
+
+// takeTokens moves the mesh's tokens out of the request, and shows the gate those that count.
+func (c *exchange) takeTokens() {
+	c.tokens = access.Take(c.tokens, c.r, c.addr.Domain.Tokens(c.addr.Port))
+	var judged, ambientCounts bool
+	for _, token := range c.tokens {
+		if token.Source.IsAmbient() && !judged {
+			judged, ambientCounts = true, c.ambientCounts()
+		}
+		if !token.Source.IsAmbient() || ambientCounts && (token.Source != access.Cookie || !c.addr.Shared) {
+			c.query.Credentials = append(c.query.Credentials, gate.Token(token.Text))
+		}
+	}
+}
+
+// ambientCounts reports whether what a browser sends by itself speaks for this request.
+func (c *exchange) ambientCounts() bool {
+	if c.addr.Shared {
+		return !access.IsBrowser(c.r) // every sandbox's pages have this origin
+	}
+	return access.CookieCounts(c.r, c.addr.Domain.Origins, c.sameSandbox)
+}
+
+// sameSandbox reports whether a page's host leads to the request's own sandbox or app.
+func (c *exchange) sameSandbox(host string) bool {
+	addr, page, err := dialect.Resolve(c.proxy.gate, host, nil)
+	return err == nil && !addr.Shared && page.Sandbox == c.query.Target.Sandbox && page.App == c.query.Target.App
+}
+
+// isSiblingOrigin reports whether the request comes from a page on another host of its own sandbox or app.
+func (c *exchange) isSiblingOrigin() bool {
+	scheme, host, _ := strings.Cut(c.origin, "://")
+	return scheme == c.forwarded.scheme && !strings.EqualFold(host, c.forwarded.host) && !c.addr.Shared && c.sameSandbox(host)
+}
+
+func (c *exchange) isPreflight() bool {
+	return c.r.Method == http.MethodOptions && c.origin != "" && c.r.Header.Get("Access-Control-Request-Method") != ""
+}
+
+// preflightIsOurs reports whether the edge answers a preflight, which carries no token, in the app's place.
+func (c *exchange) preflightIsOurs() bool {
+	switch c.addr.Domain.CORS(c.r) {
+	case dialect.CORSAlways:
+		return true
+	case dialect.CORSNever:
+		return false
+	}
+	return c.refusesStranger(c.query.Mode)
+}
+
+// refusesStranger reports whether the gate would refuse the request's target to a caller without a token.
+func (c *exchange) refusesStranger(mode gate.Mode) bool {
+	stranger := c.proxy.gate.NewRequest(mode)
+	defer stranger.Close()
+	stranger.Target, stranger.Private = c.query.Target, c.query.Private
+	return c.proxy.gate.Authorize(stranger) != nil
+}
+
+// settleTokens keeps an admitted caller's Authorization from the app if it is the mesh's, and
+// trades a query token for the cookie. It reports whether it has redirected a browser to that end.
+func (c *exchange) settleTokens() (redirected bool) {
+	var inQuery bool
+	for _, token := range c.tokens {
+		switch token.Source {
+		case access.Bearer, access.Basic:
+			if c.proxy.gate.Owns(c.query, gate.Token(token.Text)) {
+				access.DropAuthorization(&c.r.Header, token)
+			}
+		case access.Query:
+			inQuery = true
+			if c.cookie == "" && c.keepsCookies() && c.outlastsCookie(token) {
+				c.cookie = token.SetCookie()
+			}
+		}
+	}
+	if !inQuery || !c.keepsCookies() || c.r.Method != http.MethodGet || !access.IsPageLoad(c.r) {
+		return false
+	}
+	// After a redirect only the cookie would speak for this page load.
+	if access.IsRelayedPageLoad(c.r) && !c.ambientCounts() {
+		return false
+	}
+	c.redirect(http.StatusFound, c.forwarded.origin()+c.r.Target)
+	return true
+}
+
+// outlastsCookie reports whether a token opens the port, for no less long than the cookie that it would replace.
+func (c *exchange) outlastsCookie(token access.Token) bool {
+	until := func(t access.Token) time.Time { return c.proxy.gate.OpensUntil(c.query, gate.Token(t.Text)) }
+	end := until(token)
+	for _, other := range c.tokens {
+		if other.Source == access.Cookie && until(other).After(end) {
+			return false
+		}
+	}
+	return !end.IsZero()
+}
+
+// keepsCookies reports whether a browser would take the mesh's cookie here, for this sandbox alone.
+func (c *exchange) keepsCookies() bool {
+	return !c.addr.Shared && (c.forwarded.scheme == "https" || strings.HasSuffix(dialect.HostName(c.forwarded.host), ".localhost"))
+}
+
+// shouldReload reports whether a page load was refused only because a service worker hides whether it is
+// for a frame. The error page then loads itself again, which counts, and cannot do so inside a frame.
+func (c *exchange) shouldReload() bool {
+	if !access.IsRelayedPageLoad(c.r) || !c.keepsCookies() || c.ambientCounts() {
+		return false
+	}
+	for _, token := range c.tokens {
+		if token.Source == access.Cookie {
+			return true
+		}
+	}
+	return false
+}
