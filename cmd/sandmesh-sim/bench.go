@@ -21,13 +21,17 @@ func benchCommand() *cobra.Command {
 	cmd.PersistentFlags().BoolVar(&options.JSON, "json", false, "print the result as JSON")
 	for _, b := range sim.Benchmarks() {
 		helper := b.Summary == ""
-		cmd.AddCommand(&cobra.Command{
+		sub := &cobra.Command{
 			Use: b.Name, Short: b.Summary, Hidden: helper, DisableFlagParsing: helper,
 			RunE: func(cmd *cobra.Command, args []string) error {
 				options.Args = args
 				return b.Run(cmd.Context(), options)
 			},
-		})
+		}
+		if b.Sized {
+			sub.Flags().Float64Var(&options.Size, "size", 1, "multiply every load by this, as far as descriptors allow")
+		}
+		cmd.AddCommand(sub)
 	}
 	return cmd
 }

@@ -12,6 +12,7 @@ type Options struct {
 	Args   []string  // the words after its name
 	Quick  bool      // a short run, which shows that it works and little more
 	Rounds int       // how often each contender runs; 0 leaves that to the benchmark
+	Size   float64   // multiplies the loads of a benchmark that is Sized; 0 is 1
 	JSON   bool      // write one JSON document instead of a table
 	Out    io.Writer // results
 	Log    io.Writer // progress
@@ -21,6 +22,7 @@ type Options struct {
 type Benchmark struct {
 	Name    string
 	Summary string // empty hides it: a helper process that a benchmark starts
+	Sized   bool   // it takes Options.Size
 	Run     func(context.Context, Options) error
 }
 
@@ -37,6 +39,7 @@ func All() []Benchmark {
 		{Name: "spread", Summary: "small requests to many sandboxes of a large catalog (argument: its rows)", Run: benchSpread},
 		{Name: "path", Summary: "a download along the whole path on tun, beside nginx and the bare link (root)", Run: benchPath},
 		{Name: "sockets", Summary: "what idle WebSockets cost the edge", Run: benchSockets},
+		{Name: "abuse", Summary: "hostile loads on an edge with little memory, beside honest visitors (arguments: which loads)", Sized: true, Run: benchAbuse},
 		{Name: "chart", Summary: "draw an SVG chart from files that --json wrote", Run: drawChart},
 	}
 }
