@@ -2,6 +2,7 @@ package edge_test
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"crypto/x509"
@@ -42,16 +43,17 @@ const (
 
 // A mesh is a real edge and real forwarders on one real catalog. In place of gossip, the test says who is live.
 type mesh struct {
-	t         testing.TB
-	net       *vnet.Net // nil on loopback
-	hosts     int
-	authority *identity.Authority
-	self      *identity.Self // the edge's
-	store     *catalog.Store
-	caPEM     []byte
-	roots     *x509.CertPool
-	node      *fakeNode
-	feeds     []*feed
+	t           testing.TB
+	net         *vnet.Net // nil on loopback
+	hosts       int
+	authority   *identity.Authority
+	self        *identity.Self // the edge's
+	store       *catalog.Store
+	catalogFile string
+	caPEM       []byte
+	roots       *x509.CertPool
+	node        *fakeNode
+	feeds       []*feed
 
 	edge    *testEdge
 	worker  *testWorker // the first, named "w1"
@@ -133,7 +135,9 @@ func startMesh(t testing.TB, virtual *vnet.Net, options []option) *mesh {
 }
 
 func (m *mesh) openStore(self *identity.Self) *catalog.Store {
-	store := must(catalog.Open(catalog.Config{Path: filepath.Join(m.t.TempDir(), "catalog.db"), Self: self, Founder: true, Volatile: true}))
+	file := filepath.Join(m.t.TempDir(), "catalog.db")
+	m.catalogFile = cmp.Or(m.catalogFile, file)
+	store := must(catalog.Open(catalog.Config{Path: file, Self: self, Founder: true, Volatile: true}))
 	m.t.Cleanup(func() { store.Close() })
 	return store
 }

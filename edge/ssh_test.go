@@ -143,6 +143,16 @@ func TestSSHCarriesWhatOpenSSHDoes(t *testing.T) {
 	ssh := func(args ...string) *exec.Cmd { return s.client("ssh", "alice", "box", args...) }
 	s.expect(ssh("edge", "cat; echo failed >&2; exit 42"), 42, "failed")
 
+	// The command ends only if it learns that its output has no reader left.
+	endless := ssh("edge", "yes")
+	output := must(endless.StdoutPipe())
+	s.ok(endless.Start())
+	wantText(t, output, "y\n")
+	s.ok(output.Close())
+	if _ = endless.Wait(); !endless.ProcessState.Exited() {
+		t.Error("a command whose output was closed did not end")
+	}
+
 	terminal := ssh("-tt", "edge")
 	terminal.Stdin = strings.NewReader("test -t 0 && echo $((6*7))-on-a-terminal; exit 3\n")
 	s.expect(terminal, 3, "42-on-a-terminal")
@@ -199,6 +209,10 @@ func TestSSHAdmitsOnlyWhomTheRowAllows(t *testing.T) {
 	try("mallory", "secret", 255, "log in as ID+TOKEN")
 	try("mallory", "box+secret", 0, "inside")
 	try("mallory", "box+wrong", 255, denied)
+
+	// A tenant who makes another's id its own token gets none of that sandbox's visitors.
+	s.publish("thief", 0, row{"ports": `[{"port": 23, "protocol": "ssh"}]`, "token_sha256": hash("box")})
+	try("alice", "box", 0, "inside")
 
 	s.link("outdated", "box", -time.Second)
 	try("mallory", "outdated", 255, "link_expired")

@@ -3,6 +3,7 @@ package node
 import (
 	"os"
 	"runtime/debug"
+	"syscall"
 
 	"github.com/KimMachineGun/automemlimit/memlimit"
 )
@@ -15,6 +16,8 @@ const (
 	collectorSlack = 48 << 20
 	// neighbourSlack is added where other services share the edge's process.
 	neighbourSlack = 64 << 20
+	// spareDescriptors is what an edge needs beside its clients and their tunnels.
+	spareDescriptors = 256
 )
 
 // edgeMemory returns edge.max_memory, or else half of the cgroup's limit or of RAM, whichever is less.
@@ -30,6 +33,16 @@ func (p *process) edgeMemory() int64 {
 		total = min(total, limit)
 	}
 	return int64(total / 2)
+}
+
+// edgeConnections returns edge.max_connections, or as many as there are descriptors for, with a tunnel
+// each. At that limit a connection gives way to the newcomer, while out of descriptors nobody is accepted.
+func (p *process) edgeConnections() int {
+	var limit syscall.Rlimit
+	if !p.hostNet || syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit) != nil || limit.Cur < 2*spareDescriptors {
+		return p.config.Edge.MaxConnections
+	}
+	return int(min(uint64(p.config.Edge.MaxConnections), (limit.Cur-spareDescriptors)/2))
 }
 
 // limitHeap has Go collect garbage before it takes the process far beyond the edge's budget.

@@ -249,7 +249,7 @@ func (p *process) openEdge(ctx context.Context, s *service) error {
 	ec := edge.Config{
 		Self: p.self, Reader: p.reader, Signal: s.ipc.Signal, Node: s.ipc, Dial: overlay.Dial,
 		ServeHTTP: c.HTTPMode == "serve", TrustedProxies: c.TrustedProxies, PublicIPs: c.PublicIPs, AnycastIPs: c.AnycastIPs,
-		WakeTimeout: c.WakeTimeout, MaxConnections: c.MaxConnections, MaxSandboxConnections: c.MaxSandboxConnections, MaxMemory: p.edgeMemory(),
+		WakeTimeout: c.WakeTimeout, MaxConnections: p.edgeConnections(), MaxSandboxConnections: c.MaxSandboxConnections, MaxMemory: p.edgeMemory(),
 		ACME: edge.ACMEConfig{Directory: p.config.ACME.Directory, Email: p.config.ACME.Email, RootsPEM: p.inputs.acmeRoots, Dial: p.Network.DialContext},
 		Log:  s.log, Now: p.Now, Metrics: s.metrics,
 	}

@@ -191,7 +191,9 @@ func (g *Gate) awaitRetry(r *Request, failure *Error, err error, last bool) bool
 	status, reset := preamble.Status(refusal), errors.Is(err, ErrReset)
 	// A machine that is resuming may drop connections rather than refuse them,
 	// and a port relay in front of it accepts them and hangs up until the app listens.
-	starting := status == preamble.PortClosed || status == preamble.TargetTimeout || reset || errors.Is(err, ErrClosed)
+	// A request that has waited for a wake also outwaits a handshake whose packets were lost.
+	starting := status == preamble.PortClosed || status == preamble.TargetTimeout || reset ||
+		errors.Is(err, ErrClosed) || errors.Is(err, tunnel.ErrUnreachable) && last
 	if starting && !r.heldSince.IsZero() && l.Err() == nil {
 		return g.waker.poll(r)
 	}

@@ -80,6 +80,7 @@ func (g *Gate) considerApp(r *Request, a *app) (outdated bool) {
 		g.consider(r, id)
 	}
 	key := poolKey{target: Target{App: r.Target.App, Port: r.Target.Port, Scope: r.Target.Scope}, mode: r.Mode, private: r.Private}
+	r.refuser = nil
 	outdated = g.considerPool(r, a, key)
 	for _, c := range r.Credentials {
 		key.token = c
@@ -91,6 +92,9 @@ func (g *Gate) considerApp(r *Request, a *app) (outdated bool) {
 		default:
 			g.considerLink(r, c.digest)
 		}
+	}
+	if len(r.backends) == 0 && r.refuser != nil {
+		outdated = g.consider(r, r.refuser.ID) || outdated // so that the request's own credentials decide what it is told
 	}
 	return outdated
 }
@@ -118,8 +122,8 @@ func (g *Gate) considerPool(r *Request, a *app, key poolKey) (outdated bool) {
 		return false
 	}
 	if len(p.members) == 0 {
-		// The request's own credentials decide what it is told.
-		return p.refuser != nil && g.consider(r, p.refuser.ID)
+		r.refuser = cmp.Or(p.refuser, r.refuser)
+		return false
 	}
 	ranked := g.rankingOf(p)
 	if in := ranked.byRegion[cmp.Or(r.Choice.ForceRegion, r.Choice.PreferRegion)]; in != nil {

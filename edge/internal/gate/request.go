@@ -5,6 +5,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/edge/internal/budget"
 )
 
@@ -18,10 +19,11 @@ type Request struct {
 
 	// The outcome of Authorize.
 	backends   []Backend
-	partial    bool   // they were drawn from among more replicas that had room
-	refusal    *Error // of the first that did not admit the request
-	epoch      uint64 // of the cache, from before the rows were read
-	authorized bool   // no attempt has used these backends yet
+	partial    bool             // they were drawn from among more replicas that had room
+	refusal    *Error           // of the first that did not admit the request
+	refuser    *catalog.Sandbox // a replica from a pool that had no member
+	epoch      uint64           // of the cache, from before the rows were read
+	authorized bool             // no attempt has used these backends yet
 
 	progress
 	candidates []candidate // room in which to rank the backends
