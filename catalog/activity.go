@@ -7,6 +7,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog/internal/activity"
 	"github.com/sandmesh/sandmesh/catalog/internal/engine"
+	"github.com/sandmesh/sandmesh/catalog/internal/row"
 	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
 )
 
@@ -91,7 +92,7 @@ func (a *ActivityLog) RecordUsage(ctx context.Context, report UsageReport) error
 	if len(report.Usage) == 0 {
 		return nil
 	}
-	counter := int64(report.Counter | 1) // never 0, which is for marks
+	counter := int64(report.Counter | 1) // odd: the even ones are for marks and holders
 	return a.book.Update(ctx, func(tx *activity.Tx) error {
 		for _, u := range report.Usage {
 			_, err := tx.Record(counter, activity.Entry{
@@ -204,6 +205,23 @@ func newBook(ts *tables) *activity.Book {
 			return e.Readers.Read(func(v *engine.View) error { return engine.StorageError(f(v.Conn)) })
 		},
 	})
+}
+
+// noteHolder runs in each transaction that changes a served sandbox. If that takes a life from a
+// read-only worker, it keeps the proof that the worker's byte counts need. Now may be nil.
+func noteHolder(t txn, was, now *row.Row) {
+	worker := was.Fields(placementPart).At[fieldWorker]
+	if worker == "" || now.Live() && now.Life == was.Life && now.Fields(placementPart).At[fieldWorker] == worker {
+		return
+	}
+	if node, err := readNode(&t.View, worker); err == nil && !node.ReadOnly || t.Err != nil {
+		return
+	}
+	e, write := t.tables.engine, now.Newest()
+	late := now != nil && !now.Live() && e.Now().Sub(time.UnixMilli(int64(write.Clock>>16))) > activity.LateEnd
+	// The first release would refuse a page of holders, and ask for it again and again.
+	tell := (write.Origin == e.Origin || late) && !e.Self.ReadOnly && readLevel(&t.View) >= Level2
+	t.Fail(t.tables.activity.In(t.Conn, bookView{t}).Left(was.Key, was.Life, worker, tell))
 }
 
 // lifeEnded runs in the transaction that ends a sandbox's life.

@@ -176,6 +176,9 @@ func onWorker(v *engine.View, worker string) []*row.Row {
 
 func sandboxChanged(t txn, id string, was, now engine.Stored) {
 	sameLife := was.Served() && now.Served() && was.Life == now.Life
+	if was.Served() {
+		noteHolder(t, was.Row, now.Row)
+	}
 	if was.Served() && !sameLife {
 		feed(t, Change{Table: Sandboxes, Key: id, Deleted: true})
 		lifeEnded(t, id, was.Life)

@@ -27,32 +27,43 @@ func (e Entry) merged(got Entry) (_ Entry, news bool) {
 	return m, news
 }
 
-// put merges an entry into a page. It reports whether the page holds the entry,
+// put merges an author's entry into a page. It reports whether the page holds the entry,
 // whether that was news, and whether its life is the present one.
-func (tx *Tx) put(page, counter int64, got Entry) (kept, news, alive bool) {
-	held, life := Entry{Sandbox: got.Sandbox, Life: got.Life}, lifeKey(got.Life)
-	tx.each(`SELECT `+entryColumns+`, living FROM _activity_entries WHERE sandbox = ? AND life = ? AND page = ?`,
-		func(s *sqlite.Stmt) { held, alive, kept = scanEntry(s), s.Bool(8), true }, got.Sandbox, life, page)
+func (tx *Tx) put(page, counter int64, author identity.Grant, got Entry) (kept, news, alive bool) {
+	held, life, proven := Entry{Sandbox: got.Sandbox, Life: got.Life}, lifeKey(got.Life), false
+	tx.each(`SELECT `+entryColumns+`, living, unproven IS NULL FROM _activity_entries WHERE sandbox = ? AND life = ? AND page = ?`,
+		func(s *sqlite.Stmt) { held, alive, proven, kept = scanEntry(s), s.Bool(8), s.Bool(9), true }, got.Sandbox, life, page)
 	e, news := held.merged(got)
-	if !news {
+	if !news && (kept || !isHolderCounter(counter)) {
 		return kept, false, alive
 	}
+	proven = proven || !needsProof(author, counter) || tx.held(got.Sandbox, got.Life, author.Name)
 	if !alive {
 		standing := tx.standing(got.Sandbox, got.Life)
 		if standing == ended && !kept && tx.forgotten(got) {
 			return false, false, false
 		}
+		if standing == ended && !proven { // a review that begins here has no zero totals to tell of
+			tx.exec(`INSERT OR IGNORE INTO _activity_reviews VALUES (?, ?, ?, 0)`, got.Sandbox, life, tx.Now.Add(settleTime).UnixMilli())
+		}
 		if alive = standing == living; !alive {
 			tx.review(got.Sandbox, got.Life, tx.Now.Add(settleTime))
 		}
 	}
-	tx.exec(`INSERT INTO _activity_entries (`+entryColumns+`, page, counter, living)
-		VALUES (?1, ?2, ?3, ?4, ?5, ?6, nullif(?7, x''), nullif(?8, x''), ?9, ?10, ?11)
+	var awaited int64
+	if !proven {
+		awaited = holderCounter(author.Name)
+	}
+	tx.exec(`INSERT INTO _activity_entries (`+entryColumns+`, page, counter, living, unproven)
+		VALUES (?1, ?2, ?3, ?4, ?5, ?6, nullif(?7, x''), nullif(?8, x''), ?9, ?10, ?11, nullif(?12, 0))
 		ON CONFLICT DO UPDATE SET bytes_in = ?3, bytes_out = ?4, last_active = ?5, changed = ?6,
-			idle = excluded.idle, wake = excluded.wake, living = ?11`,
+			idle = excluded.idle, wake = excluded.wake, living = ?11, unproven = excluded.unproven`,
 		e.Sandbox, life, e.BytesIn, e.BytesOut, e.LastActive, e.Changed,
-		sqlite.Blob(e.Idle.encode()), sqlite.Blob(e.Wake.encode()), page, counter, alive)
-	if counter == 0 && alive {
+		sqlite.Blob(e.Idle.encode()), sqlite.Blob(e.Wake.encode()), page, counter, alive && proven, awaited)
+	switch {
+	case isHolderCounter(counter):
+		tx.prove(e.Sandbox, e.Life, counter)
+	case counter == 0 && alive && proven:
 		p, _ := tx.placement(e.Sandbox)
 		if e.LastActive > held.LastActive && p.Worker == tx.book.Self.Name {
 			tx.emit(Touch, e.Sandbox, "")
@@ -68,7 +79,7 @@ func (tx *Tx) settle(id string, p Placement) {
 	newest := map[string]Mark{}
 	tx.each(`SELECT idle, wake, name, roles FROM _activity_entries
 		JOIN _activity_pages p ON p.id = page JOIN _activity_authors USING (origin)
-		WHERE sandbox = ? AND life = ? AND (idle IS NOT NULL OR wake IS NOT NULL)`, func(s *sqlite.Stmt) {
+		WHERE sandbox = ? AND life = ? AND unproven IS NULL AND (idle IS NOT NULL OR wake IS NOT NULL)`, func(s *sqlite.Stmt) {
 		author := identity.Grant{Name: s.Text(2), Roles: identity.Roles(s.Int(3))}
 		for column, event := range []string{Idle, Wake} {
 			if m := decodeMark(s.Text(column)); p.heeds(event, m, author) && m.supersedes(newest[event], event) {
@@ -99,8 +110,9 @@ func (tx *Tx) settle(id string, p Placement) {
 
 // Moved is called when a live sandbox's placement has changed.
 func (tx *Tx) Moved(id string) error {
-	if _, marked := tx.number(`SELECT 1 FROM _activity_entries WHERE sandbox = ? AND counter = 0 LIMIT 1`, id); marked {
+	if _, some := tx.number(`SELECT 1 FROM _activity_entries WHERE sandbox = ? AND (counter = 0 OR unproven IS NOT NULL) LIMIT 1`, id); some {
 		p, _ := tx.placement(id)
+		tx.prove(id, p.Life, holderCounter(p.Worker))
 		tx.settle(id, p)
 	}
 	return tx.err

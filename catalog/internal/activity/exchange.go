@@ -28,7 +28,7 @@ func (tx *Tx) merge(p *Signed) {
 	tx.exec(`REPLACE INTO _activity_pages VALUES (?, ?, ?, ?, ?, NULL)`, id, p.Origin[:], p.Number, p.Counter, p.Version)
 	tx.exec(`REPLACE INTO _activity_bodies VALUES (?, ?)`, id, p.Bytes)
 	for _, e := range p.Entries {
-		tx.put(id, p.Counter, e)
+		tx.put(id, p.Counter, p.Author.Grant, e)
 	}
 	tx.dropIfEmpty(id)
 	tx.reshaped = true

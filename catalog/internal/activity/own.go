@@ -7,7 +7,7 @@ import (
 )
 
 // Record stores what this node has seen, and returns the page that will carry it.
-// Totals wait for their turn to spread; marks, and the last totals of an ended life, are urgent.
+// Totals wait for their turn to spread; marks, holders and the last totals of an ended life, are urgent.
 //
 // Only this boot's pages take new entries. A node restored from a backup would
 // otherwise sign versions that the others already hold.
@@ -18,11 +18,11 @@ func (tx *Tx) Record(counter int64, e Entry) (page int64, err error) {
 	if !known {
 		page = tx.pageWithRoom(counter)
 	}
-	kept, news, alive := tx.put(page, counter, e)
+	kept, news, alive := tx.put(page, counter, tx.book.Self.Grant, e)
 	switch {
 	case news:
 		due := tx.Now.UnixMilli()
-		if counter == 0 || !alive {
+		if counter == 0 || isHolderCounter(counter) || !alive {
 			due = 0
 		}
 		tx.exec(`UPDATE _activity_pages SET due = ?1 WHERE id = ?2 AND (due IS NULL OR due > ?1)`, due, page)

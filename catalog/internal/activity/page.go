@@ -44,7 +44,7 @@ type Page struct {
 	Origin  vector.Origin
 	Number  int64
 	Version int64
-	Counter int64 // the forwarder process whose totals it holds; 0 for a page of marks and touches
+	Counter int64 // the forwarder process whose totals it holds; 0 for marks and touches; even for holders
 	Entries []Entry
 }
 
@@ -188,13 +188,16 @@ func Parse(data []byte) (*Signed, error) {
 // originKeyBytes is how much of its node's key an origin begins with.
 const originKeyBytes = 10
 
-// Verify checks that the page is the author's own, and that only a worker counts bytes.
+// Verify checks that the page is the author's own, that only a worker counts bytes, and that only a writer names holders.
 func (s *Signed) Verify(author identity.Member) error {
 	cut := len(s.Bytes) - ed25519.SignatureSize
 	if [originKeyBytes]byte(s.Origin[:]) != [originKeyBytes]byte(author.Key[:]) || !author.Key.Verify(purpose, s.Bytes[:cut], s.Bytes[cut:]) {
 		return fmt.Errorf("an activity page was not signed by %s", author.Name)
 	}
-	if s.Counter != 0 && !author.Roles.Has(identity.Worker) {
+	if isHolderCounter(s.Counter) && author.ReadOnly {
+		return fmt.Errorf("%s says where sandboxes were placed, but is no writer", author.Name)
+	}
+	if s.Counter&1 != 0 && !author.Roles.Has(identity.Worker) {
 		return fmt.Errorf("%s reports bytes, but is no worker", author.Name)
 	}
 	s.Author = author

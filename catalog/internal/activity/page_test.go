@@ -39,6 +39,15 @@ func TestPageSurvivesTheWireAndNamesItsAuthor(t *testing.T) {
 	if totals, _ := Parse(page.sign(key)); totals.Verify(author) == nil {
 		t.Error("an edge's totals were taken")
 	}
+	page.Counter = holderCounter("w1")
+	holders, _ := Parse(page.sign(key))
+	if err := holders.Verify(author); err != nil {
+		t.Error(err)
+	}
+	author.Roles, author.ReadOnly = identity.Worker, true
+	if holders.Verify(author) == nil {
+		t.Error("a read-only worker vouched for a holder")
+	}
 }
 
 func TestNewerFormatIsRefusedByName(t *testing.T) {

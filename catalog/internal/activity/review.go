@@ -32,7 +32,7 @@ func (tx *Tx) forgotten(e Entry) bool {
 		return false
 	}
 	_, spreading := tx.number(`SELECT 1 FROM _activity_reviews WHERE sandbox = ?1 AND life = ?2
-		AND NOT EXISTS (SELECT 1 FROM _activity_entries WHERE sandbox = ?1 AND life = ?2 AND page < 0)`, e.Sandbox, lifeKey(e.Life))
+		AND NOT EXISTS (SELECT 1 FROM _activity_entries WHERE sandbox = ?1 AND life = ?2 AND page < 0 AND page <> ~counter)`, e.Sandbox, lifeKey(e.Life))
 	return !spreading
 }
 
@@ -51,8 +51,9 @@ func (tx *Tx) Review() error {
 	for _, r := range due {
 		switch tx.standing(r.id, r.life) {
 		case living:
-			tx.exec(`UPDATE _activity_entries SET living = 1 WHERE sandbox = ? AND life = ?`, r.id, lifeKey(r.life))
+			tx.exec(`UPDATE _activity_entries SET living = unproven IS NULL WHERE sandbox = ? AND life = ?`, r.id, lifeKey(r.life))
 			p, _ := tx.placement(r.id)
+			tx.prove(r.id, r.life, holderCounter(p.Worker))
 			tx.settle(r.id, p)
 			tx.closeReview(r)
 		case awaited:
@@ -67,7 +68,8 @@ func (tx *Tx) Review() error {
 // reviewEnded tells of a life's totals, again if late ones have raised them, and in the end forgets it.
 func (tx *Tx) reviewEnded(r review) {
 	var in, out, changed int64
-	tx.each(`SELECT max(bytes_in), max(bytes_out), max(changed) FROM _activity_entries WHERE sandbox = ? AND life = ? GROUP BY counter`, func(s *sqlite.Stmt) {
+	tx.each(`SELECT max(iif(unproven IS NULL, bytes_in, 0)), max(iif(unproven IS NULL, bytes_out, 0)), max(changed)
+		FROM _activity_entries WHERE sandbox = ? AND life = ? GROUP BY counter`, func(s *sqlite.Stmt) {
 		in, out, changed = min(in+s.Int(0), maxValue), min(out+s.Int(1), maxValue), max(changed, s.Int(2))
 	}, r.id, lifeKey(r.life))
 	expiry := time.UnixMilli(changed).Add(afterlife)
