@@ -123,6 +123,7 @@ func nodeOf(r *row.Row) Node {
 	var n Node
 	n.Name, n.Roles, n.ReadOnly = grant.At[nodeName], identity.Roles(grant.Int(nodeRoles)), grant.Bool(nodeReadOnly)
 	n.Ephemeral, n.Cert = time.Duration(grant.Int(nodeEphemeral)), []byte(r.Cert)
+	n.Confined = n.ReadOnly && identity.IsConfined(n.Cert) // the first release would refuse a grant part that said so
 	copy(n.Key[:], grant.At[nodeKey])
 	n.NodeInfo = NodeInfo{
 		Region: f.At[infoRegion], BackhaulMode: f.At[infoBackhaulMode], Version: f.At[infoVersion],

@@ -157,10 +157,15 @@ func materializeSandbox(t txn, r *row.Row) (index engine.Index, err error) {
 	if c.Worker != "" {
 		index.Owner = sqlite.Nullable(c.Worker + " " + c.Target)
 	}
-	if c.TokenSHA256 != "" && slices.ContainsFunc(c.ports(), func(p check.Port) bool { return p.Protocol == string(SSH) }) {
+	if c.TokenSHA256 != "" && c.HasSSHPort() {
 		index.Login = sqlite.Nullable(c.TokenSHA256)
 	}
 	return index, nil
+}
+
+// HasSSHPort reports whether the row's token also names it at the SSH gateway.
+func (c *SandboxRow) HasSSHPort() bool {
+	return slices.ContainsFunc(c.ports(), func(p check.Port) bool { return p.Protocol == string(SSH) })
 }
 
 // ports reads the ports column. One that fails its check has none.

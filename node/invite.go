@@ -20,7 +20,7 @@ type InviteOptions struct {
 	TTL       time.Duration // 0 is no limit
 	Uses      int           // 0 is no limit
 	ReadOnly  bool          // the node may write no route
-	Writer    bool          // a worker may write every route, as an edge or a control node may
+	Writer    bool          // a worker may write every route, and is not confined to its own sandboxes
 	Ephemeral time.Duration // remove the node once it has been dead this long; 0 is never
 }
 
@@ -58,6 +58,9 @@ func Invite(options InviteOptions) (token string, err error) {
 func (o InviteOptions) terms() (enrol.Terms, error) {
 	roles, err := identity.ParseRoles(o.Roles)
 	terms := enrol.Terms{Roles: roles, ReadOnly: o.ReadOnly, Ephemeral: o.Ephemeral, Uses: o.Uses, Created: time.Now()}
+	if roles == identity.Worker && !o.Writer && !o.ReadOnly {
+		terms.ReadOnly, terms.Confined = true, true
+	}
 	if o.TTL > 0 {
 		terms.Expires = terms.Created.Add(o.TTL)
 	}
@@ -92,6 +95,7 @@ type Invitation struct {
 	Uses      int      `json:"uses"`    // 0 is no limit
 	Expires   int64    `json:"expires"` // Unix milliseconds; 0 is never
 	ReadOnly  bool     `json:"read_only"`
+	Confined  bool     `json:"confined"`
 	Ephemeral float64  `json:"ephemeral"` // seconds
 }
 
@@ -106,7 +110,7 @@ func Invitations(dir string) ([]Invitation, error) {
 	for i, invite := range invites {
 		list[i] = Invitation{
 			ID: invite.ID(), Roles: invite.Roles.Names(), State: "open", Used: invite.Used, Uses: invite.Uses,
-			ReadOnly: invite.ReadOnly, Ephemeral: invite.Ephemeral.Seconds(),
+			ReadOnly: invite.ReadOnly, Confined: invite.Confined, Ephemeral: invite.Ephemeral.Seconds(),
 		}
 		if !invite.Expires.IsZero() {
 			list[i].Expires = invite.Expires.UnixMilli()

@@ -80,9 +80,10 @@ func TestJoinThatWasInterruptedIsRepeated(t *testing.T) {
 }
 
 func TestNewcomerSyncsThoughItsControlNodeIsGone(t *testing.T) {
-	inMesh(t, "control", func(t *testing.T, _ *mesh, home *member) {
-		worker := home.admit("worker", "worker").up()
-		worker.publish("web")
+	inMesh(t, "control", func(t *testing.T, m *mesh, home *member) {
+		worker := m.newMember("worker")
+		check(t, worker.join(home.invite(node.InviteOptions{Roles: "worker", Writer: true}))) // only a writer can fill a catalog
+		worker.up().publish("web")
 		edge := home.admit("edge", "edge")
 		home.down()
 		wantText(t, edge.up().visit("web"), "200 web")

@@ -48,8 +48,10 @@ func TestWriteReachesTheEdgeWithoutPolling(t *testing.T) {
 		edge.awaitReady()
 		time.Sleep(5 * time.Second)
 
-		start := time.Now()
 		home.publish("web")
+		start := time.Now()
+		_, err := home.Patch(t.Context(), "web", client.Patch{Wake: new(true)}, waiting)
+		check(t, err)
 		if took := time.Since(start); took < 20*time.Millisecond || took > 30*time.Millisecond {
 			t.Errorf("a write that waits took %s, where a round trip is 20ms", took)
 		}

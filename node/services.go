@@ -31,6 +31,7 @@ import (
 	"github.com/sandmesh/sandmesh/node/internal/doctor"
 	"github.com/sandmesh/sandmesh/node/internal/explain"
 	"github.com/sandmesh/sandmesh/node/internal/ipc"
+	"github.com/sandmesh/sandmesh/node/internal/lookup"
 	"github.com/sandmesh/sandmesh/node/internal/probe"
 	"github.com/sandmesh/sandmesh/node/internal/serve"
 )
@@ -218,6 +219,7 @@ func (p *process) openForwarder(ctx context.Context, s *service) error {
 	if err != nil {
 		return err
 	}
+	s.routes.Handle("POST "+lookup.TargetsPath, lookup.ForForwarder(p.self.Name, p.reader, forwarder.NewTargets(fc)))
 	s.run, s.drain = f.Run, f.Drain
 	s.status = func() client.Service {
 		status := f.Status()

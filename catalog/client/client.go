@@ -25,7 +25,7 @@ import (
 const (
 	maxIdleConns    = 128 // enough that concurrent writers do not redial
 	idleConnTimeout = time.Minute
-	maxErrorBody    = 64 << 10
+	maxErrorBody    = 1 << 20 // an error may carry a row
 )
 
 // Config says how to reach a node. Set either Socket or URL.
@@ -75,14 +75,15 @@ func New(config Config) *Client {
 // Close releases the connections that are not in use.
 func (c *Client) Close() { c.transport.CloseIdleConnections() }
 
-// An Option changes one write. [Wait], [IfMatch] and [IfAbsent] make them.
+// An Option changes one write. [Wait], [IfMatch], [IfAbsent] and [IfNew] make them.
 type Option func(request)
 
 // A request keeps net/http out of the type of an [Option].
 type request struct{ *http.Request }
 
 // Wait makes a write answer once every live edge and the workers concerned act
-// on it, or after limit with the rest in [Spread.Pending].
+// on it, or after limit with the rest in [Spread.Pending]. A sandbox that is stored but
+// cannot be served is then an [Error], which has the row.
 func Wait(limit time.Duration) Option {
 	return func(r request) {
 		query := r.URL.Query()
@@ -98,8 +99,17 @@ func IfMatch(version string) Option {
 }
 
 // IfAbsent makes [Client.Put] fail with [CodePreconditionFailed] if the node already holds the id.
+// The node asks no other, so use it for an id that is known to be new.
 func IfAbsent() Option {
 	return func(r request) { r.Header.Set("If-None-Match", "*") }
+}
+
+// IfNew is like [IfAbsent], but a node that lacks the id first asks the edges and the worker for it.
+func IfNew() Option {
+	return func(r request) {
+		IfAbsent()(r)
+		r.Header.Set("X-Sandmesh-Ask-Peers", "true")
+	}
 }
 
 // Do calls a route that has no method of its own. It sends in as JSON and

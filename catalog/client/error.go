@@ -25,20 +25,29 @@ const (
 	CodeCursorGone         = "cursor_gone"         // 410: list again
 	CodePreconditionFailed = "precondition_failed" // 412
 	CodeTooLarge           = "too_large"           // 413
+	CodeUnknownWorker      = "unknown_worker"      // 422: stored, but no worker has that name
+	CodeTargetNotAllowed   = "target_not_allowed"  // 422: stored, but its worker may not dial the target
+	CodeTargetTaken        = "target_taken"        // 422: stored, but another sandbox has the target
 	CodeInternal           = "internal"            // 500
 	CodeNotReady           = "not_ready"           // 503: the node has not finished its first sync
 	CodeBusy               = "busy"                // 503: try again
 	CodeLocked             = "locked"              // 503: another program holds the catalog's write lock
+	CodeCutOff             = "cut_off"             // 503: the node lacks the sandbox, and cannot ask whether it exists
+	CodeNoWriter           = "no_writer"           // 503: a confined worker reaches no writer
+	CodeOutcomeUnknown     = "outcome_unknown"     // 504: a confined worker's writer fell silent
 	CodeDiskFull           = "disk_full"           // 507
 )
 
-// An Error is a refusal by the node. Nothing was changed, unless the code is
-// [CodeInternal], or [CodeBusy] from a node that is stopping.
+// An Error is a refusal by the node. Nothing was changed, unless the status is 422, or the code is
+// [CodeInternal], [CodeOutcomeUnknown], or [CodeBusy] from a node that is stopping.
 type Error struct {
 	Status  int    `json:"-"`
 	Code    string `json:"code"`
 	Message string `json:"message"`
 	Field   string `json:"field,omitempty"`
+
+	// Row is a sandbox that a write with [Wait] has stored, but that cannot be served.
+	Row *Written `json:"row,omitempty"`
 }
 
 func (e *Error) Error() string { return e.Message }

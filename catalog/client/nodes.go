@@ -14,6 +14,7 @@ type Node struct {
 	Status    string   `json:"status"` // "up" or "down"
 	Self      bool     `json:"self"`
 	ReadOnly  bool     `json:"read_only"`
+	Confined  bool     `json:"confined"` // is ReadOnly, but its API takes the writes of its own sandboxes
 	Ephemeral bool     `json:"ephemeral"`
 	Draining  bool     `json:"draining"`
 	Serving   bool     `json:"serving"` // an edge that is synced, serving TLS and not cut off
@@ -30,6 +31,7 @@ type Status struct {
 	Region   string    `json:"region"`
 	Roles    []string  `json:"roles"`
 	ReadOnly bool      `json:"read_only"`
+	Confined bool      `json:"confined"` // as for a [Node]
 	Version  string    `json:"version"`
 	Ready    bool      `json:"ready"` // all that its roles need is ready
 	Services []Service `json:"services"`

@@ -69,7 +69,8 @@ func TestTotalsAreExactDespiteLossPartitionsAndRestarts(t *testing.T) {
 		w1.start()
 		w1.report(1, 200, web) // the same forwarder repeats itself to the new boot
 		w1.report(2, 30, web)  // and has a successor
-		w2.report(3, 4, web)   // the sandbox has moved
+		w1.exec("UPDATE sandboxes SET worker = 'w2-ro'")
+		w2.report(3, 4, web)
 		time.Sleep(time.Minute)
 		w.net.Heal()
 		w.within(2*time.Minute, "all have the sum", w.shows("bytes_in, bytes_out", "3 234"))

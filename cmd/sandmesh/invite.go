@@ -14,10 +14,11 @@ import (
 
 func (c *cli) inviteCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:     "invite --roles ROLES",
-		Short:   "Print a token with which a node can join",
-		Long:    "Print a token with which a node can join. Run it on a control node, which also redeems the token.",
-		Example: "  sandmesh invite --roles worker --uses 0 --ttl 720h --read-only --ephemeral 1h",
+		Use:   "invite --roles ROLES",
+		Short: "Print a token with which a node can join",
+		Long: "Print a token with which a node can join. Run it on a control node, which also redeems the token.\n" +
+			"A node that is only a worker is confined: it may write the sandboxes that are placed on it, and nothing else.",
+		Example: "  sandmesh invite --roles worker --uses 0 --ttl 720h --ephemeral 1h",
 		Args:    cobra.NoArgs,
 	}
 	options := node.InviteOptions{Environ: os.Environ()}
@@ -25,7 +26,7 @@ func (c *cli) inviteCommand() *cobra.Command {
 	flags.StringVar(&options.Roles, "roles", "", "what the node may be: control, edge, worker, or several with commas")
 	flags.DurationVar(&options.TTL, "ttl", time.Hour, "how long the token is good; 0 is for ever")
 	flags.IntVar(&options.Uses, "uses", 1, "how many nodes it admits; 0 is any number")
-	flags.BoolVar(&options.ReadOnly, "read-only", false, "the node may not write routes")
+	flags.BoolVar(&options.ReadOnly, "read-only", false, "the node may write no route at all")
 	flags.BoolVar(&options.Writer, "writer", false, "a worker may write every route, and not only its own sandboxes")
 	flags.DurationVar(&options.Ephemeral, "ephemeral", 0, "remove the node once it has been dead this long")
 	require(cmd, "roles")
@@ -71,8 +72,13 @@ func (c *cli) inviteListCommand() *cobra.Command {
 				expires = time.UnixMilli(invite.Expires).UTC().Format(time.RFC3339)
 			}
 			var terms []string
-			if invite.ReadOnly {
+			switch {
+			case invite.Confined:
+				terms = append(terms, "confined")
+			case invite.ReadOnly:
 				terms = append(terms, "read-only")
+			default:
+				terms = append(terms, "writer")
 			}
 			if invite.Ephemeral > 0 {
 				terms = append(terms, "ephemeral "+time.Duration(invite.Ephemeral*float64(time.Second)).String())

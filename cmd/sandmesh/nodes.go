@@ -48,7 +48,8 @@ func describeNode(n client.Node) string {
 		{n.Self, "self"},
 		{n.Draining, "drained"},
 		{n.Status == "up" && !n.Draining && !n.Serving && slices.Contains(n.Roles, "edge"), "not-serving"},
-		{n.ReadOnly, "read-only"},
+		{n.Confined, "confined"},
+		{n.ReadOnly && !n.Confined, "read-only"},
 		{n.Ephemeral, "ephemeral"},
 	} {
 		if note.holds {

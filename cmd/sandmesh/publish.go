@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"crypto/rand"
+	"errors"
 	"fmt"
 	"maps"
 	"os"
@@ -186,15 +187,16 @@ func (p *publisher) changeToken(id, token string) error {
 	written, err := p.api.Patch(ctx, id, client.Patch{Token: &token}, p.wait...)
 	if client.HasCode(err, client.CodeNotFound) {
 		return fmt.Errorf("%w; to publish a new one, give --target and --port", err)
-	} else if err := p.report(written, err); err != nil {
-		return err
+	} else if refusal, _ := errors.AsType[*client.Error](err); err != nil && (refusal == nil || refusal.Row == nil) {
+		return p.report(written, err)
 	}
+	err = p.report(written, err)
 	for _, link := range links {
 		if link.Expires > time.Now().UnixMilli() {
 			p.cmd.PrintErrf("A link to port %d still works until %s. To revoke it: sandmesh link rm %s\n", link.Port, formatMillis(link.Expires), link.TokenSHA256)
 		}
 	}
-	return nil
+	return err
 }
 
 // maxPublishAttempts bounds how often publish reads the row again because another writer changed it.
@@ -215,15 +217,13 @@ func (p *publisher) put(s client.Sandbox) (client.Written, error) {
 			return client.Written{}, usagef("this node, %s, is not a worker: name the sandbox's worker with --worker (see `sandmesh nodes`)", status.Name)
 		}
 		s.Worker = status.Name
-	} else if err := p.warnOfUnknownWorker(s.Worker); err != nil {
-		return client.Written{}, err
 	}
 	for range maxPublishAttempts {
 		current, err := p.api.Get(ctx, s.ID)
 		guard := client.IfMatch(current.Version)
 		switch {
 		case client.HasCode(err, client.CodeNotFound):
-			guard = client.IfAbsent()
+			guard = client.IfNew()
 		case err != nil:
 			return client.Written{}, err
 		case !named && current.Worker != "" && current.Worker != s.Worker:
@@ -245,20 +245,22 @@ func (p *publisher) put(s client.Sandbox) (client.Written, error) {
 	return client.Written{}, fmt.Errorf("another writer keeps changing %s: try again", s.ID)
 }
 
-// warnOfUnknownWorker only warns, since a row may name a worker that has yet to join.
-func (p *publisher) warnOfUnknownWorker(name string) error {
-	found, err := p.api.SQL(p.cmd.Context(), []client.Statement{{SQL: "SELECT 1 FROM nodes WHERE name = ? AND roles LIKE '%worker%'", Args: []any{name}}})
-	if err == nil && len(found.Results[0].Rows) == 0 {
-		p.cmd.PrintErrf("warning: no worker is named %q, so the URLs fail until one is: see `sandmesh nodes`\n", name)
+// report prints the outcome of a write, and returns its error. A row that cannot be
+// served, or that may be stored, has no URL to show; but its token must not be lost.
+func (p *publisher) report(written client.Written, err error) error {
+	refusal, _ := errors.AsType[*client.Error](err)
+	switch {
+	case err == nil:
+		return p.print(written)
+	case refusal != nil && refusal.Row != nil && p.asJSON:
+		return errors.Join(err, p.print(*refusal.Row))
+	case refusal != nil && (refusal.Row != nil || refusal.Code == client.CodeOutcomeUnknown) && !p.asJSON:
+		return errors.Join(err, p.printToken())
 	}
 	return err
 }
 
-// report prints the outcome of a write.
-func (p *publisher) report(written client.Written, err error) error {
-	if err != nil {
-		return err
-	}
+func (p *publisher) print(written client.Written) error {
 	written.Token = p.madeToken
 	warnOfSpread(p.cmd, written.Spread)
 	if p.asJSON {

@@ -44,7 +44,9 @@ func (c *cli) statusCommand() *cobra.Command {
 func printStatus(cmd *cobra.Command, status client.Status) error {
 	out := cmd.OutOrStdout()
 	roles := strings.Join(status.Roles, ",")
-	if status.ReadOnly {
+	if status.Confined {
+		roles += ", confined"
+	} else if status.ReadOnly {
 		roles += ", read-only"
 	}
 	fmt.Fprintf(out, "%s in %s (%s)\n\n", status.Name, status.Region, roles)

@@ -130,3 +130,20 @@ func handshake(t *testing.T, client, server *tls.Config) error {
 	go func() { served <- tls.Server(far, server).Handshake() }()
 	return errors.Join(tls.Client(near, client).Handshake(), <-served)
 }
+
+func TestAConfinedWorkerIsReadOnlyToABuildThatSkipsTheTerm(t *testing.T) {
+	authority, err := NewAuthority()
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, grant := range []Grant{{Confined: true}, {ReadOnly: true}, {}} {
+		grant.Name, grant.Roles = "w1", Worker
+		self, err := authority.Enrol(grant)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if self.Confined != grant.Confined || IsConfined(self.Cert) != grant.Confined || self.ReadOnly != (grant.ReadOnly || grant.Confined) {
+			t.Errorf("%+v was read as %+v", grant, self.Grant)
+		}
+	}
+}

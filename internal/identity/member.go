@@ -1,6 +1,7 @@
 package identity
 
 import (
+	"bytes"
 	"crypto/x509"
 	"errors"
 	"fmt"
@@ -65,4 +66,10 @@ func grantOf(cert *x509.Certificate) (Grant, error) {
 	}
 	confined := readOnly && terms.Get("confined") == "true"
 	return Grant{Name: cert.Subject.CommonName, Roles: roles, ReadOnly: readOnly, Confined: confined, Ephemeral: ephemeral}, nil
+}
+
+// IsConfined reads that one term from a certificate that has been checked before, without the cost of parsing it.
+// Terms are sorted, so it comes first, and no name holds these characters.
+func IsConfined(der []byte) bool {
+	return bytes.Contains(der, []byte(grantScheme+":"+grantVersion+"?confined=true&"))
 }

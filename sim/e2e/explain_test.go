@@ -41,13 +41,12 @@ func TestExplainNamesTheStepThatFails(t *testing.T) {
 	target, port := m.app(worker, http.HandlerFunc(func(http.ResponseWriter, *http.Request) { requests.Add(1) }))
 	m.sandmesh(worker, "publish", "web", "--app", "shop", "--token", "right", "--target", target,
 		"--port", "80:"+strconv.Itoa(port), "--port", "81:"+strconv.Itoa(m.FreePort()), "--port", "82:"+strconv.Itoa(port)+"/tcp")
+	m.sandmesh(worker, "sql", "--wait", "0", `INSERT INTO sandboxes (id, worker, target, ports) VALUES
+		('outside', 'worker', '127.0.0.4', '[80]'), ('orphan', 'nobody', '127.0.0.3', '[80]')`) // a wait would find them out
 	m.sandmesh(worker, "sql", "--wait", "1m", `
 		INSERT INTO domains (name) VALUES ('other.test');
 		INSERT INTO hosts (name, sandbox, port) VALUES ('shop.example.com', 'web', 80), ('gone.example.com', 'gone', 80);
-		INSERT INTO sandboxes (id, worker, target, state, wake, ports) VALUES
-			('asleep', 'worker', '127.0.0.2', 'paused', 1, '[80]'),
-			('outside', 'worker', '127.0.0.4', 'running', 0, '[80]'),
-			('orphan', 'nobody', '127.0.0.3', 'running', 0, '[80]')`)
+		INSERT INTO sandboxes (id, worker, target, state, wake, ports) VALUES ('asleep', 'worker', '127.0.0.2', 'paused', 1, '[80]')`)
 
 	web := rig.URL("web", 80)
 	for _, tc := range []struct{ url, want, text string }{

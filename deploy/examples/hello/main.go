@@ -51,7 +51,7 @@ func run(api *client.Client) error {
 	row, err := api.Put(ctx, client.Sandbox{
 		ID: "hello", Worker: node.Name, Target: "127.0.0.1",
 		Ports: []client.Port{{Port: 80, TargetPort: ln.Addr().(*net.TCPAddr).Port}},
-	}, client.IfAbsent())
+	}, client.IfNew())
 	if err != nil {
 		return fmt.Errorf("publish hello: %w", err)
 	}

@@ -81,7 +81,7 @@ func claim(ctx context.Context, api *client.Client, id, worker string) (client.O
 	row, err := api.Get(ctx, id)
 	switch {
 	case client.HasCode(err, client.CodeNotFound):
-		return client.IfAbsent(), nil
+		return client.IfNew(), nil
 	case err != nil:
 		return nil, err
 	case row.Labels[ownerLabel] == nil || row.Worker != worker:

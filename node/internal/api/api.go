@@ -7,6 +7,7 @@ import (
 	"cmp"
 	"context"
 	_ "embed"
+	"errors"
 	"log/slog"
 	"net/http"
 	"strings"
@@ -28,6 +29,12 @@ type Config struct {
 	Store *catalog.Store
 	Self  *identity.Self
 
+	// Writer takes the writes of rows. With nil, the store does.
+	Writer Writer
+	// Fetch stores what other nodes hold of a sandbox that this one lacks, and that a PUT places on worker.
+	Fetch func(ctx context.Context, id, worker string) error
+	// Unserved returns the first of some sandboxes that its worker cannot serve, and the workers that did not say in time.
+	Unserved func(ctx context.Context, ids []string) (id string, cause *client.Error, silent []string)
 	// Await returns once the nodes that route by a write have acted on it, or ctx ends.
 	Await func(ctx context.Context, write catalog.Result) (pending, unreachable []string)
 	// Touch restarts a sandbox's idle clock.
@@ -36,6 +43,12 @@ type Config struct {
 	Log     *slog.Logger
 	Now     func() time.Time
 	Metrics prometheus.Registerer
+}
+
+// A Writer makes writes as a [catalog.Store] does, except that it may call fn more than once.
+type Writer interface {
+	Update(ctx context.Context, fn func(*catalog.Tx) error) (catalog.Result, error)
+	Exec(ctx context.Context, statements ...catalog.Statement) (catalog.Result, error)
 }
 
 // A Server is the API's handler. It trusts its caller, as the socket's file
@@ -105,6 +118,9 @@ func New(config Config) *Server {
 	if config.Now == nil {
 		config.Now = time.Now
 	}
+	if config.Writer == nil {
+		config.Writer = config.Store
+	}
 	counter := func(name, help, label string) *prometheus.CounterVec {
 		opts := prometheus.CounterOpts{Name: "sandmesh_api_" + name, Help: help}
 		return promauto.With(config.Metrics).NewCounterVec(opts, []string{label})
@@ -171,7 +187,12 @@ func (s *Server) checkSynced() error {
 
 // fail answers with an error, and counts it.
 func (s *Server) fail(w http.ResponseWriter, r *http.Request, err error) {
-	refusal := asRefusal(err)
+	if unserved, ok := errors.AsType[*unservedError](err); ok {
+		s.refusals.WithLabelValues(unserved.Code).Inc()
+		WriteJSON(w, statusOf[unserved.Code], map[string]*unservedError{"error": unserved})
+		return
+	}
+	refusal := Refusal(err)
 	s.refusals.WithLabelValues(refusal.Code).Inc()
 	if refusal.Code == client.CodeInternal {
 		s.Log.Error("API request failed", "route", r.Pattern, "err", err)

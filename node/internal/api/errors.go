@@ -24,10 +24,16 @@ var statusOf = map[string]int{
 	client.CodeCursorGone:         http.StatusGone,
 	client.CodePreconditionFailed: http.StatusPreconditionFailed,
 	client.CodeTooLarge:           http.StatusRequestEntityTooLarge,
+	client.CodeUnknownWorker:      http.StatusUnprocessableEntity,
+	client.CodeTargetNotAllowed:   http.StatusUnprocessableEntity,
+	client.CodeTargetTaken:        http.StatusUnprocessableEntity,
 	client.CodeInternal:           http.StatusInternalServerError,
 	client.CodeNotReady:           http.StatusServiceUnavailable,
 	client.CodeBusy:               http.StatusServiceUnavailable,
 	client.CodeLocked:             http.StatusServiceUnavailable,
+	client.CodeCutOff:             http.StatusServiceUnavailable,
+	client.CodeNoWriter:           http.StatusServiceUnavailable,
+	client.CodeOutcomeUnknown:     http.StatusGatewayTimeout,
 	client.CodeDiskFull:           http.StatusInsufficientStorage,
 }
 
@@ -64,7 +70,8 @@ func named(err error, kind, key string) error {
 	return err
 }
 
-func asRefusal(err error) *client.Error {
+// Refusal gives any error its code.
+func Refusal(err error) *client.Error {
 	if refusal, ok := errors.AsType[*client.Error](err); ok {
 		return refusal
 	}
@@ -87,7 +94,7 @@ func asRefusal(err error) *client.Error {
 
 // WriteError answers with a [*client.Error], or with the code of one of the catalog's errors.
 func WriteError(w http.ResponseWriter, err error) {
-	refusal := asRefusal(err)
+	refusal := Refusal(err)
 	status := cmp.Or(refusal.Status, statusOf[refusal.Code], http.StatusInternalServerError)
 	if status == http.StatusServiceUnavailable {
 		w.Header().Set("Retry-After", "1")

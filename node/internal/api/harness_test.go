@@ -57,8 +57,10 @@ func start(t testing.TB, grant identity.Grant, synced bool) *node {
 	n := &node{t: t, ctx: ctx, metrics: prometheus.NewRegistry(), conns: pipeListener{ctx, make(chan net.Conn)}}
 	n.Server = New(Config{
 		Store: store, Self: self, Metrics: n.metrics,
-		Await: func(context.Context, catalog.Result) (_, _ []string) { return nil, nil },
-		Touch: store.Touch,
+		Await:    func(context.Context, catalog.Result) (_, _ []string) { return nil, nil },
+		Touch:    store.Touch,
+		Fetch:    func(context.Context, string, string) error { return nil },
+		Unserved: func(context.Context, []string) (_ string, _ *client.Error, _ []string) { return "", nil, nil },
 	})
 	n.Client = client.New(client.Config{URL: "http://socket", Dial: n.conns.dial})
 	mux := http.NewServeMux()

@@ -134,7 +134,7 @@ func (s *Server) createLink(w http.ResponseWriter, r *http.Request) error {
 	if answer.HostURL, err = s.reader.URL(domain, token, req.port); err != nil {
 		return err
 	}
-	write, err := s.Store.Update(r.Context(), func(tx *catalog.Tx) error { return tx.PutLink(link) })
+	write, err := s.Writer.Update(r.Context(), func(tx *catalog.Tx) error { return tx.PutLink(link) })
 	if err != nil {
 		return named(err, "sandbox", sandbox.ID)
 	}
@@ -162,7 +162,7 @@ func (s *Server) extendLink(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	write, err := s.Store.Update(r.Context(), func(tx *catalog.Tx) (err error) {
+	write, err := s.Writer.Update(r.Context(), func(tx *catalog.Tx) (err error) {
 		// Read again, so that a link revoked meanwhile is not brought back.
 		if link, err = tx.Link(hash); err != nil {
 			return err

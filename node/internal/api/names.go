@@ -56,7 +56,7 @@ func rewrite[T any](s *Server, w http.ResponseWriter, r *http.Request, blank T, 
 	if err != nil {
 		return stored, write, err
 	}
-	write, err = s.Store.Update(r.Context(), func(tx *catalog.Tx) (err error) {
+	write, err = s.Writer.Update(r.Context(), func(tx *catalog.Tx) (err error) {
 		next := blank
 		if r.Method == http.MethodPatch {
 			if next, err = get(tx, dnsName(r)); err != nil {

@@ -1,7 +1,6 @@
 package api
 
 import (
-	"context"
 	"net/http"
 	"net/url"
 	"slices"
@@ -9,7 +8,6 @@ import (
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
-	"github.com/sandmesh/sandmesh/catalog/client"
 )
 
 // checkParams refuses a query that would otherwise be ignored, before anything is written.
@@ -37,28 +35,9 @@ func checkParams(r *http.Request, known []string) error {
 	return nil
 }
 
-// spread waits for a write as long as the request's wait parameter says, and returns the status to answer with.
-func (s *Server) spread(r *http.Request, write catalog.Result) (int, client.Spread) {
-	if r.URL.RawQuery == "" {
-		return http.StatusOK, client.Spread{}
-	}
-	wait, err := time.ParseDuration(r.URL.Query().Get("wait"))
-	if err != nil { // absent: checkParams let no other kind through
-		return http.StatusOK, client.Spread{}
-	}
-	ctx, cancel := context.WithTimeout(r.Context(), wait)
-	defer cancel()
-	pending, unreachable := s.Await(ctx, write)
-	spread := client.Spread{Pending: orEmpty(pending), Unreachable: orEmpty(unreachable)}
-	if len(pending) > 0 {
-		return http.StatusAccepted, spread
-	}
-	return http.StatusOK, spread
-}
-
 // remove serves a DELETE.
 func (s *Server) remove(w http.ResponseWriter, r *http.Request, kind, key string, del func(*catalog.Tx, string) error) error {
-	write, err := s.Store.Update(r.Context(), func(tx *catalog.Tx) error { return del(tx, key) })
+	write, err := s.Writer.Update(r.Context(), func(tx *catalog.Tx) error { return del(tx, key) })
 	if err != nil {
 		return named(err, kind, key)
 	}

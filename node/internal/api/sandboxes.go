@@ -2,6 +2,7 @@ package api
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -33,17 +34,40 @@ func (s *Server) putSandbox(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
+	if err := s.fetchIfMissing(r, next); err != nil {
+		return err
+	}
 	_, namesToken := fields["token_sha256"]
 	return s.writeSandbox(w, r, func(tx *catalog.Tx) (row, error) {
 		current, err := guardedRead(tx, next.ID, r.Header)
 		if err != nil && !errors.Is(err, catalog.ErrNotFound) {
 			return row{}, err
 		}
+		next := next
+		if s.Self.Confined { // it may set neither, so leaving them out keeps them
+			next.Worker, next.App = cmp.Or(next.Worker, current.Worker), cmp.Or(next.App, current.App)
+		}
 		if !namesToken {
 			next.TokenSHA256 = current.TokenSHA256
 		}
 		return tx.PutSandbox(next)
 	})
+}
+
+// askPeersHeader makes If-None-Match: * hold for the mesh, and not for this node alone.
+const askPeersHeader = "X-Sandmesh-Ask-Peers"
+
+// fetchIfMissing keeps a PUT from creating by accident. If it began a new life while the
+// present one was still on its way here, that life would be replaced, with its token and links.
+func (s *Server) fetchIfMissing(r *http.Request, next row) error {
+	saysItCreates := matches(r.Header["If-None-Match"], "*") && r.Header.Get(askPeersHeader) != "true"
+	if saysItCreates || s.Self.ReadOnly { // a confined worker's writer asks for it
+		return nil
+	}
+	if _, err := s.reader.Row(next.ID); !errors.Is(err, catalog.ErrNotFound) {
+		return err
+	}
+	return s.Fetch(r.Context(), next.ID, next.Worker)
 }
 
 func (s *Server) patchSandbox(w http.ResponseWriter, r *http.Request) error {
@@ -66,19 +90,22 @@ func (s *Server) patchSandbox(w http.ResponseWriter, r *http.Request) error {
 
 func (s *Server) writeSandbox(w http.ResponseWriter, r *http.Request, change func(*catalog.Tx) (row, error)) error {
 	var stored row
-	write, err := s.Store.Update(r.Context(), func(tx *catalog.Tx) (err error) {
+	write, err := s.Writer.Update(r.Context(), func(tx *catalog.Tx) (err error) {
 		stored, err = change(tx)
 		return err
 	})
 	if err != nil {
 		return err
 	}
+	stored.ETag = write.Versions[stored.ID] // on a confined worker, change saw that of a dry run
 	answer, err := s.render(stored)
 	if err != nil {
 		return err
 	}
 	var status int
-	status, answer.Spread = s.spread(r, write)
+	if status, answer.Spread, err = s.spreadSandboxes(r, write); err != nil {
+		return err
+	}
 	w.Header().Set("Etag", `"`+stored.ETag+`"`)
 	WriteJSON(w, status, answer)
 	return nil
@@ -123,6 +150,9 @@ func matches(header []string, version string) bool {
 
 func (s *Server) touchSandbox(w http.ResponseWriter, r *http.Request) error {
 	id := r.PathValue("id")
+	if stored, err := s.reader.Row(id); err == nil && s.Self.Confined && stored.Worker != s.Self.Name {
+		return refuse(client.CodeForbidden, "%s is a confined worker, and sandbox %q is not placed on it: touch it through an edge or a control node", s.Self.Name, id)
+	}
 	if err := s.Touch(r.Context(), id); err != nil {
 		return named(err, "sandbox", id)
 	}

@@ -88,7 +88,7 @@ func (s *Server) runSQL(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 
-	run := s.Store.Exec
+	run := s.Writer.Exec
 	key, remote := keyOf(r)
 	if remote && key.ReadOnly {
 		run = s.Store.Query
@@ -107,7 +107,9 @@ func (s *Server) runSQL(w http.ResponseWriter, r *http.Request) error {
 		answer.Results = append(answer.Results, client.Rows{Columns: orEmpty(a.Columns), Rows: orEmpty(a.Rows), RowsAffected: a.Changed})
 	}
 	var status int
-	status, answer.Spread = s.spread(r, result)
+	if status, answer.Spread, err = s.spreadSandboxes(r, result); err != nil {
+		return err
+	}
 	writeInTime(w, status, answer)
 	return nil
 }

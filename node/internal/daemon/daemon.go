@@ -25,6 +25,7 @@ import (
 	"github.com/sandmesh/sandmesh/node/internal/enrol"
 	"github.com/sandmesh/sandmesh/node/internal/explain"
 	"github.com/sandmesh/sandmesh/node/internal/ipc"
+	"github.com/sandmesh/sandmesh/node/internal/lookup"
 	"github.com/sandmesh/sandmesh/node/internal/probe"
 	"github.com/sandmesh/sandmesh/node/internal/serve"
 )
@@ -62,6 +63,7 @@ type Daemon struct {
 	reader   *catalog.Reader
 	mesh     *gossip.Node
 	api      *api.Server
+	lookup   *lookup.Service
 	explain  *explain.Explainer
 	watch    *activity.Watch // nil unless the node is a worker
 	hub      ipc.Hub
@@ -111,9 +113,7 @@ func (d *Daemon) wire() error {
 	if d.mesh, err = gossip.New(gc); err != nil {
 		return err
 	}
-	d.api = api.New(api.Config{
-		Store: d.store, Self: d.Self, Await: d.mesh.Waiter.Await, Touch: d.store.Touch, Log: d.Log, Now: d.Now, Metrics: d.Metrics,
-	})
+	d.wireWrites()
 	d.explain = explain.New(explain.Config{Self: d.Self, Reader: d.reader, Calls: d.mesh.Calls, Members: d.mesh.Members, Prober: d.prober})
 	if d.Self.Roles.Has(identity.Worker) {
 		d.watch = activity.New(activity.Config{
@@ -162,7 +162,7 @@ func (d *Daemon) runOnStore(ctx context.Context, info catalog.NodeInfo) error {
 	info.GossipPort, info.PeerPort = d.mesh.Ports()
 	group.Go(func() error { return d.mesh.Run(ctx) })
 	for _, chore := range []func(context.Context){
-		d.signalFeed, d.watchMembers, d.removeEphemerals, d.restoreCAFile,
+		d.lookup.Run, d.signalFeed, d.watchMembers, d.removeEphemerals, d.restoreCAFile,
 		func(ctx context.Context) { d.keepOwnRow(ctx, info) },
 	} {
 		group.Go(func() error {

@@ -38,7 +38,7 @@ func (d *Daemon) nodes(ctx context.Context) ([]client.Node, error) {
 		m := seen[n.Name]
 		nodes[i] = client.Node{
 			Name: n.Name, Region: n.Region, Roles: n.Roles.Names(), Address: n.Advertise.String(), Status: "down",
-			Self: n.Name == d.Self.Name, ReadOnly: n.ReadOnly, Ephemeral: n.Ephemeral > 0, Draining: n.Draining,
+			Self: n.Name == d.Self.Name, ReadOnly: n.ReadOnly, Confined: n.Confined, Ephemeral: n.Ephemeral > 0, Draining: n.Draining,
 			Serving: n.Serving, RTTMillis: m.RTT.Seconds() * 1000, Lag: m.Lag, Version: n.Version,
 			ClockOffsetMillis: m.ClockOffset.Round(time.Millisecond).Milliseconds(),
 		}

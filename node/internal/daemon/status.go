@@ -57,7 +57,7 @@ const maxNamed = 5
 func (d *Daemon) fullStatus(ctx context.Context) client.Status {
 	mesh, store := d.mesh.Status(), d.store.Status()
 	status := client.Status{
-		Name: d.Self.Name, Region: d.Settings.Region, Roles: d.Self.Roles.Names(), ReadOnly: d.Self.ReadOnly,
+		Name: d.Self.Name, Region: d.Settings.Region, Roles: d.Self.Roles.Names(), ReadOnly: d.Self.ReadOnly, Confined: d.Self.Confined,
 		Version: version.Current().Version, Services: d.services(ctx),
 		Members: mesh.Members, LiveMembers: mesh.Live, FloorHeldBy: mesh.HeldUpBy,
 		Lag: mesh.Lag.Writes, InvalidRows: store.Unserved,

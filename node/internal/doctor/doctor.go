@@ -61,6 +61,7 @@ func Examine(ctx context.Context, p Patient) []Finding {
 	e.checkDescriptors(ctx)
 	e.checkGossip(ctx)
 	e.checkBackhaul(ctx)
+	e.checkWriters()
 	e.checkDomains()
 	e.checkCertificates()
 	return e.findings

@@ -119,7 +119,7 @@ func (s *Server) admit(req request) (*Welcome, error) {
 	if welcome.CAPEM, welcome.Seeds, err = s.Extras(); err != nil {
 		return nil, err
 	}
-	grant := identity.Grant{Name: req.Name, Roles: invite.Roles, ReadOnly: invite.ReadOnly, Ephemeral: invite.Ephemeral}
+	grant := identity.Grant{Name: req.Name, Roles: invite.Roles, ReadOnly: invite.ReadOnly, Confined: invite.Confined, Ephemeral: invite.Ephemeral}
 	if welcome.Credentials, err = s.Self.Authority.Admit(key, grant); err != nil {
 		return nil, err
 	}

@@ -44,6 +44,7 @@ const (
 type Terms struct {
 	Roles     identity.Roles `json:"roles"`
 	ReadOnly  bool           `json:"read_only"`
+	Confined  bool           `json:"confined,omitzero"` // with ReadOnly, which is all that the first release would grant
 	Ephemeral time.Duration  `json:"ephemeral"`
 	Created   time.Time      `json:"created"`
 	Expires   time.Time      `json:"expires,omitzero"` // zero is never

@@ -166,7 +166,7 @@ func (m *filledMesh) measureUse(ctx context.Context, writes int) (Sample, error)
 		c := fleetRow(m.rows + m.added)
 		m.added++
 		row := client.Sandbox{ID: c.ID, Worker: c.Worker, Target: c.Target, TokenSHA256: c.TokenSHA256, Ports: []client.Port{{Port: 3000}}}
-		if _, err := m.api.Put(ctx, row); err != nil {
+		if _, err := m.api.Put(ctx, row, client.IfAbsent()); err != nil {
 			return nil, err
 		}
 	}

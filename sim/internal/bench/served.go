@@ -83,7 +83,7 @@ func (m *writtenMesh) measureServed(ctx context.Context, samples, rate int) (_ S
 			Ports: []client.Port{{Port: 80, TargetPort: ln.Addr().(*net.TCPAddr).Port}},
 		}
 		ack, up, errPut := timeWrite(ctx, visitor, sandbox.ID, http.StatusOK, func() error {
-			_, err := m.api.Put(ctx, sandbox)
+			_, err := m.api.Put(ctx, sandbox, client.IfAbsent())
 			return err
 		})
 		_, down, errDelete := timeWrite(ctx, visitor, sandbox.ID, http.StatusNotFound, func() error {
@@ -109,7 +109,7 @@ func (m *writtenMesh) writeAt(ctx context.Context, rate int, written *atomic.Int
 	for due := time.Now(); rate > 0 && ctx.Err() == nil; due = due.Add(time.Second / time.Duration(rate)) {
 		time.Sleep(time.Until(due))
 		writers.Go(func() error {
-			if _, err := m.api.Put(ctx, m.newRow()); err != nil && ctx.Err() == nil {
+			if _, err := m.api.Put(ctx, m.newRow(), client.IfAbsent()); err != nil && ctx.Err() == nil {
 				return err
 			}
 			written.Add(1)

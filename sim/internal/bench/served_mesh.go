@@ -80,7 +80,9 @@ func (m *writtenMesh) newRow() client.Sandbox {
 // settle returns once the edge's node holds as many sandboxes as the worker's.
 func (m *writtenMesh) settle(ctx context.Context) error {
 	const patience = time.Minute
-	if _, err := m.api.Put(ctx, m.newRow(), client.Wait(patience)); err != nil {
+	last := m.newRow()
+	last.State = client.Paused // no worker could serve its target
+	if _, err := m.api.Put(ctx, last, client.Wait(patience)); err != nil {
 		return err
 	}
 	edge := client.Local(m.edge.Dir)

@@ -9,6 +9,8 @@ import (
 
 	"golang.org/x/sync/errgroup"
 	_ "modernc.org/sqlite" // the catalog's own engine
+
+	"github.com/sandmesh/sandmesh/catalog/client"
 )
 
 // bareTable has the columns of sandboxes, and none of its checks, triggers or companions.
@@ -72,7 +74,7 @@ func (m *writtenMesh) apiRate(ctx context.Context, span time.Duration) (Sample, 
 	for range apiClients {
 		clients.Go(func() error {
 			for time.Since(start) < span {
-				if _, err := m.api.Put(ctx, m.newRow()); err != nil {
+				if _, err := m.api.Put(ctx, m.newRow(), client.IfAbsent()); err != nil {
 					return err
 				}
 			}

@@ -122,7 +122,11 @@ func (p *player) publish(ctx context.Context, on int, id, worker string, spec *s
 	}
 	return p.exposing(id, row.Access == client.Public, func() error {
 		return p.change(ctx, on, id, placedAt(place), func(ctx context.Context, api *client.Client) error {
-			_, err := api.Put(ctx, row)
+			// A step says that it creates, so that it is taken at once on a node that is cut off.
+			_, err := api.Put(ctx, row, client.IfAbsent())
+			if client.HasCode(err, client.CodePreconditionFailed) {
+				_, err = api.Put(ctx, row)
+			}
 			return err
 		})
 	})

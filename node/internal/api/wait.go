@@ -1,0 +1,81 @@
+package api
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"net/http"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/client"
+)
+
+// An unservedError says that a write is stored, but that its row cannot be served.
+type unservedError struct {
+	Code    string       `json:"code"`
+	Message string       `json:"message"`
+	Row     *sandboxJSON `json:"row,omitempty"`
+}
+
+func (e *unservedError) Error() string { return e.Message }
+
+// spread waits for a write as long as the request's wait parameter says, and returns the status to answer with.
+// If the write put sandboxes, use [Server.spreadSandboxes].
+func (s *Server) spread(r *http.Request, write catalog.Result) (int, client.Spread) {
+	ctx, cancel, waits := waitOf(r)
+	if !waits {
+		return http.StatusOK, client.Spread{}
+	}
+	defer cancel()
+	return spreadOf(s.Await(ctx, write))
+}
+
+// spreadSandboxes is [Server.spread], and meanwhile asks the workers whether they can serve the rows.
+func (s *Server) spreadSandboxes(r *http.Request, write catalog.Result) (int, client.Spread, error) {
+	ctx, cancel, waits := waitOf(r)
+	if !waits {
+		return http.StatusOK, client.Spread{}, nil
+	}
+	defer cancel()
+	var pending, unreachable []string
+	var awaiting sync.WaitGroup
+	awaiting.Go(func() { pending, unreachable = s.Await(ctx, write) })
+	id, cause, silent := s.Unserved(ctx, slices.Sorted(maps.Keys(write.Versions)))
+	awaiting.Wait()
+
+	silent = slices.DeleteFunc(silent, func(name string) bool { return slices.Contains(unreachable, name) })
+	pending = append(pending, silent...)
+	slices.Sort(pending)
+	status, spread := spreadOf(slices.Compact(pending), unreachable)
+	if cause == nil {
+		return status, spread, nil
+	}
+	answer := &unservedError{Code: cause.Code, Message: fmt.Sprintf("sandbox %q is stored, but cannot be served: %s", id, cause.Message)}
+	if row, err := s.read(id); err == nil { // it may have been deleted since
+		row.Activity, row.Spread, answer.Row = nil, spread, row
+	}
+	return 0, spread, answer
+}
+
+func waitOf(r *http.Request) (_ context.Context, _ context.CancelFunc, waits bool) {
+	if r.URL.RawQuery == "" {
+		return nil, nil, false
+	}
+	wait, err := time.ParseDuration(r.URL.Query().Get("wait"))
+	if err != nil { // absent: checkParams let no other kind through
+		return nil, nil, false
+	}
+	ctx, cancel := context.WithTimeout(r.Context(), wait)
+	return ctx, cancel, true
+}
+
+func spreadOf(pending, unreachable []string) (int, client.Spread) {
+	spread := client.Spread{Pending: orEmpty(pending), Unreachable: orEmpty(unreachable)}
+	if len(pending) > 0 {
+		return http.StatusAccepted, spread
+	}
+	return http.StatusOK, spread
+}

@@ -1,0 +1,72 @@
+package confine
+
+import (
+	"fmt"
+
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/client"
+)
+
+// A sandboxWrite is all that decides whether a worker may write a sandbox.
+type sandboxWrite struct {
+	id        string
+	old, next *catalog.SandboxRow // nil before an insert, and after a delete
+	rivals
+}
+
+// judgeSandbox refuses every write but these: a new row on the worker itself, under an id that
+// names nothing else, and a change or the delete of a row that is placed on it. The columns that
+// say whose a row is, and whose visitors it shares, stay as a writer set them.
+func judgeSandbox(worker string, w sandboxWrite) error {
+	if w.old != nil && w.old.Worker != worker {
+		return forbidden(worker, "sandbox %q is not placed on it", w.id)
+	}
+	if w.next == nil {
+		return nil
+	}
+	old := catalog.SandboxRow{Worker: worker, Generation: 1}
+	if w.old != nil {
+		old = *w.old
+	}
+	switch {
+	case w.next.Worker != worker:
+		return forbidden(worker, "it cannot place sandbox %q anywhere but on itself", w.id)
+	case w.next.Generation != old.Generation:
+		return forbidden(worker, "it cannot set the generation of sandbox %q", w.id)
+	case w.next.App != old.App:
+		return forbidden(worker, "it cannot set the app of sandbox %q", w.id)
+	case w.shadowed != "" && (w.old == nil || w.next.Domain != old.Domain):
+		return forbidden(worker, "the id %q would take the visitors of %s", w.id, w.shadowed)
+	case w.inherited != "" && w.old == nil:
+		return forbidden(worker, "the id %q would take the visitors of %s", w.id, w.inherited)
+	case w.tokenOwner != "" && (w.next.TokenSHA256 != old.TokenSHA256 || w.next.Ports != old.Ports):
+		return forbidden(worker, "the token of sandbox %q would take the SSH visitors of %s", w.id, w.tokenOwner)
+	}
+	return nil
+}
+
+// A linkWrite is all that decides whether a worker may write a link.
+type linkWrite struct {
+	sandboxes []catalog.SandboxRow // to which the link leads, before the write and after it
+	shadowed  string               // a custom host whose visitors a link with this token would get, or ""
+}
+
+// judgeLink lets a worker write only the links of its own sandboxes.
+func judgeLink(worker string, w linkWrite) error {
+	for _, s := range w.sandboxes {
+		if s.Worker != worker {
+			return forbidden(worker, "the link leads to sandbox %q, which is not placed on it", s.ID)
+		}
+	}
+	if w.shadowed != "" {
+		return forbidden(worker, "the link's token would take the visitors of %s", w.shadowed)
+	}
+	return nil
+}
+
+func forbidden(worker, format string, args ...any) error {
+	return &client.Error{
+		Code:    client.CodeForbidden,
+		Message: fmt.Sprintf("%s is a confined worker, and %s: write through an edge or a control node", worker, fmt.Sprintf(format, args...)),
+	}
+}

@@ -1,0 +1,138 @@
+package confine
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/sandmesh/sandmesh/catalog"
+)
+
+// rivals says whose visitors an edit could take, each in words for the refusal, or "".
+//
+// An edge reads a name as a sandbox's id first, then as an app, then as a link's token, and last as
+// part of a custom host. So a new row can divert visitors without touching the row that they meant.
+type rivals struct {
+	shadowed   string // an app, link or custom host that the edited row's name would come before
+	inherited  string // a custom host that leads to this id, and was set up for an earlier sandbox
+	tokenOwner string // what else an SSH visitor means by the sandbox's token
+}
+
+// findRivals returns the rivals of each edit. It reads before the transaction, in which all other writes would wait for it.
+func (s *Server) findRivals(worker string, p proposal) ([]rivals, error) {
+	f := finder{s.reader, worker, sync.OnceValues(func() (hostNames, error) {
+		hosts, errHosts := s.reader.Hosts()
+		domains, errDomains := s.reader.Domains()
+		return namesOf(hosts, domains), errors.Join(errHosts, errDomains)
+	})}
+	found := make([]rivals, len(p.Edits))
+	for i, e := range p.Edits {
+		var err error
+		switch {
+		case e.Table == catalog.Sandboxes && e.Sandbox != nil:
+			found[i], err = f.ofSandbox(e)
+		case e.Table == catalog.Links && !e.Existed:
+			var hosts hostNames
+			hosts, err = f.hosts()
+			found[i].shadowed = hosts.shadowing[e.Key]
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+	return found, nil
+}
+
+type finder struct {
+	reader *catalog.Reader
+	worker string
+	hosts  func() (hostNames, error) // reads them all, so it is called only for a new name
+}
+
+func (f finder) ofSandbox(e edit) (r rivals, err error) {
+	old, err := f.reader.Row(e.Key)
+	if err != nil && !errors.Is(err, catalog.ErrNotFound) {
+		return r, err
+	}
+	next, err := e.over(old)
+	if err != nil {
+		return r, err
+	}
+	if next.TokenSHA256 != "" && next.HasSSHPort() {
+		if r.tokenOwner, err = f.tokenOwner(next.TokenSHA256); err != nil {
+			return r, err
+		}
+	}
+	// Only an edit of the very version that is here is sure to keep its name. Any other
+	// may meet another row by the time of the transaction, such as none at all.
+	if e.Base != "" && e.Base == old.ETag && next.Domain == old.Domain {
+		return r, nil
+	}
+	hosts, errHosts := f.hosts()
+	replicas, errReplicas := f.reader.Replicas(e.Key)
+	link, errLink := f.linkOwner(hash(e.Key))
+	r.shadowed, r.inherited = cmp.Or(link, hosts.shadowing[hash(e.Key)]), hosts.targets[e.Key]
+	if len(replicas) > 0 {
+		r.shadowed = "the app " + e.Key
+	}
+	return r, errors.Join(errHosts, errReplicas, errLink)
+}
+
+// tokenOwner names another worker's sandbox, or a link, that has the token.
+func (f finder) tokenOwner(tokenSHA256 string) (string, error) {
+	holders, err := f.reader.ByToken(tokenSHA256)
+	if err != nil {
+		return "", err
+	}
+	if i := slices.IndexFunc(holders, func(s *catalog.Sandbox) bool { return s.Placement.Worker != f.worker }); i >= 0 {
+		return fmt.Sprintf("sandbox %q", holders[i].ID), nil
+	}
+	return f.linkOwner(tokenSHA256)
+}
+
+func (f finder) linkOwner(tokenSHA256 string) (string, error) {
+	link, err := f.reader.Link(tokenSHA256)
+	if errors.Is(err, catalog.ErrNotFound) {
+		return "", nil
+	}
+	return fmt.Sprintf("a link to sandbox %q", link.Sandbox), err
+}
+
+// hostNames says which names the custom hosts depend on.
+type hostNames struct {
+	// shadowing holds the names that an edge would read in a custom host that lies under
+	// a base domain. They are hashed, since that is all that is known of a link's token.
+	shadowing map[string]string
+	targets   map[string]string // the ids and apps to which hosts lead
+}
+
+func namesOf(hosts []catalog.Host, domains []catalog.Domain) hostNames {
+	names := hostNames{map[string]string{}, map[string]string{}}
+	for _, host := range hosts {
+		what := "the custom host " + host.Name
+		names.targets[host.Sandbox+host.App] = what
+		for _, domain := range domains {
+			label, under := strings.CutSuffix(host.Name, "."+domain.Name)
+			if !under {
+				continue
+			}
+			// The dialects read a label as NAME, PORT-NAME or PORT-NAME-SUFFIX.
+			names.shadowing[hash(label)] = what
+			if port, name, ok := strings.Cut(label, "-"); ok && strings.Trim(port, "0123456789") == "" {
+				short, _, _ := strings.Cut(name, "-")
+				names.shadowing[hash(name)], names.shadowing[hash(short)] = what, what
+			}
+		}
+	}
+	return names
+}
+
+func hash(name string) string {
+	sum := sha256.Sum256([]byte(name))
+	return hex.EncodeToString(sum[:])
+}
