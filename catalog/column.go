@@ -25,8 +25,8 @@ type kind[V any] struct {
 var (
 	// text is NULL when it is empty.
 	text = kind[string]{
-		encode: func(s string) string { return s },
-		decode: func(s string) string { return s },
+		encode: asWritten,
+		decode: asWritten,
 		bind:   func(s string) any { return sqlite.Nullable(s) },
 		scan:   (*sqlite.Stmt).Text,
 	}
@@ -52,9 +52,14 @@ func textOr(fallback string) kind[string] {
 	return textAs(func(s string) string { return cmp.Or(s, fallback) })
 }
 
-func jsonOr(fallback string) kind[string] {
-	return textAs(func(s string) string { return check.Compact(cmp.Or(s, fallback)) })
+// document is JSON. Respell is for a value that is written, and repair for one that was stored or received.
+func document(fallback string, respell, repair func(string) string) kind[string] {
+	k := textAs(func(s string) string { return respell(check.Compact(cmp.Or(s, fallback))) })
+	k.decode = repair
+	return k
 }
+
+func asWritten(s string) string { return s }
 
 // integerAs is a value that is stored as an integer.
 func integerAs[V any](to func(V) int64, from func(int64) V) kind[V] {
@@ -264,7 +269,7 @@ func (c *codec[R]) replace(v *engine.View, value *R) {
 // materialize checks a value, and writes it to the public table if it is good.
 func (c *codec[R]) materialize(t txn, value *R) error {
 	err := c.check(value)
-	if err == nil {
+	if err == nil && !t.tables.keepPublic {
 		c.replace(&t.View, value)
 	}
 	return err

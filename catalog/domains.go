@@ -68,3 +68,15 @@ func checkDialect(t txn, d Domain) (err error) {
 	}, cmp.Or(first.Name, d.Name), d.Name)
 	return err
 }
+
+// checkUnused refuses the delete of a domain that serves a sandbox. For SQL, a trigger does.
+func checkUnused(t txn, name string) (err error) {
+	first, _ := t.tables.naming.domain("")
+	if _, known := t.tables.naming.domain(name); !known {
+		return nil
+	}
+	t.Each(`SELECT id FROM sandboxes WHERE coalesce(domain, ?) = ? LIMIT 1`, func(s *sqlite.Stmt) {
+		err = &ConflictError{"name", fmt.Sprintf("sandboxes such as %s are served under %s; move or delete them first, or add ?force=true", s.Text(0), name)}
+	}, first.Name, name)
+	return err
+}

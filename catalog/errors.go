@@ -34,6 +34,11 @@ type FieldError struct {
 
 func (e *FieldError) Error() string { return e.Field + ": " + e.Reason }
 
+// A ConflictError refuses a write because of what other rows hold.
+type ConflictError FieldError
+
+func (e *ConflictError) Error() string { return e.Field + ": " + e.Reason }
+
 // An SQLError says what is wrong with a statement.
 type SQLError struct {
 	Message string
@@ -81,6 +86,9 @@ func constraintError(message string) error {
 		return &FieldError{column, "is taken; use UPDATE or REPLACE to change that row"}
 	case strings.HasPrefix(message, "cannot store "):
 		return &FieldError{column, "has the wrong type: " + message}
+	case field == "conflict":
+		field, reason, _ = strings.Cut(reason, ": ")
+		return &ConflictError{field, reason}
 	case field == "read_only":
 		return ErrReadOnly
 	case field == "not_ready":

@@ -2,8 +2,10 @@ package catalog
 
 import (
 	"context"
+	"crypto/sha256"
 	"errors"
 	"io"
+	"net/netip"
 	"path/filepath"
 	"slices"
 	"testing"
@@ -122,7 +124,11 @@ func (n *testNode) tryPut(c SandboxRow, named ...string) error {
 }
 
 func sample(id string) SandboxRow {
-	return SandboxRow{ID: id, Worker: "w1", Target: "10.0.0.1", Ports: "[3000]"}
+	target := netip.MustParseAddr("10.0.0.1")
+	if sum := sha256.Sum256([]byte(id)); id != "web" {
+		target = netip.AddrFrom4([4]byte{10, 1 | sum[0], sum[1], sum[2]})
+	}
+	return SandboxRow{ID: id, Worker: "w1", Target: target.String(), Ports: "[3000]"}
 }
 
 func (n *testNode) publish(id string) {

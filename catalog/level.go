@@ -118,6 +118,15 @@ func (m *Membership) RaiseLevel(ctx context.Context) error {
 	return err
 }
 
+// levelChanged follows the record of a raise.
+func levelChanged(t txn) {
+	ts, was := t.tables, t.tables.level
+	ts.level = readLevel(&t.View)
+	t.Finally(nil, func() { ts.level = was })
+	findContests(t, "")
+	closeFileToOldBuilds(t)
+}
+
 // closeFileToOldBuilds follows a change of the mesh's level or of this node's own row.
 //
 // An old process that has the file open would fail at its next new connection. So

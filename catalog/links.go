@@ -11,7 +11,6 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/internal/engine"
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
 	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
-	"github.com/sandmesh/sandmesh/internal/identity"
 )
 
 // A Link admits the bearer of a token to one port, until it expires or its sandbox's life ends.
@@ -137,24 +136,16 @@ func deleteLinksOf(t txn, sandbox engine.Stored) error {
 
 const (
 	// linkGrace is how long an expired link stays, so that its bearer learns why it fails.
-	linkGrace     = time.Hour
-	sweepInterval = time.Minute
-	maxSweep      = 4096
+	linkGrace = time.Hour
 )
-
-// sweepLinks deletes links that expired a while ago, until ctx ends.
-func sweepLinks(ctx context.Context, ts *tables) {
-	for running := true; running; running = engine.Sleep(ctx, sweepInterval) {
-		if ts.hasLinks.Load() && ts.engine.State().Ready && !ts.self.ReadOnly {
-			_ = deleteExpiredLinks(ctx, ts) // faults are logged, and it is tried again
-		}
-	}
-}
 
 // deleteExpiredLinks deletes those that this node answers for. Each link is deleted
 // by the node that wrote it, by whose clock it expires; so a node whose clock is ahead
 // harms no other's links. The first writer by name acts for those who have left.
 func deleteExpiredLinks(ctx context.Context, ts *tables) error {
+	if !ts.hasLinks.Load() {
+		return nil
+	}
 	cutoff := expiryTag(ts.engine.Now().Add(-linkGrace))
 	due, err := read(ts.engine.Readers, func(v *engine.View) (due []string, _ error) {
 		var ours func(Origin) bool
@@ -183,18 +174,4 @@ func deleteExpiredLinks(ctx context.Context, ts *tables) error {
 		return nil
 	})
 	return err
-}
-
-// answersFor returns a test of whether the node with the given key looks after an origin's rows.
-func answersFor(self identity.Key, nodes []Node) func(Origin) bool {
-	members, heir := map[[engine.OriginKeyBytes]byte]bool{}, identity.Key{}
-	for _, n := range nodes {
-		members[[engine.OriginKeyBytes]byte(n.Key[:])] = true
-		if heir == (identity.Key{}) && !n.ReadOnly {
-			heir = n.Key
-		}
-	}
-	return func(o Origin) bool {
-		return originOf(o, self) || heir == self && !members[[engine.OriginKeyBytes]byte(o[:])]
-	}
 }

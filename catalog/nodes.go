@@ -37,6 +37,7 @@ type NodeInfo struct {
 	Version       string       // of its sandmesh binary
 	Level         Level        // the lowest among its running services
 	NoDNS         bool         // an edge that does not serve DNS
+	SharedAddrs   []netip.Addr // a worker's addresses, loopback aside, that sandboxes may share port by port
 }
 
 var (
@@ -87,6 +88,7 @@ const (
 	infoVersion
 	infoLevel
 	infoNoDNS
+	infoSharedAddrs
 )
 
 func encodeGrant(m identity.Member) row.Fields {
@@ -110,12 +112,25 @@ func encodeInfo(n NodeInfo) string {
 	f.SetBool(infoServing, n.Serving)
 	f.SetInt(infoLevel, int64(n.Level))
 	f.SetBool(infoNoDNS, n.NoDNS)
-	var ips []byte
-	for _, ip := range n.PublicIPs {
-		ips = row.AppendString(ips, string(ip.AsSlice()))
-	}
-	f.At[infoPublicIPs] = string(ips)
+	f.At[infoPublicIPs], f.At[infoSharedAddrs] = encodeAddrs(n.PublicIPs), encodeAddrs(n.SharedAddrs)
 	return f.Encode()
+}
+
+func encodeAddrs(addrs []netip.Addr) string {
+	var field []byte
+	for _, addr := range addrs {
+		field = row.AppendString(field, string(addr.AsSlice()))
+	}
+	return string(field)
+}
+
+func decodeAddrs(field string) (addrs []netip.Addr) {
+	for d := (row.Decoder{Rest: field}); d.Rest != ""; {
+		if addr, ok := netip.AddrFromSlice([]byte(d.Text())); ok {
+			addrs = append(addrs, addr)
+		}
+	}
+	return addrs
 }
 
 func nodeOf(r *row.Row) Node {
@@ -134,11 +149,7 @@ func nodeOf(r *row.Row) Node {
 	}
 	n.Advertise, _ = netip.AddrFromSlice([]byte(f.At[infoAdvertise]))
 	copy(n.WireGuardKey[:], f.At[infoWireGuardKey])
-	for d := (row.Decoder{Rest: f.At[infoPublicIPs]}); d.Rest != ""; {
-		if ip, ok := netip.AddrFromSlice([]byte(d.Text())); ok {
-			n.PublicIPs = append(n.PublicIPs, ip)
-		}
-	}
+	n.PublicIPs, n.SharedAddrs = decodeAddrs(f.At[infoPublicIPs]), decodeAddrs(f.At[infoSharedAddrs])
 	return n
 }
 
@@ -177,6 +188,10 @@ func nodeChanged(t txn, hexKey string, was, now engine.Stored) {
 	r := cmp.Or(now.LiveRow(), was.Row)
 	grant := r.Fields(0)
 	relistNode(t, nameIn(r), identity.Roles(grant.Int(nodeRoles)).Has(identity.Edge))
+	before, after := was.LiveRow().Fields(1), now.LiveRow().Fields(1)
+	if name := nameIn(r); name != "" && (before.At[infoLevel] != after.At[infoLevel] || before.At[infoSharedAddrs] != after.At[infoSharedAddrs]) {
+		findContests(t, name)
+	}
 }
 
 // removalChanged drops the row of the member that a removal names.

@@ -41,35 +41,61 @@ func readOne[T any](r *Reader, table Table, key string, decode func(*row.Row) T)
 	return read(r.pool, func(v *engine.View) (T, error) { return get(v, table, key, decode) })
 }
 
-func (r *Reader) sandboxes(find func(*engine.View) []*row.Row) ([]*Sandbox, error) {
-	return read(r.pool, func(v *engine.View) ([]*Sandbox, error) { return convert(find(v), sandboxOf), nil })
+// selectSandboxes also says of each row whether an app has its id as a name, and whether another row claims its address.
+const selectSandboxes = `SELECT data,
+	EXISTS (SELECT 1 FROM _rows INDEXED BY _rows_by_tag WHERE tbl = 1 AND tag = r.key),
+	EXISTS (SELECT 1 FROM _rows INDEXED BY _rows_by_owner WHERE tbl = 1 AND owner = r.owner AND key <> r.key) FROM _rows r `
+
+const sandboxByID = selectSandboxes + `WHERE tbl = 1 AND key = ? AND state = 0`
+
+// readSandboxes runs a query that begins with selectSandboxes.
+func readSandboxes(v *engine.View, query string, args ...any) (sandboxes []*Sandbox) {
+	v.Each(query, func(st *sqlite.Stmt) {
+		r := v.Parse(st.Text(0))
+		if r == nil {
+			return
+		}
+		s := sandboxOf(r)
+		s.Shadowed = st.Bool(1) && s.Access.App != s.ID
+		if st.Bool(2) {
+			s.readContests(v)
+		}
+		sandboxes = append(sandboxes, s)
+	}, args...)
+	return sandboxes
+}
+
+func (r *Reader) sandboxes(query string, args ...any) ([]*Sandbox, error) {
+	return read(r.pool, func(v *engine.View) ([]*Sandbox, error) { return readSandboxes(v, query, args...), nil })
 }
 
 // Sandbox reads a sandbox.
-func (r *Reader) Sandbox(id string) (*Sandbox, error) { return readOne(r, Sandboxes, id, sandboxOf) }
+func (r *Reader) Sandbox(id string) (*Sandbox, error) {
+	found, err := r.sandboxes(sandboxByID, id)
+	if len(found) == 0 {
+		return nil, cmp.Or(err, ErrNotFound)
+	}
+	return found[0], nil
+}
 
 // Replicas lists the sandboxes of an app, by id.
 func (r *Reader) Replicas(app string) ([]*Sandbox, error) {
-	return r.sandboxes(func(v *engine.View) []*row.Row {
-		return v.Rows(`SELECT data FROM _rows INDEXED BY _rows_by_tag WHERE tbl = 1 AND tag = ? ORDER BY key`, app)
-	})
+	return r.sandboxes(selectSandboxes+`INDEXED BY _rows_by_tag WHERE tbl = 1 AND tag = ? ORDER BY key`, app)
 }
 
 // ByToken lists the sandboxes that have an SSH port and the given token, by id.
 func (r *Reader) ByToken(tokenSHA256 string) ([]*Sandbox, error) {
-	return r.sandboxes(func(v *engine.View) []*row.Row {
-		return v.Rows(`SELECT data FROM _rows INDEXED BY _rows_by_login WHERE tbl = 1 AND login = ? ORDER BY key`, tokenSHA256)
-	})
+	return r.sandboxes(selectSandboxes+`INDEXED BY _rows_by_login WHERE tbl = 1 AND login = ? ORDER BY key`, tokenSHA256)
 }
 
-// OnTarget lists the sandboxes that name one worker and address, paused or not.
+// OnTarget lists the sandboxes that have a standing claim on one worker's address, paused or not, by id.
 func (r *Reader) OnTarget(worker string, target netip.Addr) ([]*Sandbox, error) {
-	return r.sandboxes(func(v *engine.View) []*row.Row { return v.Owned(Sandboxes, worker+" "+target.Unmap().String()) })
+	return r.sandboxes(selectSandboxes+`INDEXED BY _rows_by_owner WHERE tbl = 1 AND owner = ? ORDER BY key`, addressKey(worker, target.Unmap().String()))
 }
 
 // OnWorker lists the sandboxes that name a worker, paused or not.
 func (r *Reader) OnWorker(worker string) ([]*Sandbox, error) {
-	return r.sandboxes(func(v *engine.View) []*row.Row { return onWorker(v, worker) })
+	return r.sandboxes(selectSandboxes+`INDEXED BY _rows_by_owner WHERE tbl = 1 AND owner >= ? AND owner < ?`, worker+" ", worker+"!")
 }
 
 // An Entry is all that a node knows of an id, at one moment.
@@ -82,10 +108,9 @@ type Entry struct {
 // Lookup reads an id's entry, and whether the node has seen the write s.
 func (r *Reader) Lookup(id string, s Stamp) (Entry, error) {
 	return readSnapshot(r.pool, func(v *engine.View) (e Entry, _ error) {
-		switch stored := v.Load(Sandboxes, id); {
-		case stored.Served():
-			e.Sandbox = sandboxOf(stored.Row)
-		case stored.State == engine.Tombstone && stored.Row != nil:
+		if found := readSandboxes(v, sandboxByID, id); len(found) > 0 {
+			e.Sandbox = found[0]
+		} else if stored := v.Load(Sandboxes, id); stored.State == engine.Tombstone && stored.Row != nil {
 			e.Ended = stored.Life
 		}
 		e.Covered = v.Seen(s)
@@ -99,7 +124,11 @@ func (r *Reader) Link(tokenSHA256 string) (Link, error) {
 }
 
 // Host reads a custom host name.
-func (r *Reader) Host(name string) (Host, error) { return readOne(r, Hosts, name, hostOf) }
+func (r *Reader) Host(name string) (Host, error) {
+	return readSnapshot(r.pool, func(v *engine.View) (Host, error) {
+		return get(v, Hosts, name, func(r *row.Row) Host { return withDomain(v, hostOf(r)) })
+	})
+}
 
 // Hosts lists the custom host names.
 func (r *Reader) Hosts() ([]Host, error) {

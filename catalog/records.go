@@ -40,7 +40,7 @@ var recordsTable = &descriptor{
 	signed: &signing{mayWrite: mayWriteRecord, deletable: true},
 	changed: func(t txn, key string, _, now engine.Stored) {
 		if kindOf(key) == levelRecord {
-			closeFileToOldBuilds(t)
+			levelChanged(t)
 		}
 		feed(t, Change{Table: Records, Key: key, Deleted: !now.Served()})
 	},

@@ -18,6 +18,10 @@ type Sandbox struct {
 	Placement Placement
 	Access    Access
 	Settings  Settings
+
+	Losses []Loss // see [Sandbox.Lost]
+	// Shadowed means that the id is also the name of an app which the sandbox is not in. Only a race leads to that, and the app keeps the name.
+	Shadowed bool
 }
 
 // Placement says where a sandbox runs. It merges as a whole.
@@ -26,7 +30,9 @@ type Placement struct {
 	Worker  string     // empty only when paused
 	Target  netip.Addr // invalid only when paused
 	Paused  bool
-	Claimed Stamp // the write that last changed Worker or Target
+	Claimed Stamp // the write that last claimed Worker and Target
+
+	displaces bool // that write displaced its rivals, at a level at which every writer does
 }
 
 // Access says who may reach a sandbox, and on which ports. It merges as a whole.
@@ -113,11 +119,22 @@ func sandboxOf(r *row.Row) *Sandbox {
 			Wake:        c.Wake, MaxConnections: int(c.MaxConnections), Labels: c.Labels,
 		},
 	}
-	if claimed := r.Fields(placementPart).At[fieldClaimed]; claimed != "" {
+	placement := r.Fields(placementPart)
+	s.Placement.displaces = placement.Bool(fieldDisplaces)
+	if claimed := placement.At[fieldClaimed]; claimed != "" {
 		d := row.Decoder{Rest: claimed}
 		s.Placement.Claimed = d.Stamp(r.Life)
 	}
 	s.readPorts(c, r.Fields(accessPart).At[fieldPortClaims])
+	s.readLosses(r)
+	return s
+}
+
+// sandboxWith returns as much of a sandbox that is yet to be written as its claims depend on.
+func sandboxWith(c *SandboxRow) *Sandbox {
+	target, _ := netip.ParseAddr(c.Target) // empty gives the invalid address
+	s := &Sandbox{ID: c.ID, Placement: Placement{Worker: c.Worker, Target: target}}
+	s.readPorts(c, "")
 	return s
 }
 
@@ -134,6 +151,7 @@ func (s *Sandbox) readPorts(c *SandboxRow, claims string) {
 			Public:     cmp.Or(p.Access, c.Access) == "public",
 			Protocol:   cmp.Or(Protocol(p.Protocol), HTTP),
 			Host:       p.Host,
+			Origin:     p.Origin,
 			User:       cmp.Or(p.User, "root"),
 			Wake:       p.Wake == nil && c.Wake || p.Wake != nil && *p.Wake,
 			KeepsAwake: p.KeepsAwake == nil || *p.KeepsAwake,

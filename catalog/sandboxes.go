@@ -5,10 +5,7 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"errors"
-	"fmt"
 	"slices"
-
-	"golang.org/x/crypto/ssh"
 
 	"github.com/sandmesh/sandmesh/catalog/internal/check"
 	"github.com/sandmesh/sandmesh/catalog/internal/engine"
@@ -42,7 +39,9 @@ const (
 	placementPart = iota
 	accessPart
 	settingsPart
-	sandboxParts
+	lossesPart // only once the row has been displaced; see claims.go
+
+	sandboxParts = settingsPart + 1 // that every row has
 )
 
 const (
@@ -51,6 +50,7 @@ const (
 	fieldState
 	fieldClaimed    // the write that last changed worker or target; empty for the life's first
 	fieldLastWorker // the worker that was named last, while none is
+	fieldDisplaces  // the claim displaced its rivals, at a level at which every writer does
 )
 
 const (
@@ -79,18 +79,18 @@ var sandboxCodec = newCodec("sandboxes", checkPlaced,
 	col("state", slot{placementPart, fieldState}, textOr("running"), oneOf("running", "paused"), func(c *SandboxRow) *string { return &c.State }),
 	col("generation", slot{placementPart, noField}, integer, between[int64](1, row.MaxRank), func(c *SandboxRow) *int64 { return &c.Generation }),
 
-	col("ports", slot{accessPart, fieldPorts}, jsonOr("[]"), reasonOf(check.Ports), func(c *SandboxRow) *string { return &c.Ports }),
+	col("ports", slot{accessPart, fieldPorts}, document("[]", check.RespellPorts, check.StoredPorts), reasonOf(check.Ports), func(c *SandboxRow) *string { return &c.Ports }),
 	col("all_ports", slot{accessPart, fieldAllPorts}, boolean, nil, func(c *SandboxRow) *bool { return &c.AllPorts }),
 	col("access", slot{accessPart, fieldAccess}, textOr("private"), oneOf("private", "public"), func(c *SandboxRow) *string { return &c.Access }),
 	col("token_sha256", slot{accessPart, fieldToken}, text, optional(check.Hash), func(c *SandboxRow) *string { return &c.TokenSHA256 }),
-	col("ssh_keys", slot{accessPart, fieldSSHKeys}, lines(""), checkLines, func(c *SandboxRow) *[]string { return &c.SSHKeys }),
+	col("ssh_keys", slot{accessPart, fieldSSHKeys}, lines(""), checkSSHKeys, func(c *SandboxRow) *[]string { return &c.SSHKeys }),
 	col("domain", slot{accessPart, fieldDomain}, text, optional(check.Host), func(c *SandboxRow) *string { return &c.Domain }),
 	col("app", slot{accessPart, fieldApp}, text, optional(check.ID), func(c *SandboxRow) *string { return &c.App }),
 
 	col("idle_timeout", slot{settingsPart, fieldIdleTimeout}, integer, between[int64](0, check.MaxSeconds), func(c *SandboxRow) *int64 { return &c.IdleTimeout }),
 	col("wake", slot{settingsPart, fieldWake}, boolean, nil, func(c *SandboxRow) *bool { return &c.Wake }),
 	col("max_connections", slot{settingsPart, fieldMaxConnections}, integer, between[int64](0, check.MaxConnection), func(c *SandboxRow) *int64 { return &c.MaxConnections }),
-	col("labels", slot{settingsPart, fieldLabels}, jsonOr("{}"), check.Labels, func(c *SandboxRow) *string { return &c.Labels }),
+	col("labels", slot{settingsPart, fieldLabels}, document("{}", asWritten, check.StoredLabels), check.Labels, func(c *SandboxRow) *string { return &c.Labels }),
 )
 
 var sandboxesTable = &descriptor{
@@ -98,7 +98,7 @@ var sandboxesTable = &descriptor{
 	materialize: materializeSandbox,
 	retract:     sandboxCodec.deleteSQL,
 	drain:       sandboxCodec.drainBy(drainSandbox),
-	deleting:    deleteLinksOf,
+	deleting:    deletingSandbox,
 	changed:     sandboxChanged,
 	worker:      func(r *row.Row) string { return r.Fields(placementPart).At[fieldWorker] },
 	bulk:        true,
@@ -155,7 +155,10 @@ func materializeSandbox(t txn, r *row.Row) (index engine.Index, err error) {
 	}
 	index.Tag = sqlite.Nullable(c.App)
 	if c.Worker != "" {
-		index.Owner = sqlite.Nullable(c.Worker + " " + c.Target)
+		index.Owner = sqlite.Nullable(addressKey(c.Worker, c.Target))
+		if len(r.Parts) > lossesPart && sandboxOf(r).dead() {
+			index.Owner += deadSuffix
+		}
 	}
 	if c.TokenSHA256 != "" && c.HasSSHPort() {
 		index.Login = sqlite.Nullable(c.TokenSHA256)
@@ -179,6 +182,23 @@ func onWorker(v *engine.View, worker string) []*row.Row {
 	return v.Rows(`SELECT data FROM _rows INDEXED BY _rows_by_owner WHERE tbl = 1 AND owner >= ? AND owner < ?`, worker+" ", worker+"!")
 }
 
+// repairDocuments has the public table show what Go reads in the rows that the first release stored.
+func repairDocuments(v *engine.View) {
+	v.Each(`SELECT id, ports, labels FROM sandboxes WHERE ports GLOB '*{*' OR labels <> '{}'`, func(s *sqlite.Stmt) {
+		ports, labels := s.Text(1), s.Text(2)
+		if p, l := check.StoredPorts(ports), check.StoredLabels(labels); p != ports || l != labels {
+			v.Exec(`UPDATE sandboxes SET ports = ?, labels = ? WHERE id = ?`, p, l, s.Text(0))
+		}
+	})
+}
+
+func deletingSandbox(t txn, was engine.Stored) error {
+	if err := keepLosersDead(t, was.Row); err != nil {
+		return err
+	}
+	return deleteLinksOf(t, was)
+}
+
 func sandboxChanged(t txn, id string, was, now engine.Stored) {
 	sameLife := was.Served() && now.Served() && was.Life == now.Life
 	if was.Served() {
@@ -191,6 +211,8 @@ func sandboxChanged(t txn, id string, was, now engine.Stored) {
 	if now.Served() {
 		feed(t, Change{Table: Sandboxes, Key: id})
 	}
+	claimsChanged(t, id, was, now)
+	appChanged(t, was, now)
 	if !sameLife {
 		relistLinks(t, id)
 	} else if was.Parts[placementPart].Stamp != now.Parts[placementPart].Stamp {
@@ -229,16 +251,18 @@ func putSandbox(t txn, c SandboxRow, named []string) (*row.Row, error) {
 	}
 	e.named, e.forced = named, sandboxCodec.partsOf(named)
 	e.forced[accessPart] = e.forced[accessPart] || slices.Contains(named, "token")
+	e.claims, err = displaceRivals(t, e.was.LiveRow(), &c, named)
+	if err != nil {
+		return nil, err
+	}
+	e.stamp = t.NextStamp(e.was.Row) // the displacements have taken numbers
 	return writeSandbox(t, e, &c)
 }
 
 // writeSandbox completes an edit with checked columns.
 func writeSandbox(t txn, e edit, c *SandboxRow) (*row.Row, error) {
-	was := e.was.LiveRow()
-	e.fields, e.rank = sandboxCodec.encode(c, was), uint64(c.Generation)
-	if was != nil {
-		dateClaims(e, c)
-	}
+	e.fields, e.rank = sandboxCodec.encode(c, e.was.LiveRow()), uint64(c.Generation)
+	dateClaims(t, e, c)
 	return e.apply(t)
 }
 
@@ -258,34 +282,4 @@ func generationFor(was *row.Row, c *SandboxRow) (int64, error) {
 		return max(c.Generation, current+1), nil
 	}
 	return max(c.Generation, current), nil
-}
-
-// checkAtPublish makes the checks that only the writing node makes, on the values
-// that change. They catch mistakes early; a row that fails them is still valid.
-func checkAtPublish(t txn, was engine.Stored, c *SandboxRow) error {
-	old := new(SandboxRow)
-	if was.Served() {
-		old = columnsOf(was.Row)
-	}
-	var f faults
-	naming, committed := t.tables.naming, t.tables.source == fromOutside
-	domain, known := naming.domain(c.Domain)
-	if c.Domain != old.Domain || old.ID == "" {
-		if !known && len(naming.domains) > 0 && !committed {
-			f.add("domain", fmt.Sprintf("%s is not in the domains table; add it there first", c.Domain))
-		}
-		f.add("id", check.Spelling(domain.Dialect, c.ID))
-	}
-	if c.Domain != old.Domain || c.App != old.App {
-		f.add("app", check.Spelling(domain.Dialect, c.App))
-	}
-	for i, line := range c.SSHKeys {
-		if committed || slices.Contains(old.SSHKeys, line) {
-			continue
-		}
-		if _, _, _, _, err := ssh.ParseAuthorizedKey([]byte(line)); err != nil {
-			f.add("ssh_keys", fmt.Sprintf("entry %d is no authorized_keys line; give the content of a .pub file", i+1))
-		}
-	}
-	return f.err
 }

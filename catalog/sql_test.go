@@ -49,6 +49,7 @@ func TestABadRowIsRefusedByItsFieldsNameEverywhere(t *testing.T) {
 			"::ffff:10.0.0.256", "::ffff:10.0.0.01", "::ffff:10..0.1", "::ffff:a.0.0.1", "::ffff:10.0.0.1.1", "::10.0.0.1:1"},
 		"state": {"stopped"},
 		"ports": {"3000", "[", "[0]", "[65536]", `["80"]`, `["*"]`, "[80.5]", "[80,80]", "[null]", "[{}]", `[{"port":80,"scheme":"tcp"}]`,
+			`[{"port":80,"access":"private","access":"public"}]`,
 			`[{"port":80,"protocol":"udp"}]`, `[{"port":80,"host":"a\r\nb"}]`, `[{"port":80,"wake":"yes"}]`, `[{"port":"*","target_port":1}]`},
 		"access":       {"Public"},
 		"token_sha256": {"secret", strings.Repeat("A", 64)},
@@ -57,7 +58,7 @@ func TestABadRowIsRefusedByItsFieldsNameEverywhere(t *testing.T) {
 		"app":          {"a_b"},
 		"idle_timeout": {"-1", "soon"},
 		"wake":         {"2"},
-		"labels":       {"[]", "{a:1}", `{"a":"` + strings.Repeat("x", check.MaxJSON) + `"}`},
+		"labels":       {"[]", `{"a":1,"b":{"c":1,"c":2}}`, `{"a":` + strings.Repeat("[", 1000) + strings.Repeat("]", 1000) + `}`, "{a:1}", `{"a":"` + strings.Repeat("x", check.MaxJSON) + `"}`},
 	} {
 		for _, value := range values {
 			if set := typed[field]; set != nil {
@@ -81,8 +82,8 @@ func TestABadRowIsRefusedByItsFieldsNameEverywhere(t *testing.T) {
 		`UPDATE sandboxes SET ssh_keys = '["not a key"]'`:                            "ssh_keys",
 		`INSERT INTO domains (name, dialect) VALUES ('a.test', 'heroku')`:            "dialect",
 		`UPDATE domains SET origins = '["https://a.test/"]'`:                         "origins",
-		`INSERT INTO hosts VALUES ('a.test', 'web', 'app', 80)`:                      "sandbox",
-		`INSERT INTO hosts VALUES ('a.test', 'web', NULL, 0)`:                        "port",
+		`INSERT INTO hosts VALUES ('a.test', 'web', 'app', 80, NULL)`:                "sandbox",
+		`INSERT INTO hosts VALUES ('a.test', 'web', NULL, 0, NULL)`:                  "port",
 		`INSERT INTO links VALUES (lower(hex(zeroblob(32))), 'missing', 80, 100000)`: "sandbox",
 	} {
 		_, err := ams.trySQL(`UPDATE sandboxes SET wake = 1; ` + sql)

@@ -116,22 +116,27 @@ func (s *Store) Run(ctx context.Context) error {
 	defer chores.Wait()
 	defer cancel()
 	chores.Go(func() { s.tables.activity.Run(ctx) })
-	chores.Go(func() { sweepLinks(ctx, s.tables) })
+	chores.Go(func() { sweep(ctx, s.tables) })
 	return s.engine.Run(ctx)
 }
 
 // Status is the health of a store.
 type Status struct {
-	Sync      Progress // of a full copy that is under way; otherwise zero
-	Unserved  int64    // rows that are kept and relayed, but fail a check of this build
-	Fault     error    // why the latest commit failed, if it did
-	Recovered string   // set if the file was lost or corrupt at the start, and is being or was refilled
+	Sync      Progress  // of a full copy that is under way; otherwise zero
+	Unserved  int64     // rows that are kept and relayed, but fail a check of this build
+	Contests  []Contest // the first hundred
+	Fault     error     // why the latest commit failed, if it did
+	Recovered string    // set if the file was lost or corrupt at the start, and is being or was refilled
 }
 
 // Status reports the store's health.
 func (s *Store) Status() Status {
-	unserved, err := read(s.reader.pool, func(v *engine.View) (int64, error) {
-		return v.Number(`SELECT count(*) FROM _rows INDEXED BY _rows_unserved WHERE state = 2`), nil
+	status := Status{Sync: s.replica.Progress(), Recovered: s.engine.Recovered()}
+	err := s.reader.pool.Read(func(v *engine.View) error {
+		status.Unserved = v.Number(`SELECT count(*) FROM _rows INDEXED BY _rows_unserved WHERE state = 2`)
+		status.Contests = listContests(v)
+		return nil
 	})
-	return Status{Sync: s.replica.Progress(), Unserved: unserved, Fault: cmp.Or(s.engine.Fault(), err), Recovered: s.engine.Recovered()}
+	status.Fault = cmp.Or(s.engine.Fault(), err)
+	return status
 }

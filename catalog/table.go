@@ -83,10 +83,13 @@ type tables struct {
 	committedNaming atomic.Pointer[naming]
 
 	// The rest belongs to the running transaction.
-	naming  *naming
-	source  source
-	journal *journal
-	// keepPublic is set while deletes must leave the public tables alone.
+	naming      *naming
+	source      source
+	journal     *journal
+	level       Level
+	crowds      crowds
+	hasContests bool // false spares every change of a sandbox a search for its contests
+	// keepPublic is set while writes must leave the public tables alone.
 	keepPublic bool
 }
 
@@ -106,7 +109,7 @@ type txn struct {
 }
 
 func newTables(cfg engine.Config) *tables {
-	ts := &tables{self: cfg.Self, ordered: descriptors}
+	ts := &tables{self: cfg.Self, ordered: descriptors, crowds: crowds{}}
 	cfg.Tables = ts
 	ts.engine = engine.New(cfg)
 	ts.activity = newBook(ts)
@@ -130,10 +133,21 @@ func (ts *tables) write(ctx context.Context, run func(txn) error) (engine.Receip
 
 // Load implements [engine.Tables].
 func (ts *tables) Load(v *engine.View) {
+	ts.level, ts.hasContests = readLevel(v), v.Number(`SELECT 1 FROM _contests LIMIT 1`) != 0
 	ts.naming = readNaming(v)
 	ts.committedNaming.Store(ts.naming)
 	ts.hasLinks.Store(v.Number(`SELECT 1 FROM _rows WHERE tbl = 4 LIMIT 1`) != 0)
 }
+
+// Migrate implements [engine.Tables].
+func (ts *tables) Migrate(v *engine.View, from int64) {
+	if from == 1 {
+		repairDocuments(v)
+	}
+}
+
+// Synced implements [engine.Tables].
+func (ts *tables) Synced(t *engine.Txn) { findContests(txn{t, ts}, "") }
 
 // Begin implements [engine.Tables].
 func (ts *tables) Begin(t *engine.Txn) error { return drain(txn{t, ts}, fromOutside) }

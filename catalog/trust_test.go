@@ -100,7 +100,7 @@ func TestARemovedKeyStaysOutAndItsNameIsFree(t *testing.T) {
 
 	fresh := m.writer("w1")
 	ip := netip.MustParseAddr("2001:db8::1")
-	info := NodeInfo{"new", ip, 1, 2, "tun", 3, [32]byte{4}, 5, []netip.Addr{ip}, 6, true, "v1", Level2, true}
+	info := NodeInfo{"new", ip, 1, 2, "tun", 3, [32]byte{4}, 5, []netip.Addr{ip}, 6, true, "v1", Level2, true, []netip.Addr{ip}}
 	fresh.ok(fresh.SetNodeInfo(t.Context(), info))
 	converge(ams, sjc, fresh)
 	for _, n := range []*testNode{ams, sjc} {
@@ -148,7 +148,7 @@ func writeEveryTable(m *testMesh) *testNode {
 	ams := m.writer("ams")
 	ams.ok(ams.SetNodeInfo(m.t.Context(), NodeInfo{}))
 	ams.sql(`INSERT INTO sandboxes (id, worker, target, ports, app) VALUES ('web', 'w1', '::1', '[{"port":80}]', 'app');
-		INSERT INTO hosts VALUES ('a.test', 'web', NULL, 80); INSERT INTO links VALUES (?, 'web', 80, 5);
+		INSERT INTO hosts VALUES ('a.test', 'web', NULL, 80, NULL); INSERT INTO links VALUES (?, 'web', 80, 5);
 		INSERT INTO domains VALUES ('b.test', 'fly', '["https://a.test"]')`, someHash)
 	ams.edit("web", func(c *SandboxRow) { c.Worker, c.Ports = "w2", "[81]" })
 	ams.sql(`DELETE FROM hosts`)

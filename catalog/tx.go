@@ -52,8 +52,16 @@ func (tx *Tx) Domain(name string) (Domain, error) { return get(&tx.t.View, Domai
 // PutDomain inserts or replaces a domain. An empty dialect is native.
 func (tx *Tx) PutDomain(d Domain) error { return putDomain(tx.t, d) }
 
-// DeleteDomain removes a domain. Its sandboxes stay, with no URL.
-func (tx *Tx) DeleteDomain(name string) error { return deleteRow(tx.t, Domains, name) }
+// DeleteDomain removes a domain, unless sandboxes are served under it.
+func (tx *Tx) DeleteDomain(name string) error {
+	if err := checkUnused(tx.t, name); err != nil {
+		return err
+	}
+	return tx.ForceDeleteDomain(name)
+}
+
+// ForceDeleteDomain removes a domain. Its sandboxes stay, with no URL.
+func (tx *Tx) ForceDeleteDomain(name string) error { return deleteRow(tx.t, Domains, name) }
 
 // Host reads a custom host name.
 func (tx *Tx) Host(name string) (Host, error) { return get(&tx.t.View, Hosts, name, hostOf) }

@@ -28,9 +28,10 @@ type edit struct {
 	rank   uint64       // of the first part
 	forced partSet      // written even if they have not changed
 	named  []string     // the columns that forced them
+	claims bool         // a sandbox claims its address anew
 }
 
-// beginEdit loads a row that is about to be written. No other write may come before the edit's own.
+// beginEdit loads a row that is about to be written. If another write comes before the edit's own, that needs a new stamp.
 func beginEdit(t txn, table Table, key string) edit {
 	was := t.Load(table, key)
 	return edit{table: table, key: key, was: was, stamp: t.NextStamp(was.Row)}

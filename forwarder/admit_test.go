@@ -188,9 +188,24 @@ func TestTheHostsAddressIsOwnedPortByPort(t *testing.T) {
 			w.open(w.route("box0", 80)).wantEcho()
 
 			w.change(`DELETE FROM sandboxes WHERE id = 'box0'`)
-			w.open(web).wantEcho()
+			w.wantRefused(web, "target_taken", preamble.TargetTaken)
 		})
 	}
+}
+
+func TestAWorkerWaitsForTheRowThatClaimsAnotherRowsTarget(t *testing.T) {
+	virtually(t, func(t *testing.T, w *world) {
+		w.echoAt("10.8.0.2:3000")
+		w.publish("old", "10.8.0.2")
+		w.write(insert, "new", "10.8.0.2", "[3000]")
+		w.open(w.route("new", 3000)).wantEcho() // its node is down, so no row can come
+
+		w.config.NodeUp = func() bool { return true }
+		w.restart()
+		w.wantRefused(w.route("new", 3000), "target_taken", preamble.TargetTaken)
+		time.AfterFunc(time.Second, func() { w.change(`UPDATE sandboxes SET wake = 1 WHERE id = 'old'`) })
+		w.open(w.route("new", 3000)).wantEcho()
+	})
 }
 
 func TestAWorkerThatIsBehindTrustsTheEdgeAndChecksLater(t *testing.T) {

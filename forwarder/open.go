@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/forwarder/internal/target"
 	"github.com/sandmesh/sandmesh/forwarder/preamble"
 )
@@ -20,6 +21,8 @@ const (
 	startupTime = 5 * time.Second
 	listenWait  = 2 * time.Second
 	listenPoll  = 20 * time.Millisecond
+	// rowWait is how long a tunnel waits for its row, if another row claims its target.
+	rowWait = 1500 * time.Millisecond
 )
 
 var (
@@ -31,7 +34,7 @@ var (
 func (f *Forwarder) open(ctx context.Context, t *tunnel) (net.Conn, error) {
 	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
-	if err := f.judge(ctx, t); err != nil {
+	if err := f.awaitVerdict(ctx, t); err != nil {
 		return nil, err
 	}
 	app, err := f.dial(ctx, t)
@@ -84,13 +87,51 @@ func (f *Forwarder) judge(ctx context.Context, t *tunnel) error {
 	if !guard.Allows(claim.Target) {
 		return refusedTarget
 	}
-	if taken, err := f.owners.Taken(ctx, claim); err != nil {
-		return fmt.Errorf("%w: %w", refusedNotReady, err)
-	} else if taken {
-		return refusedTaken
+	if err := f.judgeClaim(ctx, t.route, v, claim); err != nil {
+		return err
 	}
 	t.learn(v)
 	return nil
+}
+
+// errUnknownClaim refuses a route that this worker has yet to learn of, to a target that one of its own rows claims.
+var errUnknownClaim = fmt.Errorf("%w: by a row that this worker holds, and the route's has not arrived", refusedTaken)
+
+// judgeClaim returns nil if the route's sandbox owns its target.
+//
+// Only a claim's own row says whether it has displaced its rivals, so a route that is ahead of
+// this worker cannot be judged against them. While the node runs, that row is on its way and
+// worth waiting for. While it is down, the stamps are all there is, and the edge has done the rest.
+func (f *Forwarder) judgeClaim(ctx context.Context, r preamble.Route, v view, claim target.Claim) error {
+	taken, err := f.owners.Taken(ctx, claim)
+	if err == nil && (taken || v.hasLost(r)) {
+		return refusedTaken
+	}
+	if err == nil && !v.knowsClaim(r) && f.config.NodeUp() {
+		claim.Address, claim.Port = catalog.Stamp{}, catalog.Stamp{} // which loses to any rival
+		taken, err = f.owners.Taken(ctx, claim)
+	}
+	switch {
+	case err != nil:
+		return fmt.Errorf("%w: %w", refusedNotReady, err)
+	case taken:
+		return errUnknownClaim
+	}
+	return nil
+}
+
+// awaitVerdict is judge, but gives a row that has yet to arrive some time to.
+func (f *Forwarder) awaitVerdict(ctx context.Context, t *tunnel) error {
+	err := f.judge(ctx, t)
+	for giveUp := time.Now().Add(rowWait); errors.Is(err, errUnknownClaim) && time.Now().Before(giveUp); {
+		select {
+		case <-ctx.Done():
+			return err
+		case <-time.After(listenPoll):
+		}
+		err = f.judge(ctx, t)
+	}
+	return err
 }
 
 func (f *Forwarder) view(r preamble.Route) (view, error) {

@@ -185,7 +185,7 @@ func (f *Forwarder) recheck(ctx context.Context, route preamble.Route) (view, re
 		return v, stillAllowed, err
 	}
 	taken, err := f.owners.Taken(ctx, claimOf(route, v, guard))
-	if taken && !v.gone {
+	if (taken || v.hasLost(route)) && !v.gone {
 		return v, endTaken, err
 	}
 	return v, closeReason(route, v), err

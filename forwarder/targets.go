@@ -26,7 +26,7 @@ const (
 // The reasons for which [Targets.Check] refuses a row.
 var (
 	ErrTargetNotAllowed = errors.New("the worker may not dial the target")
-	ErrTargetTaken      = errors.New("another sandbox took the target later")
+	ErrTargetTaken      = errors.New("another sandbox has claimed the target")
 )
 
 // Targets decides where a worker's sandboxes may be. It is safe for concurrent use.
@@ -75,6 +75,9 @@ func (t *Targets) Check(row *catalog.Sandbox) error {
 		claim := claimOf(route, view{}, guard)
 		if !guard.Allows(claim.Target) {
 			return fmt.Errorf("%w: %s is outside forwarder.networks, or belongs to the mesh itself", ErrTargetNotAllowed, claim.Target)
+		}
+		if loss, lost := row.Lost(port.TargetPort); lost {
+			return fmt.Errorf("%w: %s", ErrTargetTaken, loss)
 		}
 		if i := slices.IndexFunc(rivals, claim.LosesTo); i >= 0 {
 			return fmt.Errorf("%w: %s has %s", ErrTargetTaken, rivals[i].ID, addr)

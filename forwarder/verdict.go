@@ -95,6 +95,24 @@ func (v view) samePlace(r preamble.Route) bool {
 	return v.row.Placement.Worker == r.Worker && v.row.Placement.Target.Unmap() == r.Target
 }
 
+// knowsClaim reports whether the local row has the route's claim on its target, or a later one on the same.
+func (v view) knowsClaim(r preamble.Route) bool {
+	if v.row == nil || !v.samePlace(r) || r.TargetClaimed.After(v.row.Placement.Claimed) {
+		return false
+	}
+	port, reaches := v.row.Reaching(r.TargetPort)
+	return v.knowsAccess(r) || reaches && !r.PortClaimed.After(port.Claimed)
+}
+
+// hasLost reports whether the catalog has given the route's target to another sandbox, or to none.
+func (v view) hasLost(r preamble.Route) bool {
+	if !v.knowsClaim(r) {
+		return false
+	}
+	_, lost := v.row.Lost(r.TargetPort)
+	return lost
+}
+
 // verdict judges a new tunnel against the worker's own view, and returns nil to admit it.
 // A worker that is behind the edge trusts the signature.
 func verdict(r preamble.Route, worker string, v view) *refusal {

@@ -75,7 +75,7 @@ func New(config Config) *Client {
 // Close releases the connections that are not in use.
 func (c *Client) Close() { c.transport.CloseIdleConnections() }
 
-// An Option changes one write. [Wait], [IfMatch], [IfAbsent] and [IfNew] make them.
+// An Option changes one write. [Wait], [Force], [IfMatch], [IfAbsent] and [IfNew] make them.
 type Option func(request)
 
 // A request keeps net/http out of the type of an [Option].
@@ -88,6 +88,15 @@ func Wait(limit time.Duration) Option {
 	return func(r request) {
 		query := r.URL.Query()
 		query.Set("wait", limit.String())
+		r.URL.RawQuery = query.Encode()
+	}
+}
+
+// Force lets [Client.DeleteDomain] remove a domain that is in use. Its sandboxes stay, with no URL.
+func Force() Option {
+	return func(r request) {
+		query := r.URL.Query()
+		query.Set("force", "true")
 		r.URL.RawQuery = query.Encode()
 	}
 }

@@ -18,6 +18,8 @@ type Host struct {
 	Sandbox string `json:"sandbox,omitempty"` // set either Sandbox or App
 	App     string `json:"app,omitempty"`
 	Port    int    `json:"port"`
+	// Domain is the only one whose sandboxes the host leads to. If it is empty, the node fills it in.
+	Domain string `json:"domain,omitempty"`
 }
 
 // Domains lists the domains, the mesh's first one first.
@@ -31,7 +33,7 @@ func (c *Client) PutDomain(ctx context.Context, d Domain, opts ...Option) (Sprea
 	return call[Spread](ctx, c, http.MethodPut, itemPath("domains", d.Name), d, opts...)
 }
 
-// DeleteDomain removes a domain.
+// DeleteDomain removes a domain. One that serves sandboxes is a [CodeConflict], unless [Force] is given.
 func (c *Client) DeleteDomain(ctx context.Context, name string, opts ...Option) (Spread, error) {
 	return call[Spread](ctx, c, http.MethodDelete, itemPath("domains", name), nil, opts...)
 }

@@ -75,6 +75,7 @@ type Port struct {
 	Access     string     `json:"access,omitempty"`
 	Protocol   string     `json:"protocol,omitempty"` // http, h2c, https, tcp or ssh
 	Host       string     `json:"host,omitempty"`     // Host header to send; {port} is expanded
+	Origin     string     `json:"origin,omitempty"`   // sent in place of an Origin that is the public host; {port} is expanded
 	User       string     `json:"user,omitempty"`     // login on an ssh port
 	Wake       *bool      `json:"wake,omitempty"`
 	KeepsAwake *bool      `json:"keeps_awake,omitempty"`

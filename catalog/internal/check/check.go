@@ -14,6 +14,8 @@ import (
 	"slices"
 	"strings"
 	"unicode/utf8"
+
+	"github.com/sandmesh/sandmesh/internal/strictjson"
 )
 
 // The limits of the columns. The schema repeats them.
@@ -126,6 +128,10 @@ func Labels(text string) string {
 		return tooLong
 	case !strings.HasPrefix(text, "{") || !json.Valid([]byte(text)) || !utf8.ValidString(text):
 		return "must be a JSON object"
+	default:
+		if err := strictjson.Check(text); err != nil {
+			return err.Error()
+		}
 	}
 	return ""
 }
@@ -151,10 +157,15 @@ func JoinLines(lines []string) string {
 	if len(lines) == 0 {
 		return "[]"
 	}
+	return encode(lines)
+}
+
+// encode spells a value that was decoded from JSON, or is made of strings.
+func encode(value any) string {
 	var b strings.Builder
 	encoder := json.NewEncoder(&b)
 	encoder.SetEscapeHTML(false)
-	_ = encoder.Encode(lines) // strings always encode
+	_ = encoder.Encode(value) // such a value always encodes
 	return strings.TrimSuffix(b.String(), "\n")
 }
 

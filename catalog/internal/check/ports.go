@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/sandmesh/sandmesh/internal/strictjson"
 )
 
 // MaxPorts bounds the entries of one row; all_ports serves more.
@@ -20,6 +22,7 @@ type Port struct {
 	Access     string
 	Protocol   string
 	Host       string
+	Origin     string
 	User       string
 	Wake       *bool
 	KeepsAwake *bool
@@ -38,6 +41,9 @@ func Ports(text string) ([]Port, string) {
 		var entries []json.RawMessage
 		if !strings.HasPrefix(text, "[") || json.Unmarshal([]byte(text), &entries) != nil {
 			return nil, "must be a JSON array of port numbers or objects"
+		}
+		if err := strictjson.Check(text); err != nil {
+			return nil, err.Error()
 		}
 		ports = make([]Port, len(entries))
 		for i, entry := range entries {
@@ -122,6 +128,8 @@ func (p *Port) set(name string, value json.RawMessage) string {
 		return cmp.Or(word(value, &p.Protocol), OneOf(p.Protocol, "http", "h2c", "https", "tcp", "ssh"))
 	case "host":
 		return word(value, &p.Host)
+	case "origin":
+		return word(value, &p.Origin)
 	case "user":
 		return word(value, &p.User)
 	case "wake":
@@ -129,7 +137,7 @@ func (p *Port) set(name string, value json.RawMessage) string {
 	case "keeps_awake":
 		return flag(value, &p.KeepsAwake)
 	default:
-		return "is no option: use port, target_port, access, protocol, host, user, wake or keeps_awake"
+		return "is no option: use port, target_port, access, protocol, host, origin, user, wake or keeps_awake"
 	}
 	return ""
 }

@@ -34,11 +34,15 @@ const (
 
 // Tables gives rows their meaning. The engine calls it from one goroutine at a time.
 type Tables interface {
+	// Migrate runs in the transaction that brings the schema up from an earlier version, after its SQL.
+	Migrate(v *View, from int64)
 	// Load reads what the tables keep in memory, once the file is open.
 	Load(v *View)
 	// Begin runs first in every transaction. It turns what other programs have
 	// written to the file into local writes, before a remote row can overwrite that unseen.
 	Begin(t *Txn) error
+	// Synced runs in the transaction that ends the first sync.
+	Synced(t *Txn)
 	// Materialize checks a live row and writes it to its public table. After an
 	// error, the row is kept and relayed but not served.
 	Materialize(t *Txn, r *row.Row) (Index, error)

@@ -22,6 +22,8 @@ type notes struct{}
 
 const notesTable row.Table = 100
 
+func (notes) Migrate(*View, int64)            {}
+func (notes) Synced(*Txn)                     {}
 func (notes) Load(*View)                      {}
 func (notes) Begin(*Txn) error                { return nil }
 func (notes) Retract(*Txn, row.Table, string) {}

@@ -82,6 +82,7 @@ func (e *Engine) migrate(from int64, founder bool) error {
 		v.Exec(`INSERT INTO _meta (oldest, mesh, feed, ready, read_only, clock, url_port) VALUES (1, ?, ?, ?, ?, 0, '')`,
 			e.Self.Mesh.ID.String(), NewFeedID(), founder, e.Self.ReadOnly)
 	}
+	e.Tables.Migrate(&v, from)
 	v.Exec(`COMMIT`)
 	return v.Err
 }

@@ -34,6 +34,7 @@ func (t *Txn) Ready() bool { return t.state.Ready }
 func (t *Txn) BecomeReady() {
 	if !t.state.Ready {
 		t.state.Ready = true
+		t.engine.Tables.Synced(t)
 		t.Feed(Change{Table: Everything})
 	}
 }

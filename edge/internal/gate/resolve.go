@@ -90,20 +90,24 @@ func (g *Gate) resolveName(a Address) (Target, error) {
 	inScope := func(row *catalog.Sandbox) bool { return a.Scope.Domain == nil || a.Scope.covers(domains.Of(row)) }
 
 	row, err := g.routes.Sandbox(a.Name)
-	if err == nil && inScope(row) {
-		t.Sandbox = row.ID
-		return t, nil
-	}
 	if err != nil && !errors.Is(err, catalog.ErrNotFound) {
 		return t, err
 	}
-
-	row, err = g.apps.sample(a.Name, inScope)
-	if err == nil {
-		t.App = row.Access.App
+	found := err == nil && inScope(row)
+	if found && !row.Shadowed {
+		t.Sandbox = row.ID
+		return t, nil
 	}
-	if !errors.Is(err, catalog.ErrNotFound) {
+
+	switch replica, err := g.apps.sample(a.Name, inScope); {
+	case err == nil:
+		t.App = replica.Access.App
+		return t, nil
+	case !errors.Is(err, catalog.ErrNotFound):
 		return t, err
+	case found: // the app of that name is under another domain
+		t.Sandbox = row.ID
+		return t, nil
 	}
 
 	t.link = Token(a.Name).digest
@@ -112,16 +116,17 @@ func (g *Gate) resolveName(a Address) (Target, error) {
 	return t, err
 }
 
-// resolveHost gives a custom host the scope of the row that it leads to.
+// resolveHost confines a custom host to its domain. One that has none yet takes that of the row which it leads to.
 func (g *Gate) resolveHost(name string) (Target, *Error) {
 	host, err := g.routes.Host(name)
 	if err != nil {
 		return Target{}, lookupError(err)
 	}
 	t := Target{Sandbox: host.Sandbox, App: host.App, Port: host.Port, Host: host}
+	inDomain := func(row *catalog.Sandbox) bool { return host.Domain == "" || row.Access.Domain == host.Domain }
 	var row *catalog.Sandbox
 	if t.App != "" {
-		row, err = g.apps.sample(t.App, func(*catalog.Sandbox) bool { return true })
+		row, err = g.apps.sample(t.App, inDomain)
 	} else {
 		row, err = g.routes.Sandbox(t.Sandbox)
 	}
@@ -133,7 +138,7 @@ func (g *Gate) resolveHost(name string) (Target, *Error) {
 		return t, lookupError(err)
 	}
 	t.Scope.Domain = domains.Of(row)
-	if t.Scope.Domain == nil {
+	if t.Scope.Domain == nil || !inDomain(row) {
 		return t, errUnknown
 	}
 	return t, nil

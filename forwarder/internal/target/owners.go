@@ -29,10 +29,10 @@ func (c Claim) since() catalog.Stamp {
 	return c.Address
 }
 
-// Meets reports whether another row on the same worker names the same target.
+// Meets reports whether another row on the same worker has a standing claim on the same target.
 func (c Claim) Meets(row *catalog.Sandbox) bool {
-	_, reaches := reaching(row, c.Target.Port())
-	return row.ID != c.Sandbox && row.Placement.Target.Unmap() == c.Target.Addr() && (reaches || !c.Shared)
+	_, reaches := row.Reaching(c.Target.Port())
+	return row.ID != c.Sandbox && row.Placement.Target.Unmap() == c.Target.Addr() && (reaches || !c.Shared) && !row.Displaced(c.Target.Port())
 }
 
 // LosesTo reports whether the row took the target later. Its state and generation do not matter.
@@ -40,22 +40,11 @@ func (c Claim) LosesTo(row *catalog.Sandbox) bool {
 	if !c.Meets(row) {
 		return false
 	}
-	port, _ := reaching(row, c.Target.Port())
+	port, _ := row.Reaching(c.Target.Port())
 	rival := Claim{Shared: c.Shared, Address: row.Placement.Claimed, Port: port.Claimed}
 	// One write may place two rows, and still only one may be served.
 	order := rival.since().Compare(c.since())
 	return order > 0 || order == 0 && row.ID > c.Sandbox
-}
-
-// reaching returns a published port of the row that leads to the target port.
-func reaching(row *catalog.Sandbox, targetPort uint16) (catalog.Port, bool) {
-	for _, p := range row.Access.Ports {
-		if p.TargetPort == targetPort {
-			return p, true
-		}
-	}
-	p, ok := row.Port(targetPort)
-	return p, ok && p.TargetPort == targetPort
 }
 
 // Owners finds the rows that compete for a target.

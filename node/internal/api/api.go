@@ -90,7 +90,7 @@ func (s *Server) routes() []route {
 		{"GET", "/v1/domains/{name}", s.getDomain, nil},
 		{"PUT", "/v1/domains/{name}", s.writeDomain, wait},
 		{"PATCH", "/v1/domains/{name}", s.writeDomain, wait},
-		{"DELETE", "/v1/domains/{name}", s.deleteDomain, wait},
+		{"DELETE", "/v1/domains/{name}", s.deleteDomain, []string{"wait", "force"}},
 
 		{"GET", "/v1/hosts", paged(s.pages, s.listHosts), []string{"after", "limit"}},
 		{"GET", "/v1/hosts/{name}", s.getHost, nil},

@@ -7,6 +7,7 @@ import (
 	"io"
 	"maps"
 	"net/http"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -14,6 +15,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/internal/strictjson"
 	"github.com/sandmesh/sandmesh/internal/typed"
 )
 
@@ -92,6 +94,9 @@ func readBody(w http.ResponseWriter, r *http.Request, limit int64) ([]byte, erro
 	case !utf8.Valid(body):
 		return nil, invalid("body", "must be UTF-8")
 	}
+	if err := strictjson.Check(string(body)); err != nil && json.Valid(body) {
+		return nil, invalid("body", "%v", err)
+	}
 	return body, nil
 }
 
@@ -138,7 +143,13 @@ func (s schema[T]) apply(row *T, fields object) error {
 // ignore takes a field that only answers have, so that an answer can be sent back.
 func ignore[T any](*T, json.RawMessage) error { return nil }
 
+// wholeFraction matches a number such as 300.0, which is how many languages spell a float that is whole.
+var wholeFraction = regexp.MustCompile(`^(-?\d+)\.0+$`)
+
 func decode[T any](dst *T, value json.RawMessage, want string) error {
+	if whole := wholeFraction.FindSubmatch(value); whole != nil {
+		value = whole[1]
+	}
 	var decoded T // null leaves it zero
 	if json.Unmarshal(value, &decoded) != nil {
 		return errors.New("must be " + want)

@@ -78,6 +78,8 @@ func Refusal(err error) *client.Error {
 	refusal := &client.Error{Code: client.CodeInternal, Message: err.Error()}
 	if bad, ok := errors.AsType[*catalog.FieldError](err); ok {
 		refusal.Code, refusal.Field = client.CodeInvalid, bad.Field
+	} else if taken, ok := errors.AsType[*catalog.ConflictError](err); ok {
+		refusal.Code, refusal.Field = client.CodeConflict, taken.Field
 	} else if _, ok := errors.AsType[*catalog.SQLError](err); ok {
 		refusal.Code = client.CodeBadSQL
 	} else if errors.Is(err, context.Canceled) || errors.Is(err, catalog.ErrClosed) {

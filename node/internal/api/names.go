@@ -21,6 +21,7 @@ var hostSchema = schema[catalog.Host]{
 	"sandbox": func(h *catalog.Host, v json.RawMessage) error { return text(&h.Sandbox, v) },
 	"app":     func(h *catalog.Host, v json.RawMessage) error { return text(&h.App, v) },
 	"port":    func(h *catalog.Host, v json.RawMessage) error { return port(&h.Port, v) },
+	"domain":  func(h *catalog.Host, v json.RawMessage) error { return text(&h.Domain, v) },
 	"pending": ignore[catalog.Host], "unreachable": ignore[catalog.Host],
 }
 
@@ -39,7 +40,7 @@ func renderDomain(d catalog.Domain) client.Domain {
 }
 
 func renderHost(h catalog.Host) client.Host {
-	return client.Host{Name: h.Name, Sandbox: h.Sandbox, App: h.App, Port: int(h.Port)}
+	return client.Host{Name: h.Name, Sandbox: h.Sandbox, App: h.App, Port: int(h.Port), Domain: h.Domain}
 }
 
 // dnsName is the name in the path, spelled as the catalog and the edges do.
@@ -122,7 +123,13 @@ func (s *Server) writeDomain(w http.ResponseWriter, r *http.Request) error {
 }
 
 func (s *Server) deleteDomain(w http.ResponseWriter, r *http.Request) error {
-	return s.remove(w, r, "domain", dnsName(r), (*catalog.Tx).DeleteDomain)
+	switch r.URL.Query().Get("force") {
+	case "true":
+		return s.remove(w, r, "domain", dnsName(r), (*catalog.Tx).ForceDeleteDomain)
+	case "false", "":
+		return s.remove(w, r, "domain", dnsName(r), (*catalog.Tx).DeleteDomain)
+	}
+	return invalid("force", "must be true or false")
 }
 
 type hostPage struct {
@@ -131,10 +138,10 @@ type hostPage struct {
 }
 
 func (s *Server) listHosts(r *http.Request) (hostPage, error) {
-	rows, next, err := s.selectPage(r, `SELECT name, sandbox, app, port FROM hosts WHERE name > ? ORDER BY name LIMIT ?`)
+	rows, next, err := s.selectPage(r, `SELECT name, sandbox, app, port, domain FROM hosts WHERE name > ? ORDER BY name LIMIT ?`)
 	hosts := []client.Host{}
 	for _, c := range rows {
-		hosts = append(hosts, client.Host{Name: c.text(0), Sandbox: c.text(1), App: c.text(2), Port: int(c.integer(3))})
+		hosts = append(hosts, client.Host{Name: c.text(0), Sandbox: c.text(1), App: c.text(2), Port: int(c.integer(3)), Domain: c.text(4)})
 	}
 	return hostPage{hosts, next}, err
 }

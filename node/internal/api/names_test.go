@@ -41,7 +41,7 @@ func TestHosts(t *testing.T) {
 		equal(t, n.want(200, "GET /v1/hosts/A.example.com", "").at("port"), "3001")
 		hosts, err := n.Hosts(n.ctx)
 		check(t, err)
-		equal(t, fmt.Sprint(hosts), "[{a.example.com web  3001} {b.example.com  shop 80}]")
+		equal(t, fmt.Sprint(hosts), "[{a.example.com web  3001 } {b.example.com  shop 80 }]")
 		equal(t, n.want(200, "GET /v1/hosts?limit=1", "").text("next"), "a.example.com")
 		equal(t, n.want(200, "GET /v1/hosts?limit=1&after=a.example.com", "").text("next"), "")
 
@@ -52,5 +52,30 @@ func TestHosts(t *testing.T) {
 		_, err = n.DeleteHost(n.ctx, "a.example.com")
 		check(t, err)
 		n.want(404, "GET /v1/hosts/a.example.com", "")
+	})
+}
+
+func TestNamesThatAreInUseAreConflicts(t *testing.T) {
+	story(t, func(t *testing.T, n *node) {
+		n.want(200, "PUT /v1/sandboxes/shop-1", `{"state": "paused", "app": "shop"}`)
+		equal(t, n.want(409, "PUT /v1/sandboxes/shop", `{"state": "paused"}`).text("error.field"), "id")
+		equal(t, n.want(200, "PUT /v1/hosts/shop.example.com", `{"app": "shop", "port": 80}`).text("domain"), "mesh.test")
+
+		equal(t, n.want(409, "DELETE /v1/domains/mesh.test", "").text("error.code"), client.CodeConflict)
+		n.want(400, "DELETE /v1/domains/mesh.test?force=yes", "")
+		_, err := n.DeleteDomain(n.ctx, "mesh.test", client.Force())
+		check(t, err)
+	})
+}
+
+func TestABodyMayBeLooseButNotAmbiguous(t *testing.T) {
+	story(t, func(t *testing.T, n *node) {
+		got := n.want(200, "PUT /v1/sandboxes/web", `{"state": "paused", "idle_timeout": 300.0, "ports": [{"port": 22, "protocol": "SSH"}]}`)
+		equal(t, got.at("idle_timeout")+got.at("ports"), `300[{"port":22,"protocol":"ssh"}]`)
+		for _, body := range []string{
+			`{"access": "private", "access": "public"}`, `{"ports": [{"port": 1, "access": "private", "access": "public"}]}`, `{"idle_timeout": 300.5}`,
+		} {
+			n.want(400, "PATCH /v1/sandboxes/web", body)
+		}
 	})
 }

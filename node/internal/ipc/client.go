@@ -28,6 +28,7 @@ type Client struct {
 	mu      sync.RWMutex
 	up      Up
 	retired bool
+	nodeUp  bool // a session is open
 	members map[string]Peer
 }
 
@@ -76,6 +77,13 @@ func (c *Client) tell(change func(*Up)) {
 	if change(&c.up); c.up != before {
 		poke(c.unsent)
 	}
+}
+
+// NodeUp reports whether the node service runs.
+func (c *Client) NodeUp() bool {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	return c.nodeUp
 }
 
 // Live reports whether a member is alive, as far as anyone can tell.

@@ -1,0 +1,38 @@
+package catalog
+
+import (
+	"context"
+	"time"
+
+	"github.com/sandmesh/sandmesh/catalog/internal/engine"
+	"github.com/sandmesh/sandmesh/internal/identity"
+)
+
+const (
+	sweepInterval = time.Minute
+	maxSweep      = 4096 // rows in one transaction
+)
+
+// sweep makes the writes that no user asks for, until ctx ends. Faults are logged by the engine, and the next round tries again.
+func sweep(ctx context.Context, ts *tables) {
+	for running := !ts.self.ReadOnly; running; running = engine.Sleep(ctx, sweepInterval) {
+		if ts.engine.State().Ready {
+			_ = deleteExpiredLinks(ctx, ts)
+			_ = bindHosts(ctx, ts)
+		}
+	}
+}
+
+// answersFor returns a test of whether the node with the given key looks after an origin's rows.
+func answersFor(self identity.Key, nodes []Node) func(Origin) bool {
+	members, heir := map[[engine.OriginKeyBytes]byte]bool{}, identity.Key{}
+	for _, n := range nodes {
+		members[[engine.OriginKeyBytes]byte(n.Key[:])] = true
+		if heir == (identity.Key{}) && !n.ReadOnly {
+			heir = n.Key
+		}
+	}
+	return func(o Origin) bool {
+		return originOf(o, self) || heir == self && !members[[engine.OriginKeyBytes]byte(o[:])]
+	}
+}
