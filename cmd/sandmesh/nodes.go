@@ -22,6 +22,10 @@ func (c *cli) nodesCommand() *cobra.Command {
 		if *asJSON {
 			return printJSON(cmd, nodes)
 		}
+		top := 0
+		for _, n := range nodes {
+			top = max(top, n.Level)
+		}
 		out := newTable(cmd, "NAME", "REGION", "ROLES", "ADDRESS", "STATUS", "RTT", "LAG")
 		for _, n := range nodes {
 			rtt, lag := "-", "-"
@@ -31,7 +35,7 @@ func (c *cli) nodesCommand() *cobra.Command {
 					rtt = fmt.Sprintf("%.1fms", n.RTTMillis)
 				}
 			}
-			out.row(printable(n.Name), printable(n.Region), strings.Join(n.Roles, ","), n.Address, describeNode(n), rtt, lag)
+			out.row(printable(n.Name), printable(n.Region), strings.Join(n.Roles, ","), n.Address, describeNode(n, top), rtt, lag)
 		}
 		return out.flush()
 	}
@@ -39,7 +43,8 @@ func (c *cli) nodesCommand() *cobra.Command {
 	return cmd
 }
 
-func describeNode(n client.Node) string {
+// describeNode names a node's level only while another has a higher one.
+func describeNode(n client.Node, topLevel int) string {
 	words := []string{n.Status}
 	for _, note := range []struct {
 		holds bool
@@ -51,6 +56,7 @@ func describeNode(n client.Node) string {
 		{n.Confined, "confined"},
 		{n.ReadOnly && !n.Confined, "read-only"},
 		{n.Ephemeral, "ephemeral"},
+		{n.Level < topLevel, fmt.Sprint("level-", n.Level)},
 	} {
 		if note.holds {
 			words = append(words, note.word)

@@ -69,6 +69,9 @@ func printStatus(cmd *cobra.Command, status client.Status) error {
 	if status.Members > 0 {
 		fmt.Fprintf(out, "\nmembers: %d of %d up; lag: %d writes\n", status.LiveMembers, status.Members, status.Lag)
 	}
+	if status.Level > 0 {
+		fmt.Fprintf(out, "mesh level: %d\n", status.Level)
+	}
 	for _, warning := range status.Warnings {
 		fmt.Fprintln(out, "warning:", warning)
 	}

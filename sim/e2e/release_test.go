@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strconv"
+	"strings"
 	"sync"
 	"testing"
 
@@ -147,6 +148,32 @@ func (m *mesh) wantRows(want string, nodes ...*member) {
 	}
 }
 
+func (m *mesh) wantStatus(n *member, text string) {
+	m.t.Helper()
+	eventually(m.t, func() error {
+		if status := m.sandmesh(n, "status"); !strings.Contains(status, text) {
+			return fmt.Errorf("the status of %s lacks %q:\n%s", n.Name, text, status)
+		}
+		return nil
+	})
+}
+
+// wantReleaseShutOut checks that the last release can neither join the mesh nor open a member's catalog.
+func (m *mesh) wantReleaseShutOut(n *member) {
+	m.t.Helper()
+	old := released(m.t).binary
+	_, err := m.AddNode(m.t.Context(), rig.NodeSpec{Name: "late", Region: "ams", Roles: "worker", Binary: old})
+	if err == nil || !strings.Contains(err.Error(), "upgrade it") {
+		m.t.Errorf("a join by the last release gives %v", err)
+	}
+	eventually(m.t, func() error {
+		if out, _ := exec.Command(old, "--dir", n.Dir, "cert", "ca").CombinedOutput(); !strings.Contains(string(out), "newer sandmesh") {
+			return fmt.Errorf("the last release reads the catalog: %s", out)
+		}
+		return nil
+	})
+}
+
 // Each order passes through one of the two mixed meshes. The edge is the control node in both.
 func TestUpgradeFromTheLastRelease(t *testing.T) {
 	released(t)
@@ -192,8 +219,12 @@ func TestUpgradeFromTheLastRelease(t *testing.T) {
 
 			// The stream is still in the hands of the last release's processes, which must obey today's catalog.
 			check(t, term.echoes("and here"))
+			m.wantStatus(edge, "mesh level: 1")
 			m.sandmesh(worker, "sql", "UPDATE sandboxes SET access = 'private' WHERE id = 'term'")
 			wantClosed(t, term)
+			m.wantStatus(worker, "mesh level: 2")
+			m.wantAnswers(edge, visits...)
+			m.wantReleaseShutOut(worker)
 		})
 	}
 }

@@ -21,6 +21,7 @@ var statusOf = map[string]int{
 	client.CodeNotFound:           http.StatusNotFound,
 	client.CodeMethodNotAllowed:   http.StatusMethodNotAllowed,
 	client.CodeConflict:           http.StatusConflict,
+	client.CodeUpgradeRequired: http.StatusConflict,
 	client.CodeCursorGone:         http.StatusGone,
 	client.CodePreconditionFailed: http.StatusPreconditionFailed,
 	client.CodeTooLarge:           http.StatusRequestEntityTooLarge,
@@ -82,6 +83,8 @@ func Refusal(err error) *client.Error {
 		refusal.Code, refusal.Field = client.CodeConflict, taken.Field
 	} else if _, ok := errors.AsType[*catalog.SQLError](err); ok {
 		refusal.Code = client.CodeBadSQL
+	} else if _, ok := errors.AsType[*catalog.LevelError](err); ok {
+		refusal.Code = client.CodeUpgradeRequired
 	} else if errors.Is(err, context.Canceled) || errors.Is(err, catalog.ErrClosed) {
 		return refuse(client.CodeBusy, "the node is stopping: try again")
 	}

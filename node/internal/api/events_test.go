@@ -101,7 +101,7 @@ func TestReaderThatStopsIsDroppedAndWritesGoOn(t *testing.T) {
 		defer stopped.Body.Close()
 		began := time.Now()
 		for _, id := range []string{"a", "b", "c"} {
-			n.want(200, "PUT /v1/sandboxes/"+id, web)
+			n.want(200, "PUT /v1/sandboxes/"+id, `{"state": "paused"}`)
 		}
 		equal(t, time.Since(began) < time.Second, true)
 

@@ -76,7 +76,7 @@ func TestWhateverSQLStoresTheClientCanList(t *testing.T) {
 	story(t, func(t *testing.T, n *node) {
 		n.sql(`INSERT INTO sandboxes (id, state, ports, labels) VALUES
 			('a', 'paused', json_array(80, json_object('port', 1, 'wake', true, 'keeps_awake', false)), '{}'),
-			('b', 'paused', ' [ {"port" : "*", "wak\u0065" : 0} ] ', '{"n": 1e999, "n": -0, "": "\ud800", "deep": [[[{}]]]}'),
+			('b', 'paused', ' [ {"port" : "*", "wak\u0065" : 0} ] ', '{"n": 1e999, "m": -0, "": "\ud800", "deep": [[[{}]]]}'),
 			('c', 'paused', '[]', ' { "huge" : 1e999 } ')`)
 		equal(t, n.want(200, "GET /v1/sandboxes/a", "").at("ports"), `[80,{"keeps_awake":false,"port":1,"wake":true}]`)
 		n.want(200, "GET /v1/sandboxes", "")
