@@ -34,7 +34,6 @@ func TestHostNames(t *testing.T) {
 	simulate(t, func(t *testing.T, m *mesh) {
 		m.publish("web", m.worker.serve(says("web")))
 		m.publish("one", m.worker.serve(says("replica")), row{"app": "shop"})
-		m.publish("two", m.worker.serve(says("shadowed")), row{"app": "web"})
 		m.sql("INSERT INTO hosts (name, sandbox, port) VALUES ('www.example.test', 'web', 80)")
 		m.sql("INSERT INTO hosts (name, app, port) VALUES ('shop.example.test', 'shop', 80)")
 		for host, want := range map[string]string{
@@ -50,6 +49,36 @@ func TestHostNames(t *testing.T) {
 
 		m.sql("DELETE FROM hosts")
 		m.get(urlOf("web"), "Host", "www.example.test").wantError(400, "bad_host")
+	})
+}
+
+func TestACustomHostStaysWithItsDomain(t *testing.T) {
+	simulate(t, func(t *testing.T, m *mesh) {
+		m.sql("INSERT INTO domains (name) VALUES ('other.test')")
+		m.publish("owner", m.worker.serve(says("owner")), row{"app": "shop"})
+		m.sql("INSERT INTO hosts (name, app, port) VALUES ('shop.example.test', 'shop', 80)")
+		m.publish("intruder", m.worker.serve(says("intruder")), row{"app": "shop", "domain": "other.test"})
+		m.get(urlOf("web"), "Host", "shop.example.test").wantBody("owner")
+		m.sql("DELETE FROM sandboxes WHERE id = 'owner'")
+		m.get(urlOf("web"), "Host", "shop.example.test").wantError(404, "unknown_sandbox")
+	})
+}
+
+func TestAfterARaceANameStaysWithTheApp(t *testing.T) {
+	simulate(t, func(t *testing.T, m *mesh) {
+		m.publish("shop", m.worker.serve(says("sandbox")))
+		m.get(urlOf("shop")).wantBody("sandbox")
+
+		elsewhere := m.openStore(m.self)
+		must(elsewhere.Update(t.Context(), func(tx *catalog.Tx) error {
+			_, err := tx.PutSandbox(catalog.SandboxRow{
+				ID: "one", App: "shop", Worker: "w1", Target: "127.0.0.1", Access: "public", Ports: ports(m.worker.serve(says("app")), ""),
+			})
+			return err
+		}))
+		must(m.store.Replica().Apply(t.Context(), m.self.Member, [][]byte{elsewhere.Replica().Take()[0].Data}))
+		m.settle()
+		m.get(urlOf("shop")).wantBody("app")
 	})
 }
 
@@ -110,7 +139,7 @@ func TestErrorsAreNamed(t *testing.T) {
 			{"outside", 502, "target_not_allowed", "forwarder"},
 			{"asleep", 503, "paused", "edge"},
 			{"lost", 503, "worker_unreachable", "backhaul"},
-			{"old", 502, "target_taken", "forwarder"},
+			{"old", 502, "target_taken", "edge"},
 		} {
 			r := m.get(urlOf(c.id)).wantError(c.status, c.code).wantHeader("Content-Type", "application/json")
 			var body struct{ Error map[string]string }

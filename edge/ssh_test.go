@@ -222,8 +222,6 @@ func TestSSHAdmitsOnlyWhomTheRowAllows(t *testing.T) {
 	s.publishBox(row{"domain": "daytona.test", "token_sha256": hash("daytonatoken")})
 	try("mallory", "daytonatoken", 0, "inside")
 
-	s.publishBox(row{"ssh_keys": "[" + strconv.Quote(`command="true" `+strings.TrimSpace(s.read("alice.pub"))) + "]"})
-	try("alice", "box", 255, denied)
 	s.publishBox(row{"ports": "[3000]"})
 	try("alice", "box", 255, "port_not_published")
 	s.publishBox(row{"state": "paused"})

@@ -122,6 +122,11 @@ func (p *process) info() catalog.NodeInfo {
 	_, info.WireGuardKey = p.self.WireGuard()
 	if p.self.Roles.Has(identity.Worker) {
 		info.ForwarderPort = cmp.Or(c.Forwarder.Port, p.bound.forwarder)
+		for _, network := range c.Forwarder.Networks {
+			if network.IsSingleIP() { // which is the only way to allow one of the host's own addresses
+				info.SharedAddrs = append(info.SharedAddrs, network.Addr().Unmap())
+			}
+		}
 	}
 	if p.self.Roles.Has(identity.Edge) {
 		info.PublicIPs, info.HTTPSPort = c.Edge.PublicIPs, cmp.Or(listenPort(c.Edge.HTTPS), p.bound.https)
@@ -209,7 +214,7 @@ func (p *process) openForwarder(ctx context.Context, s *service) error {
 	fc := forwarder.Config{
 		Self: p.self, Reader: p.reader, Signal: s.ipc.Signal, Listener: ln,
 		KTLS: c.Forwarder.KTLS == "require", Networks: c.Forwarder.Networks, OwnPorts: p.ownPorts(),
-		Dir: string(p.dir), Report: s.ipc.Report, Wake: s.ipc.Wake, Log: s.log, Now: p.Now, Metrics: s.metrics,
+		Dir: string(p.dir), Report: s.ipc.Report, Wake: s.ipc.Wake, NodeUp: s.ipc.NodeUp, Log: s.log, Now: p.Now, Metrics: s.metrics,
 	}
 	if !p.hostNet {
 		fc.Dial = p.Network.DialContext

@@ -22,7 +22,7 @@ const (
 	CodeNotFound           = "not_found"           // 404
 	CodeMethodNotAllowed   = "method_not_allowed"  // 405
 	CodeConflict           = "conflict"            // 409: a lowered generation, or a name in use
-	CodeUpgradeRequired = "upgrade_required" // 409: the message names the nodes that must be upgraded first
+	CodeUpgradeRequired    = "upgrade_required"    // 409: the message names the nodes that must be upgraded first
 	CodeCursorGone         = "cursor_gone"         // 410: list again
 	CodePreconditionFailed = "precondition_failed" // 412
 	CodeTooLarge           = "too_large"           // 413

@@ -21,7 +21,7 @@ type Node struct {
 	RTTMillis float64  `json:"rtt_ms"`  // 0 until measured
 	Lag       uint64   `json:"lag"`     // in writes
 	Version   string   `json:"version"`
-	Level int `json:"level"` // the lowest among its running services
+	Level     int      `json:"level"` // the lowest among its running services
 
 	ClockOffsetMillis int64 `json:"clock_offset_ms"` // its clock minus the answering node's
 }
@@ -37,7 +37,7 @@ type Status struct {
 	Ready    bool      `json:"ready"` // all that its roles need is ready
 	Services []Service `json:"services"`
 
-	Level int `json:"level"` // of the mesh; 0 until the node has synced
+	Level       int      `json:"level"` // of the mesh; 0 until the node has synced
 	Members     int      `json:"members"`
 	LiveMembers int      `json:"live_members"`
 	Lag         uint64   `json:"lag"`                     // writes that it knows of and lacks

@@ -125,6 +125,8 @@ func (w *walk) row(context.Context) (string, *gate.Error) {
 	switch err := e.Gate.Authorize(r); {
 	case err != nil && err.Code == gate.UnknownSandbox:
 		return rows[0].ID + " is served only under " + rows[0].Access.Domain, gate.UnknownSandbox.At(gate.Edge, "use that domain, and see that it is in the domains table")
+	case err != nil && err.Code == gate.TargetTaken && len(rows[0].Losses) > 0:
+		return fmt.Sprintf("%s does not own %s: %s", rows[0].ID, rows[0].Placement.Target, rows[0].Losses[0]), err
 	case err != nil:
 		return fmt.Sprintf("%s publishes %v", rows[0].ID, listedPorts(rows[0])), err
 	}

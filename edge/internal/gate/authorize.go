@@ -147,6 +147,10 @@ func (g *Gate) admit(q *Query, row *catalog.Sandbox) (Backend, *Error) {
 	if refusal != nil {
 		return Backend{}, refusal
 	}
+	// A paused sandbox is not dialled, and waking it may give it a new target.
+	if _, lost := row.Lost(port.TargetPort); lost && !row.Placement.Paused {
+		return Backend{}, errTargetTaken
+	}
 	return b, nil
 }
 

@@ -84,6 +84,7 @@ var (
 	errTokenRequired = TokenRequired.At(Edge, "this port is private: send its token as X-Sandmesh-Token, or open a link to it")
 	errTokenInvalid  = TokenInvalid.At(Edge, "the token does not open this port: ask for the current token or a new link")
 	errLinkExpired   = LinkExpired.At(Edge, "the link has expired: ask for a new one")
+	errTargetTaken   = TargetTaken.At(Edge, "another sandbox has claimed this one's target: unpublish one of them, or write the target anew")
 	errMoved         = Moved.At(Edge, "the sandbox has moved: try again")
 	errEvicted       = TooManyConnections.At(Edge, "the edge ran short of memory or connections: try again")
 )

@@ -21,7 +21,7 @@ var statusOf = map[string]int{
 	client.CodeNotFound:           http.StatusNotFound,
 	client.CodeMethodNotAllowed:   http.StatusMethodNotAllowed,
 	client.CodeConflict:           http.StatusConflict,
-	client.CodeUpgradeRequired: http.StatusConflict,
+	client.CodeUpgradeRequired:    http.StatusConflict,
 	client.CodeCursorGone:         http.StatusGone,
 	client.CodePreconditionFailed: http.StatusPreconditionFailed,
 	client.CodeTooLarge:           http.StatusRequestEntityTooLarge,

@@ -162,7 +162,7 @@ func (d *Daemon) runOnStore(ctx context.Context, info catalog.NodeInfo) error {
 	info.GossipPort, info.PeerPort = d.mesh.Ports()
 	group.Go(func() error { return d.mesh.Run(ctx) })
 	for _, chore := range []func(context.Context){
-		d.lookup.Run, d.signalFeed, d.watchMembers, d.removeEphemerals, d.restoreCAFile,
+		d.lookup.Run, d.signalFeed, d.watchMembers, d.removeEphemerals, d.restoreCAFile, d.raiseLevel,
 		func(ctx context.Context) { d.keepOwnRow(ctx, info) },
 	} {
 		group.Go(func() error {

@@ -39,7 +39,7 @@ func (d *Daemon) nodes(ctx context.Context) ([]client.Node, error) {
 		nodes[i] = client.Node{
 			Name: n.Name, Region: n.Region, Roles: n.Roles.Names(), Address: n.Advertise.String(), Status: "down",
 			Self: n.Name == d.Self.Name, ReadOnly: n.ReadOnly, Confined: n.Confined, Ephemeral: n.Ephemeral > 0, Draining: n.Draining,
-			Serving: n.Serving, RTTMillis: m.RTT.Seconds() * 1000, Lag: m.Lag, Version: n.Version,
+			Serving: n.Serving, RTTMillis: m.RTT.Seconds() * 1000, Lag: m.Lag, Version: n.Version, Level: int(n.Level),
 			ClockOffsetMillis: m.ClockOffset.Round(time.Millisecond).Milliseconds(),
 		}
 		if m.Live {

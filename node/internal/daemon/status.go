@@ -76,6 +76,13 @@ func (d *Daemon) fullStatus(ctx context.Context) client.Status {
 	}
 	warn(mesh.Ready && d.lostCatalog != "", "%s", d.lostCatalog)
 	warn(mesh.Ready && !mesh.Removed && mesh.Problem != "", "no other member answers: %s", mesh.Problem)
+	level, behind := d.levelStatus()
+	status.Level = int(level)
+	warn(behind != "", "%s", behind)
+	for _, c := range store.Contests[:min(len(store.Contests), maxNamed)] {
+		warn(true, "%s and %s claim one target, so neither is served there: delete one, or PATCH the right one's target", c.Sandbox, c.Rival)
+	}
+	warn(len(store.Contests) > maxNamed, "more targets are contested than these")
 	warn(store.Fault != nil, "the last write failed: %v", store.Fault)
 	warn(store.Unserved > 0, "%d rows fail this build's checks; they are relayed but not served: upgrade this node", store.Unserved)
 	warn(len(mesh.HeldUpBy) > 0, "tombstones are not collected while %s lags: bring it back, or use `sandmesh nodes rm`", some(mesh.HeldUpBy))
