@@ -33,7 +33,7 @@ func wantEvents(t *testing.T, events *client.Events, want ...string) (event clie
 
 func TestEventsGoOnFromAListsCursor(t *testing.T) {
 	story(t, func(t *testing.T, n *node) {
-		n.want(200, "PUT /v1/sandboxes/old", web)
+		n.want(200, "PUT /v1/sandboxes/old", `{"state": "paused"}`)
 		page, err := n.List(n.ctx, client.Filter{})
 		check(t, err)
 		n.want(200, "PUT /v1/sandboxes/a", web)
