@@ -153,6 +153,20 @@ func TestAConfinedWorkerUsesAnyWriterAndSaysWhenThereIsNone(t *testing.T) {
 	})
 }
 
+func TestAWriteWhoseAnswerIsLostIsNotMadeTwice(t *testing.T) {
+	inMesh(t, "control,edge", func(t *testing.T, m *mesh, home *member) {
+		spare, worker := home.admit("spare", "control").up(), home.admit("worker", "worker").up()
+		worker.publish("web")
+		// The request leaves after 40 ms, which are two handshakes, and the writers' answers are lost from then on.
+		time.AfterFunc(45*time.Millisecond, func() { m.net.Cut([]netip.Addr{home.Advertise, spare.Advertise}, []netip.Addr{worker.Advertise}) })
+		_, err := worker.trySQL(`UPDATE sandboxes SET max_connections = max_connections + 1`)
+		wantCode(t, err, client.CodeOutcomeUnknown, "may or may not")
+		m.net.Heal()
+		time.Sleep(time.Minute)
+		wantText(t, worker.query(`SELECT max_connections FROM sandboxes`), "[[1]]")
+	})
+}
+
 // A rogue has a worker's directory and runs its own code there. Its catalog is told that it is a writer.
 type rogue struct {
 	t *testing.T

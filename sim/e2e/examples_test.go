@@ -58,13 +58,13 @@ func TestOrchestratorExampleFreezesAndThaws(t *testing.T) {
 	busybox := testenv.Program(t, "busybox")
 	m := inNamespaces(t)
 	edge := m.add(rig.NodeSpec{Name: "edge", Region: "ams", Roles: "edge"})
-	worker := m.addSplit(rig.NodeSpec{Name: "worker", Region: "sjc", Roles: "worker"})
+	worker := m.addSplit(rig.NodeSpec{Name: "worker", Region: "sjc", Roles: "worker", InviteFlags: []string{}})
 	visitor := m.client(edge)
 	site := t.TempDir()
 	check(t, os.WriteFile(filepath.Join(site, "index.html"), []byte("awake"), 0o644))
 
 	// A row of that id which it did not write stays as it is.
-	m.sandmesh(worker, "sql", "INSERT INTO sandboxes (id, state) VALUES ('web', 'paused')")
+	m.sandmesh(worker, "sql", "INSERT INTO sandboxes (id, worker, state) VALUES ('web', 'worker', 'paused')")
 	printed(t, startExample(t, worker, "orchestrator", "-dir", worker.Dir, busybox, "true"), `(web exists and is not this program's)`)
 	check(t, holds(m.sandmesh(worker, "sql", "SELECT access FROM sandboxes"), "private"))
 	m.sandmesh(worker, "unpublish", "web")

@@ -50,7 +50,7 @@ func TestCrowdWakesASandboxOnce(t *testing.T) {
 		m.add(rig.NodeSpec{Name: "ams-edge", Region: "ams", Roles: "edge"}),
 		m.add(rig.NodeSpec{Name: "sjc-edge", Region: "sjc", Roles: "edge"}),
 	}
-	worker := m.add(rig.NodeSpec{Name: "sjc-worker", Region: "sjc", Roles: "worker", Set: map[string]string{"worker.hook": hook}})
+	worker := m.add(rig.NodeSpec{Name: "sjc-worker", Region: "sjc", Roles: "worker", InviteFlags: []string{}, Set: map[string]string{"worker.hook": hook}})
 	url := m.publish(worker, "web", says("awake"), "--wake")
 	m.publish(worker, "secret", says("awake"), "--wake")
 	m.sandmesh(worker, "sql", "UPDATE sandboxes SET state = 'paused', access = iif(id = 'web', 'public', 'private')")
@@ -82,7 +82,7 @@ func TestSandboxSleepsAndWakesAgainAndAgain(t *testing.T) {
 	m := onLoopback(t)
 	hook, runs := m.hook()
 	edge := m.add(rig.NodeSpec{Name: "ams-edge", Region: "ams", Roles: "edge"})
-	worker := m.addSplit(rig.NodeSpec{Name: "sjc-worker", Region: "sjc", Roles: "worker", Set: map[string]string{"worker.hook": hook}})
+	worker := m.addSplit(rig.NodeSpec{Name: "sjc-worker", Region: "sjc", Roles: "worker", InviteFlags: []string{}, Set: map[string]string{"worker.hook": hook}})
 	events, err := edge.StartCommand(edge.Command(t.Context(), "watch", "--json"))
 	check(t, err)
 	url, client := m.publish(worker, "web", says("awake"), "--wake", "--idle-timeout", "1s"), m.client(edge)

@@ -16,6 +16,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
 const (
@@ -35,14 +36,14 @@ type hooks struct {
 	slots   map[string]chan struct{}
 	runners sync.WaitGroup
 
-	mu     sync.Mutex               // guards active
-	active map[string]chan struct{} // one runner a sandbox keeps its hooks in order; the channel says "look again"
+	mu     sync.Mutex             // guards active
+	active map[string]wait.Signal // one runner a sandbox keeps its hooks in order; the signal says "look again"
 }
 
 func newHooks(config Config) *hooks {
 	h := &hooks{
 		Config: config,
-		active: map[string]chan struct{}{},
+		active: map[string]wait.Signal{},
 		slots: map[string]chan struct{}{
 			catalog.IdleEvent: make(chan struct{}, maxHooksAtOnce),
 			catalog.WakeEvent: make(chan struct{}, maxHooksAtOnce),
@@ -68,18 +69,15 @@ func (h *hooks) check(ctx context.Context, id string) {
 	defer h.mu.Unlock()
 	again, running := h.active[id]
 	if !running {
-		again = make(chan struct{}, 1)
+		again = wait.NewSignal()
 		h.active[id] = again
 		h.runners.Go(func() { h.serve(ctx, id, again) })
 		return
 	}
-	select {
-	case again <- struct{}{}:
-	default:
-	}
+	again.Raise()
 }
 
-func (h *hooks) serve(ctx context.Context, id string, again chan struct{}) {
+func (h *hooks) serve(ctx context.Context, id string, again wait.Signal) {
 	pause := firstRetry
 	for ctx.Err() == nil {
 		err := h.runDue(ctx, id)
@@ -102,7 +100,7 @@ func (h *hooks) serve(ctx context.Context, id string, again chan struct{}) {
 }
 
 // retire ends a sandbox's runner, unless there is news for it.
-func (h *hooks) retire(id string, again chan struct{}) bool {
+func (h *hooks) retire(id string, again wait.Signal) bool {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	select {

@@ -20,7 +20,7 @@ const (
 	// maxPageBytes ends a page of sandboxes after the row that passes it.
 	maxPageBytes = 4 << 20
 
-	// A page, or SQL with a body over maxBody, holds megabytes until its answer is sent. So only
+	// A page, or SQL with a body over maxBody, holds megabytes while it is served. So only
 	// so many are served at once, and the others wait for maxTurnWait.
 	maxPages    = 8
 	maxLargeSQL = 4

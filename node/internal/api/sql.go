@@ -76,31 +76,10 @@ func eachElement[T any](field string, array json.RawMessage, visit func(T) error
 }
 
 func (s *Server) runSQL(w http.ResponseWriter, r *http.Request) error {
-	if r.ContentLength < 0 || r.ContentLength > maxBody {
-		done, err := s.largeSQL.take(r)
-		if err != nil {
-			return err
-		}
-		defer done()
-	}
-	statements, err := readStatements(w, r)
+	result, err := s.execute(w, r)
 	if err != nil {
 		return err
 	}
-
-	run := s.Writer.Exec
-	key, remote := keyOf(r)
-	if remote && key.ReadOnly {
-		run = s.Store.Query
-	}
-	result, err := run(r.Context(), statements...)
-	if remote && key.ReadOnly && errors.Is(err, catalog.ErrReadOnly) {
-		return key.refuseWrite()
-	}
-	if err != nil {
-		return err
-	}
-
 	answer := client.SQLResult{Results: []client.Rows{}, Cursor: s.formatCursor(result.Cursor)}
 	for _, a := range result.Answers {
 		spellInfinities(a.Rows)
@@ -112,6 +91,30 @@ func (s *Server) runSQL(w http.ResponseWriter, r *http.Request) error {
 	}
 	writeInTime(w, status, answer)
 	return nil
+}
+
+// execute reads and runs a request's statements. A large request holds its turn for that long, and not while it waits for other nodes.
+func (s *Server) execute(w http.ResponseWriter, r *http.Request) (catalog.Result, error) {
+	if r.ContentLength < 0 || r.ContentLength > maxBody {
+		done, err := s.largeSQL.take(r)
+		if err != nil {
+			return catalog.Result{}, err
+		}
+		defer done()
+	}
+	statements, err := readStatements(w, r)
+	if err != nil {
+		return catalog.Result{}, err
+	}
+	key, remote := keyOf(r)
+	if !remote || !key.ReadOnly {
+		return s.Writer.Exec(r.Context(), statements...)
+	}
+	result, err := s.Store.Query(r.Context(), statements...)
+	if errors.Is(err, catalog.ErrReadOnly) {
+		err = key.refuseWrite()
+	}
+	return result, err
 }
 
 // bindable turns a valid JSON value into an SQL one. Arrays and objects become

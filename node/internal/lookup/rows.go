@@ -97,8 +97,8 @@ func (s *Service) Sandbox(ctx context.Context, id, worker string) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, allAnswersWait)
 	defer cancel()
-	for member, held := range answers {
-		if life, holds := held[id]; holds && !s.Gossip.Receiver.WaitFor(ctx, []catalog.Stamp{life}) {
+	for member, theirs := range answers {
+		if life, holds := theirs[id]; holds && !s.Gossip.Receiver.WaitFor(ctx, []catalog.Stamp{life}) {
 			return noAnswer("%s holds a sandbox %q that has not reached this node: try again", member, id)
 		}
 	}
@@ -127,7 +127,7 @@ func isWriter(m membership.Member) bool { return !m.ReadOnly }
 func (s *Service) fetch(ctx context.Context, members []membership.Member, refs []catalog.Ref) map[string]lives {
 	type outcome struct {
 		member string
-		held   lives
+		lives  lives
 		err    error
 	}
 	var askers sync.WaitGroup
@@ -139,8 +139,8 @@ func (s *Service) fetch(ctx context.Context, members []membership.Member, refs [
 		if m.Live {
 			open++
 			askers.Go(func() {
-				held, err := s.rows.ask(ctx, m.Name, refs)
-				outcomes <- outcome{m.Name, held, err}
+				theirs, err := s.rows.ask(ctx, m.Name, refs)
+				outcomes <- outcome{m.Name, theirs, err}
 			})
 		}
 	}
@@ -149,7 +149,7 @@ func (s *Service) fetch(ctx context.Context, members []membership.Member, refs [
 		select {
 		case o := <-outcomes:
 			if open--; o.err == nil {
-				answers[o.member] = o.held
+				answers[o.member] = o.lives
 			}
 		case <-patience:
 			patience = nil

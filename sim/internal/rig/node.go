@@ -61,7 +61,7 @@ func (r *Rig) AddNode(ctx context.Context, spec NodeSpec) (n *Node, err error) {
 		}
 		args = []string{"init", "--domain", Domain, "--roles", n.roles}
 	} else {
-		if spec.InviteFlags == nil {
+		if spec.InviteFlags == nil && r.nodes[0].binary == r.config.Binary { // the first release has no such flag
 			spec.InviteFlags = []string{"--writer"}
 		}
 		token, err := r.nodes[0].Sandmesh(ctx, append([]string{"invite", "--roles", n.roles}, spec.InviteFlags...)...)
