@@ -1,5 +1,6 @@
 // Package socket moves bytes on a stream as cheaply as the platform allows: many
-// buffers in one system call, and none held while the stream is silent.
+// buffers in one system call, and none held while the stream is silent. Bulk streams
+// take turns with the rest.
 //
 // The fast path needs a Linux TCP socket. Any other [net.Conn] works too, with one
 // buffer a call, held while it waits.
@@ -20,6 +21,8 @@ const (
 	glance = 200 * time.Microsecond
 	// watchEvery is how often a stalled write looks at the stream that feeds it.
 	watchEvery = time.Second
+	// turnSize is how much a stream may read without waiting before the others get a turn.
+	turnSize = 256 << 10
 )
 
 var errSourceFailed = errors.New("the stream that feeds this one has failed")
@@ -49,19 +52,24 @@ type Op interface {
 
 // A call carries an Op through [syscall.RawConn] without allocating.
 type call struct {
-	try   func(fd uintptr) bool
-	op    Op
-	wait  bool
-	n     int
-	errno syscall.Errno
+	try    func(fd uintptr) bool
+	op     Op
+	wait   bool
+	n      int
+	errno  syscall.Errno
+	streak int // bytes moved since the last wait
 }
 
 func (c *call) do(fd uintptr) (done bool) {
-	for {
-		if c.n, c.errno = c.op.Do(fd); c.errno != syscall.EINTR {
-			return c.errno != syscall.EAGAIN || !c.wait
-		}
+	for c.errno = syscall.EINTR; c.errno == syscall.EINTR; {
+		c.n, c.errno = c.op.Do(fd)
 	}
+	if c.errno == syscall.EAGAIN && c.wait {
+		c.streak = 0
+		return false
+	}
+	c.streak += max(c.n, 0)
+	return true
 }
 
 // New takes over a stream.
@@ -86,6 +94,10 @@ func (c *Conn) Native() bool { return c.raw != nil }
 func (c *Conn) ReadWith(op Op) (int, error) { return c.readWith(op, true) }
 
 func (c *Conn) readWith(op Op, wait bool) (int, error) {
+	if wait && c.in.streak >= turnSize {
+		c.in.streak = 0
+		yield()
+	}
 	c.in.op, c.in.wait = op, wait
 	if err := c.raw.Read(c.in.try); err != nil {
 		return 0, err

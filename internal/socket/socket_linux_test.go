@@ -7,7 +7,10 @@ import (
 	"math/rand/v2"
 	"net"
 	"os"
+	"runtime"
+	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -83,6 +86,48 @@ func TestAResetThatAWriteTookIsNoCleanEnd(t *testing.T) {
 	}
 	if _, err := near.Read(make([]byte, 1)); !errors.Is(err, syscall.ECONNRESET) {
 		t.Errorf("the read gave %v", err)
+	}
+}
+
+// endless is the source of a download that always has bytes ready.
+type endless struct{ reads *atomic.Int64 }
+
+func (e endless) Do(uintptr) (int, syscall.Errno) {
+	e.reads.Add(1)
+	return turnSize, 0
+}
+
+// The wait is counted in the downloads' reads, so that it does not depend on the host's speed or load.
+func TestASmallMessageWaitsOneTurnOfEachBulkStream(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	const downloads, messages = 3, 21
+	var (
+		reads   atomic.Int64
+		running sync.WaitGroup
+	)
+	defer running.Wait()
+	for range downloads {
+		source, _ := pair(t)
+		defer source.Close()
+		running.Go(func() {
+			for err := error(nil); err == nil; {
+				_, err = source.ReadWith(endless{&reads})
+			}
+		})
+	}
+	near, far := pair(t)
+	defer far.Close()
+	running.Go(func() { _, _ = io.Copy(far, far) })
+	waits := make([]int64, messages)
+	for i := range waits {
+		before := reads.Load()
+		must(near.Write([]byte("x")))
+		must(near.Read(make([]byte, 1)))
+		waits[i] = reads.Load() - before
+	}
+	// The median, because a busy kernel may put off the delivery of a packet.
+	if slices.Sort(waits); waits[messages/2] > 4*downloads {
+		t.Errorf("an echo waited for so many reads: %v", waits)
 	}
 }
 

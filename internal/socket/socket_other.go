@@ -17,3 +17,5 @@ func (*receive) Do(uintptr) (int, syscall.Errno) { return 0, syscall.ENOSYS }
 type send struct{ buffers [][]byte }
 
 func (*send) Do(uintptr) (int, syscall.Errno) { return 0, syscall.ENOSYS }
+
+func yield() {}
