@@ -31,9 +31,8 @@ const (
 // A peer is a handshaken connection from an edge. It carries one tunnel at a time.
 type peer struct {
 	relay.Conn
-	key     identity.Key
-	binding preamble.Binding // of the next preamble
-	reused  bool             // it has carried a tunnel
+	key       identity.Key
+	preambles preamble.Sequence
 }
 
 // serve takes a connection from accept to its first relay, or to its end.
@@ -54,7 +53,7 @@ func (f *Forwarder) serve(ctx context.Context, conn net.Conn, handshake *list.El
 }
 
 // serveTunnel takes a connection that carries no tunnel to its next relay, or to its end.
-func (f *Forwarder) serveTunnel(ctx context.Context, edge peer) {
+func (f *Forwarder) serveTunnel(ctx context.Context, edge *peer) {
 	stop := context.AfterFunc(ctx, func() { _ = edge.Socket().Close() })
 	defer stop()
 	if !f.admit(ctx, edge, stop) {
@@ -63,14 +62,13 @@ func (f *Forwarder) serveTunnel(ctx context.Context, edge peer) {
 }
 
 // reuse takes a connection back from a relay that has ended. A draining forwarder wants no more tunnels.
-func (f *Forwarder) reuse(ctx context.Context, edge peer, open bool) {
+func (f *Forwarder) reuse(ctx context.Context, edge *peer, open bool) {
 	if !open || f.accepting.Err() != nil {
 		f.closeConn(edge.Socket())
 		return
 	}
 	edge.ResumeReading()
 	edge.ResumeWriting()
-	edge.binding, edge.reused = edge.binding.Next(), true
 	f.serveTunnel(ctx, edge)
 }
 
@@ -90,20 +88,22 @@ func (f *Forwarder) refuse(err error, details ...any) preamble.Status {
 	return why.status
 }
 
-func (f *Forwarder) handshake(ctx context.Context, conn net.Conn) (edge peer, err error) {
+func (f *Forwarder) handshake(ctx context.Context, conn net.Conn) (*peer, error) {
 	if f.config.KTLS {
 		if err := ktls.Attach(conn); err != nil {
-			return edge, fmt.Errorf("%w: %w", refusedKernel, err)
+			return nil, fmt.Errorf("%w: %w", refusedKernel, err)
 		}
 	}
 	_ = conn.SetDeadline(time.Now().Add(handshakeTimeout)) // fails only when closed, and then so does the handshake
 	keys, state, err := record.Accept(context.WithoutCancel(ctx), conn, f.tls)
 	if err != nil {
-		return edge, err
+		return nil, err
 	}
-	if edge.binding, err = preamble.Bind(state); err != nil {
-		return edge, err
+	binding, err := preamble.Bind(state)
+	if err != nil {
+		return nil, err
 	}
+	edge := &peer{preambles: preamble.NewSequence(binding)}
 	edge.key = identity.Key(state.PeerCertificates[0].PublicKey.(ed25519.PublicKey)) // admitEdge has checked it
 	if !f.config.KTLS {
 		edge.Conn, err = record.New(conn, keys)
@@ -126,7 +126,7 @@ func (f *Forwarder) admitEdge(m identity.Member) error {
 
 // admit answers the edge's preamble, and reports whether a relay was started.
 // Before that it calls takeOver, which says whether the connection is still open.
-func (f *Forwarder) admit(ctx context.Context, edge peer, takeOver func() bool) bool {
+func (f *Forwarder) admit(ctx context.Context, edge *peer, takeOver func() bool) bool {
 	route, err := f.awaitPreamble(edge)
 	if err != nil {
 		if why := frameRefusal(err); why != nil {
@@ -158,7 +158,7 @@ func (f *Forwarder) admit(ctx context.Context, edge peer, takeOver func() bool) 
 	return true
 }
 
-func (f *Forwarder) awaitPreamble(edge peer) (route preamble.Route, err error) {
+func (f *Forwarder) awaitPreamble(edge *peer) (route preamble.Route, err error) {
 	sock := edge.Socket()
 	_ = sock.SetDeadline(time.Now().Add(preambleTimeout))
 	hurried := make(chan struct{})
@@ -166,11 +166,11 @@ func (f *Forwarder) awaitPreamble(edge peer) (route preamble.Route, err error) {
 		defer close(hurried)
 		_ = sock.SetDeadline(time.Now().Add(drainGrace))
 	})
-	if edge.reused {
+	if edge.preambles.Started() {
 		_, err = edge.Write([]byte{byte(preamble.Ready)})
 	}
 	if err == nil {
-		route, err = preamble.Read(edge, edge.key, edge.binding)
+		route, err = edge.preambles.Read(edge, edge.key)
 	}
 	if !stop() {
 		<-hurried
@@ -182,7 +182,7 @@ func (f *Forwarder) awaitPreamble(edge peer) (route preamble.Route, err error) {
 // hangUp sends the status, if there is one, and a clean end. It then waits for the
 // edge to close: closing first, with a request unread behind the preamble, would
 // send a reset that could overtake the status.
-func hangUp(edge peer, status ...preamble.Status) {
+func hangUp(edge *peer, status ...preamble.Status) {
 	_ = edge.Socket().SetDeadline(time.Now().Add(hangUpTimeout))
 	for _, s := range status {
 		_, _ = edge.Write([]byte{byte(s)}) // if the edge has left, all of this fails at once

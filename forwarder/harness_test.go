@@ -193,8 +193,9 @@ func (w *world) route(id string, port uint16) preamble.Route {
 // A client is the edge's end of a connection.
 type client struct {
 	*record.Conn
-	w       *world
-	binding preamble.Binding
+	w         *world
+	binding   preamble.Binding
+	preambles preamble.Sequence
 }
 
 func (w *world) clientTLS(as *identity.Self) *tls.Config { return as.PinnedTLS(w.worker.Key) }
@@ -204,7 +205,8 @@ func (w *world) handshake(as *identity.Self) *client {
 	w.t.Cleanup(func() { raw.Close() })
 	conn, state, err := record.Client(w.t.Context(), raw, w.clientTLS(as))
 	check(err)
-	return &client{Conn: conn, w: w, binding: must(preamble.Bind(state))}
+	binding := must(preamble.Bind(state))
+	return &client{Conn: conn, w: w, binding: binding, preambles: preamble.NewSequence(binding)}
 }
 
 func (c *client) frame(r preamble.Route) []byte {

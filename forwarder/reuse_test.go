@@ -16,9 +16,7 @@ import (
 // openNext sends the connection's next preamble, and offers the connection for one more.
 func (c *client) openNext(r preamble.Route, early string) preamble.Status {
 	r.Reuse = true
-	frame := append(c.frame(r), early...)
-	c.binding = c.binding.Next()
-	return c.ask(frame)
+	return c.ask(append(must(c.preambles.Append(nil, r, c.w.edge.PrivateKey)), early...))
 }
 
 // ready reads to the tunnel's end, and reports whether the forwarder then takes another.

@@ -2,6 +2,7 @@ package preamble
 
 import (
 	"crypto/ed25519"
+	"crypto/subtle"
 	"crypto/tls"
 	"encoding/binary"
 	"errors"
@@ -19,6 +20,8 @@ import (
 //	length     2 bytes  big-endian, of the body; at most maxBody
 //	body       msgpack map: the route, and the binding of the connection
 //	signature  64 bytes Ed25519, by the edge, of all of the above
+//
+// A [Sequence] has a shorter form for a route that repeats.
 const (
 	magic      = "SMSH"
 	version    = 1
@@ -56,14 +59,6 @@ func Bind(state tls.ConnectionState) (Binding, error) {
 	return Binding(value), nil
 }
 
-// Next returns the binding of the connection's next tunnel. Its last eight bytes
-// count up, so that a frame is also worthless later on its own connection.
-func (b Binding) Next() Binding {
-	counter := b[len(b)-8:]
-	binary.BigEndian.PutUint64(counter, binary.BigEndian.Uint64(counter)+1)
-	return b
-}
-
 // Append signs the route for one connection and appends its frame to dst.
 // The app's first bytes may follow the frame in the same write.
 func Append(dst []byte, r Route, edge identity.PrivateKey, binding Binding) ([]byte, error) {
@@ -75,30 +70,43 @@ func Append(dst []byte, r Route, edge identity.PrivateKey, binding Binding) ([]b
 		return nil, ErrOversize
 	}
 	start := len(dst)
-	dst = append(append(dst, magic...), version)
-	dst = append(binary.BigEndian.AppendUint16(dst, uint16(len(encoded))), encoded...)
+	dst = append(appendHeader(dst, len(encoded)), encoded...)
 	return append(dst, edge.Sign(purpose, dst[start:])...), nil
+}
+
+func appendHeader(dst []byte, length int) []byte {
+	return binary.BigEndian.AppendUint16(append(append(dst, magic...), version), uint16(length))
 }
 
 // Read takes one frame from r, and not a byte more, and checks that the edge signed
 // it for this connection. An error from before the frame's first byte is returned as it is.
 func Read(r io.Reader, edge identity.Key, binding Binding) (Route, error) {
-	frame := make([]byte, headerSize, 512) // room for the usual frame
+	first := NewSequence(binding)
+	return first.Read(r, edge)
+}
+
+// readHeader returns the frame so far, with room for the usual rest, and the length of its body.
+func readHeader(r io.Reader) (frame []byte, length int, err error) {
+	frame = make([]byte, headerSize, 512)
 	if n, err := io.ReadFull(r, frame); err != nil {
 		if n == 0 {
-			return Route{}, err
+			return nil, 0, err
 		}
-		return Route{}, fmt.Errorf("%w: %w", ErrCut, err)
+		return nil, 0, fmt.Errorf("%w: %w", ErrCut, err)
 	}
-	length := int(binary.BigEndian.Uint16(frame[headerSize-2:]))
+	length = int(binary.BigEndian.Uint16(frame[headerSize-2:]))
 	switch {
 	case string(frame[:len(magic)]) != magic:
-		return Route{}, fmt.Errorf("%w: wrong magic", ErrMalformed)
+		err = fmt.Errorf("%w: wrong magic", ErrMalformed)
 	case frame[len(magic)] != version:
-		return Route{}, fmt.Errorf("%w: got %d and this build reads %d: upgrade sandmesh", ErrVersion, frame[len(magic)], version)
+		err = fmt.Errorf("%w: got %d and this build reads %d: upgrade sandmesh", ErrVersion, frame[len(magic)], version)
 	case length > maxBody:
-		return Route{}, fmt.Errorf("%w: %d bytes, and the limit is %d", ErrOversize, length, maxBody)
+		err = fmt.Errorf("%w: %d bytes, and the limit is %d", ErrOversize, length, maxBody)
 	}
+	return frame, length, err
+}
+
+func readSigned(r io.Reader, frame []byte, length int, edge identity.Key, binding Binding) (Route, error) {
 	signed := headerSize + length
 	frame = slices.Grow(frame, length+ed25519.SignatureSize)[:signed+ed25519.SignatureSize]
 	if _, err := io.ReadFull(r, frame[headerSize:]); err != nil {
@@ -108,4 +116,14 @@ func Read(r io.Reader, edge identity.Key, binding Binding) (Route, error) {
 		return Route{}, ErrSignature
 	}
 	return decodeRoute(frame[headerSize:signed], binding)
+}
+
+func readBinding(r io.Reader, buf []byte, want Binding) error {
+	if _, err := io.ReadFull(r, buf); err != nil {
+		return fmt.Errorf("%w: %w", ErrCut, err)
+	}
+	if subtle.ConstantTimeCompare(buf, want[:]) != 1 {
+		return ErrReplayed
+	}
+	return nil
 }

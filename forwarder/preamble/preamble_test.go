@@ -65,7 +65,6 @@ func TestReadRefusesByName(t *testing.T) {
 		frame[at] = to
 		return frame
 	}
-	later, _ := Append(nil, route, edge, binding.Next())
 	elsewhere, _ := Append(nil, route, edge, Binding{9})
 	noPort := route
 	noPort.Port = 0
@@ -82,12 +81,39 @@ func TestReadRefusesByName(t *testing.T) {
 		"changed body":       {changed(20, good[20]^1), ErrSignature},
 		"another key":        {frameOf(t, route, identity.NewPrivateKey()), ErrSignature},
 		"another connection": {elsewhere, ErrReplayed},
-		"another tunnel":     {later, ErrReplayed},
 		"not msgpack":        {signed(edge, []byte{0xc1}), ErrMalformed},
 		"no port":            {frameOf(t, noPort, edge), ErrMalformed},
 	} {
 		if _, err := Read(bytes.NewReader(c.frame), edge.Public(), binding); !errors.Is(err, c.want) {
 			t.Errorf("%s: got %v, want %v", name, err, c.want)
+		}
+	}
+}
+
+func TestEachFrameOfASequenceIsGoodOnceAndInItsPlace(t *testing.T) {
+	edge, other := identity.NewPrivateKey(), route
+	other.Sandbox = "other"
+	routes, sender := []Route{route, route, route, other, route}, NewSequence(binding)
+	var frames [][]byte
+	for i, r := range routes {
+		frame, err := sender.Append(nil, r, edge)
+		if short := len(frame) == headerSize+len(binding); err != nil || short != (i == 1 || i == 2) {
+			t.Fatalf("frame %d has %d bytes: %v", i, len(frame), err)
+		}
+		frames = append(frames, frame)
+	}
+	receiver := NewSequence(binding)
+	for place, want := range routes {
+		before := receiver
+		for i, frame := range frames {
+			trial, stream := before, bytes.NewBuffer(append(bytes.Clone(frame), "GET /"...))
+			got, err := trial.Read(stream, edge.Public())
+			if (err == nil) != (i == place) || err == nil && (got != want || stream.String() != "GET /") {
+				t.Fatalf("frame %d in place %d gives %+v, %v, leaving %q", i, place, got, err, stream)
+			}
+			if err == nil {
+				receiver = trial
+			}
 		}
 	}
 }
@@ -122,11 +148,17 @@ func FuzzRead(f *testing.F) {
 	body, _ := route.encode(binding)
 	f.Add(frameOf(f, route, edge))
 	f.Add(body)
+	f.Add(append(appendHeader(nil, 0), binding[:]...))
 	f.Add([]byte("\x81\xa4life\xc6\xff\xff\xff\xff"))
 	f.Add(append([]byte("\x81\xa1x"), bytes.Repeat([]byte{0x91}, 1000)...))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		if got, err := Read(bytes.NewReader(data), edge.Public(), binding); err == nil && got != route {
 			t.Fatalf("accepted %+v, which the edge never signed", got)
+		}
+		later := NewSequence(binding)
+		later.advance(route)
+		if got, err := later.Read(bytes.NewReader(data), edge.Public()); err == nil && got != route {
+			t.Fatalf("accepted %+v behind another route", got)
 		}
 		got, err := decodeRoute(data[:min(len(data), maxBody)], binding)
 		if err != nil {

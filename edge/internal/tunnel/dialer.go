@@ -117,7 +117,8 @@ func (d *Dialer) Open(ctx context.Context, route preamble.Route, early []byte, r
 		return nil, err
 	}
 	defer w.keepWarm()
-	t := w.takeSpare()
+	route.Reuse = true
+	t := w.takeSpare(&route)
 	for try := 1; ; try++ {
 		warm := t != nil
 		if !warm {
@@ -153,12 +154,10 @@ func (c *Conn) open(ctx context.Context, route preamble.Route, early []byte) err
 }
 
 func (c *Conn) ask(route preamble.Route, early []byte) error {
-	route.Reuse = true
-	frame, err := preamble.Append(nil, route, c.worker.d.cfg.Self.PrivateKey, c.transport.binding)
+	frame, err := c.transport.preambles.Append(nil, route, c.worker.d.cfg.Self.PrivateKey)
 	if err != nil {
 		return err
 	}
-	c.transport.binding = c.transport.binding.Next()
 	c.Expect()
 	late := time.AfterFunc(preamble.MaxAnswerTime+maxSilence, c.abandon)
 	defer late.Stop()

@@ -5,25 +5,38 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/sandmesh/sandmesh/forwarder/preamble"
 )
 
 // takeSpare returns a handshaken connection that carries no tunnel, or nil.
-func (w *worker) takeSpare() *transport {
+func (w *worker) takeSpare(route *preamble.Route) *transport {
 	for {
-		w.mu.Lock()
-		if len(w.spares) == 0 {
-			w.mu.Unlock()
-			return nil
-		}
-		last := len(w.spares) - 1
-		c := w.spares[last]
-		w.spares = slices.Delete(w.spares, last, last+1)
-		w.mu.Unlock()
-		if c.current() && c.records.Quiet() {
+		c := w.popSpare(route)
+		if c == nil || c.current() && c.records.Quiet() {
 			return c
 		}
 		c.abort()
 	}
+}
+
+// popSpare prefers the newest spare whose last tunnel had the same route, which needs no signature, and then the newest.
+func (w *worker) popSpare(route *preamble.Route) *transport {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if len(w.spares) == 0 {
+		return nil
+	}
+	best := len(w.spares) - 1
+	for i, c := range slices.Backward(w.spares) {
+		if c.preambles.Repeats(route) {
+			best = i
+			break
+		}
+	}
+	c := w.spares[best]
+	w.spares = slices.Delete(w.spares, best, best+1)
+	return c
 }
 
 // addSpare keeps a connection, unless there are limit spares already.

@@ -26,8 +26,8 @@ type transport struct {
 	worker     *worker
 	generation uint32
 
-	binding   preamble.Binding // for the next preamble
-	idleSince time.Duration    // when it became a spare
+	preambles preamble.Sequence
+	idleSince time.Duration // when it became a spare
 
 	recycling atomic.Bool
 	abandoned atomic.Bool

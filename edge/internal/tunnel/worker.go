@@ -146,7 +146,9 @@ func (w *worker) handshake(ctx context.Context, dialled *atomic.Int64) (*transpo
 	}
 	w.hear()
 	c := &transport{records: conn, worker: w, generation: w.generation.Load()}
-	if c.binding, err = preamble.Bind(session); err == nil {
+	binding, err := preamble.Bind(session)
+	if err == nil {
+		c.preambles = preamble.NewSequence(binding)
 		err = w.adopt(c)
 	}
 	if err != nil {
