@@ -3,6 +3,7 @@ package forwarder
 import (
 	"context"
 	"io"
+	"os"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -198,6 +199,29 @@ func TestTotalsOutliveAMoveAnAbsentNodeAndARestart(t *testing.T) {
 		time.Sleep(2 * time.Second)
 		if got := w.usage("web").BytesIn; got != 16 {
 			t.Fatalf("after a restart while the node was down, %d bytes", got)
+		}
+	})
+}
+
+func TestTotalsOutliveACrashWhileTheNodeIsDown(t *testing.T) {
+	virtually(t, func(t *testing.T, w *world) {
+		w.nodeDown.Store(true)
+		tunnel := w.openWeb()
+		time.Sleep(time.Minute)
+		tunnel.wantEcho()
+		time.Sleep(1500 * time.Millisecond)
+
+		afterCrash := t.TempDir() // what a forwarder that is killed now would leave
+		check(os.CopyFS(afterCrash, os.DirFS(w.config.Dir)))
+		w.config.Dir = afterCrash
+		w.restart()
+		if files := must(os.ReadDir(afterCrash)); len(files) != 1 {
+			t.Errorf("the spool has %d files", len(files))
+		}
+		w.nodeDown.Store(false)
+		time.Sleep(2 * time.Second)
+		if got := w.usage("web").BytesIn; got != 8 {
+			t.Errorf("%d bytes were reported", got)
 		}
 	})
 }

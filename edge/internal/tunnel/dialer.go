@@ -31,6 +31,8 @@ const (
 	warmFor = 15 * time.Minute
 	// spareAge is when a spare is replaced: before the forwarder would close it.
 	spareAge = preamble.MaxSpareAge * 3 / 4
+	// surplusAge is when an unused spare beyond minSpares is closed.
+	surplusAge = 10 * time.Second
 	// maxReuse is how long a tunnel takes new requests. It frees a forwarder
 	// that has handed over even if the canary missed that.
 	maxReuse = 2 * time.Minute

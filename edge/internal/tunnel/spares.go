@@ -102,17 +102,18 @@ func (w *worker) warm() {
 	}
 }
 
-// prune closes the spares that are too old, or all when the worker is out of use.
+// prune closes the spares that are too old or not needed, or all when the worker is out of use.
 // It says how many are missing, and when to look again.
 func (w *worker) prune() (missing int, next time.Duration, inUse bool) {
 	now := w.d.now()
 	var old []*transport
 	w.mu.Lock()
 	inUse = w.conns != nil && now-w.used < warmFor
-	w.warming, next = inUse, spareAge
+	w.warming, next = inUse, surplusAge // an ended tunnel may leave a spare at any time
+	surplus := len(w.spares) - minSpares
 	w.spares = slices.DeleteFunc(w.spares, func(c *transport) bool {
 		left := c.idleSince + spareAge - now
-		if !inUse || left <= 0 || !c.current() {
+		if !inUse || left <= 0 || !c.current() || surplus > len(old) && now-c.idleSince >= surplusAge {
 			old = append(old, c)
 			return true
 		}

@@ -157,6 +157,29 @@ func TestAnAppWithoutKeepAliveCostsNoHandshake(t *testing.T) {
 	})
 }
 
+func TestTheSparesOfABurstAreClosedAgain(t *testing.T) {
+	virtually(t, func(t *testing.T, h *hop) {
+		route := h.publish("web", echoes)
+		var burst []*Conn
+		for range 20 {
+			burst = append(burst, h.request(route))
+		}
+		for _, c := range burst {
+			c.Close()
+		}
+		spares := func(after time.Duration) int {
+			time.Sleep(after)
+			w := must(h.worker("worker"))
+			w.mu.Lock()
+			defer w.mu.Unlock()
+			return len(w.spares)
+		}
+		if soon, later := spares(time.Second), spares(2*surplusAge); soon < len(burst) || later != minSpares {
+			t.Errorf("%d spares after the burst, and %d later", soon, later)
+		}
+	})
+}
+
 // BenchmarkTunnel is one request to an app without keep-alive, with the cost of both ends and of the app.
 func BenchmarkTunnel(b *testing.B) {
 	h := onLoopback(b)

@@ -22,7 +22,7 @@ const (
 // Config is what a Ledger needs. Only Dir may be left out.
 type Config struct {
 	Report func(context.Context, catalog.UsageReport) error
-	Dir    string // where the last report waits, if the node is down when this process ends
+	Dir    string // where the counts wait while the node is down
 	Now    func() time.Time
 	Log    *slog.Logger
 	Failed func() // called for each report that the node did not take
@@ -35,6 +35,7 @@ type Ledger struct {
 	needed  chan struct{} // wakes Run from its rest
 	urgent  chan struct{} // asks for a report now
 	asOf    time.Time     // of the last accepted report; Run's own
+	spooled spoolFile     // Run's own
 
 	mu        sync.Mutex // guards the fields below; never held across I/O
 	meters    map[string][]*Meter
@@ -145,6 +146,7 @@ func (l *Ledger) Run(ctx context.Context) {
 		}
 		if err != nil && ctx.Err() == nil {
 			l.config.Failed()
+			l.checkpoint()
 			if !failing {
 				l.config.Log.Warn("the node takes no usage reports; keeping the totals until it does", "err", err)
 			}
