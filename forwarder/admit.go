@@ -10,8 +10,8 @@ import (
 	"net"
 	"time"
 
+	"github.com/sandmesh/sandmesh/forwarder/internal/ktls"
 	"github.com/sandmesh/sandmesh/forwarder/internal/relay"
-	"github.com/sandmesh/sandmesh/forwarder/ktls"
 	"github.com/sandmesh/sandmesh/forwarder/preamble"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/record"

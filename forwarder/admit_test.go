@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
-	"github.com/sandmesh/sandmesh/forwarder/ktls"
+	"github.com/sandmesh/sandmesh/forwarder/internal/ktls"
 	"github.com/sandmesh/sandmesh/forwarder/preamble"
 	"github.com/sandmesh/sandmesh/internal/identity"
 )

@@ -18,9 +18,9 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/forwarder/internal/ktls"
 	"github.com/sandmesh/sandmesh/forwarder/internal/meter"
 	"github.com/sandmesh/sandmesh/forwarder/internal/target"
-	"github.com/sandmesh/sandmesh/forwarder/ktls"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/network"
 )
@@ -72,6 +72,9 @@ type Forwarder struct {
 	wakers        sync.WaitGroup
 }
 
+// CheckKernelTLS says what this kernel lacks for [Config.KTLS].
+func CheckKernelTLS() error { return ktls.Probe() }
+
 // New checks that the path asked for works on this kernel.
 func New(config Config) (*Forwarder, error) {
 	if config.Self == nil || config.Reader == nil || config.Listener == nil {
@@ -81,7 +84,7 @@ func New(config Config) (*Forwarder, error) {
 		if _, kernel := config.Listener.(syscall.Conn); !kernel {
 			return nil, errors.New(`kernel TLS needs the kernel's sockets, which backhaul.mode netstack does not use: choose another mode, or set forwarder.ktls = "off"`)
 		}
-		if err := ktls.Probe(); err != nil {
+		if err := CheckKernelTLS(); err != nil {
 			return nil, fmt.Errorf("%w: load it with `modprobe tls`, or set forwarder.ktls = \"off\" to relay in userspace", err)
 		}
 	}

@@ -20,8 +20,8 @@ import (
 
 	"github.com/sandmesh/sandmesh/backhaul"
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/forwarder/internal/ktls"
 	"github.com/sandmesh/sandmesh/forwarder/internal/relay"
-	"github.com/sandmesh/sandmesh/forwarder/ktls"
 	"github.com/sandmesh/sandmesh/internal/guest"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/record"

@@ -17,7 +17,7 @@ import (
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog/client"
-	"github.com/sandmesh/sandmesh/forwarder/ktls"
+	"github.com/sandmesh/sandmesh/forwarder"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 )
 
@@ -199,7 +199,7 @@ func TestFailedHandoverLeavesTheOldProcessServing(t *testing.T) {
 	wantFailure("[edge]", "[egde]", `did you mean "edge.https"`)
 	// This one fails only after the old process has stopped its node service.
 	wantFailure(`# listen = ""`, fmt.Sprintf("listen = %q", h.edge), "change api.listen")
-	if ktls.Probe() != nil {
+	if forwarder.CheckKernelTLS() != nil {
 		wantFailure(`ktls = "off"`, "", `forwarder.ktls = "off"`)
 	}
 	h.install("false")

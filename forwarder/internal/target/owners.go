@@ -9,9 +9,9 @@ import (
 	"github.com/sandmesh/sandmesh/catalog"
 )
 
-// crowded is the number of rows on one address from which they are indexed by port.
+// indexFrom is the number of rows on one address from which they are indexed by port.
 // Only a host's own address gets there; any other has one row, or two for a moment.
-const crowded = 16
+const indexFrom = 16
 
 // A Claim is a sandbox's hold on a target.
 type Claim struct {
@@ -51,50 +51,50 @@ func (c Claim) LosesTo(row *catalog.Sandbox) bool {
 type Owners struct {
 	onTarget func(netip.Addr) ([]*catalog.Sandbox, error)
 
-	// turn is held while a crowd is loaded and while the feed is applied, so that no
-	// change falls between a crowd's query and its first update.
-	turn chan struct{}
+	// writing is held while an index is loaded and while the feed is applied, so that no
+	// change falls between its query and its first update.
+	writing chan struct{}
 
 	mu     sync.Mutex // guards the fields below; never held across I/O
 	rows   map[string]*catalog.Sandbox
-	crowds map[netip.Addr]crowd
+	byAddr map[netip.Addr]portIndex
 }
 
-// A crowd holds the rows on one address by target port; under 0, those with all_ports.
-type crowd map[uint16][]*catalog.Sandbox
+// A portIndex holds the rows on one address by target port; under 0, those with all_ports.
+type portIndex map[uint16][]*catalog.Sandbox
 
 // NewOwners takes the query for this worker's rows on one address.
 func NewOwners(onTarget func(netip.Addr) ([]*catalog.Sandbox, error)) *Owners {
-	return &Owners{onTarget: onTarget, turn: make(chan struct{}, 1), rows: map[string]*catalog.Sandbox{}, crowds: map[netip.Addr]crowd{}}
+	return &Owners{onTarget: onTarget, writing: make(chan struct{}, 1), rows: map[string]*catalog.Sandbox{}, byAddr: map[netip.Addr]portIndex{}}
 }
 
 // Taken reports whether another row took the target after the claim.
 func (o *Owners) Taken(ctx context.Context, c Claim) (bool, error) {
-	if taken, indexed := o.takenInCrowd(c); indexed {
+	if taken, indexed := o.takenByIndex(c); indexed {
 		return taken, nil
 	}
 	rows, err := o.onTarget(c.Target.Addr())
-	if err == nil && c.Shared && len(rows) >= crowded {
+	if err == nil && c.Shared && len(rows) >= indexFrom {
 		err = o.index(ctx, c.Target.Addr())
 	}
 	return slices.ContainsFunc(rows, c.LosesTo), err
 }
 
-func (o *Owners) takenInCrowd(c Claim) (taken, indexed bool) {
+func (o *Owners) takenByIndex(c Claim) (taken, indexed bool) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	crowd, indexed := o.crowds[c.Target.Addr()]
-	return slices.ContainsFunc(crowd[c.Target.Port()], c.LosesTo) || slices.ContainsFunc(crowd[0], c.LosesTo), indexed && c.Shared
+	ports, indexed := o.byAddr[c.Target.Addr()]
+	return slices.ContainsFunc(ports[c.Target.Port()], c.LosesTo) || slices.ContainsFunc(ports[0], c.LosesTo), indexed && c.Shared
 }
 
 func (o *Owners) index(ctx context.Context, addr netip.Addr) error {
 	select {
-	case o.turn <- struct{}{}:
-		defer func() { <-o.turn }()
+	case o.writing <- struct{}{}:
+		defer func() { <-o.writing }()
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	if o.crowds[addr] != nil { // writers hold the turn too
+	if o.byAddr[addr] != nil { // writers hold it too
 		return nil
 	}
 	rows, err := o.onTarget(addr)
@@ -103,7 +103,7 @@ func (o *Owners) index(ctx context.Context, addr netip.Addr) error {
 	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	o.crowds[addr] = crowd{}
+	o.byAddr[addr] = portIndex{}
 	for _, row := range rows {
 		o.put(row.ID, row)
 	}
@@ -119,13 +119,13 @@ func (o *Owners) Update(id string, row *catalog.Sandbox) {
 func (o *Owners) Forget() {
 	o.change(func() {
 		clear(o.rows)
-		clear(o.crowds)
+		clear(o.byAddr)
 	})
 }
 
 func (o *Owners) change(edit func()) {
-	o.turn <- struct{}{}
-	defer func() { <-o.turn }()
+	o.writing <- struct{}{}
+	defer func() { <-o.writing }()
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	edit()
@@ -133,18 +133,18 @@ func (o *Owners) change(edit func()) {
 
 func (o *Owners) put(id string, row *catalog.Sandbox) {
 	if old := o.rows[id]; old != nil {
-		crowd := o.crowds[old.Placement.Target.Unmap()]
+		ports := o.byAddr[old.Placement.Target.Unmap()]
 		for _, port := range portsOf(old) {
-			crowd[port] = slices.DeleteFunc(crowd[port], func(r *catalog.Sandbox) bool { return r == old })
+			ports[port] = slices.DeleteFunc(ports[port], func(r *catalog.Sandbox) bool { return r == old })
 		}
 		delete(o.rows, id)
 	}
 	if row == nil {
 		return
 	}
-	if crowd := o.crowds[row.Placement.Target.Unmap()]; crowd != nil {
+	if ports := o.byAddr[row.Placement.Target.Unmap()]; ports != nil {
 		for _, port := range portsOf(row) {
-			crowd[port] = append(crowd[port], row)
+			ports[port] = append(ports[port], row)
 		}
 		o.rows[id] = row
 	}

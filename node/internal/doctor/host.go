@@ -14,7 +14,7 @@ import (
 	"syscall"
 
 	"github.com/sandmesh/sandmesh/backhaul"
-	"github.com/sandmesh/sandmesh/forwarder/ktls"
+	"github.com/sandmesh/sandmesh/forwarder"
 	"github.com/sandmesh/sandmesh/node/internal/ipc"
 )
 
@@ -23,7 +23,7 @@ func (e *exam) checkKernelTLS() {
 	if _, needed := e.service(ipc.Forwarder); !needed {
 		return
 	}
-	switch err, off := ktls.Probe(), e.Config.Forwarder.KTLS == "off"; {
+	switch err, off := forwarder.CheckKernelTLS(), e.Config.Forwarder.KTLS == "off"; {
 	case e.Config.Backhaul.Mode == string(backhaul.Netstack) && off:
 		e.note(ok(check, "off, as netstack has no kernel sockets"))
 	case e.Config.Backhaul.Mode == string(backhaul.Netstack):

@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/sandmesh/sandmesh/forwarder/ktls"
+	"github.com/sandmesh/sandmesh/forwarder"
 	"github.com/sandmesh/sandmesh/sim/internal/bench/hop"
 )
 
@@ -36,7 +36,7 @@ type stage struct {
 func tunnelStages(b *hop.Bench, connections int) []stage {
 	haproxy, haproxyGap := findPeer("haproxy")
 	ktlsGap := ""
-	if err := ktls.Probe(); err != nil {
+	if err := forwarder.CheckKernelTLS(); err != nil {
 		ktlsGap = err.Error()
 	}
 	return []stage{
