@@ -99,7 +99,7 @@ func unknownNames(ctx context.Context, a *attack) error {
 	defer transport.CloseIdleConnections()
 	a.opened.Add(dialers)
 	return each(ctx, a.scale(10_000), dialers, func(i int) error {
-		if _, err := fetch(ctx, transport, "https://"+hostOf(fmt.Sprint("unknown", i))); err == nil {
+		if _, err := fetch(ctx, transport, "https://"+hostOf("unknown"), "Host", hostOf(fmt.Sprint("unknown", i))); err == nil {
 			return errors.New("an unknown name was served")
 		}
 		return nil

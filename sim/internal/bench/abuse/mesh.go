@@ -29,6 +29,8 @@ const (
 	overhead = 128 << 20
 	// strays allows for what is kept warm: spare tunnels, and the catalog's readers.
 	strays = 60
+	// warmConns is how many connections to a worker an edge keeps for a minute and a half. A run without holds does not wait for that.
+	warmConns = 256
 	// spareDescriptors is what this process needs beside its connections.
 	spareDescriptors = 700
 )
@@ -184,25 +186,29 @@ func (m *Mesh) publish(ctx context.Context, id string, app http.HandlerFunc, row
 
 func hostOf(name string) string { return "80-" + name + "." + rig.Domain }
 
-// A footprint is what the edge holds besides memory.
-type footprint struct{ goroutines, descriptors int }
+// A footprint is what the edge holds for its clients.
+type footprint struct{ goroutines, descriptors, chargedBytes int }
 
 func (m *Mesh) footprint(ctx context.Context) (footprint, error) {
 	goroutines, err := m.metric(ctx, "go_goroutines")
 	if err != nil {
 		return footprint{}, err
 	}
+	charged, errMetric := m.metric(ctx, "sandmesh_edge_budget_bytes")
 	usage, err := m.edgeProcess.Usage()
-	return footprint{int(goroutines), usage.Descriptors}, err
+	return footprint{int(goroutines), usage.Descriptors, int(charged)}, errors.Join(errMetric, err)
 }
 
-// AwaitBaseline closes the WebSockets, and waits until the edge has given back its goroutines and descriptors.
+// AwaitBaseline closes the WebSockets, and waits until the edge has given back its goroutines, its descriptors and its budget.
 func (m *Mesh) AwaitBaseline(ctx context.Context) error {
 	m.closeSockets()
-	// A tunnel may stay in the pool for a minute, and its connection for a while after that.
+	descriptors := m.baseline.descriptors + strays
+	if m.Hold == 0 {
+		descriptors += warmConns
+	}
 	return eventually(ctx, 3*patience, func() error {
 		now, err := m.footprint(ctx)
-		if err == nil && (now.goroutines > m.baseline.goroutines+strays || now.descriptors > m.baseline.descriptors+strays) {
+		if err == nil && (now.goroutines > m.baseline.goroutines+strays || now.descriptors > descriptors || now.chargedBytes > 0) {
 			return fmt.Errorf("the edge began with %+v, and is left with %+v", m.baseline, now)
 		}
 		return err
@@ -244,6 +250,7 @@ func fetch(ctx context.Context, via http.RoundTripper, url string, headers ...st
 	for i := 0; i < len(headers); i += 2 {
 		r.Header.Set(headers[i], headers[i+1])
 	}
+	r.Host = r.Header.Get("Host")
 	response, err := via.RoundTrip(r)
 	if err != nil {
 		return "", err
