@@ -82,7 +82,7 @@ func TestAConfinedWorkerWritesItsOwnSandboxesAndReadsItsWrites(t *testing.T) {
 
 		// SQL is one transaction here too.
 		const insert = `INSERT INTO sandboxes (id, worker, state) VALUES ('db', 'worker', 'paused');`
-		_, err = worker.trySQL(insert + `INSERT INTO hosts VALUES ('db.example.com', 'db', NULL, 80)`)
+		_, err = worker.trySQL(insert + `INSERT INTO hosts (name, sandbox, app, port) VALUES ('db.example.com', 'db', NULL, 80)`)
 		wantCode(t, err, client.CodeForbidden, "cannot write hosts or domains")
 		wantText(t, worker.query(insert+`INSERT INTO links VALUES (?, 'db', 80, 99999999999999);
 			DELETE FROM sandboxes WHERE id = 'web'; INSERT INTO sandboxes (id, worker, state) VALUES ('web', 'worker', 'paused');
@@ -220,7 +220,7 @@ func TestAWorkersKeysChangeNothingOfAnotherWorkersSandbox(t *testing.T) {
 		victim.publish("web")
 		thief.publish("own")
 		home.query(`UPDATE sandboxes SET app = 'shop', token_sha256 = ?, ports = json_insert(ports, '$[#]', json('{"port": 22, "protocol": "ssh"}')) WHERE id = 'web';
-			INSERT INTO hosts VALUES ('shop.example.com', 'web', NULL, 80), ('80-www.mesh.test', 'web', NULL, 80), ('old.example.com', 'gone', NULL, 80);
+			INSERT INTO hosts (name, sandbox, app, port) VALUES ('shop.example.com', 'web', NULL, 80), ('80-www.mesh.test', 'web', NULL, 80), ('old.example.com', 'gone', NULL, 80);
 			INSERT INTO links VALUES (?, 'web', 80, 99999999999999)`, hashOf("token"), hashOf("link"))
 		names := []string{"web", "shop", "www", "link"}
 		for _, name := range names {
@@ -241,10 +241,12 @@ func TestAWorkersKeysChangeNothingOfAnotherWorkersSandbox(t *testing.T) {
 			t.Helper()
 			wantCode(t, err, client.CodeForbidden, "thief is a confined worker")
 		}
-		for _, id := range append(names, "gone") {
+		for _, id := range []string{"web", "www", "link", "gone"} {
 			refused(thief.Put(ctx, mine(id, "")))
 			refused(thief.trySQL(`REPLACE INTO sandboxes (id, worker, target) VALUES (?, 'thief', '127.0.0.2')`, id))
 		}
+		_, err := thief.Put(ctx, mine("shop", ""))
+		wantCode(t, err, client.CodeConflict, "the name of an app") // as on any node
 		refused(thief.Put(ctx, mine("replica", "shop")))
 		refused(thief.Patch(ctx, "web", client.Patch{State: new(client.Paused)}))
 		refused(thief.Patch(ctx, "own", client.Patch{App: new("shop")}))
@@ -272,6 +274,7 @@ func TestAWorkersKeysChangeNothingOfAnotherWorkersSandbox(t *testing.T) {
 		wantText(t, r.propose("home", catalog.Sandboxes, "web", version, ""), "not placed on it")
 		wantText(t, r.propose("home", catalog.Sandboxes, "web", "", place), "stale=true")
 		wantText(t, r.propose("home", catalog.Links, hashOf("link"), "", `, "link": {"sandbox": "own", "port": 80, "expires": 1}`), "stale=true")
+		wantText(t, r.propose("home", catalog.Sandboxes, "shop", "", place), "the app shop")
 		wantText(t, r.propose("home", catalog.Nodes, "victim", "", ""), "forbidden")
 		r.propose("home", catalog.Sandboxes, "own", home.row("own").Version, `, "sandbox": {"ID": "web"}`) // the key decides
 
@@ -348,7 +351,7 @@ func TestDoctorNamesWhatCanWriteEveryRoute(t *testing.T) {
 		home.admit("confined", "worker").up()
 		trusted := m.newMember("trusted")
 		check(t, trusted.join(home.invite(node.InviteOptions{Roles: "worker", Writer: true})))
-		trusted.up().query(`INSERT INTO hosts VALUES ('a.example.com', 'web', NULL, 80)`)
+		trusted.up().query(`INSERT INTO hosts (name, sandbox, app, port) VALUES ('a.example.com', 'web', NULL, 80)`)
 
 		findings, err := node.Doctor(t.Context(), node.StatusOptions{Dir: home.Dir, Network: home.host})
 		check(t, err)
