@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"io"
 	"maps"
 	"os"
 	"slices"
@@ -129,24 +130,48 @@ func (f *publishFlags) row(id, token string) (client.Sandbox, error) {
 		if !ok || key == "" {
 			return s, usagef("--label %q: write it as KEY=VALUE", label)
 		}
+		if typed.CheckUTF8(label) != nil {
+			return s, usagef("--label %q is not text in UTF-8", label)
+		}
 		s.Labels[key] = value
 	}
 	if f.sshKeys == "" {
 		return s, nil
 	}
-	file, err := os.ReadFile(f.sshKeys)
-	if err != nil {
+	var err error
+	if s.SSHKeys, err = readSSHKeys(f.sshKeys); err != nil {
 		return s, fmt.Errorf("--ssh-keys: %w", err)
 	}
-	for line := range strings.Lines(string(typed.Text(file))) {
+	return s, nil
+}
+
+// maxKeysFile is far above what a row may hold, and stops a wrong file from being read whole.
+const maxKeysFile = 1 << 20
+
+// readSSHKeys refuses a file with no key, which would clear the row's without a word.
+func readSSHKeys(path string) (keys []string, err error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	data, err := io.ReadAll(io.LimitReader(file, maxKeysFile+1))
+	if err != nil {
+		return nil, err
+	}
+	if len(data) > maxKeysFile {
+		return nil, fmt.Errorf("%s is too large for a list of keys", path)
+	}
+	text := string(typed.Text(data))
+	for line := range strings.Lines(text) {
 		if line = strings.TrimSpace(line); line != "" && line[0] != '#' {
-			s.SSHKeys = append(s.SSHKeys, line)
+			keys = append(keys, line)
 		}
 	}
-	if len(s.SSHKeys) == 0 {
-		return s, fmt.Errorf("--ssh-keys: %s holds no key; to admit none, leave the flag out", f.sshKeys)
+	if len(keys) == 0 {
+		return nil, fmt.Errorf("%s holds no key; to admit none, leave the flag out", path)
 	}
-	return s, nil
+	return keys, typed.CheckUTF8(text)
 }
 
 func parsePortFlag(spec string) (client.Port, error) {

@@ -11,6 +11,7 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/network"
+	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
 // maxCall bounds a call to a node that hangs.
@@ -21,9 +22,9 @@ type Client struct {
 	dial network.DialFunc
 	api  *client.Client
 
-	moved   chan struct{} // the feed may have moved
-	changed chan struct{} // members changed
-	unsent  chan struct{} // up changed
+	moved   wait.Signal // the feed may have moved
+	changed wait.Signal // members changed
+	unsent  wait.Signal // up changed
 
 	mu      sync.RWMutex
 	up      Up
@@ -37,7 +38,7 @@ func New(dir datadir.Dir, nw network.Network) *Client {
 	dial := Dialer(dir, nw, datadir.APISocket)
 	return &Client{
 		dial: dial, api: client.New(client.Config{Socket: dir.Path(datadir.APISocket), Dial: dial}),
-		moved: make(chan struct{}, 1), changed: make(chan struct{}, 1), unsent: make(chan struct{}, 1),
+		moved: wait.NewSignal(), changed: wait.NewSignal(), unsent: wait.NewSignal(),
 		up: Up{Acted: -1, Level: catalog.TopLevel},
 	}
 }
@@ -75,7 +76,7 @@ func (c *Client) tell(change func(*Up)) {
 	defer c.mu.Unlock()
 	before := c.up
 	if change(&c.up); c.up != before {
-		poke(c.unsent)
+		c.unsent.Raise()
 	}
 }
 
@@ -111,8 +112,8 @@ func (c *Client) Report(ctx context.Context, report catalog.UsageReport) error {
 }
 
 // Wake asks for a paused sandbox to be woken.
-func (c *Client) Wake(ctx context.Context, wish catalog.Wish) error {
-	return c.post(ctx, WakePath, wish)
+func (c *Client) Wake(ctx context.Context, request catalog.Wish) error {
+	return c.post(ctx, WakePath, request)
 }
 
 // Touch counts as activity of a sandbox.
@@ -132,11 +133,4 @@ func (c *Client) post(ctx context.Context, path string, body any) error {
 	ctx, cancel := context.WithTimeout(ctx, maxCall)
 	defer cancel()
 	return c.api.Do(ctx, http.MethodPost, path, body, nil)
-}
-
-func poke(ch chan<- struct{}) {
-	select {
-	case ch <- struct{}{}:
-	default:
-	}
 }

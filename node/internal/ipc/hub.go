@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
 // A Hub is the node's end of the sessions. It tells the services when the feed moves and
@@ -21,36 +22,19 @@ type Hub struct {
 	mu       sync.Mutex
 	sessions map[*session]struct{}
 	peers    map[string]Peer // replaced, never changed
-	acts     signal          // a session came, went or acted
-	levels   signal          // a session said its level
-	serves   signal          // the answer of Serving may have changed
+	acts     wait.Broadcast  // a session came, went or acted
+	levels   wait.Broadcast  // a session said its level
+	serves   wait.Broadcast  // the answer of Serving may have changed
 }
 
 type session struct {
 	service string
-	wake    chan struct{}
+	wake    wait.Signal
 
 	// Guarded by Hub.mu.
 	up       Up
 	moved    bool // the service has not been told
 	newPeers bool // likewise
-}
-
-// A signal is a channel that is closed at the next change, made only when someone waits.
-type signal struct{ next chan struct{} }
-
-func (s *signal) wait() <-chan struct{} {
-	if s.next == nil {
-		s.next = make(chan struct{})
-	}
-	return s.next
-}
-
-func (s *signal) fire() {
-	if s.next != nil {
-		close(s.next)
-		s.next = nil
-	}
 }
 
 // FeedMoved tells every service to read the feed.
@@ -59,7 +43,7 @@ func (h *Hub) FeedMoved() {
 	defer h.mu.Unlock()
 	for s := range h.sessions {
 		s.moved = true
-		poke(s.wake)
+		s.wake.Raise()
 	}
 }
 
@@ -71,7 +55,7 @@ func (h *Hub) SetPeers(peers map[string]Peer) {
 	for s := range h.sessions {
 		if s.service == Edge {
 			s.newPeers = true
-			poke(s.wake)
+			s.wake.Raise()
 		}
 	}
 }
@@ -103,7 +87,7 @@ func (h *Hub) acted(service string, cursor int64) (done bool, next <-chan struct
 			break
 		}
 	}
-	return done, h.acts.wait()
+	return done, h.acts.Next()
 }
 
 // Serving reports whether an edge says that it is healthy, and gives a channel that closes when that may change.
@@ -113,7 +97,7 @@ func (h *Hub) Serving() (serving bool, next <-chan struct{}) {
 	for s := range h.sessions {
 		serving = serving || s.up.Serving
 	}
-	return serving, h.serves.wait()
+	return serving, h.serves.Next()
 }
 
 // Level returns the lowest level among this build and the services that have spoken in their sessions.
@@ -127,7 +111,7 @@ func (h *Hub) Level() (lowest catalog.Level, heard []string, next <-chan struct{
 			lowest, heard = min(lowest, s.up.Level), append(heard, s.service)
 		}
 	}
-	return lowest, heard, h.levels.wait()
+	return lowest, heard, h.levels.Next()
 }
 
 // ServeHTTP runs the session of the service in the path's {service}.
@@ -143,7 +127,7 @@ func (h *Hub) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	defer conn.Close()
-	s := &session{service: r.PathValue("service"), wake: make(chan struct{}, 1), up: Up{Acted: -1}}
+	s := &session{service: r.PathValue("service"), wake: wait.NewSignal(), up: Up{Acted: -1}}
 	h.add(s)
 	defer h.remove(s)
 
@@ -168,8 +152,8 @@ func (h *Hub) remove(s *session) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	delete(h.sessions, s)
-	h.acts.fire()
-	h.serves.fire()
+	h.acts.Raise()
+	h.serves.Raise()
 }
 
 func (h *Hub) receive(s *session, conn net.Conn, in io.Reader) error {
@@ -184,13 +168,13 @@ func (h *Hub) receive(s *session, conn net.Conn, in io.Reader) error {
 		up.Level = max(up.Level, catalog.Level1)
 		h.mu.Lock()
 		if up.Level != s.up.Level {
-			h.levels.fire()
+			h.levels.Raise()
 		}
 		if up.Serving != s.up.Serving {
-			h.serves.fire()
+			h.serves.Raise()
 		}
 		s.up = up
-		h.acts.fire()
+		h.acts.Raise()
 		h.mu.Unlock()
 	}
 }

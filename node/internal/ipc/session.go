@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+
+	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
 // awayPoll is how often the socket is tried, and the feed read, while the node is away.
@@ -27,10 +29,8 @@ func (c *Client) Run(ctx context.Context, service string, log *slog.Logger) {
 			log.Warn("the node is away; serving from its catalog file until it returns", "err", err)
 			warned = true
 		}
-		poke(c.moved)
-		select {
-		case <-time.After(awayPoll):
-		case <-ctx.Done():
+		c.moved.Raise()
+		if !wait.Sleep(ctx, awayPoll) {
 			return
 		}
 	}
@@ -52,7 +52,7 @@ func (c *Client) session(ctx context.Context, service string) (opened bool, err 
 	}
 	// The catalog may be another file by now, so the last cursor says nothing of it.
 	c.tell(func(up *Up) { up.Acted = -1 })
-	poke(c.moved)
+	c.moved.Raise()
 	defer c.forgetLiveness()
 
 	group.Go(func() error { return c.send(ctx, conn, service == Edge) })
@@ -113,7 +113,7 @@ func (c *Client) receive(conn net.Conn, in *bufio.Reader, heartbeat bool) error 
 			c.learn(down, first)
 		}
 		if down.Feed {
-			poke(c.moved)
+			c.moved.Raise()
 		}
 	}
 }
@@ -127,13 +127,13 @@ func (c *Client) learn(down Down, first bool) {
 	}
 	for name, peer := range down.Members {
 		if old, known := c.members[name]; !known || old.Live != peer.Live {
-			poke(c.changed)
+			c.changed.Raise()
 		}
 		c.members[name] = peer
 	}
 	for _, name := range down.Gone {
 		delete(c.members, name)
-		poke(c.changed)
+		c.changed.Raise()
 	}
 }
 
@@ -145,5 +145,5 @@ func (c *Client) forgetLiveness() {
 	for name, peer := range c.members {
 		c.members[name] = Peer{Live: true, RTT: peer.RTT}
 	}
-	poke(c.changed)
+	c.changed.Raise()
 }
