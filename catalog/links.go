@@ -13,12 +13,15 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
 )
 
-// A Link admits the bearer of a token to one port, until it expires or its sandbox's life ends.
+// AllPorts is the Port of a link that opens every port which its sandbox publishes.
+const AllPorts = 0
+
+// A Link admits the bearer of a token to one port or to all, until it expires or its sandbox's life ends.
 type Link struct {
 	TokenSHA256 string
 	Sandbox     string
 	Life        Stamp
-	Port        uint16
+	Port        int64 // wide, so that a number out of range is never read as AllPorts
 	Expires     time.Time
 }
 
@@ -28,7 +31,7 @@ const linkLife = 1
 var linkCodec = newCodec("links", nil,
 	col("token_sha256", keySlot, text, check.Hash, func(l *Link) *string { return &l.TokenSHA256 }),
 	col("sandbox", slot{0, 0}, text, check.ID, func(l *Link) *string { return &l.Sandbox }),
-	col("port", slot{0, 2}, portNumber, between[uint16](1, math.MaxUint16), func(l *Link) *uint16 { return &l.Port }),
+	col("port", slot{0, 2}, integer, between[int64](AllPorts, math.MaxUint16), func(l *Link) *int64 { return &l.Port }),
 	col("expires", slot{0, 3}, unixMillis, checkExpiry, func(l *Link) *time.Time { return &l.Expires }),
 )
 
@@ -107,6 +110,11 @@ func readLink(v *engine.View, tokenSHA256 string) (Link, error) {
 func putLink(t txn, l Link) error {
 	if err := linkCodec.check(&l); err != nil {
 		return err
+	}
+	if l.Port == AllPorts { // the first release would not take the row
+		if err := requireLevel(&t.View, Level2, "a link to all ports"); err != nil {
+			return err
+		}
 	}
 	sandbox := t.Load(Sandboxes, l.Sandbox)
 	if !sandbox.Served() {

@@ -20,11 +20,11 @@ import (
 )
 
 type publishFlags struct {
-	sandbox              client.Sandbox // the fields that need no translation
-	ports, labels        []string
-	host, sshKeys        string
-	public, replaceToken bool
-	idleTimeout          time.Duration
+	sandbox               client.Sandbox // the fields that need no translation
+	ports, labels         []string
+	host, origin, sshKeys string
+	public, replaceToken  bool
+	idleTimeout           time.Duration
 }
 
 func (c *cli) publishCommand() *cobra.Command {
@@ -52,6 +52,7 @@ func (c *cli) publishCommand() *cobra.Command {
 	flags.DurationVar(&f.idleTimeout, "idle-timeout", 0, "report it idle after this long without a byte (default never)")
 	flags.BoolVar(&f.sandbox.Wake, "wake", false, "while it is paused, hold requests and ask for a wake")
 	flags.StringVar(&f.host, "host-header", "", "Host header that the app gets, such as localhost:{port}")
+	flags.StringVar(&f.origin, "origin-header", "", "Origin header that the app gets from its own pages, such as http://localhost:{port}")
 	flags.StringVar(&f.sshKeys, "ssh-keys", "", "admit the keys in this authorized_keys `file` over SSH")
 	flags.StringArrayVar(&f.labels, "label", nil, "a label, as `KEY=VALUE`; repeat for more")
 	flags.Int64Var(&f.sandbox.MaxConnections, "max-connections", 0, "limit on each edge (default the edge's)")
@@ -118,11 +119,11 @@ func (f *publishFlags) row(id, token string) (client.Sandbox, error) {
 		if err != nil {
 			return s, err
 		}
-		port.Host = f.host
+		port.Host, port.Origin = f.host, f.origin
 		s.Ports = append(s.Ports, port)
 	}
-	if s.AllPorts && f.host != "" {
-		s.Ports = append(s.Ports, client.Port{Port: client.OtherPorts, Host: f.host})
+	if s.AllPorts && (f.host != "" || f.origin != "") {
+		s.Ports = append(s.Ports, client.Port{Port: client.OtherPorts, Host: f.host, Origin: f.origin})
 	}
 	s.Labels = client.Labels{}
 	for _, label := range f.labels {
@@ -218,7 +219,11 @@ func (p *publisher) changeToken(id, token string) error {
 	err = p.report(written, err)
 	for _, link := range links {
 		if link.Expires > time.Now().UnixMilli() {
-			p.cmd.PrintErrf("A link to port %d still works until %s. To revoke it: sandmesh link rm %s\n", link.Port, formatMillis(link.Expires), link.TokenSHA256)
+			ports := fmt.Sprintf("port %d", link.Port)
+			if link.Port == 0 {
+				ports = "all ports"
+			}
+			p.cmd.PrintErrf("A link to %s still works until %s. To revoke it: sandmesh link rm %s\n", ports, formatMillis(link.Expires), link.TokenSHA256)
 		}
 	}
 	return err

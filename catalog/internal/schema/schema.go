@@ -1,7 +1,7 @@
 // Package schema holds the catalog's SQL schema, and brings a file up to it.
 //
 // The files in sql/ are applied in the order of their names; the number in
-// front is the schema version that brought them. A migration only adds, so a
+// front is the schema version that brought them. A migration takes nothing away, so a
 // file stays readable to older builds, down to the version in _meta.oldest.
 package schema
 

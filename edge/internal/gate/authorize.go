@@ -38,12 +38,19 @@ type Query struct {
 	Private     bool // demands a credential even of a public port
 	NoWake      bool // a paused sandbox is to say so, whatever its row
 	Credentials []Credential
+	Extension   Extension // of the link that the target was named by
+}
+
+// An Extension lets a link admit one client beyond its end. The adapter vouches for it.
+type Extension struct {
+	From time.Time // the link's end. If that has been changed since, the extension is void.
+	To   time.Time
 }
 
 // A PortPolicy is a published port as its domain's dialect treats it. Public and Host may differ from the row's.
 type PortPolicy struct {
 	catalog.Port
-	NoLinks  bool // only what the row itself lists admits
+	NoLinks  bool // no link to this one port admits
 	HTTPOnly bool // no raw stream may reach it, as the edge must see each path
 }
 
@@ -137,7 +144,7 @@ func (g *Gate) admit(q *Query, row *catalog.Sandbox) (Backend, *Error) {
 	switch {
 	case q.Mode == Probe:
 	case q.Target.ByLink:
-		b.grant, refusal = g.checkLink(q.Target.link, &b)
+		b.grant, refusal = g.checkLink(q.Target.link, &b, q.Extension)
 	case !public && !listed:
 		b.grant, refusal = g.checkLinks(q.Credentials, &b)
 	}
@@ -179,7 +186,7 @@ func (g *Gate) checkLinks(credentials []Credential, b *Backend) (best grant, ref
 	for _, c := range credentials {
 		found, err := grant{}, errTokenInvalid
 		if c.kind == token {
-			found, err = g.checkLink(c.digest, b)
+			found, err = g.checkLink(c.digest, b, Extension{})
 		}
 		switch {
 		case err == nil && found.expires.After(best.expires):
@@ -194,12 +201,15 @@ func (g *Gate) checkLinks(credentials []Credential, b *Backend) (best grant, ref
 	return grant{}, refusal
 }
 
-func (g *Gate) checkLink(digest routes.Digest, b *Backend) (grant, *Error) {
+func (g *Gate) checkLink(digest routes.Digest, b *Backend, e Extension) (grant, *Error) {
 	link, err := g.routes.Link(digest)
+	if link.Expires.Equal(e.From) && e.To.After(e.From) {
+		link.Expires = e.To
+	}
 	switch {
 	case err != nil && !errors.Is(err, catalog.ErrNotFound):
 		return grant{}, lookupError(err)
-	case err != nil, link.Sandbox != b.Row.ID, link.Life != b.Row.Life, link.Port != b.Number(), b.Port.NoLinks:
+	case err != nil, link.Sandbox != b.Row.ID, link.Life != b.Row.Life, link.Port != catalog.AllPorts && (link.Port != int64(b.Number()) || b.Port.NoLinks):
 		return grant{}, errTokenInvalid
 	case !g.cfg.Now().Before(link.Expires):
 		return grant{}, errLinkExpired
@@ -237,7 +247,7 @@ func (g *Gate) OpensUntil(r *Request, c Credential) (until time.Time) {
 		if c.isListedBy(b.Row) {
 			return time.UnixMilli(math.MaxInt64)
 		}
-		if found, _ := g.checkLink(c.digest, b); found.expires.After(until) {
+		if found, _ := g.checkLink(c.digest, b, Extension{}); found.expires.After(until) {
 			until = found.expires
 		}
 	}

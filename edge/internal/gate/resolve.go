@@ -159,7 +159,7 @@ func (g *Gate) resolveToken(a Address) (Target, *Error) {
 	if err != nil {
 		return Target{}, lookupError(err)
 	}
-	return Target{Sandbox: link.Sandbox, Port: link.Port, Scope: a.Scope, ByLink: true, link: token}, nil
+	return Target{Sandbox: link.Sandbox, Port: uint16(link.Port), Scope: a.Scope, ByLink: true, link: token}, nil
 }
 
 // Rows returns a target's sandbox, or all of its app's replicas. It is for explaining, and no request needs it.

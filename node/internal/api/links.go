@@ -125,7 +125,7 @@ func (s *Server) createLink(w http.ResponseWriter, r *http.Request) error {
 	}
 
 	token := strings.ToLower(rand.Text()[:rules.tokenLength]) // it goes into host names
-	link := catalog.Link{TokenSHA256: sha256Hex(token), Sandbox: sandbox.ID, Port: req.port, Expires: expires}
+	link := catalog.Link{TokenSHA256: sha256Hex(token), Sandbox: sandbox.ID, Port: int64(req.port), Expires: expires}
 	answer := client.NewLink{Link: renderLink(link), Token: token}
 	if answer.URL, err = s.reader.URL(domain, sandbox.ID, req.port); err != nil {
 		return err

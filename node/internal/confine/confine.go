@@ -52,7 +52,7 @@ type edit struct {
 
 type link struct {
 	Sandbox string `json:"sandbox"`
-	Port    uint16 `json:"port"`
+	Port    int64  `json:"port"`
 	Expires int64  `json:"expires"` // Unix milliseconds
 }
 
