@@ -109,13 +109,14 @@ func setsHeader(w http.ResponseWriter, r *http.Request) {
 func TestTheAppsOwnIdeaOfItsAddressNeverReachesTheVisitor(t *testing.T) {
 	simulate(t, func(t *testing.T, m *mesh) {
 		app := m.worker.serve(setsHeader)
-		m.publish("web", 0, row{"ports": fmt.Sprintf(`[{"port": 80, "target_port": %d}, 4444, {"port": 81, "target_port": 5555}, {"port": 5432, "protocol": "tcp"}]`, app)})
+		m.publish("web", 0, row{"ports": fmt.Sprintf(`[{"port": 80, "target_port": %d}, 443, 4444, {"port": 81, "target_port": 5555}, {"port": 5432, "protocol": "tcp"}]`, app)})
 		const host = "80-web.mesh.test:8443"
 		fill := strings.NewReplacer("APP", fmt.Sprint(app), "NAME", hostOf("web"), "PUBLIC", "https://"+host).Replace
 		for sent, want := range map[string]string{
 			"Location: http://NAME:APP/docs/":                      "PUBLIC/docs/",
 			"Location: http://NAME/docs/":                          "PUBLIC/docs/",
 			"Location: http://HOST/100%":                           "PUBLIC/100%",
+			"Location: https://NAME:443/":                          "PUBLIC/",
 			"Location: https://HOST":                               "PUBLIC",
 			"Location: http://[::1]:APP/":                          "PUBLIC/",
 			"Location: http://localhost:4444/a?b":                  "https://4444-web.mesh.test:8443/a?b",
@@ -279,4 +280,18 @@ func TestHTTP2CanBeTurnedOff(t *testing.T) {
 			t.Errorf("the edge chose %q", got)
 		}
 	}, func(_ *mesh, cfg *edge.Config) { cfg.DisableHTTP2 = true })
+}
+
+func TestThePortsOriginRenamesOnlyTheSandboxsOwnPages(t *testing.T) {
+	simulate(t, func(t *testing.T, m *mesh) {
+		m.publish("web", 0, row{"ports": ports(m.worker.serve(func(w http.ResponseWriter, r *http.Request) {
+			w.Header().Set("Access-Control-Allow-Origin", r.Header.Get("Origin"))
+			fmt.Fprint(w, r.Header.Get("Origin"), " ", r.Referer())
+		}), `"origin": "http://localhost:{port}"`)})
+		m.get(urlOf("web"), "Origin", urlOf("web"), "Referer", urlOf("web")+"/page?a").
+			wantBody("http://localhost:80 http://localhost:80/page?a").wantHeader("Access-Control-Allow-Origin", urlOf("web"))
+		for _, other := range []string{urlOf("evil"), urlOf("web") + ".evil.test", "http://" + hostOf("web"), "null"} {
+			m.get(urlOf("web"), "Origin", other, "Referer", other+"/").wantBody(other + " " + other + "/")
+		}
+	})
 }

@@ -273,6 +273,8 @@ func TestFlyHostsAndHeaders(t *testing.T) {
 			"Fly-Client-IP", "10.0.0.1", "Fly-Region", "ams", "Fly-Request-Id", r.Header.Get("X-Request-Id"), "X-Forwarded-For", "10.0.0.1")
 		m.get("https://2048-game.fly.test", "Fly_Client_IP", "192.0.2.1", "Fly-Request_Id", "forged", "Fly_Other", "kept").reaches("5000-2048-game").
 			want(t, "2048-game.fly.test", "/", "Fly_Client_IP", "", "Fly-Request_Id", "", "Fly_Other", "kept")
+		m.get("https://arcade.fly.test", "Fly-Forwarded-Port", "1", "Fly_Forwarded_SSL", "off").reaches("5000-2048-game").want(t, "arcade.fly.test", "/",
+			"Fly-Forwarded-Port", "443", "Fly_Forwarded_SSL", "", "X-Forwarded-Port", "443", "X-Forwarded-SSL", "on")
 		m.get("https://arcade.fly.test").reaches("5000-2048-game")
 		m.get("https://3000-arcade.fly.test").reaches("3000-2048-game")
 		m.get("https://gone.fly.test").wantError(404, "unknown_sandbox").wantFields(map[string]string{"error": "*"})

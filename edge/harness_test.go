@@ -125,6 +125,7 @@ func startMesh(t testing.TB, virtual *vnet.Net, options []option) *mesh {
 	}
 	m.caPEM = caPEM
 	m.roots.AppendCertsFromPEM(caPEM)
+	m.ok(m.store.RaiseLevel(t.Context()))
 	m.sql("INSERT INTO domains (name) VALUES (?)", testDomain)
 
 	m.outside, _ = m.newHost()

@@ -53,6 +53,7 @@ func (e *Edge) wireAdapters() {
 	web := httpproxy.New(httpproxy.Config{
 		Self: cfg.Self.Name, Gate: e.gate, Upstream: e.upstream, Log: e.accessLog, Catalog: cfg.Reader,
 		ServeHTTP: cfg.ServeHTTP, HTTPSPort: portOf(cfg.HTTPS), TrustedProxies: cfg.TrustedProxies, Now: cfg.Now,
+		SharedKey: func() [32]byte { return cfg.Self.Vault.Derive("link passes/1") },
 	})
 	raw := tcpproxy.New(e.gate, e.accessLog)
 	e.listener = listener.New(listener.Config{

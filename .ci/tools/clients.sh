@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs the npm packages that the edge's tests use: the e2b SDK, Vite and Playwright.
+# Installs the npm packages that the edge's tests use: the e2b and Daytona SDKs, Vite and Playwright.
 set -eu
 source="$(cd "$(dirname "$0")/../../edge/testdata/clients" && pwd)"
 dir="${SANDMESH_TEST_TOOLS:-$HOME/.cache/sandmesh-test-tools}/clients"

@@ -23,9 +23,10 @@ const (
 const daytonaToolboxPath = "/toolbox/"
 
 var daytonaTokens = &Tokens{
-	Headers: []string{"X-Daytona-Preview-Token", meshHeader},
-	Bearer:  true,
-	Query:   []QueryToken{{Name: "DAYTONA_SANDBOX_AUTH_KEY", CookieAge: time.Hour}, {Name: meshQuery}},
+	Headers:  []string{"X-Daytona-Preview-Token", meshHeader},
+	Bearer:   true,
+	Query:    []QueryToken{{Name: "DAYTONA_SANDBOX_AUTH_KEY", CookieAge: time.Hour}, {Name: meshQuery}},
+	LinkStay: time.Hour,
 }
 
 type daytona struct{ native }

@@ -67,6 +67,8 @@ type Tokens struct {
 	// Kept names a header that the app checks too, and so still gets.
 	Kept  string
 	Query []QueryToken
+	// LinkStay is how long a visitor whom a link's host name has admitted stays so, even if the link expires meanwhile.
+	LinkStay time.Duration
 }
 
 // A QueryToken is a query parameter that holds a token and sets the mesh's cookie.

@@ -245,7 +245,11 @@ func (w *walk) forwarder(ctx context.Context) (string, *gate.Error) {
 
 func (w *walk) app(context.Context) (string, *gate.Error) {
 	if w.refusal != nil {
-		return w.appAddr() + " does not accept connections", gate.ErrorOf(w.refusal, w.backend.Number())
+		detail, err := w.appAddr()+" does not accept connections", gate.ErrorOf(w.refusal, w.backend.Number())
+		if err.Code == gate.PortClosed && !w.backend.Row.Placement.Target.IsLoopback() {
+			err = gate.PortClosed.At(gate.App, "start the app; if it runs, it probably listens only on the sandbox's loopback: have it listen on 0.0.0.0")
+		}
+		return detail, err
 	}
 	return fmt.Sprintf("%s accepts connections, and is taken to speak %s", w.appAddr(), w.backend.Port.Protocol), nil
 }

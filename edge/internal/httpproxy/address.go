@@ -67,7 +67,7 @@ func (c *exchange) publicURL(b *gate.Backend, location string) string {
 	switch port, ok := c.portNamedBy(b, u); {
 	case !ok:
 		return location
-	case port == b.Number() && c.isPublicName(u.Hostname()) && strings.EqualFold(u.Host, c.forwarded.host) && cmp.Or(u.Scheme, c.forwarded.scheme) == c.forwarded.scheme:
+	case port == b.Number() && strings.EqualFold(u.Host, c.forwarded.host) && cmp.Or(u.Scheme, c.forwarded.scheme) == c.forwarded.scheme:
 		return location
 	case port == b.Number():
 		return c.forwarded.origin() + c.addr.Prefix + path
@@ -93,7 +93,7 @@ func (c *exchange) portNamedBy(b *gate.Backend, u *url.URL) (port uint16, ok boo
 	switch {
 	case public && u.Scheme == "https" && c.forwarded.scheme == "http" && b.Port.Protocol != catalog.HTTPS:
 		return 0, false // the app asks for TLS, and would ask again
-	case told, number == uint64(b.Port.TargetPort), public && !explicit:
+	case told, number == uint64(b.Port.TargetPort), public && (number == 80 || number == 443):
 		return b.Number(), true
 	}
 	if other, ok := publishedAt(b.Row, uint16(number)); ok {

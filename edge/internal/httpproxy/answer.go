@@ -81,7 +81,7 @@ func (p *Proxy) Refuse(w httpmsg.ResponseWriter, reason error) {
 		code = gate.RequestTimeout
 	}
 	p.cfg.Log.CountError(code)
-	c := &exchange{proxy: p, state: state{w: w, forwarded: forwarded{requestID: accesslog.NewRequestID()}}}
+	c := &exchange{proxy: p, state: state{w: w, r: new(httpmsg.Request), forwarded: forwarded{requestID: accesslog.NewRequestID()}}}
 	var h httpmsg.Header
 	addErrorHeaders(&h, code, statuses[code])
 	c.answer(statuses[code], h, errorJSON(code.At(gate.Edge, "%v", reason), c.forwarded.requestID))

@@ -19,8 +19,12 @@ import (
 	"github.com/sandmesh/sandmesh/internal/wstunnel"
 )
 
-// smallResponse is how much surely fits the buffers on the way to a client.
-const smallResponse = 2 << 10
+const (
+	// smallResponse is how much surely fits the buffers on the way to a client.
+	smallResponse = 2 << 10
+	// usualHead is the most memory that a response's head takes without being charged for it.
+	usualHead = 4 << 10
+)
 
 // prepare turns the client's request into the app's, but for what depends on the backend.
 func (c *exchange) prepare() {
@@ -95,7 +99,7 @@ func (c *exchange) interim() {
 	c.scrub(&c.lease.Backend, &res.Header)
 	// This write may block, and no error could follow half of it.
 	c.lease.Watch(c.w)
-	_ = c.w.WriteHead(res) // the final response will meet the same failure
+	_ = c.writeHead(res) // the final response will meet the same failure
 	c.lease.Unwatch(c.w)
 }
 
@@ -109,6 +113,7 @@ func (c *exchange) respond() {
 	res.FromApp = true
 	err := c.begin(res)
 	res.Header.Reset() // the response may go on for days
+	res.Reason = ""
 	switch {
 	case err != nil:
 	case res.Status == http.StatusSwitchingProtocols:
@@ -128,6 +133,15 @@ func (c *exchange) respond() {
 
 func (c *exchange) begin(res *httpmsg.Response) error {
 	c.entry.Status, c.entry.Answered = res.Status, time.Now()
+	return c.writeHead(res)
+}
+
+// writeHead charges a large head to the budget for as long as the client makes it wait.
+func (c *exchange) writeHead(res *httpmsg.Response) error {
+	if size := res.Header.Size(); size > usualHead {
+		c.r.Hold.Grow(size)
+		defer c.r.Hold.Shrink(size)
+	}
 	return clientError(c.w.WriteHead(res))
 }
 

@@ -34,6 +34,7 @@ type Config struct {
 	HTTPSPort      uint16 // where that redirect leads; 0 is the default port
 	TrustedProxies []netip.Prefix
 	Now            func() time.Time
+	SharedKey      func() [32]byte // is the same on every edge, and signs the passes of links
 }
 
 // A Proxy is the [httpmsg.Handler] of every HTTP request to an edge.

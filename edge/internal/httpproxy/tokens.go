@@ -13,6 +13,9 @@ import (
 // takeTokens moves the mesh's tokens out of the request, and shows the gate those that count.
 func (c *exchange) takeTokens() {
 	c.tokens = access.Take(c.tokens, c.r, c.addr.Domain.Tokens(c.addr.Port))
+	if c.linkStay() > 0 {
+		c.readPass()
+	}
 	var judged, ambientCounts bool
 	for _, token := range c.tokens {
 		if token.Source.IsAmbient() && !judged {
@@ -22,6 +25,32 @@ func (c *exchange) takeTokens() {
 			c.query.Credentials = append(c.query.Credentials, gate.Token(token.Text))
 		}
 	}
+}
+
+// linkStay is how long the request's visitor stays admitted by a pass, or 0 if it gets none.
+func (c *exchange) linkStay() time.Duration {
+	if !c.query.Target.ByLink || !c.keepsCookies() {
+		return 0
+	}
+	return c.addr.Domain.Tokens(c.addr.Port).LinkStay
+}
+
+// readPass takes the cookie for a pass. It counts whichever page asks, since only a page that knows the link can.
+func (c *exchange) readPass() {
+	for _, token := range c.tokens {
+		if token.Source != access.Cookie {
+			continue
+		}
+		if e, ok := access.ReadPass(c.proxy.cfg.SharedKey(), c.addr.Name, token.Text); ok && e.To.After(c.proxy.cfg.Now()) {
+			c.query.Extension = e
+		}
+	}
+}
+
+// issuePass is for a visitor whom the link itself has admitted.
+func (c *exchange) issuePass(stay time.Duration) {
+	e := gate.Extension{From: c.proxy.gate.OpensUntil(c.query, gate.Token(c.addr.Name)), To: c.proxy.cfg.Now().Add(stay)}
+	c.cookie = access.Token{Text: access.NewPass(c.proxy.cfg.SharedKey(), c.addr.Name, e), CookieAge: stay}.SetCookie()
 }
 
 // ambientCounts reports whether what a browser sends by itself speaks for this request.
@@ -70,6 +99,9 @@ func (c *exchange) refusesStranger(mode gate.Mode) bool {
 // settleTokens keeps an admitted caller's Authorization from the app if it is the mesh's, and
 // trades a query token for the cookie. It reports whether it has redirected a browser to that end.
 func (c *exchange) settleTokens() (redirected bool) {
+	if stay := c.linkStay(); stay > 0 && c.query.Extension.To.IsZero() {
+		c.issuePass(stay)
+	}
 	var inQuery bool
 	for _, token := range c.tokens {
 		switch token.Source {

@@ -71,7 +71,10 @@ func (c *Client) openSession(x *Exchange, s *session, dest *Dest) error {
 	}
 	// An app can have the edge open a session for each request, so the opener pays for the session's buffers.
 	x.Request.Hold.Grow(maxQueued)
-	s.start(t, conn)
+	s.tunnel, s.conn = t, conn
+	s.greet()
+	s.pool.pumps.Go(s.write)
+	s.pool.pumps.Go(s.read)
 	return nil
 }
 

@@ -72,7 +72,11 @@ func (st *stream) gotHeaders(b *headerBlock) {
 			length = httpmsg.UnknownLength // the frames say where the body ends
 		}
 		st.head = httpmsg.Response{Status: b.status, Header: append(st.head.Header, b.fields...), Length: length}
-		if st.owed = length; !st.hasBody() {
+		if st.interims > 0 { // the request's goroutine may be stuck in passing one on
+			st.x.Request.Hold.Grow(b.decoded)
+		}
+		st.owed = length
+		if !st.hasBody() {
 			st.owed = httpmsg.UnknownLength
 		}
 	}

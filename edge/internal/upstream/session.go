@@ -97,9 +97,8 @@ func (q *sendQueue) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// start begins to speak, with one stream reserved.
-func (s *session) start(t *tunnel.Conn, conn appConn) {
-	s.tunnel, s.conn = t, conn
+// greet readies the session to speak, with one stream reserved.
+func (s *session) greet() {
 	s.streams, s.reserved, s.limit, s.nextID = make(map[uint32]*stream), 1, presumedStreams, 1
 	s.sendWindow, s.initialWindow = defaultWindow, defaultWindow
 	s.queued.L, s.room.L = &s.mu, &s.mu
@@ -112,8 +111,6 @@ func (s *session) start(t *tunnel.Conn, conn appConn) {
 	s.wrote(s.framer.WriteSettings(
 		http2.Setting{ID: http2.SettingEnablePush, Val: 0}, http2.Setting{ID: http2.SettingMaxHeaderListSize, Val: httpmsg.MaxHead}))
 	s.wrote(s.framer.WriteWindowUpdate(0, sessionWindow-defaultWindow))
-	s.pool.pumps.Go(s.write)
-	s.pool.pumps.Go(s.read)
 }
 
 // reserve reports whether the session has room for another stream, which is then the caller's.
@@ -157,7 +154,7 @@ func (s *session) fail(err error) {
 	s.queued.Signal()
 	s.room.Broadcast()
 	if !errors.Is(err, errSessionClosed) {
-		s.tunnel.Abort()
+		s.conn.Abort()
 	}
 }
 

@@ -46,10 +46,15 @@ type stream struct {
 	charged int // to the budget, for the larger of held and the window's growth
 }
 
-// begin sends the request in a session that has been reserved, and waits for the head of the response.
-func (st *stream) begin(x *Exchange, s *session) error {
+// init keeps the memory of the exchange's earlier streams.
+func (st *stream) init(x *Exchange, s *session) {
 	*st = stream{x: x, session: s, window: defaultWindow, head: httpmsg.Response{Header: st.head.Header}, data: st.data[:0]}
 	st.news.L = &s.mu
+}
+
+// begin sends the request in a session that has been reserved, and waits for the head of the response.
+func (st *stream) begin(x *Exchange, s *session) error {
+	st.init(x, s)
 	x.waitOn(st)
 	s.tunnel.Expect()
 	if err := st.sendHead(); err != nil {
