@@ -17,6 +17,8 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/sim/internal/rig"
 )
@@ -183,19 +185,23 @@ func (c *Chain) CPU() (first, second time.Duration) {
 	if c.First == nil {
 		return 0, 0
 	}
-	const (
-		group, user, system = 2, 11, 12 // fields of stat, counted from the one after the name
-		tick                = 10 * time.Millisecond
-	)
+	const group = 2 // a field of stat, counted from the one after the name
 	byGroup := make(map[string]time.Duration)
 	paths, _ := filepath.Glob("/proc/[0-9]*/stat") // the pattern is valid
 	for _, path := range paths {
 		text, _ := os.ReadFile(path) // a process may have ended
-		if fields := strings.Fields(string(text[bytes.LastIndexByte(text, ')')+1:])); len(fields) > system {
-			u, _ := strconv.Atoi(fields[user])
-			s, _ := strconv.Atoi(fields[system])
-			byGroup[fields[group]] += time.Duration(u+s) * tick
+		if fields := strings.Fields(string(text[bytes.LastIndexByte(text, ')')+1:])); len(fields) > group {
+			pid, _ := strconv.Atoi(filepath.Base(filepath.Dir(path)))
+			byGroup[fields[group]] += cpuOf(pid)
 		}
 	}
 	return byGroup[strconv.Itoa(c.First.PID)], byGroup[strconv.Itoa(c.Second.PID)]
+}
+
+// cpuOf reads the clock that clock_getcpuclockid names on Linux. It counts nanoseconds, where /proc has hundredths of a second.
+func cpuOf(pid int) time.Duration {
+	const scheduled = 2
+	var used unix.Timespec
+	_ = unix.ClockGettime(int32(^pid<<3|scheduled), &used) // a process that has ended counts nothing
+	return time.Duration(used.Nano())
 }
