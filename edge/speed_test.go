@@ -2,31 +2,86 @@ package edge_test
 
 import (
 	"bytes"
+	"errors"
 	"io"
+	"math"
 	"net"
+	"runtime/debug"
+	"slices"
 	"strings"
 	"testing"
+
+	"golang.org/x/net/http2"
+	"golang.org/x/net/http2/hpack"
 
 	"github.com/sandmesh/sandmesh/edge"
 )
 
-// BenchmarkSmallRequest sends one request at a time to a private port. Client and app
-// allocate nothing, so the allocations are those of the edge and the forwarder.
-func BenchmarkSmallRequest(b *testing.B) {
+// smallRequests returns, for each version of HTTP, a function that sends one request to a private port.
+// Client and app allocate nothing of their own, so the allocations are those of the edge and the forwarder.
+func smallRequests(tb testing.TB) map[string]func() {
 	body := strings.Repeat("x", 100)
 	response := []byte("HTTP/1.1 200 OK\r\nContent-Type: text/plain\r\nContent-Length: 100\r\n\r\n" + body)
-	request := []byte("GET / HTTP/1.1\r\nHost: " + hostOf("web") + "\r\nUser-Agent: bench\r\nAccept: */*\r\nX-Sandmesh-Token: secret\r\n\r\n")
-	m := onLoopback(b, func(_ *mesh, cfg *edge.Config) { cfg.AccessLog = nil })
+	m := onLoopback(tb, func(_ *mesh, cfg *edge.Config) { cfg.AccessLog = nil })
 	m.publish("web", m.worker.serveConns(func(conn net.Conn) {
 		for buf := make([]byte, 4096); readUntil(conn, buf, "\r\n\r\n") == nil; {
 			_, _ = conn.Write(response)
 		}
 	}), private("secret"))
-	conn, buf := m.dialTLS(hostOf("web")), make([]byte, 4096)
-	b.ReportAllocs()
-	for b.Loop() {
-		must(conn.Write(request))
-		m.ok(readUntil(conn, buf, body))
+	conn1, conn2, buf := m.dialTLS(hostOf("web")), m.dialTLS(hostOf("web"), "h2"), make([]byte, 4096)
+	request := []byte("GET / HTTP/1.1\r\nHost: " + hostOf("web") + "\r\nUser-Agent: bench\r\nAccept: */*\r\nX-Sandmesh-Token: secret\r\n\r\n")
+
+	var block bytes.Buffer
+	frames, encoder, id := http2.NewFramer(conn2, nil), hpack.NewEncoder(&block), uint32(1)
+	must(io.WriteString(conn2, http2.ClientPreface))
+	m.ok(errors.Join(frames.WriteSettings(), frames.WriteWindowUpdate(0, 1<<30)))
+	fields := [][2]string{
+		{":method", "GET"}, {":scheme", "https"}, {":authority", hostOf("web")}, {":path", "/"},
+		{"user-agent", "bench"}, {"accept", "*/*"}, {"x-sandmesh-token", "secret"},
+	}
+	return map[string]func(){
+		"HTTP1": func() {
+			must(conn1.Write(request))
+			m.ok(readUntil(conn1, buf, body))
+		},
+		"HTTP2": func() {
+			block.Reset()
+			for _, f := range fields {
+				_ = encoder.WriteField(hpack.HeaderField{Name: f[0], Value: f[1]}) // a buffer takes all
+			}
+			m.ok(frames.WriteHeaders(http2.HeadersFrameParam{StreamID: id, BlockFragment: block.Bytes(), EndStream: true, EndHeaders: true}))
+			id += 2
+			m.ok(readUntil(conn2, buf, body))
+		},
+	}
+}
+
+func TestASmallRequestMakesAtMostFourAllocations(t *testing.T) {
+	const clients = 1 // crypto/tls makes one for each read, on either side
+	limit := 4.0
+	if info, _ := debug.ReadBuildInfo(); slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		limit += 6 // the race detector has a sync.Pool drop a quarter of what it is given
+	}
+	for version, request := range smallRequests(t) {
+		// The first runs share the process with the handshakes of spare tunnels.
+		least := math.Inf(1)
+		for try := 0; try < 10 && least > limit; try++ {
+			least = min(least, testing.AllocsPerRun(200, request)-clients)
+		}
+		if least > limit {
+			t.Errorf("%s: %v allocations", version, least)
+		}
+	}
+}
+
+func BenchmarkSmallRequest(b *testing.B) {
+	for version, request := range smallRequests(b) {
+		b.Run(version, func(b *testing.B) {
+			b.ReportAllocs()
+			for b.Loop() {
+				request()
+			}
+		})
 	}
 }
 

@@ -2,6 +2,7 @@ package h2
 
 import (
 	"bytes"
+	"errors"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -87,6 +88,27 @@ func TestABusyClientMayCancelAndPingAsMuchAsItAsks(t *testing.T) {
 			c.settle()
 		}
 		c.wantAlive()
+	})
+}
+
+func TestAClientMayAcknowledgeEachOfManySmallFrames(t *testing.T) {
+	const events = 2 * maxAllowance
+	simulate(t, func(w httpmsg.ResponseWriter, r *httpmsg.Request) {
+		_ = w.WriteHead(&httpmsg.Response{Status: 200, Length: httpmsg.UnknownLength, FromApp: true})
+		for range events {
+			_, _ = w.Write([]byte{'x'})
+			_ = w.Flush()
+		}
+		<-r.Context().Done()
+	}, func(t *testing.T, c *client) {
+		id := c.get("/")
+		c.want(id, strings.Repeat("x", events), "")
+		for range events {
+			c.ok(errors.Join(c.WriteWindowUpdate(0, 1), c.WriteWindowUpdate(id, 1)))
+		}
+		if c.settle(); len(c.goAways) > 0 {
+			t.Errorf("it was sent %q", c.goAways)
+		}
 	})
 }
 

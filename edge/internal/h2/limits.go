@@ -57,6 +57,9 @@ const (
 type allowance struct {
 	left  int
 	since time.Time // up to when time has been counted
+	// updates is how many small WINDOW_UPDATEs are free. Some clients send two for each
+	// DATA frame, however small, and more frames than maxAllowance may be on their way to one.
+	updates int
 }
 
 const (
@@ -68,9 +71,16 @@ const (
 	usefulFrame = 3
 	// smallIncrement is the least that a WINDOW_UPDATE must grant to cost nothing.
 	smallIncrement = 1 << 10
+	maxUpdates     = 1 << 20
 )
 
 func (a *allowance) earn(n int) { a.left = min(a.left+n, maxAllowance) }
+
+// sent counts frames of a response's body.
+func (a *allowance) sent(frames int) {
+	a.earn(frames * usefulFrame)
+	a.updates = min(a.updates+2*frames, maxUpdates)
+}
 
 // spend reports whether the client is still within its allowance.
 func (a *allowance) spend() bool {

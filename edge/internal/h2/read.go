@@ -221,7 +221,11 @@ func (c *conn) onWindowUpdate(f *http2.WindowUpdateFrame) error {
 		}
 		st.wake.Signal()
 	}
-	if f.Increment < smallIncrement {
+	switch {
+	case f.Increment >= smallIncrement:
+	case c.allowance.updates > 0:
+		c.allowance.updates--
+	default:
 		return c.spend()
 	}
 	return nil

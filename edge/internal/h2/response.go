@@ -186,7 +186,7 @@ func (w *response) queueData(p []byte, last bool) {
 		}
 		frames := c.out.data(st.id, p[:n], last && n == len(p))
 		w.window -= int64(n)
-		c.allowance.earn(frames * usefulFrame)
+		c.allowance.sent(frames)
 		if p = p[n:]; len(p) == 0 {
 			return
 		}

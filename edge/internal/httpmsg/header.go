@@ -2,7 +2,6 @@ package httpmsg
 
 import (
 	"iter"
-	"slices"
 	"strings"
 
 	"golang.org/x/net/http/httpguts"
@@ -94,7 +93,21 @@ func (h *Header) Set(name, value string) {
 func (h *Header) Del(name string) { h.DelFunc(func(f Field) bool { return f.Is(name) }) }
 
 // DelFunc removes the fields for which del is true.
-func (h *Header) DelFunc(del func(Field) bool) { *h = slices.DeleteFunc(*h, del) }
+// It does not call slices.DeleteFunc, which would put a caller's closure on the heap.
+func (h *Header) DelFunc(del func(Field) bool) {
+	all, kept := *h, 0
+	for i := range all {
+		if del(all[i]) {
+			continue
+		}
+		if kept != i {
+			all[kept] = all[i]
+		}
+		kept++
+	}
+	clear(all[kept:])
+	*h = all[:kept]
+}
 
 // Reset empties the header, and keeps its memory unless that is large.
 func (h *Header) Reset() {

@@ -117,6 +117,7 @@ func (s *Stream) gather(p []byte) (n int) {
 func (s *Stream) Buffered() bool {
 	if len(s.ahead) == 0 {
 		one := make([]byte, 1)
+		s.sock.empty = false
 		s.ahead = one[:s.gather(one)]
 	}
 	return len(s.ahead) > 0 || s.err != nil

@@ -14,6 +14,7 @@ type wire struct {
 	*socket.Conn
 	ahead []byte
 	hurry bool // Read fails with a timeout, which crypto/tls survives, instead of waiting
+	empty bool // the last read took all that the socket had, so a hurried one need not ask again
 
 	// mu keeps records in order, as crypto/tls also writes from its Read. Like the
 	// lock in crypto/tls itself, it is held while writing.
@@ -41,9 +42,12 @@ func (w *wire) Read(p []byte) (n int, err error) {
 		}
 		return n, nil
 	case !w.hurry:
-		return w.Conn.Read(p)
+		n, err = w.Conn.Read(p)
+	case !w.empty:
+		n, err = w.Poll(p)
 	}
-	if n, err = w.Poll(p); n == 0 && err == nil {
+	w.empty = n < len(p)
+	if w.hurry && n == 0 && err == nil {
 		return 0, os.ErrDeadlineExceeded
 	}
 	return n, err
