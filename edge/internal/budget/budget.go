@@ -175,7 +175,8 @@ func (b *Budget) candidates(r Resource, newcomer *Holder) []candidate {
 
 // addressOf returns the address that a client is judged by. An IPv6 host has a whole /64 to choose from.
 func addressOf(client netip.Addr) netip.Addr {
-	if client = client.Unmap(); client.Is6() {
+	client = client.Unmap()
+	if client.Is6() {
 		return netip.PrefixFrom(client, 64).Masked().Addr()
 	}
 	return client

@@ -154,7 +154,8 @@ func (h *Holder) link() {
 	s := h.shard
 	s.serial++
 	h.serial, h.opened = s.serial, time.Since(h.budget.born)
-	if h.next = s.first; h.next != nil {
+	h.next = s.first
+	if h.next != nil {
 		h.next.prev = h
 	}
 	s.first = h

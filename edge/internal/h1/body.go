@@ -38,7 +38,8 @@ func (b *body) Read(p []byte) (n int, err error) {
 			err = io.EOF
 		}
 	}
-	if b.err = err; errors.Is(err, io.EOF) {
+	b.err = err
+	if errors.Is(err, io.EOF) {
 		b.finish()
 	}
 	return n, err
@@ -97,7 +98,8 @@ func (b *body) takeTrailer() error {
 	c := b.conn
 	got := c.in.buffered()
 	end := httpmsg.HeadEnd(got, b.seen)
-	if b.seen = len(got); end < 0 && len(got) >= httpmsg.MaxHead {
+	b.seen = len(got)
+	if end < 0 && len(got) >= httpmsg.MaxHead {
 		return httpmsg.ErrHeadTooLong
 	} else if end < 0 {
 		return nil
@@ -176,7 +178,8 @@ func (b *body) answer(fromApp bool) (unfinished bool) {
 	c := b.conn
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if b.answered = fromApp; fromApp && !b.done && !b.stopped.Load() {
+	b.answered = fromApp
+	if fromApp && !b.done && !b.stopped.Load() {
 		c.setReadDeadline(time.Time{})
 	}
 	return !b.done

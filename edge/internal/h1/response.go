@@ -153,7 +153,8 @@ func (w *response) Write(p []byte) (int, error) {
 	hold.Grow(size)
 	w.err = w.conn.stream.WriteAll(w.out, p, end)
 	hold.Shrink(size)
-	if w.release(); w.err != nil {
+	w.release()
+	if w.err != nil {
 		return 0, w.err
 	}
 	return len(p), nil

@@ -91,7 +91,8 @@ func (b *headerBlock) decode(whole []byte) error {
 // take checks a field by RFC 9113, section 8.2, which keeps out all that would change its meaning in HTTP/1.1.
 func (b *headerBlock) take(f hpack.HeaderField) {
 	// One byte can stand for an entry of 4 KiB. The rest of a list that is too long is decoded for the table's sake alone.
-	if b.size += int(f.Size()); b.size > httpmsg.MaxHead {
+	b.size += int(f.Size())
+	if b.size > httpmsg.MaxHead {
 		b.decoder.SetEmitEnabled(false)
 		return
 	}
@@ -186,7 +187,8 @@ func (b *headerBlock) settleHost() bool {
 	authority := httpmsg.TrimSpace(b.pseudo[pseudoAuthority])
 	for host := range b.header.Values("host") {
 		hosts++
-		if authority = cmp.Or(authority, host); hosts > 1 || !httpmsg.EqualFold(host, authority) {
+		authority = cmp.Or(authority, host)
+		if hosts > 1 || !httpmsg.EqualFold(host, authority) {
 			return false
 		}
 	}
@@ -201,7 +203,8 @@ func (b *headerBlock) fill(r *httpmsg.Request) {
 	}
 	r.Method, r.Target, r.Host = b.pseudo[pseudoMethod], b.pseudo[pseudoPath], b.pseudo[pseudoAuthority]
 	r.Header, b.header = b.header, r.Header
-	if r.Length = b.length; b.endStream {
+	r.Length = b.length
+	if b.endStream {
 		r.Length = 0
 	}
 }

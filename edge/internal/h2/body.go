@@ -70,7 +70,8 @@ func (b *body) push() {
 
 func (b *body) pop() {
 	used := b.first
-	if b.first = used.next; b.first == nil {
+	b.first = used.next
+	if b.first == nil {
 		b.last = nil
 	}
 	b.buffered -= used.end - used.start
@@ -102,7 +103,8 @@ func (b *body) Read(p []byte) (n int, err error) {
 		copied := copy(p[n:], b.first.data[b.first.start:b.first.end])
 		n += copied
 		b.buffered -= copied
-		if b.first.start += copied; b.first.start == b.first.end {
+		b.first.start += copied
+		if b.first.start == b.first.end {
 			b.pop()
 		}
 	}

@@ -139,7 +139,8 @@ func (c *conn) onStreamError(e http2.StreamError) (gone *stream, fatal error) {
 	if c.history.isIdle(e.StreamID) {
 		return nil, http2.ConnectionError(e.Code) // an idle stream may not be reset
 	}
-	if gone = c.streams[e.StreamID]; gone != nil {
+	gone = c.streams[e.StreamID]
+	if gone != nil {
 		gone.reset(e.Code, httpmsg.ErrMalformed)
 	} else {
 		c.out.reset(e.StreamID, e.Code)
@@ -187,7 +188,8 @@ func (c *conn) onData(f *http2.DataFrame) error {
 	if c.history.isIdle(f.StreamID) {
 		return errProtocol
 	}
-	if c.received += int(f.Length); c.received >= connWindow/2 {
+	c.received += int(f.Length)
+	if c.received >= connWindow/2 {
 		c.out.windowUpdate(0, c.received)
 		c.received = 0
 	}
@@ -209,14 +211,16 @@ func (c *conn) onData(f *http2.DataFrame) error {
 func (c *conn) onWindowUpdate(f *http2.WindowUpdateFrame) error {
 	switch st := c.streams[f.StreamID]; {
 	case f.StreamID == 0:
-		if c.out.window += int64(f.Increment); c.out.window > maxWindow {
+		c.out.window += int64(f.Increment)
+		if c.out.window > maxWindow {
 			return errFlowControl
 		}
 		c.out.callNext()
 	case c.history.isIdle(f.StreamID):
 		return errProtocol
 	case st != nil:
-		if st.response.window += int64(f.Increment); st.response.window > maxWindow {
+		st.response.window += int64(f.Increment)
+		if st.response.window > maxWindow {
 			return streamError(f.StreamID, http2.ErrCodeFlowControl)
 		}
 		st.wake.Signal()
@@ -235,7 +239,8 @@ func (c *conn) onReset(f *http2.RSTStreamFrame) (gone *stream, err error) {
 	if c.history.isIdle(f.StreamID) {
 		return nil, errProtocol
 	}
-	if gone = c.streams[f.StreamID]; gone != nil {
+	gone = c.streams[f.StreamID]
+	if gone != nil {
 		gone.fail(httpmsg.ErrClientGone)
 	}
 	return gone, c.spend()
@@ -261,7 +266,8 @@ func (c *conn) onSettings(f *http2.SettingsFrame) error {
 	if change := initial - c.initialWindow; change != 0 {
 		c.initialWindow = initial
 		for _, st := range c.streams {
-			if st.response.window += change; st.response.window > maxWindow {
+			st.response.window += change
+			if st.response.window > maxWindow {
 				return errFlowControl
 			}
 			st.wake.Signal()

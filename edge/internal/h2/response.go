@@ -77,7 +77,8 @@ func (w *response) WriteHead(head *httpmsg.Response) error {
 		w.fromApp, st.body.due = true, time.Time{}
 		c.allowance.earn(usefulFrame)
 	}
-	if w.err = st.err; w.err != nil || w.started && (cap(w.block) <= maxGathered || w.bodiless || w.owed == 0) {
+	w.err = st.err
+	if w.err != nil || w.started && (cap(w.block) <= maxGathered || w.bodiless || w.owed == 0) {
 		return w.err
 	}
 	w.queue(nil, false)
@@ -108,7 +109,8 @@ func (w *response) Write(p []byte) (int, error) {
 	c := w.stream.conn
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if w.queue(p, false); w.err != nil {
+	w.queue(p, false)
+	if w.err != nil {
 		return 0, w.err
 	}
 	if w.owed != 0 { // or else End follows, and shares the write
@@ -144,7 +146,8 @@ func (w *response) End(trailer httpmsg.Header) error {
 		w.queue(nil, false)
 		w.block = appendTrailer(w.block, trailer)
 	}
-	if w.queue(nil, true); w.err != nil {
+	w.queue(nil, true)
+	if w.err != nil {
 		return w.err
 	}
 	w.ended, w.due = true, time.Time{}
@@ -187,7 +190,8 @@ func (w *response) queueData(p []byte, last bool) {
 		frames := c.out.data(st.id, p[:n], last && n == len(p))
 		w.window -= int64(n)
 		c.allowance.sent(frames)
-		if p = p[n:]; len(p) == 0 {
+		p = p[n:]
+		if len(p) == 0 {
 			return
 		}
 	}

@@ -103,7 +103,8 @@ func (st *stream) finish() {
 	st.body.fail(httpmsg.ErrBodyStopped)
 	st.response.trim()
 	c.flush()
-	if c.handlers--; c.handlers == 0 {
+	c.handlers--
+	if c.handlers == 0 {
 		c.becomeIdle()
 	}
 }
@@ -182,11 +183,13 @@ func (st *stream) abort(code http2.ErrCode, cause error) {
 
 func (st *stream) onData(f *http2.DataFrame) error {
 	b, data := &st.body, f.Data()
-	if b.window -= int(f.Length); b.window < 0 {
+	b.window -= int(f.Length)
+	if b.window < 0 {
 		return streamError(st.id, http2.ErrCodeFlowControl)
 	}
 	if b.left >= 0 {
-		if b.left -= int64(len(data)); b.left < 0 || b.left > 0 && f.StreamEnded() {
+		b.left -= int64(len(data))
+		if b.left < 0 || b.left > 0 && f.StreamEnded() {
 			return streamError(st.id, http2.ErrCodeProtocol)
 		}
 	}

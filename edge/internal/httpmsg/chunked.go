@@ -126,7 +126,8 @@ func (d *Dechunker) endLine() {
 }
 
 func hexValue(c byte) int64 {
-	switch c = lower(c); {
+	c = lower(c)
+	switch {
 	case '0' <= c && c <= '9':
 		return int64(c - '0')
 	case 'a' <= c && c <= 'f':

@@ -57,7 +57,8 @@ func CutLine(s string) (line, rest string) {
 func ParseFields(h Header, block string, syntax Syntax) (Header, error) {
 	for {
 		var line string
-		if line, block = CutLine(block); line == "" {
+		line, block = CutLine(block)
+		if line == "" {
 			return h, nil
 		}
 		name, value, ok := strings.Cut(line, ":")

@@ -135,7 +135,8 @@ func (h *Header) StripHopByHop() {
 			continue
 		}
 		for name := range strings.SplitSeq((*h)[i].Value, ",") {
-			if name = TrimSpace(name); !IsHopByHop(name) && !EqualFold(name, "close") {
+			name = TrimSpace(name)
+			if !IsHopByHop(name) && !EqualFold(name, "close") {
 				if named == nil {
 					named = make(map[string]bool)
 				}

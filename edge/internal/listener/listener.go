@@ -148,7 +148,8 @@ func (s *Server) serve(ctx context.Context, stream *pipe.Stream, hold *budget.Ho
 			stream.Abort()
 			return
 		}
-		if idle = proxyIdleTimeout; named.IsValid() {
+		idle = proxyIdleTimeout
+		if named.IsValid() {
 			addr = named
 			hold.SetClient(addr)
 		}

@@ -17,7 +17,8 @@ type tally struct {
 func (t *tally) Add(delta int) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.n += delta; t.n == 0 && t.idle != nil {
+	t.n += delta
+	if t.n == 0 && t.idle != nil {
 		close(t.idle)
 		t.idle = nil
 	}

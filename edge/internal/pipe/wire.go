@@ -37,7 +37,8 @@ func (w *wire) Read(p []byte) (n int, err error) {
 	switch {
 	case len(w.ahead) > 0:
 		n = copy(p, w.ahead)
-		if w.ahead = w.ahead[n:]; len(w.ahead) == 0 {
+		w.ahead = w.ahead[n:]
+		if len(w.ahead) == 0 {
 			w.ahead = nil
 		}
 		return n, nil
@@ -93,7 +94,8 @@ func (w *wire) offer() (whole bool, err error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	n, err := w.Offer(w.corked[w.sent:w.held])
-	if w.sent += n; err == nil && w.sent < w.held {
+	w.sent += n
+	if err == nil && w.sent < w.held {
 		return false, nil
 	}
 	w.corked.Return()

@@ -149,7 +149,8 @@ func workloads(o Options, app *chain.Chain) []workload {
 func choose(all []workload, names []string) (chosen []workload, err error) {
 	var known []string
 	for _, w := range all {
-		if known = append(known, w.name); len(names) == 0 || slices.Contains(names, w.name) {
+		known = append(known, w.name)
+		if len(names) == 0 || slices.Contains(names, w.name) {
 			chosen = append(chosen, w)
 		}
 	}

@@ -70,7 +70,8 @@ func answer(in *bufio.Reader, out io.Writer) error {
 	if socket {
 		_, err := io.WriteString(out, "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n")
 		for ; err == nil; _, _ = in.Discard(in.Buffered()) {
-			if _, err = in.Peek(1); err == nil {
+			_, err = in.Peek(1)
+			if err == nil {
 				got, _ := in.Peek(in.Buffered())
 				_, err = out.Write(got)
 			}
@@ -79,7 +80,8 @@ func answer(in *bufio.Reader, out io.Writer) error {
 	}
 	first := min(size, smallSize)
 	head := append(make([]byte, 0, 256), "HTTP/1.1 200 OK\r\nContent-Type: application/octet-stream\r\nContent-Length: "...)
-	if head = strconv.AppendInt(head, size, 10); closing {
+	head = strconv.AppendInt(head, size, 10)
+	if closing {
 		head = append(head, "\r\nConnection: close"...)
 	}
 	head = append(head, "\r\n\r\n"...)
@@ -110,7 +112,8 @@ func checkBody(r io.Reader, size int64, buf []byte) error {
 		if !bytes.Equal(buf[:n], pattern()[at%period:][:n]) {
 			return fmt.Errorf("wrong bytes after %d", at)
 		}
-		if at += int64(n); err != nil && at < size {
+		at += int64(n)
+		if err != nil && at < size {
 			return fmt.Errorf("the body ended after %d of %d bytes: %w", at, size, err)
 		}
 	}

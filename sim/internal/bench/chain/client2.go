@@ -80,7 +80,8 @@ func (c *client2) Send(r Request) error {
 	if err != nil || r.Upload == 0 {
 		return err
 	}
-	if c.room -= r.Upload; c.room < 0 {
+	c.room -= r.Upload
+	if c.room < 0 {
 		return errors.New("the server's window is used up")
 	}
 	return c.frames.WriteData(id, true, pattern()[:r.Upload])
@@ -98,7 +99,8 @@ func (c *client2) Receive() (time.Duration, error) {
 				return 0, fmt.Errorf("wrong bytes after %d", x.got)
 			}
 			x.got += int64(len(data))
-			switch c.due[f.StreamID] = x; {
+			c.due[f.StreamID] = x
+			switch {
 			case f.StreamEnded() && x.got != x.size:
 				return 0, fmt.Errorf("the body has %d bytes, not %d", x.got, x.size)
 			case f.StreamEnded():
