@@ -25,26 +25,43 @@ func Backup(path, to string) error {
 	return install(draft, to)
 }
 
-// Restore replaces the catalog at path by a backup, and keeps the old file as
-// path.replaced. No Store may have it open. The node is then not ready until it
-// has synced, so that deleted rows stay deleted, unless it is alone in its mesh.
-func Restore(path, from string, self *identity.Self, alone bool) error {
+// Restore replaces the catalog at path, and returns the name under which the old file is kept, if there was one.
+// No Store may have it open.
+//
+// A node that is alone in its mesh gets the backup's rows. Any other starts from empty and
+// refills from its peers, and [Status] then names the rows that only the backup held.
+func Restore(path, from string, self *identity.Self, alone bool) (replaced string, err error) {
 	draft, err := copyCatalog(from, path)
 	if err != nil {
-		return fmt.Errorf("restore %s: %w", from, err)
+		return "", fmt.Errorf("restore %s: %w", from, err)
 	}
-	if err = adopt(draft, self, alone); err == nil {
-		_, err = engine.MoveAside(path, ".replaced")
+	if err = adopt(draft, self); err == nil {
+		replaced, err = engine.MoveAside(path, ".replaced")
 	}
-	if err != nil {
+	switch {
+	case err != nil:
 		_ = os.Remove(draft) // the first error is the one to report
-		return fmt.Errorf("restore %s: %w", from, err)
+		return replaced, fmt.Errorf("restore %s: %w", from, err)
+	case alone:
+		return replaced, install(draft, path)
 	}
-	return install(draft, path)
+	return replaced, refill(draft, path, self)
+}
+
+// refill sets a backup aside, and puts an empty catalog at path.
+func refill(draft, path string, self *identity.Self) error {
+	if err := install(draft, engine.FreeName(path+engine.RestoredSuffix)); err != nil {
+		return err
+	}
+	store, err := Open(Config{Path: path, Self: self})
+	if err != nil {
+		return err
+	}
+	return store.Close()
 }
 
 // adopt checks a copy and makes it this node's.
-func adopt(draft string, self *identity.Self, alone bool) error {
+func adopt(draft string, self *identity.Self) error {
 	conn, err := sqlite.Open(draft, sqlite.ReadWrite)
 	if err != nil {
 		return err
@@ -57,7 +74,7 @@ func adopt(draft string, self *identity.Self, alone bool) error {
 		v.Fail(errors.New("it is a backup of another mesh"))
 	}
 	// The feed gets a new name, since its cursors will be used again for other changes.
-	v.Exec(`UPDATE _meta SET feed = ?, ready = ?, read_only = ?`, engine.NewFeedID(), alone, self.ReadOnly)
+	v.Exec(`UPDATE _meta SET feed = ?, ready = 1, read_only = ?`, engine.NewFeedID(), self.ReadOnly)
 	v.Exec(`DELETE FROM _feed`)
 	return v.Err
 }

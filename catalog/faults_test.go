@@ -144,7 +144,7 @@ func TestAFileThatIsNotOursIsLeftAlone(t *testing.T) {
 	notes := filepath.Join(t.TempDir(), "notes")
 	ams.ok(os.WriteFile(notes, bytes.Repeat([]byte("text "), 1000), 0o600))
 	for from, want := range map[string]string{backup: "another mesh", notes: "no sandmesh catalog", notes + "x": "no such file"} {
-		if err := Restore(ams.cfg.Path, from, ams.cfg.Self, false); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := Restore(ams.cfg.Path, from, ams.cfg.Self, false); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}
@@ -170,7 +170,7 @@ func TestALastSurvivorRestoresAlone(t *testing.T) {
 	backup := filepath.Join(t.TempDir(), "backup")
 	ams.ok(Backup(ams.cfg.Path, backup))
 	ams.loseFile()
-	ams.ok(Restore(ams.cfg.Path, backup, ams.cfg.Self, true))
+	must(Restore(ams.cfg.Path, backup, ams.cfg.Self, true))
 	ams.start()
 	ams.publish("next")
 	ams.wantIDs("next", "web")

@@ -84,8 +84,9 @@ func (r *Reader) Follow(ctx context.Context, signal Signal, apply func([]Change)
 }
 
 type position struct {
-	feed   string
-	cursor int64
+	feed     string
+	cursor   int64
+	withheld int // the version of the pool's set
 }
 
 // advance reads the changes that follow a position, and moves it past them.
@@ -94,7 +95,8 @@ func (at *position) advance(pool *engine.Pool) (changes []Change, more bool, err
 	changes, err = readSnapshot(pool, func(v *engine.View) ([]Change, error) {
 		v.Each(`SELECT feed FROM _meta`, func(s *sqlite.Stmt) { next.feed = s.Text(0) })
 		batch, err := v.Changes(at.cursor, engine.MaxChanges)
-		if err != nil || next.feed != at.feed {
+		next.withheld = pool.Withheld.Prune(v)
+		if err != nil || next.feed != at.feed || next.withheld != at.withheld {
 			next.cursor = v.LastCursor()
 			return []Change{{Cursor: next.cursor, Table: Everything}}, nil
 		}

@@ -87,7 +87,7 @@ func TestAReaderStartsBeforeItsFileAndFollowsItsReplacement(t *testing.T) {
 		n.unpublish("web")
 		want("1 web true")
 		n.Close()
-		n.ok(Restore(n.cfg.Path, backup, n.cfg.Self, true))
+		must(Restore(n.cfg.Path, backup, n.cfg.Self, true))
 		want(everything)
 		n.start()
 		n.publish("next")

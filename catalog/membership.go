@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 
 	"github.com/sandmesh/sandmesh/catalog/internal/engine"
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
@@ -15,6 +16,7 @@ import (
 type Membership struct {
 	tables *tables
 	info   *NodeInfo // what the own row should say; used only inside transactions
+	rival  atomic.Pointer[NodeInfo]
 }
 
 // SetNodeInfo writes this node's own row, if it differs. The store need not be ready.
@@ -38,6 +40,15 @@ func (m *Membership) assertOwnRow(t txn) error {
 	}
 	grant := encodeGrant(self.Member)
 	return putSigned(t, Nodes, self.Key.String(), grant.Encode(), encodeInfo(*m.info))
+}
+
+// TakeRival returns what another origin has last written into this node's own row, once.
+// That is an earlier boot's word, or that of a copy of this node which is running.
+func (m *Membership) TakeRival() (NodeInfo, bool) {
+	if info := m.rival.Swap(nil); info != nil {
+		return *info, true
+	}
+	return NodeInfo{}, false
 }
 
 // SetDraining takes a member out of service, or puts it back. Any writer may.

@@ -255,7 +255,7 @@ func TestARestoredNodeDropsWhatWasDeletedAndCollected(t *testing.T) {
 	ams.publish("new")
 	collect(ams)
 
-	sjc.ok(Restore(sjc.cfg.Path, backup, sjc.cfg.Self, false))
+	must(Restore(sjc.cfg.Path, backup, sjc.cfg.Self, false))
 	sjc.start()
 	wantError(t, sjc.tryPut(sample("early")), ErrNotReady)
 	if sjc.FeedID() == feed {
@@ -265,8 +265,8 @@ func TestARestoredNodeDropsWhatWasDeletedAndCollected(t *testing.T) {
 	sjc.pull(ams)
 	sjc.publish("after")
 	ams.apply(sjc, sjc.take()...)
-	ams.wantIDs("after", "new", "unsent")
-	sjc.wantIDs("after", "new", "unsent")
+	ams.wantIDs("after", "new")
+	sjc.wantIDs("after", "new")
 }
 
 func TestOnlyAReadyWriterMakesANodeReady(t *testing.T) {

@@ -175,7 +175,7 @@ func readNodes(v *engine.View) []Node {
 }
 
 func isRemoved(v *engine.View, hexKey string) bool {
-	return v.Number(`SELECT 1 FROM _rows WHERE tbl = ? AND key = ?`, int(removals), hexKey) != 0
+	return v.Number(`SELECT 1 FROM _rows WHERE tbl = ? AND key = ?`, int(removals), hexKey) != 0 || v.Withholds(removals, hexKey, nil)
 }
 
 // nameIn reads the name in a node's row or in a removal.
@@ -194,8 +194,12 @@ func nodeChanged(t txn, hexKey string, was, now engine.Stored) {
 	}
 }
 
-// removalChanged drops the row of the member that a removal names.
+// removalChanged drops the row of the member that a removal names. If that is this node, its rows
+// are out of date from here on, so the catalog stops being ready and the edge serves none of them.
 func removalChanged(t txn, hexKey string, was, now engine.Stored) {
+	if hexKey == t.tables.self.Key.String() {
+		t.BecomeUnready()
+	}
 	name := nameIn(cmp.Or(now.LiveRow(), was.Row))
 	node := t.Load(Nodes, hexKey)
 	if node.Row == nil {

@@ -124,7 +124,7 @@ func (h *history) step() {
 	case h.backups[n] != "" && peer.Ready():
 		peer.pull(n) // a write that only the lost disk held is lost, which the model does not follow
 		n.Close()
-		n.ok(Restore(n.cfg.Path, h.backups[n], n.cfg.Self, false))
+		must(Restore(n.cfg.Path, h.backups[n], n.cfg.Self, false))
 		n.start()
 		delete(h.reported, n)
 		clear(h.showing[n])

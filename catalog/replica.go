@@ -2,6 +2,7 @@ package catalog
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"sync"
 
@@ -10,24 +11,23 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
 	"github.com/sandmesh/sandmesh/catalog/internal/vector"
 	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
-const (
-	// maxSpans bounds the gaps that pushes can leave in one origin's numbers.
-	// Beyond it a write is merged but not noted, until a sync fills the gaps.
-	maxSpans = 256
-	// maxCollect bounds one transaction of a collection, in rows.
-	maxCollect = 8192
-)
+// maxCollect bounds one transaction of a collection, in rows.
+const maxCollect = 8192
 
 // A Replica is the part of a [Store] that faces other nodes: it gives out this
 // node's writes, and judges and merges theirs. It is for catalog/gossip.
 type Replica struct {
-	engine     *engine.Engine
-	tables     *tables
-	membership *Membership
-	self       *identity.Self
-	proofs     *ProofCache
+	engine       *engine.Engine
+	tables       *tables
+	membership   *Membership
+	self         *identity.Self
+	proofs       *ProofCache
+	withheld     engine.Withholding
+	withheldMore wait.Broadcast
+	budget       spanBudget
 
 	mu       sync.Mutex // guards the rest; never held across I/O
 	progress Progress
@@ -115,20 +115,20 @@ func (r *Replica) Member(cert []byte) (identity.Member, error) {
 	return r.proofs.member(r.self.Mesh, string(cert))
 }
 
-// An remoteRow is a row from another node that has been let in.
+// A remoteRow is a row from another node that has been let in.
 type remoteRow struct {
 	*row.Row
 	data string
 }
 
 // admit judges a row by itself and its sender alone. Routes are taken from
-// writers only; a read-only member speaks for its own signed rows.
+// writers only; a read-only member speaks for its own signed rows, and for removals.
 func (r *Replica) admit(sender identity.Member, a remoteRow) bool {
 	d := r.tables.describe(a.Table)
 	signed := d != nil && d.signed != nil
 	var reason string
 	switch {
-	case sender.ReadOnly && (!signed || !originOf(a.Life.Origin, sender.Key)):
+	case sender.ReadOnly && (!signed || !speaksFor(sender.Key, a.Row)):
 		reason = "read_only_sender"
 	case signed && r.proofs.verify(r.self.Mesh, d.signed, a.Row, a.data) != nil:
 		reason = "bad_signature"
@@ -154,20 +154,20 @@ func (r *Replica) Apply(ctx context.Context, signer identity.Member, writes [][]
 		}
 		if err != nil || !r.admit(signer, a) {
 			applied.Refused++
-		} else if !shownBy(a.Row, r.Has) {
+		} else if guarded(a.Table, a.Key) || !shownBy(a.Row, r.Has) {
 			remoteRows = append(remoteRows, a)
 		}
 	}
 	if len(remoteRows) == 0 {
 		return applied, nil
 	}
-	err := r.receive(ctx, signer, func(t txn) {
+	err := r.receive(ctx, signer, remoteRows, func(t txn) {
 		for _, a := range remoteRows {
-			if r.merge(t, a) {
+			if r.merge(t, signer, a) {
 				applied.Fresh++
-				note(t, a.Newest())
+				r.note(t, signer, a.Newest())
 				if !a.Live() { // the insert may never come, and this node must know the life once the tombstone is gone
-					note(t, a.Life)
+					r.note(t, signer, a.Life)
 				}
 			}
 		}
@@ -178,8 +178,8 @@ func (r *Replica) Apply(ctx context.Context, signer identity.Member, writes [][]
 	return applied, nil
 }
 
-// receive runs a job on what another node sent.
-func (r *Replica) receive(ctx context.Context, sender identity.Member, run func(txn)) error {
+// receive runs a job that merges rows from another node. If it cannot be stored, what they close is withheld.
+func (r *Replica) receive(ctx context.Context, sender identity.Member, rows []remoteRow, run func(txn)) error {
 	_, err := r.tables.write(ctx, func(t txn) error {
 		if isRemoved(&t.View, sender.Key.String()) {
 			r.engine.Metrics.Refused("removed_sender")
@@ -188,7 +188,17 @@ func (r *Replica) receive(ctx context.Context, sender identity.Member, run func(
 		run(t)
 		return nil
 	})
+	if unstorable(ctx, err) {
+		if removed, _ := read(r.engine.Readers, func(v *engine.View) (bool, error) { return isRemoved(v, sender.Key.String()), nil }); !removed {
+			r.withhold(rows)
+		}
+	}
 	return err
+}
+
+// unstorable reports whether a write failed for the file's sake, and not by its sender or the caller.
+func unstorable(ctx context.Context, err error) bool {
+	return err != nil && ctx.Err() == nil && !errors.Is(err, ErrRemoved) && !errors.Is(err, ErrClosed) && !errors.Is(err, ErrDamaged)
 }
 
 // shownBy reports whether has holds every write that a row shows.
@@ -196,16 +206,10 @@ func shownBy(r *row.Row, has func(Origin, uint64) bool) bool {
 	return !slices.ContainsFunc(r.Stamps(), func(s Stamp) bool { return !has(s.Origin, s.Number) })
 }
 
-// note adds a pushed write to the vector.
-func note(t txn, s Stamp) {
-	if one := vector.One(s.Number); len(t.Spans(s.Origin).Union(one)) <= maxSpans {
-		t.See(s.Origin, one)
-	}
-}
-
 // merge joins another node's row with the stored one, and reports whether it showed a new write.
-func (r *Replica) merge(t txn, a remoteRow) (fresh bool) {
-	if shownBy(a.Row, t.Has) {
+func (r *Replica) merge(t txn, sender identity.Member, a remoteRow) (fresh bool) {
+	seen, isGuarded := shownBy(a.Row, t.Has), guarded(a.Table, a.Key)
+	if seen && !isGuarded {
 		return false
 	}
 	table := a.Table
@@ -216,11 +220,13 @@ func (r *Replica) merge(t txn, a remoteRow) (fresh bool) {
 	now := row.Merge(was.Row, a.Row)
 	switch {
 	case now == was.Row:
-		return true
-	case now.Live() && (was.Row == nil || was.Life != now.Life) && t.Has(now.Life.Origin, now.Life.Number):
+		return !seen
+	case isGuarded && table == Records && was.Row == nil && now.Live() && mayBeReplayed(t, sender, now):
+		return !seen
+	case !isGuarded && now.Live() && (was.Row == nil || was.Life != now.Life) && t.Has(now.Life.Origin, now.Life.Number):
 		return true // this node saw the life begin and no longer holds it: it was deleted
 	case table == Nodes && isRemoved(&t.View, a.Key):
-		return true
+		return !seen
 	case now != a.Row:
 		// Valid parts always fit together, but those of two invalid rows may not.
 		if a.data = string(now.Append(nil)); len(a.data) > row.MaxSize {
@@ -231,6 +237,7 @@ func (r *Replica) merge(t txn, a remoteRow) (fresh bool) {
 	t.Save(was, now, a.data)
 	r.engine.Metrics.Merged()
 	if table == Nodes && a.Key == r.self.Key.String() {
+		r.membership.rival.Store(new(nodeOf(now).NodeInfo))
 		if err := r.membership.assertOwnRow(t); err != nil {
 			r.engine.Log.Error("this node's own row is out of date", "err", err)
 		}

@@ -1,14 +1,18 @@
 package catalog
 
 import (
+	"errors"
+	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"testing"
 
 	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/testenv"
 )
 
-// These tests restore a backup that holds a write which the mesh had lost: it
+// Most of these tests restore a backup that holds a write which the mesh had lost: it
 // reached no peer, and its node's file was lost. The floor rule cannot wait for such a write.
 
 func (n *testNode) backUp() string {
@@ -21,7 +25,7 @@ func (n *testNode) backUp() string {
 func (n *testNode) restore(backup string) {
 	n.t.Helper()
 	n.Close()
-	n.ok(Restore(n.cfg.Path, backup, n.cfg.Self, false))
+	must(Restore(n.cfg.Path, backup, n.cfg.Self, false))
 	n.start()
 }
 
@@ -60,8 +64,8 @@ func TestALostUpdateRevivesNoCollectedRow(t *testing.T) {
 	ams.wantIDs()
 
 	sjc.restore(backup)
-	if sin.pull(sjc).Fresh != 1 {
-		t.Fatal("the backup's update was not new")
+	if sin.pull(sjc).Fresh != 0 {
+		t.Fatal("the restored node gave a row")
 	}
 	sin.wantIDs()
 	sjc.pull(sin)
@@ -96,48 +100,130 @@ func loseAnInsert(ams, sjc, sin *testNode) string {
 	return backup
 }
 
-// An insert that the mesh had lost returns with its backup. If a later life's
-// tombstone is half collected just then, the nodes that still hold it leave the
-// row out, and no sync tells them. The manual promises that deleting the row ends that.
-func TestADeleteSettlesALostInsertThatReturnsDuringACollection(t *testing.T) {
-	for _, keep := range []bool{false, true} {
-		m := newMesh(t)
-		ams, sjc, sin := m.writer("ams"), m.writer("sjc"), m.writer("sin")
-		backup := loseAnInsert(ams, sjc, sin)
-		all := ams.Replica().Vector()
-		must(ams.Replica().Collect(t.Context(), all, all))
-		sjc.restore(backup)
-		converge(ams, sjc, sin)
-
-		var want []string
-		if sjc.unpublish("web"); keep {
-			sjc.publish("web")
-			want = []string{"web"}
-		}
-		converge(ams, sjc, sin)
-		for _, n := range []*testNode{ams, sjc, sin} {
-			n.wantIDs(want...)
-		}
+// setAside returns what a node that has refilled says of its restored files.
+func (n *testNode) setAside() string {
+	n.asides.review(n.t.Context())
+	var rows []string
+	for _, aside := range n.Status().SetAside {
+		rows = append(rows, aside.Rows...)
 	}
+	return fmt.Sprint(rows)
 }
 
-// The last to hold the tombstone may be a read-only member, which cannot write the delete again.
-func TestADeleteSettlesALostInsertThatAReadOnlyMemberLeftOut(t *testing.T) {
+// The tombstone of the id's later life is half collected, and the last to hold it is a read-only member.
+func TestALostInsertIsSetAsideByNameAndAllNodesAgree(t *testing.T) {
 	m := newMesh(t)
 	ams, sjc := m.writer("ams"), m.writer("sjc")
 	sin := m.member(identity.Grant{Name: "sin", Roles: identity.Worker, ReadOnly: true})
+	ams.publish("kept")
+	sjc.pull(ams)
 	backup := loseAnInsert(ams, sjc, sin)
 	collect(ams, sjc)
-	ams.wantNoTombstone()
 	sjc.restore(backup)
 	converge(ams, sjc, sin)
-	t.Logf("equal digests: %t; ams serves %q and sin %q", ams.Replica().Digest() == sin.Replica().Digest(),
-		must(ams.Reader().SandboxIDs()), must(sin.Reader().SandboxIDs()))
-
-	sjc.unpublish("web")
-	sjc.publish("web")
-	converge(ams, sjc, sin)
 	for _, n := range []*testNode{ams, sjc, sin} {
-		n.wantIDs("web")
+		n.wantIDs("kept")
+	}
+	if got := sjc.setAside(); got != "[sandbox web]" {
+		t.Errorf("set aside: %s", got)
+	}
+	must(os.Stat(sjc.Status().SetAside[0].File))
+	sjc.publish("web")
+	if aside := sjc.Status().SetAside; aside != nil {
+		t.Errorf("after it was published again: %+v", aside)
+	}
+}
+
+func TestARestoredNodeRemembersRemovalsAndLeavesNoNeedlessFile(t *testing.T) {
+	m := newMesh(t)
+	ams, sjc, old := m.writer("ams"), m.writer("sjc"), m.writer("old")
+	ams.publish("web")
+	sjc.pull(ams)
+	ams.ok(ams.RemoveKey(t.Context(), "old", old.cfg.Self.Key))
+	ams.restore(ams.backUp())
+	if !must(ams.Reader().Removed(old.cfg.Self.Key)) {
+		t.Error("the removal was set aside with the routes")
+	}
+	ams.pull(sjc)
+	if got, files := ams.setAside(), must(filepath.Glob(ams.cfg.Path+".restored*")); got != "[]" || files != nil {
+		t.Errorf("set aside: %s, in %q", got, files)
+	}
+}
+
+func TestAnOlderCopyInTheFilesPlaceIsNoticedAndRefilled(t *testing.T) {
+	cp := func(n *testNode, backup string) { n.ok(os.WriteFile(n.cfg.Path, must(os.ReadFile(backup)), 0o600)) }
+	// The copying is left to other processes, since closing the file here would drop this one's locks.
+	run := func(n *testNode, program string, args ...string) {
+		if out, err := exec.Command(testenv.Program(n.t, program), args...).CombinedOutput(); err != nil {
+			n.t.Fatalf("%s: %v: %s", program, err, out)
+		}
+	}
+	for name, overwrite := range map[string]func(n *testNode, backup string){
+		"sqlite3 .restore": func(n *testNode, backup string) { run(n, "sqlite3", n.cfg.Path, ".restore "+backup) },
+		"cp":               func(n *testNode, backup string) { run(n, "cp", backup, n.cfg.Path) },
+		"cp of the main file as it was": func(n *testNode, _ string) {
+			run(n, "cp", n.cfg.Path+".old", n.cfg.Path)
+		},
+		"cp while stopped": func(n *testNode, backup string) {
+			n.Close()
+			n.ok(errors.Join(os.Remove(n.cfg.Path+"-wal"), os.Remove(n.cfg.Path+"-shm")))
+			cp(n, backup)
+			n.start()
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			ams, sjc := pair(t)
+			ams.edit("web", func(c *SandboxRow) { c.Access = "public" })
+			ams.publish("deleted")
+			sjc.pull(ams)
+			sjc.cfg.Volatile = false
+			sjc.restart()
+			run(sjc, "cp", sjc.cfg.Path, sjc.cfg.Path+".old")
+			backup := sjc.backUp()
+			ams.edit("web", func(c *SandboxRow) { c.Access = "private" })
+			ams.unpublish("deleted")
+			sjc.pull(ams)
+			sjc.restart() // which ends in a checkpoint
+			sjc.edit("web", func(c *SandboxRow) { c.Wake = true })
+			ams.pull(sjc)
+
+			overwrite(sjc, backup)
+			if err := sjc.tryPut(sample("later")); !errors.Is(err, ErrDamaged) && !errors.Is(err, ErrNotReady) {
+				t.Fatalf("a write to the older copy gave %v", err)
+			}
+			sjc.restart()
+			sjc.wantIDs()
+			converge(ams, sjc)
+			sjc.wantIDs("web")
+			if web := sjc.sandbox("web"); web.Access.Public || !web.Settings.Wake {
+				t.Errorf("the row is %+v", web)
+			}
+		})
+	}
+}
+
+func TestAnotherProgramsCheckpointIsNoRestore(t *testing.T) {
+	_, sjc := pair(t)
+	for _, script := range []string{`PRAGMA wal_checkpoint(TRUNCATE)`, `CREATE INDEX mine ON hosts (port); PRAGMA wal_checkpoint`, `VACUUM; PRAGMA wal_checkpoint`} {
+		sjc.edit("web", func(c *SandboxRow) { c.IdleTimeout++ })
+		sjc.ok(sjc.outsider().Script(script))
+		sjc.edit("web", func(c *SandboxRow) { c.IdleTimeout++ })
+	}
+	if sjc.restart(); !sjc.Ready() {
+		t.Error("the catalog was set aside")
+	}
+}
+
+func TestANodeThatNeverHadAPeerKeepsTheOlderCopy(t *testing.T) {
+	ams := newMesh(t).writer("ams")
+	ams.publish("web")
+	backup, feed := ams.backUp(), ams.FeedID()
+	ams.unpublish("web")
+	ams.Close()
+	ams.ok(errors.Join(os.Remove(ams.cfg.Path+"-wal"), os.Rename(backup, ams.cfg.Path)))
+	ams.start()
+	ams.wantIDs("web")
+	if !ams.Ready() || ams.FeedID() == feed {
+		t.Error("it is not ready, or its feed kept the name")
 	}
 }

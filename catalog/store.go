@@ -58,6 +58,7 @@ type Store struct {
 	tables  *tables
 	reader  *Reader
 	replica *Replica
+	asides  *asides
 }
 
 // Open opens a catalog, or creates it. A file that is corrupt is moved aside,
@@ -80,11 +81,16 @@ func Open(cfg Config) (*Store, error) {
 	s := &Store{
 		Writer: &Writer{ts}, SQL: newSQL(ts), Feed: &Feed{e}, Membership: &Membership{tables: ts},
 		RecordWriter: &RecordWriter{ts}, ActivityLog: &ActivityLog{book: ts.activity, reader: reader},
-		engine: e, tables: ts, reader: reader,
+		engine: e, tables: ts, reader: reader, asides: &asides{engine: e},
 	}
 	s.replica = newReplica(ts, s.Membership, cfg.Proofs)
 	if err := e.Open(cfg.Founder); err != nil {
 		return nil, fmt.Errorf("open %s: %w", cfg.Path, err)
+	}
+	if !s.Ready() {
+		if err := s.replica.recallMembers(); err != nil {
+			e.Log.Warn("cannot take the members from a restored catalog", "err", err)
+		}
 	}
 	if err := e.Metrics.Register(cfg.Metrics); err != nil {
 		return nil, errors.Join(err, s.Close())
@@ -117,6 +123,7 @@ func (s *Store) Run(ctx context.Context) error {
 	defer cancel()
 	chores.Go(func() { s.tables.activity.Run(ctx) })
 	chores.Go(func() { sweep(ctx, s.tables) })
+	chores.Go(func() { s.asides.review(ctx) })
 	return s.engine.Run(ctx)
 }
 
@@ -127,6 +134,7 @@ type Status struct {
 	Contests  []Contest // the first hundred
 	Fault     error     // why the latest commit failed, if it did
 	Recovered string    // set if the file was lost or corrupt at the start, and is being or was refilled
+	SetAside  []SetAside
 }
 
 // Status reports the store's health.
@@ -134,6 +142,7 @@ func (s *Store) Status() Status {
 	status := Status{Sync: s.replica.Progress(), Recovered: s.engine.Recovered()}
 	err := s.reader.pool.Read(func(v *engine.View) error {
 		status.Unserved = v.Number(`SELECT count(*) FROM _rows INDEXED BY _rows_unserved WHERE state = 2`)
+		status.SetAside = s.asides.list(v)
 		status.Contests = listContests(v)
 		return nil
 	})

@@ -125,9 +125,8 @@ func (r *Replica) Send(ctx context.Context, request []byte, emit func(frame []by
 	if err != nil {
 		return err
 	}
-	return r.engine.Readers.Stream(func(v *engine.View) error {
-		out := sender{View: v, ctx: ctx, emit: emit, frame: []byte{frameRows}}
-		if err := checkLevel(v, request[1]); err != nil {
+	return r.stream(ctx, emit, func(out *sender) error {
+		if err := checkLevel(out.View, request[1]); err != nil {
 			// A header in a format that no build reads has the old one tell its operator to upgrade.
 			out.send([]byte{frameHeader, syncVersion + 1, 0})
 			return err
@@ -139,6 +138,20 @@ func (r *Replica) Send(ctx context.Context, request []byte, emit func(frame []by
 			out.Each(`SELECT data FROM _rows ORDER BY tbl, key`, func(s *sqlite.Stmt) { out.add(s.Raw(0)) })
 		} else {
 			out.changesSince(has, r.self.Member)
+		}
+		return nil
+	})
+}
+
+// stream sends the rows that fill adds, from one snapshot, and then the end. A removed node sends nothing.
+func (r *Replica) stream(ctx context.Context, emit func([]byte) error, fill func(*sender) error) error {
+	return r.engine.Readers.Stream(func(v *engine.View) error {
+		if isRemoved(v, r.self.Key.String()) {
+			return ErrRemoved
+		}
+		out := &sender{View: v, ctx: ctx, emit: emit, frame: []byte{frameRows}}
+		if err := fill(out); err != nil {
+			return err
 		}
 		out.flush()
 		out.send([]byte{frameEnd})
@@ -243,6 +256,8 @@ func (r *Replica) Receive(ctx context.Context, peer identity.Member, next func()
 	if peer.ReadOnly {
 		in.header.keepOwn(peer.Key)
 	}
+	r.bound(peer, r.Vector, in.header.seen)
+	r.bound(peer, r.Floor, in.header.floor)
 	if in.full = in.header.flags&flagFull != 0; in.full {
 		defer r.setProgress(Progress{})
 		r.setProgress(Progress{Total: int64(in.header.total)})
@@ -250,25 +265,31 @@ func (r *Replica) Receive(ctx context.Context, peer identity.Member, next func()
 			in.limit = firstSyncCommit
 		}
 	}
+	if err = in.readRows(ctx, next); err == nil && in.full {
+		// The copy raised the floor, perhaps over tombstones that this node still held.
+		_, err = r.Collect(ctx, in.header.floor, in.header.seen)
+	}
+	return in.applied, err
+}
+
+// readRows merges the frames that follow the header.
+func (in *receiver) readRows(ctx context.Context, next func() ([]byte, error)) error {
 	for {
-		if frame, err = next(); err != nil {
-			return in.applied, err
-		}
+		frame, err := next()
 		switch {
+		case err != nil:
+			return err
 		case len(frame) == 1 && frame[0] == frameEnd:
-			if err = in.commit(ctx, true); err == nil && in.full {
-				// The copy raised the floor, perhaps over tombstones that this node still held.
-				_, err = r.Collect(ctx, in.header.floor, in.header.seen)
-			}
-			return in.applied, err
+			err := in.commit(ctx, true)
+			return cmp.Or(err, in.unstored)
 		case len(frame) == 0 || frame[0] != frameRows:
-			return in.applied, errMalformedSync
+			return errMalformedSync
 		}
 		if err = in.read(string(frame[1:])); err == nil && in.size >= in.limit {
 			err = in.commit(ctx, false)
 		}
 		if err != nil {
-			return in.applied, err
+			return err
 		}
 	}
 }
@@ -291,11 +312,13 @@ func (r *Replica) setProgress(p Progress) {
 
 type receiver struct {
 	*Replica
-	peer    identity.Member
-	header  syncHeader
-	full    bool
-	limit   int
-	applied Applied
+	peer     identity.Member
+	header   syncHeader
+	full     bool
+	limit    int
+	only     func(*row.Row) bool // if set, any other row is an error
+	applied  Applied
+	unstored error // why a commit failed; the rest is then read only for what it closes
 
 	pending []remoteRow
 	size    int   // of pending, in bytes
@@ -324,7 +347,7 @@ func (in *receiver) read(rows string) error {
 		if a.Row, err = row.Parse(a.data); err != nil {
 			return err // adopting the vector would hide the row for good
 		}
-		if in.full && placeOf(a.Row).compare(in.last) <= 0 {
+		if in.full && placeOf(a.Row).compare(in.last) <= 0 || in.only != nil && !in.only(a.Row) {
 			return errMalformedSync
 		}
 		in.last = placeOf(a.Row)
@@ -340,6 +363,11 @@ func (in *receiver) read(rows string) error {
 
 // commit merges the pending rows; at the end of the sync, it also adopts the vector.
 func (in *receiver) commit(ctx context.Context, end bool) error {
+	if in.unstored != nil {
+		in.withhold(in.pending)
+		in.pending, in.size = nil, 0
+		return nil
+	}
 	if end && !in.full && len(in.pending) == 0 && len(in.header.seen) == 0 && in.header.clock <= in.engine.State().Clock {
 		return nil
 	}
@@ -347,7 +375,7 @@ func (in *receiver) commit(ctx context.Context, end bool) error {
 		in.last = place{table: math.MaxInt32}
 	}
 	fresh := 0
-	err := in.receive(ctx, in.peer, func(t txn) {
+	err := in.receive(ctx, in.peer, in.pending, func(t txn) {
 		if in.full {
 			// The floor rises first, so that the writes under it need no index. Until the
 			// vector has caught up with it, this node both asks for and gives full copies.
@@ -355,7 +383,7 @@ func (in *receiver) commit(ctx context.Context, end bool) error {
 			in.dropMissing(t)
 		}
 		for _, a := range in.pending {
-			if in.merge(t, a) {
+			if in.merge(t, in.peer, a) {
 				fresh++
 			}
 		}
@@ -363,6 +391,10 @@ func (in *receiver) commit(ctx context.Context, end bool) error {
 			in.adopt(t)
 		}
 	})
+	if unstorable(ctx, err) {
+		in.unstored, in.pending, in.size = err, nil, 0
+		return nil
+	}
 	if err != nil {
 		return err
 	}
@@ -381,8 +413,8 @@ func (in *receiver) dropMissing(t txn) {
 	var gone []place
 	t.Each(`SELECT tbl, key, data FROM _rows WHERE (tbl, key) > (?, ?) AND (tbl, key) <= (?, ?) AND state <> 1`, func(s *sqlite.Stmt) {
 		at := place{int(s.Int(0)), s.Text(1)}
-		if table := Table(at.table); table == Nodes || table == removals {
-			return // a member goes only by a signed removal, and that never goes
+		if guarded(Table(at.table), at.key) {
+			return // it goes only by a signed write
 		}
 		i, sent := slices.BinarySearchFunc(in.pending, at, func(a remoteRow, p place) int { return placeOf(a.Row).compare(p) })
 		r := t.Parse(s.Text(2))
@@ -402,7 +434,7 @@ func (in *receiver) adopt(t txn) {
 	for o, spans := range in.header.seen {
 		t.See(o, spans)
 	}
-	if in.full && in.header.flags&flagReady != 0 {
+	if in.full && in.header.flags&flagReady != 0 && !isRemoved(&t.View, in.self.Key.String()) {
 		t.BecomeReady()
 	}
 }

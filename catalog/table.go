@@ -79,6 +79,7 @@ type tables struct {
 	ordered  []*descriptor
 	activity *activity.Book
 
+	sums            guardedSums
 	hasLinks        atomic.Bool // false spares every new sandbox a search for its links
 	committedNaming atomic.Pointer[naming]
 
@@ -134,6 +135,7 @@ func (ts *tables) write(ctx context.Context, run func(txn) error) (engine.Receip
 // Load implements [engine.Tables].
 func (ts *tables) Load(v *engine.View) {
 	ts.level, ts.hasContests = readLevel(v), v.Number(`SELECT 1 FROM _contests LIMIT 1`) != 0
+	ts.sums.load(v)
 	ts.naming = readNaming(v)
 	ts.committedNaming.Store(ts.naming)
 	ts.hasLinks.Store(v.Number(`SELECT 1 FROM _rows WHERE tbl = 4 LIMIT 1`) != 0)

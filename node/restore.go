@@ -85,11 +85,8 @@ func Restore(ctx context.Context, options RestoreOptions) (done Restored, err er
 		return done, err
 	}
 	done = Restored{Name: self.Name, Dir: string(dir), Taken: backup.Taken}
-	path := dir.Path(datadir.CatalogFile)
-	if _, err := os.Stat(path); err == nil {
-		done.Replaced = path + ".replaced"
-	}
-	if err := catalog.Restore(path, staged.Path(datadir.CatalogFile), self, options.Alone); err != nil {
+	done.Replaced, err = catalog.Restore(dir.Path(datadir.CatalogFile), staged.Path(datadir.CatalogFile), self, options.Alone)
+	if err != nil {
 		return done, err
 	}
 	for _, name := range files {

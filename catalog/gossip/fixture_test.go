@@ -36,7 +36,7 @@ func TestFirstVersionIsStillUnderstood(t *testing.T) {
 		ctx := context.Background()
 		old := &world{t: w.t, net: w.net, proofs: catalog.NewProofCache()}
 		n := &node{w: old, self: must(identity.Load("testdata/v1")), dir: t.TempDir(), addr: w.freshAddr()}
-		old.nodes = []*node{{addr: w.freshAddr()}, n} // the founder is long gone
+		old.nodes = []*node{n} // it starts as a founder, since no member is left to tell it of removals
 		defer n.start().stop()
 		writer := must(n.self.Mesh.Member(recorded("writer.der")))
 

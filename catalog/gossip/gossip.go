@@ -57,6 +57,7 @@ import (
 const (
 	KeyFile   = "gossip.key"
 	PeersFile = "peers.json"
+	copyFile  = "copy.json"
 )
 
 // tickInterval is the period of all that a node does at rest.
@@ -89,11 +90,14 @@ type Config struct {
 
 // A Node is one member's part in replication. It and its parts are safe for concurrent use.
 type Node struct {
-	Members  *membership.Tracker
-	Calls    *peer.Calls
-	Sync     *antientropy.Syncer
-	Receiver *broadcast.Receiver
-	Waiter   *broadcast.Waiter
+	Members   *membership.Tracker
+	PortCheck *membership.PortCheck
+	CopyCheck *membership.CopyCheck
+	Removals  *antientropy.Removals
+	Calls     *peer.Calls
+	Sync      *antientropy.Syncer
+	Receiver  *broadcast.Receiver
+	Waiter    *broadcast.Waiter
 
 	cfg      Config
 	metrics  *metrics.Set
@@ -152,8 +156,8 @@ func (n *Node) listen() error {
 	gossipPort, peerPort := n.Ports()
 	n.port = peer.NewPort(peer.Config{
 		Self: cfg.Self, Network: cfg.Network, Listener: n.listener, Keys: n.keys, Enrol: cfg.Enrol, Metrics: n.metrics,
-		Contact: wire.Contact{Addr: cfg.Advertise.AsSlice(), GossipPort: gossipPort, PeerPort: peerPort},
-		Removed: cfg.Store.Reader().Removed,
+		Contact:  wire.Contact{Addr: cfg.Advertise.AsSlice(), GossipPort: gossipPort, PeerPort: peerPort},
+		Removals: cfg.Store.Replica(),
 	})
 	return nil
 }
@@ -161,25 +165,29 @@ func (n *Node) listen() error {
 func (n *Node) wire() (err error) {
 	self, store, history := n.cfg.Self, n.cfg.Store, new(antientropy.History)
 	n.Calls = peer.NewCalls(n.port, n.roster)
-	n.Members, err = membership.NewTracker(membership.Config{
-		Self: self, Store: store, Roster: n.roster, Socket: n.socket, Port: n.port, Tasks: &n.tasks, Now: n.cfg.Now, Metrics: n.metrics,
-	})
-	if err != nil {
+	tracking := membership.Config{
+		Self: self, Store: store, Network: n.cfg.Network, Roster: n.roster, Socket: n.socket, Port: n.port,
+		Tasks: &n.tasks, Now: n.cfg.Now, Metrics: n.metrics,
+	}
+	if n.Members, err = membership.NewTracker(tracking); err != nil {
 		return err
 	}
+	n.PortCheck, n.CopyCheck = membership.NewPortCheck(n.Members), membership.NewCopyCheck(tracking, filepath.Join(n.cfg.Dir, copyFile))
 	n.rejoiner = membership.NewRejoiner(n.Members, filepath.Join(n.cfg.Dir, PeersFile), n.cfg.Seeds)
 	n.collector = tombstone.New(tombstone.Config{
 		Self: self, Store: store, Roster: n.roster, Port: n.port, Members: n.Members, Tasks: &n.tasks, Metrics: n.metrics,
 	})
-	n.Sync = antientropy.NewSyncer(antientropy.Config{
+	syncing := antientropy.Config{
 		Self: self, Store: store, Roster: n.roster, Keys: n.keys, Socket: n.socket, Port: n.port, Members: n.Members,
 		Rejoiner: n.rejoiner, Collector: n.collector, History: history, Tasks: &n.tasks, Metrics: n.metrics,
-	})
+	}
+	n.Removals = antientropy.NewRemovals(syncing)
+	n.Sync = antientropy.NewSyncer(syncing, n.Removals)
 	n.comparer = antientropy.NewComparer(n.Sync)
 	n.rejoiner.Met = n.comparer.Met
 	pushing := broadcast.Config{
 		Self: self, Replica: store.Replica(), Roster: n.roster, Socket: n.socket, Introduced: n.Members.Introduced(),
-		Syncer: n.Sync, History: history, Tasks: &n.tasks, Metrics: n.metrics,
+		Removals: n.Removals, Syncer: n.Sync, History: history, Tasks: &n.tasks, Metrics: n.metrics,
 	}
 	n.pusher, n.Receiver = broadcast.NewPusher(pushing), broadcast.NewReceiver(pushing)
 	n.Waiter = broadcast.NewWaiter(n.Receiver, n.cfg.Acted)
@@ -207,7 +215,8 @@ func (n *Node) Close() error {
 }
 
 // Run replicates until ctx ends, and may be called once. The node says no
-// goodbye, so that a quick restart goes unnoticed.
+// goodbye, so that a quick restart goes unnoticed. It fails with
+// [membership.ErrCopy] if an older copy of this node is running elsewhere.
 func (n *Node) Run(ctx context.Context) error {
 	if err := n.foundKey(); err != nil {
 		return errors.Join(err, n.Close())
@@ -215,6 +224,8 @@ func (n *Node) Run(ctx context.Context) error {
 	if err := n.socket.Start(n.Members); err != nil {
 		return errors.Join(err, n.Close())
 	}
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
 	n.tasks.Open(ctx)
 	for _, loop := range []func(context.Context){
 		n.port.Run, n.Members.Run, n.rejoiner.Run, n.pusher.Run, n.Receiver.Run, n.Waiter.Run, n.pages.Run, n.tick,
@@ -222,8 +233,9 @@ func (n *Node) Run(ctx context.Context) error {
 	} {
 		n.tasks.Go(loop)
 	}
-	<-ctx.Done()
-	err := n.Close()
+	err := n.CopyCheck.Run(ctx)
+	stop()
+	err = errors.Join(err, n.Close())
 	n.tasks.Wait()
 	// memberlist's last probe touches nothing any more, but a synctest bubble may
 	// not end under it. On a real network the wait would only be downtime.
@@ -237,10 +249,16 @@ func (n *Node) Run(ctx context.Context) error {
 func (n *Node) tick(ctx context.Context) {
 	for ok := true; ok; ok = wait.Sleep(ctx, wait.Jitter(tickInterval)) {
 		n.Members.Tick()
+		n.Removals.Tick()
 		n.comparer.Tick()
 		n.Sync.Tick()
 		n.rejoiner.Tick()
 		n.collector.Tick()
+		n.CopyCheck.Tick()
+		n.PortCheck.Tick()
+		if n.PortCheck.Blocked() != (membership.Blocked{}) {
+			n.Sync.Offer()
+		}
 	}
 }
 

@@ -156,7 +156,7 @@ func (n *node) start() *node {
 	ctx, cancel := context.WithCancel(context.Background())
 	var services errgroup.Group
 	services.Go(func() error { return n.db.Run(ctx) })
-	err := n.db.SetNodeInfo(ctx, catalog.NodeInfo{Region: "test", Advertise: n.addr, GossipPort: 7946, PeerPort: 7947, BackhaulMode: "direct", ForwarderPort: 7443})
+	err := n.db.SetNodeInfo(ctx, catalog.NodeInfo{Region: "test", Advertise: n.addr, GossipPort: 7946, PeerPort: 7947, BackhaulMode: "direct", ForwarderPort: 7443, Level: catalog.TopLevel})
 	services.Go(func() error { return n.Run(ctx) })
 	n.halt = func() {
 		host.Kill()
@@ -165,7 +165,9 @@ func (n *node) start() *node {
 			w.t.Errorf("%s: %v", n.self.Name, err)
 		}
 	}
-	w.check(err)
+	if !errors.Is(err, catalog.ErrRemoved) {
+		w.check(err)
+	}
 	return n
 }
 
@@ -177,6 +179,10 @@ func (n *node) stop() {
 		n.halt()
 		n.halt = nil
 	}
+}
+
+func (n *node) restore(backup string) {
+	must(catalog.Restore(n.dbPath(), backup, n.self, false))
 }
 
 func (n *node) loseCatalog() {

@@ -218,7 +218,7 @@ func TestRestoredNodeWritesAgainAndRevivesNothing(t *testing.T) {
 		w.within(2*time.Minute, "tombstones are collected", w.collected)
 
 		b.stop()
-		w.check(catalog.Restore(b.dbPath(), backup, b.self, false))
+		b.restore(backup)
 		w.net.SetFilter(func(string, netip.AddrPort, netip.AddrPort) bool { return false })
 		b.start()
 		time.Sleep(10 * time.Second)

@@ -2,7 +2,9 @@ package gossip
 
 import (
 	"errors"
+	"fmt"
 
+	"github.com/sandmesh/sandmesh/catalog/gossip/antientropy"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/roster"
 	"github.com/sandmesh/sandmesh/catalog/gossip/membership"
 	"github.com/sandmesh/sandmesh/catalog/gossip/peer"
@@ -12,11 +14,12 @@ import (
 type Status struct {
 	Ready    bool      // the first sync is done
 	Removed  bool      // this node was removed from the mesh
-	Problem  string    // why it is not ready or reaches nobody, if it knows
+	Problem  string    // why it is not ready, reaches nobody or takes no writes, if it knows
 	Sync     *Progress // nil unless a sync is under way
 	Members  int       // this node included
 	Live     int       // likewise
 	Lag      membership.Lag
+	Blocked  membership.Blocked
 	KeyEpoch uint32   // 1 at first, and one more for each rotation
 	HeldUpBy []string // the members that keep tombstones from being collected
 }
@@ -35,6 +38,7 @@ func (n *Node) Status() Status {
 		Members:  n.roster.Count(roster.Any) + 1,
 		Live:     n.roster.Count(roster.Live) + 1,
 		Lag:      n.Members.Lag(),
+		Blocked:  n.PortCheck.Blocked(),
 		KeyEpoch: n.keys.ID().Epoch,
 		HeldUpBy: n.collector.HeldUpBy(),
 	}
@@ -46,10 +50,14 @@ func (n *Node) Status() Status {
 	switch {
 	case s.Removed:
 		s.Problem = "this node was removed from the mesh; to come back, join from an empty data directory"
+	case n.Removals.Unknown() && trouble != nil:
+		s.Problem = fmt.Sprintf("%v; the last attempt: %v", antientropy.ErrRemovalsUnknown, trouble)
 	case trouble != nil && (!s.Ready || alone):
 		s.Problem = trouble.Error()
 	case !s.Ready && s.Members == 1 && len(n.rejoiner.Remembered()) == 0:
 		s.Problem = "this node knows no peer to sync from; restore a backup, with --alone if it is the last"
+	case n.Removals.Unknown() && s.Live < s.Members:
+		s.Problem = antientropy.ErrRemovalsUnknown.Error()
 	}
 	return s
 }

@@ -33,6 +33,7 @@ func (s *Syncer) digest() wire.Digest {
 		Floor:   s.cfg.Collector.Height(),
 		Key:     s.cfg.Keys.ID(),
 		Contact: s.cfg.Port.Contact(),
+		Signed:  s.replica.SignedSum(),
 	}
 }
 
@@ -73,6 +74,7 @@ func (c *Comparer) Tick() {
 
 // Met compares with a member that has just answered a call, or takes the first sync from it.
 func (c *Comparer) Met(member identity.Member, gossipAddr, peerAddr netip.AddrPort) {
+	c.syncer.removals.ask(peerAddr)
 	if c.cfg.Store.Ready() {
 		datagram.Send(c.cfg.Socket, wire.KindDigest, c.syncer.digest(), gossipAddr)
 	} else if !member.ReadOnly {
@@ -91,7 +93,9 @@ func (c *Comparer) onDigest(from roster.ID, theirs wire.Digest) {
 	}
 	member, known := cfg.Roster.Get(from)
 	ours := c.syncer.digest()
-	if known && !theirs.Reply && (ours.Hash != theirs.Hash || ours.Key.After(theirs.Key) || ours.Floor > theirs.Floor) {
+	signedDiffer := theirs.Signed != 0 && theirs.Signed != ours.Signed
+	// A newer key is news even to a removed member: it calls for it, and is handed its removal.
+	if !theirs.Reply && (ours.Key.After(theirs.Key) || known && (ours.Hash != theirs.Hash || ours.Floor > theirs.Floor || signedDiffer)) {
 		ours.Reply = true
 		datagram.Send(cfg.Socket, wire.KindDigest, ours, gossipAddr)
 	}
@@ -101,8 +105,11 @@ func (c *Comparer) onDigest(from roster.ID, theirs wire.Digest) {
 	} else if known {
 		cfg.Members.Join(from, gossipAddr)
 	}
-	if known && !member.ReadOnly && theirs.Floor > ours.Floor {
+	if known && !member.ReadOnly && theirs.Floor > ours.Floor && !c.syncer.removals.Unknown() {
 		cfg.Collector.Fetch(peerAddr)
+	}
+	if known && !member.ReadOnly && signedDiffer {
+		c.syncer.pullSigned(peerAddr, func() bool { return c.syncer.replica.SignedSum() != theirs.Signed })
 	}
 	if !c.hasHeld(theirs.Hash) {
 		c.compare(from, peerAddr, theirs, theirs.News || !member.Live)

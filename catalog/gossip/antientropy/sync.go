@@ -2,7 +2,8 @@
 //
 // The [Comparer] trades digests by datagram, to find out that a peer holds more.
 // The [Syncer] then fetches the difference in a call. A node that no datagram
-// reaches skips the first step, and syncs each second.
+// reaches skips the first step, and syncs each second. Before either takes a
+// route, [Removals] makes sure that the node knows who has been removed.
 package antientropy
 
 import (
@@ -23,6 +24,7 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/gossip/membership"
 	"github.com/sandmesh/sandmesh/catalog/gossip/peer"
 	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
 const (
@@ -33,6 +35,9 @@ const (
 	maxPulls = 3
 	// maxSends bounds the syncs that a node serves at once, each of which holds a snapshot.
 	maxSends = 8
+	// signedPause spaces the syncs of signed rows with one peer, and signedPolls is how many polls pass between two.
+	signedPause = 3 * time.Second
+	signedPolls = 10
 	// turnTimeout ends the wait for another sync before the peer would hang up.
 	turnTimeout = peer.FrameTimeout / 2
 )
@@ -57,6 +62,10 @@ type Config struct {
 type Syncer struct {
 	cfg      Config
 	replica  *catalog.Replica
+	removals *Removals
+	offers   *task.Slots[struct{}]
+	signed   *task.Slots[netip.AddrPort]
+	ticks    int // used only by Tick
 	attempts *task.Slots[netip.AddrPort]
 	polls    *task.Slots[netip.AddrPort]
 	turn     chan struct{} // held by the one sync under way
@@ -65,15 +74,18 @@ type Syncer struct {
 	syncedAt time.Time  // the last sync ended, or the node started
 	source   roster.ID  // the writer that gave it
 	current  string     // the peer of the sync under way
+	offered  uint64     // a writer has taken this node's own writes up to here
 }
 
 // NewSyncer returns a syncer, which answers calls once the port runs.
-func NewSyncer(cfg Config) *Syncer {
+func NewSyncer(cfg Config, removals *Removals) *Syncer {
 	s := &Syncer{
 		cfg: cfg, replica: cfg.Store.Replica(), turn: make(chan struct{}, 1), syncedAt: time.Now(),
 		attempts: task.NewSlots[netip.AddrPort](cfg.Tasks, maxPulls), polls: task.NewSlots[netip.AddrPort](cfg.Tasks, 1),
+		removals: removals, offers: task.NewSlots[struct{}](cfg.Tasks, 1), signed: task.NewSlots[netip.AddrPort](cfg.Tasks, maxPulls),
 	}
 	cfg.Port.Handle(callSync, maxSends, s.serve)
+	cfg.Port.Handle(callOffer, maxSends, s.takeOffer)
 	return s
 }
 
@@ -112,6 +124,10 @@ func (s *Syncer) Tick() {
 	if known {
 		s.start(s.polls, source.PeerAddr(), s.cfg.Members.OutOfTouch)
 	}
+	s.ticks++
+	if known && s.ticks%signedPolls == 0 {
+		s.pullSigned(source.PeerAddr(), s.cfg.Members.OutOfTouch)
+	}
 	if other, ok := s.cfg.Roster.Pick(func(p *roster.Peer, _ bool) bool { return !p.ReadOnly && p.ID() != id }); ok {
 		s.Pull(other.PeerAddr(), s.cfg.Members.OutOfTouch)
 	}
@@ -129,7 +145,24 @@ func (s *Syncer) start(slots *task.Slots[netip.AddrPort], addr netip.AddrPort, n
 	})
 }
 
+// pullSigned fetches the signed rows in which a writer differs, unless an ordinary push or sync brings them first.
+func (s *Syncer) pullSigned(addr netip.AddrPort, needed func() bool) {
+	s.signed.Go(addr, func(ctx context.Context) {
+		if !wait.Sleep(ctx, 2*settleTime) || !needed() || !s.cfg.Store.Ready() || s.removals.Unknown() {
+			return
+		}
+		if _, err := s.removals.fetch(ctx, addr, false); err != nil {
+			s.cfg.Metrics.Log.Debug("cannot sync the signed rows", "peer", addr, "error", err)
+		}
+		wait.Sleep(ctx, signedPause)
+	})
+}
+
 func (s *Syncer) pull(ctx context.Context, addr netip.AddrPort, needed func() bool) error {
+	s.removals.ask(addr)
+	if s.removals.Await(ctx) != nil {
+		return nil // the status says why
+	}
 	if len(s.turn) > 0 { // a sync is under way, which may well bring the same writes
 		if !s.takeTurn(ctx) {
 			return nil // the next digest starts over
@@ -177,6 +210,9 @@ func (s *Syncer) CatchUp(ctx context.Context, name string) error {
 	case !ok:
 		return fmt.Errorf("%s is not a member", name)
 	}
+	if err := s.removals.Await(ctx); err != nil {
+		return err
+	}
 	conn, err := s.cfg.Port.DialMember(ctx, member.Peer)
 	if err != nil {
 		return fmt.Errorf("sync with %s: %w", name, err)
@@ -205,25 +241,31 @@ func (s *Syncer) receive(ctx context.Context, conn *peer.Conn) error {
 	if err := conn.Call(callSync, s.replica.Request()); err != nil {
 		return err
 	}
-	applied, err := s.replica.Receive(ctx, conn.Peer, func() ([]byte, error) {
-		frame, err := conn.Read()
-		cfg.Metrics.Received.Add(float64(len(frame)))
-		return frame, err
-	})
-	cfg.Metrics.Applied("sync", applied)
-	cfg.History.Record(s.replica.Digest())
+	applied, err := s.merge(ctx, conn.Peer, conn.Stream)
 	if err != nil {
 		return err
 	}
 	cfg.Metrics.Syncs.WithLabelValues("ok").Inc()
 	s.noteSuccess(conn.Peer, began)
-	cfg.Collector.Measure()
 	if !wasReady && cfg.Store.Ready() {
 		cfg.Metrics.Log.Info("first sync done", "peer", conn.Peer.Name, "writes", applied.Fresh, "took", time.Since(began).Round(time.Millisecond))
 	} else if applied.Fresh > 0 && cfg.History.quiet() {
 		s.SpreadNews()
 	}
 	return nil
+}
+
+// merge stores the frames of one sync.
+func (s *Syncer) merge(ctx context.Context, from identity.Member, stream wire.Stream) (catalog.Applied, error) {
+	applied, err := s.replica.Receive(ctx, from, func() ([]byte, error) {
+		frame, err := stream.Read()
+		s.cfg.Metrics.Received.Add(float64(len(frame)))
+		return frame, err
+	})
+	s.cfg.Metrics.Applied("sync", applied)
+	s.cfg.History.Record(s.replica.Digest())
+	s.cfg.Collector.Measure()
+	return applied, err
 }
 
 func (s *Syncer) noteSuccess(from identity.Member, began time.Time) {

@@ -53,6 +53,7 @@ type Config struct {
 	Roster     *roster.Roster
 	Socket     *datagram.Socket
 	Introduced <-chan struct{} // closed once the roster holds the members
+	Removals   *antientropy.Removals
 	Syncer     *antientropy.Syncer
 	History    *antientropy.History
 	Tasks      *task.Group
@@ -126,7 +127,9 @@ func (p *Pusher) push(previous wire.Head) (wire.Head, []netip.AddrPort) {
 		}
 	}
 	var direct []netip.AddrPort
-	for _, member := range p.cfg.Roster.Select(func(other *roster.Peer, live bool) bool { return roster.Edges(other, live) || workers[other.Name] }) {
+	for _, member := range p.cfg.Roster.Select(func(other *roster.Peer, live bool) bool {
+		return !other.Outdated && (roster.Edges(other, live) || workers[other.Name])
+	}) {
 		direct = append(direct, member.GossipAddr())
 	}
 	route := wire.Route{Span: roster.Everyone(), Salt: p.salt + uint32(time.Since(p.started)/treeLife)*saltStep}
@@ -249,7 +252,7 @@ func (r *recent) recall(runs []wire.Run) (pieces []wire.Piece, ok bool) {
 
 // onWant sends batches again, or tells the asker to sync.
 func (p *Pusher) onWant(from roster.Member, want wire.Want) {
-	if len(want.Runs) == 0 {
+	if len(want.Runs) == 0 || from.Outdated {
 		return
 	}
 	pieces, ok := p.recent.recall(want.Runs)

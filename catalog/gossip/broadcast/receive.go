@@ -66,6 +66,9 @@ func (r *Receiver) WaitFor(ctx context.Context, stamps []catalog.Stamp) bool {
 
 // Merge stores encoded rows that a member has handed over in a call, as if it had pushed them.
 func (r *Receiver) Merge(ctx context.Context, from identity.Member, rows [][]byte) (catalog.Applied, error) {
+	if err := r.cfg.Removals.Await(ctx); err != nil {
+		return catalog.Applied{}, err
+	}
 	applied, err := r.cfg.Replica.Apply(ctx, from, rows)
 	if err == nil {
 		r.cfg.Metrics.Applied("push", applied)
@@ -146,6 +149,11 @@ func (r *Receiver) enqueue(batch encodedBatch) {
 // Run stores what was pushed, and asks for what was not. One loop does
 // both, so a batch that merely waits for the disk is never taken for a gap.
 func (r *Receiver) Run(ctx context.Context) {
+	select {
+	case <-r.cfg.Removals.Known(): // until then the batches queue up
+	case <-ctx.Done():
+		return
+	}
 	for next := time.Duration(0); r.work.Wait(ctx, next); next = r.repairGaps() {
 		r.mu.Lock()
 		queue := r.queue

@@ -14,6 +14,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
@@ -24,6 +25,7 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/wire"
 	"github.com/sandmesh/sandmesh/catalog/gossip/peer"
 	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/network"
 	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
@@ -38,6 +40,7 @@ const (
 type Config struct {
 	Self    *identity.Self
 	Store   *catalog.Store
+	Network network.Network
 	Roster  *roster.Roster
 	Socket  *datagram.Socket
 	Port    *peer.Port
@@ -73,6 +76,7 @@ type Tracker struct {
 	edited     wait.Signal // the catalog's nodes have changed
 	joins      *task.Slots[netip.AddrPort]
 	hearing    hearing
+	level      atomic.Int64 // the mesh's, when all members were last read
 
 	mu      sync.Mutex // guards what follows
 	surveys map[*survey]bool
@@ -156,6 +160,13 @@ func (t *Tracker) update(changes []catalog.Change) error {
 			return t.Load()
 		}
 	}
+	if !slices.ContainsFunc(changes, func(c catalog.Change) bool { return c.Table == catalog.Nodes || c.Table == catalog.Records }) {
+		return nil
+	}
+	level, err := t.cfg.Store.Reader().Level()
+	if err != nil || level != catalog.Level(t.level.Load()) {
+		return t.Load()
+	}
 	for _, name := range names {
 		switch node, err := t.cfg.Store.Reader().Node(name); {
 		case errors.Is(err, catalog.ErrNotFound):
@@ -163,7 +174,7 @@ func (t *Tracker) update(changes []catalog.Change) error {
 		case err != nil:
 			return err
 		default:
-			t.put(node)
+			t.put(node, level)
 		}
 		t.edited.Raise()
 	}
@@ -176,10 +187,15 @@ func (t *Tracker) Load() error {
 	if err != nil {
 		return fmt.Errorf("read the members: %w", err)
 	}
+	level, err := t.cfg.Store.Reader().Level()
+	if err != nil {
+		return fmt.Errorf("read the mesh's level: %w", err)
+	}
+	t.level.Store(int64(level))
 	current := make(map[string]bool, len(nodes))
 	for _, node := range nodes {
 		current[node.Name] = true
-		t.put(node)
+		t.put(node, level)
 	}
 	for _, gone := range t.cfg.Roster.Select(func(p *roster.Peer, _ bool) bool { return !current[p.Name] }) {
 		t.cfg.Roster.Remove(gone.Name)
@@ -188,7 +204,7 @@ func (t *Tracker) Load() error {
 	return nil
 }
 
-func (t *Tracker) put(node catalog.Node) {
+func (t *Tracker) put(node catalog.Node, level catalog.Level) {
 	if node.Key == t.cfg.Self.Key {
 		return
 	}
@@ -200,6 +216,7 @@ func (t *Tracker) put(node catalog.Node) {
 		PeerPort:   node.PeerPort,
 		Roles:      node.Roles,
 		ReadOnly:   node.ReadOnly,
+		Outdated:   node.Level < level,
 	})
 }
 

@@ -29,6 +29,12 @@ func (c *Calls) Handle(topic string, limit int, serve func(ctx context.Context, 
 	})
 }
 
+// HandleAfter is [Calls.Handle], but callers get [ErrBusy] until open is closed.
+func (c *Calls) HandleAfter(open <-chan struct{}, topic string, limit int, serve func(context.Context, identity.Member, []byte) []byte) {
+	c.Handle(topic, limit, serve)
+	c.port.kinds[topicPrefix+topic].open = open
+}
+
 // Call sends one request to another member, and waits up to [FrameTimeout] for the reply. Each may take 8 MiB.
 func (c *Calls) Call(ctx context.Context, name, topic string, request []byte) ([]byte, error) {
 	member, ok := c.roster.Named(name)

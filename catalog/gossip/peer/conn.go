@@ -43,6 +43,11 @@ func (p *Port) DialMember(ctx context.Context, member roster.Peer) (*Conn, error
 	})
 }
 
+// DialSelf connects to addr if this node's own key answers there.
+func (p *Port) DialSelf(ctx context.Context, addr netip.AddrPort) (*Conn, error) {
+	return p.DialMember(ctx, roster.Peer{Key: p.cfg.Self.Key, Name: p.cfg.Self.Name, Addr: addr.Addr(), PeerPort: addr.Port()})
+}
+
 func (p *Port) dial(ctx context.Context, addr netip.AddrPort, accept func(identity.Member) error) (*Conn, error) {
 	connecting, cancel := context.WithTimeout(ctx, ConnectTimeout)
 	defer cancel()
@@ -80,6 +85,12 @@ func (c *Conn) Call(name string, request []byte) error {
 	answer, err := wire.Receive[wire.Answer](c.Stream)
 	if err != nil {
 		return c.noReply(err)
+	}
+	if answer.Removal != nil {
+		// A refusal is only the peer's word. With the proof this node remembers its removal for good.
+		if err := c.port.cfg.Removals.TakeRemoval(context.Background(), answer.Removal); err != nil {
+			c.port.cfg.Metrics.Warn("cannot store a removal that "+c.Peer.Name+" sent", err)
+		}
 	}
 	if answer.Refusal != "" {
 		return fmt.Errorf("%s: %w", c.Peer.Name, answer.Refusal)

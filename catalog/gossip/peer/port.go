@@ -18,6 +18,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/keyring"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/metrics"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/transport"
@@ -36,6 +37,8 @@ const (
 	FrameTimeout = 15 * time.Second
 	// enrolTimeout bounds a joining node's whole conversation.
 	enrolTimeout = time.Minute
+	// openTimeout is how long a call waits for its kind to open.
+	openTimeout = time.Second
 	// maxPending bounds the connections that are not yet a member's call.
 	maxPending = 512
 	// edgeRoom is how many calls of one kind edges may have under way beyond its limit.
@@ -62,6 +65,14 @@ var ErrNoReply = errors.New("no reply")
 // errPeerRemoved means that the other end of a connection is no longer a member.
 var errPeerRemoved = errors.New("it was removed from the mesh")
 
+// Removals is the part of the catalog that knows who was removed.
+type Removals interface {
+	// Removal returns the signed proof of a key's removal, or nil.
+	Removal(identity.Key) (proof []byte, _ catalog.Stamp, _ error)
+	// TakeRemoval checks and stores such a proof.
+	TakeRemoval(ctx context.Context, proof []byte) error
+}
+
 // Config is what a [Port] needs. Only Enrol may be nil.
 type Config struct {
 	Self     *identity.Self
@@ -69,7 +80,7 @@ type Config struct {
 	Listener net.Listener
 	Contact  wire.Contact // where this node says that it listens
 	Keys     *keyring.Ring
-	Removed  func(identity.Key) (bool, error)
+	Removals Removals
 	Enrol    func(context.Context, *tls.Conn)
 	Metrics  *metrics.Set
 }
@@ -89,7 +100,22 @@ type Port struct {
 
 type kind struct {
 	serve          Handler
+	open           <-chan struct{} // if set, callers are refused as busy until it is closed
 	limit, serving int
+}
+
+// opens gives a kind of call that is not open yet a moment to become so.
+func (k *kind) opens(ctx context.Context) bool {
+	if k.open == nil {
+		return true
+	}
+	select {
+	case <-k.open:
+		return true
+	case <-time.After(openTimeout):
+	case <-ctx.Done():
+	}
+	return false
 }
 
 // NewPort returns a port that serves nothing until it is run.
@@ -109,8 +135,8 @@ func (p *Port) Contact() wire.Contact { return p.cfg.Contact }
 
 // Admit decides whether to talk to the holder of a certificate of this mesh.
 func (p *Port) Admit(member identity.Member) error {
-	removed, err := p.cfg.Removed(member.Key)
-	if removed || p.cfg.Keys.Bars(member.Key) {
+	proof, _, err := p.cfg.Removals.Removal(member.Key)
+	if proof != nil || p.cfg.Keys.Bars(member.Key) {
 		return fmt.Errorf("%s: %w", member.Name, errPeerRemoved)
 	}
 	return err
@@ -183,8 +209,15 @@ func (p *Port) Serve(ctx context.Context, raw net.Conn) error {
 func (p *Port) answer(ctx context.Context, from identity.Member, call wire.Call, s wire.Stream) error {
 	refuse := func(why wire.Refusal) error {
 		p.count(string(why))
-		return errors.Join(why, s.Write(wire.Marshal(wire.Answer{Refusal: why})))
+		answer := wire.Answer{Refusal: why}
+		if why == wire.Removed {
+			answer.Removal, _, _ = p.cfg.Removals.Removal(from.Key) // the refusal stands without it
+		}
+		return errors.Join(why, s.Write(wire.Marshal(answer)))
 	}
+	k := p.kinds[call.Name]
+	// Whatever opens a call may also be what tells of the caller's removal, so it is looked at first.
+	open := k != nil && k.opens(ctx)
 	if err := p.Admit(from); errors.Is(err, errPeerRemoved) {
 		return refuse(wire.Removed)
 	} else if err != nil {
@@ -195,11 +228,10 @@ func (p *Port) answer(ctx context.Context, from identity.Member, call wire.Call,
 	if err != nil {
 		return refuse(wire.Removed)
 	}
-	k := p.kinds[call.Name]
 	if k == nil {
 		return refuse(wire.UnknownCall)
 	}
-	if !p.acquire(k, from) {
+	if !open || !p.acquire(k, from) {
 		return refuse(wire.Busy)
 	}
 	defer p.release(k)

@@ -13,6 +13,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/keyring"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/metrics"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/roster"
@@ -31,15 +32,27 @@ func must[T any](v T, err error) T {
 type pair struct {
 	net            *vnet.Net
 	caller, callee *Calls
-	removed        map[identity.Key]bool // as the callee knows
+}
+
+// proofs is the removals that one node knows. A proof is the removed key.
+type proofs map[identity.Key][]byte
+
+func (p proofs) Removal(key identity.Key) ([]byte, catalog.Stamp, error) {
+	return p[key], catalog.Stamp{}, nil
+}
+
+func (p proofs) TakeRemoval(_ context.Context, proof []byte) error {
+	p[identity.Key(proof)] = proof
+	return nil
 }
 
 var calleeAddr = netip.MustParseAddrPort("10.0.0.2:7947")
 
-// withPair serves the topics "who", which names the caller, and "stall", which takes one call and never answers.
+// withPair serves the topics "who", which names the caller, "closed", which never opens,
+// and "stall", which takes one call and never answers.
 func withPair(t *testing.T, story func(*testing.T, *pair)) {
 	synctest.Test(t, func(t *testing.T) {
-		p := &pair{net: vnet.New(1), removed: map[identity.Key]bool{}}
+		p := &pair{net: vnet.New(1)}
 		ca, members := must(identity.NewAuthority()), roster.New()
 		open := func(name string, addr netip.Addr) *Calls {
 			self, host := must(ca.Enrol(identity.Grant{Name: name, Roles: identity.Worker})), p.net.Host(addr)
@@ -47,7 +60,7 @@ func withPair(t *testing.T, story func(*testing.T, *pair)) {
 			return NewCalls(NewPort(Config{
 				Self: self, Network: host, Listener: must(host.Listen(t.Context(), "tcp", ":7947")),
 				Keys: must(keyring.Open(filepath.Join(t.TempDir(), "key"), self)), Metrics: metrics.New(slog.New(slog.DiscardHandler)),
-				Removed: func(key identity.Key) (bool, error) { return name == "callee" && p.removed[key], nil },
+				Removals: proofs{},
 			}), members)
 		}
 		p.caller, p.callee = open("caller", calleeAddr.Addr().Prev()), open("callee", calleeAddr.Addr())
@@ -58,6 +71,7 @@ func withPair(t *testing.T, story func(*testing.T, *pair)) {
 			<-ctx.Done()
 			return nil
 		})
+		p.callee.HandleAfter(make(chan struct{}), "closed", 1, func(context.Context, identity.Member, []byte) []byte { return nil })
 		ctx, cancel := context.WithCancel(t.Context())
 		var serving sync.WaitGroup
 		serving.Go(func() { p.callee.port.Run(ctx) })
@@ -80,13 +94,18 @@ func TestAHandlerLearnsWhoCallsAndACallerWhyItFailed(t *testing.T) {
 			}
 		}
 		want("later", ErrUnknownCall)
+		want("closed", ErrBusy)
 		var stalled sync.WaitGroup
 		stalled.Go(func() { want("stall", ErrNoReply) })
 		synctest.Wait()
 		want("stall", ErrBusy)
 		stalled.Wait()
-		p.removed[p.caller.port.cfg.Self.Key] = true
+		caller := p.caller.port.cfg
+		p.callee.port.cfg.Removals.(proofs)[caller.Self.Key] = caller.Self.Key[:]
 		want("who", ErrRemoved)
+		if caller.Removals.(proofs)[caller.Self.Key] == nil {
+			t.Error("the caller was not given the proof of its removal")
+		}
 	})
 }
 

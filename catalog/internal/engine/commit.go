@@ -143,6 +143,10 @@ func (e *Engine) commit(group []*job) error {
 		}
 		t.undoTo(0)
 	}()
+	e.checkNotRestored(&t.View)
+	if t.Err != nil {
+		return t.Err
+	}
 	if err := e.Tables.Begin(t); err != nil {
 		return err
 	}
@@ -160,6 +164,7 @@ func (e *Engine) commit(group []*job) error {
 	}
 	t.committed()
 	e.publish(t)
+	e.acceptMain(false)
 	e.Metrics.committed(len(group))
 	return nil
 }

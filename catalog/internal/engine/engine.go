@@ -51,6 +51,10 @@ type Tables interface {
 	// Changed follows each change of a row that was served or now is. It feeds
 	// the change, and updates the rows that depend on this one.
 	Changed(t *Txn, table row.Table, key string, was, now Stored)
+	// Replaced follows each change of any row, served or not. Either of the two may be nil.
+	Replaced(t *Txn, table row.Table, key string, was, now *row.Row)
+	// KeepsTombstone reports whether a key's tombstone outlasts the floor.
+	KeepsTombstone(table row.Table, key string) bool
 }
 
 // Config is what an [Engine] needs. All of it is required but Volatile.
@@ -125,6 +129,7 @@ func (e *Engine) Close() {
 	e.turn <- struct{}{}
 	defer func() { <-e.turn }()
 	if e.conn != nil {
+		e.saveMark()
 		e.Readers.Close()
 		e.conn.Close()
 		e.conn = nil
@@ -174,6 +179,11 @@ func (e *Engine) poll(interval time.Duration) bool {
 		e.Readers.shrink()
 	}
 	v := View{Conn: e.conn}
+	e.checkNotRestored(&v)
+	if time.Since(e.file.markedAt) >= checkInterval && !e.Volatile {
+		e.file.markedAt = time.Now()
+		e.saveMark()
+	}
 	logged := v.Logged()
 	e.file.noteDamage(v.Err)
 	return logged

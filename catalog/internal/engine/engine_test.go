@@ -39,6 +39,9 @@ func (notes) Changed(t *Txn, table row.Table, key string, _, now Stored) {
 	t.Feed(Change{Table: table, Key: key, Deleted: !now.Served()})
 }
 
+func (notes) Replaced(*Txn, row.Table, string, *row.Row, *row.Row) {}
+func (notes) KeepsTombstone(row.Table, string) bool                { return false }
+
 func must[T any](value T, err error) T {
 	if err != nil {
 		panic(err)

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync/atomic"
+	"time"
 
 	"github.com/sandmesh/sandmesh/catalog/internal/schema"
 	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
@@ -38,6 +39,12 @@ type file struct {
 	info      fs.FileInfo
 	recovered string      // why the engine started from an empty file
 	inUse     atomic.Bool // the engine has opened it
+
+	// These belong to the holder of the engine's turn.
+	main     mainFile
+	marked   mark
+	markedAt time.Time
+	restored bool // an older copy was put in the file's place
 }
 
 func newFile(path string, volatile bool) *file {
@@ -49,6 +56,9 @@ func (f *file) knownDamage() error {
 	why, err := os.ReadFile(f.path + damageSuffix)
 	if err != nil {
 		return nil
+	}
+	if string(why) == RestoredSuffix {
+		return errRestored
 	}
 	return fmt.Errorf("%w (%s)", ErrDamaged, why)
 }
@@ -106,7 +116,11 @@ func (f *file) checkIdentity() {
 // noteDamage ends Run if err says that the file is corrupt, and leaves word for the next start.
 func (f *file) noteDamage(err error) {
 	if errors.Is(err, ErrDamaged) && f.inUse.Load() {
-		f.stop(errors.Join(err, os.WriteFile(f.path+damageSuffix, []byte("found while running"), 0o600)))
+		why := "found while running"
+		if errors.Is(err, errRestored) {
+			why = RestoredSuffix
+		}
+		f.stop(errors.Join(err, os.WriteFile(f.path+damageSuffix, []byte(why), 0o600)))
 	}
 }
 
@@ -132,10 +146,7 @@ func Verify(conn *sqlite.Conn) error {
 // copy of some rows, so it takes the first free name of path+suffix, path+suffix+".2" and so on.
 // That name is returned, or "" if there was no file.
 func MoveAside(path, suffix string) (kept string, err error) {
-	kept = path + suffix
-	for n := 2; exists(kept) || exists(kept+"-wal"); n++ {
-		kept = fmt.Sprintf("%s%s.%d", path, suffix, n)
-	}
+	kept = FreeName(path + suffix)
 	err = errors.Join(
 		unlessMissing(os.Rename(path, kept)),
 		unlessMissing(os.Rename(path+"-wal", kept+"-wal")),
@@ -147,6 +158,15 @@ func MoveAside(path, suffix string) (kept string, err error) {
 		return "", err
 	}
 	return kept, err
+}
+
+// FreeName returns the first of path, path+".2" and so on that no database has.
+func FreeName(path string) string {
+	name := path
+	for n := 2; exists(name) || exists(name+"-wal"); n++ {
+		name = fmt.Sprintf("%s.%d", path, n)
+	}
+	return name
 }
 
 func exists(path string) bool {

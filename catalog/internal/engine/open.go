@@ -27,6 +27,7 @@ func (e *Engine) Open(founder bool) error {
 		return err
 	}
 	e.file.inUse.Store(true)
+	e.saveMark()
 	if !e.state.Ready {
 		e.Log.Info("the catalog is new, lost or restored: not ready until a peer has filled it")
 	}
@@ -34,11 +35,15 @@ func (e *Engine) Open(founder bool) error {
 }
 
 func (e *Engine) startAfresh(damage error) error {
-	kept, err := MoveAside(e.Path, corruptSuffix)
+	suffix, what := corruptSuffix, "was corrupt"
+	if errors.Is(damage, errRestored) {
+		suffix, what = RestoredSuffix, "was overwritten with an older copy"
+	}
+	kept, err := MoveAside(e.Path, suffix)
 	if err != nil {
 		return errors.Join(damage, err)
 	}
-	e.file.recovered = "the catalog was corrupt and is refilled from the peers; the old file is " + kept
+	e.file.recovered = "the catalog " + what + " and is refilled from the peers; the old file is " + kept
 	e.Log.Error(e.file.recovered, "err", damage)
 	return e.connect(false)
 }
@@ -110,6 +115,11 @@ func (e *Engine) load(founder bool) error {
 	case mesh != e.Self.Mesh.ID.String():
 		return errors.New("the catalog belongs to another mesh; move it away, and this node refills from its peers")
 	}
+	if err := e.checkMark(&v); err != nil {
+		return err
+	}
+	e.file.main = mainFile{}
+	e.acceptMain(true)
 	e.digest, e.count = vector.Digest{}, vector.Vector(nil).Lacks(e.seen)
 	for o, spans := range e.seen {
 		e.digest.Toggle(o, spans)

@@ -18,6 +18,8 @@ const maxReaders = 8
 // A Pool reads a catalog file, with or without an [Engine] in the same process. It
 // is safe for concurrent use. While there is no file, every read fails with [ErrNotReady].
 type Pool struct {
+	Withheld Withholding
+
 	path  string
 	owner *file         // nil unless this is an engine's own pool
 	slots chan struct{} // one for each connection in use
@@ -127,14 +129,15 @@ func (p *Pool) give(conn *sqlite.Conn, file fs.FileInfo) {
 func (p *Pool) Read(fn func(*View) error) error {
 	p.slots <- struct{}{}
 	defer func() { <-p.slots }()
-	return p.view(fn)
+	return p.view(&p.Withheld, fn)
 }
 
 // Snapshot is like [Pool.Read], but all statements see the same commit.
 func (p *Pool) Snapshot(fn func(*View) error) error { return p.Read(inSnapshot(fn)) }
 
 // Stream is like [Pool.Snapshot] for a function that may block, as on a slow peer. It keeps no other reader waiting.
-func (p *Pool) Stream(fn func(*View) error) error { return p.view(inSnapshot(fn)) }
+// It is for replication, and so shows the rows that are withheld.
+func (p *Pool) Stream(fn func(*View) error) error { return p.view(nil, inSnapshot(fn)) }
 
 func inSnapshot(fn func(*View) error) func(*View) error {
 	return func(v *View) error {
@@ -144,13 +147,13 @@ func inSnapshot(fn func(*View) error) func(*View) error {
 	}
 }
 
-func (p *Pool) view(fn func(*View) error) error {
+func (p *Pool) view(withheld *Withholding, fn func(*View) error) error {
 	conn, file, err := p.take()
 	if err != nil {
 		return err
 	}
 	defer p.give(conn, file)
-	v := View{Conn: conn}
+	v := View{Conn: conn, withheld: withheld}
 	err = fn(&v)
 	err = cmp.Or(v.Err, err)
 	if p.owner != nil {

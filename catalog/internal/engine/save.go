@@ -69,6 +69,7 @@ func (t *Txn) Receipt() Receipt { return *t.receipt }
 // Save replaces was by now, whose encoding is data. Every change of a row, local or remote, passes here.
 func (t *Txn) Save(was Stored, now *row.Row, data string) {
 	t.reindex(was.Row, now)
+	t.engine.Tables.Replaced(t, now.Table, now.Key, was.Row, now)
 	state, index := t.materialize(now)
 	if state != Served && was.Served() {
 		t.engine.Tables.Retract(t, now.Table, now.Key)
@@ -99,6 +100,7 @@ func (t *Txn) materialize(r *row.Row) (RowState, Index) {
 // Drop forgets a row and leaves no tombstone.
 func (t *Txn) Drop(was Stored) {
 	t.reindex(was.Row, nil)
+	t.engine.Tables.Replaced(t, was.Table, was.Key, was.Row, nil)
 	t.engine.Tables.Retract(t, was.Table, was.Key)
 	t.Exec(`DELETE FROM _rows WHERE tbl = ? AND key = ?`, int(was.Table), was.Key)
 	if was.Served() {
@@ -129,7 +131,7 @@ func (t *Txn) Collect(writes vector.Vector, limit int) (n int) {
 			var last int64
 			t.While(`SELECT number, tombstone, tbl, key FROM _writes WHERE origin = ? AND number BETWEEN ? AND ?`, func(s *sqlite.Stmt) bool {
 				last = s.Int(0)
-				if s.Bool(1) {
+				if s.Bool(1) && !t.engine.Tables.KeepsTombstone(row.Table(s.Int(2)), s.Text(3)) {
 					t.Exec(`DELETE FROM _rows WHERE tbl = ? AND key = ? AND state = 1`, s.Int(2), s.Text(3))
 					t.engine.Metrics.collected.Inc()
 				}

@@ -4,6 +4,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/sandmesh/sandmesh/catalog/internal/row"
 	"github.com/sandmesh/sandmesh/catalog/internal/vector"
 )
 
@@ -35,6 +36,14 @@ func (t *Txn) BecomeReady() {
 	if !t.state.Ready {
 		t.state.Ready = true
 		t.engine.Tables.Synced(t)
+		t.Feed(Change{Table: Everything})
+	}
+}
+
+// BecomeUnready notes that the rows must not be served, and tells readers to forget what they have cached.
+func (t *Txn) BecomeUnready() {
+	if t.state.Ready {
+		t.state.Ready = false
 		t.Feed(Change{Table: Everything})
 	}
 }
@@ -108,6 +117,9 @@ func (t *Txn) See(o vector.Origin, spans vector.Spans) {
 		t.seen[o] = seen.Union(spans)
 	}
 }
+
+// UnderFloor reports whether a write lies under the floor.
+func (t *Txn) UnderFloor(write row.Stamp) bool { return t.floor.Has(write.Origin, write.Number) }
 
 // RaiseFloor adds writes to the floor.
 func (t *Txn) RaiseFloor(to vector.Vector) {

@@ -11,6 +11,8 @@ import (
 type View struct {
 	Conn *sqlite.Conn
 	Err  error
+
+	withheld *Withholding // nil shows every row
 }
 
 // A RowState is the state column of _rows.
@@ -68,11 +70,15 @@ func (v *View) Number(query string, args ...any) (n int64) {
 	return n
 }
 
-// Parse decodes a stored row. It returns nil only with the view's error set.
+// Parse decodes a stored row. It returns nil for one that is withheld, and else only with the view's error set.
 func (v *View) Parse(data string) *row.Row {
 	r, err := row.Parse(data)
 	if err != nil {
 		v.Fail(damaged(err))
+		return nil
+	}
+	if v.Withholds(r.Table, r.Key, r) {
+		return nil
 	}
 	return r
 }

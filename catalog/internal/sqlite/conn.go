@@ -8,6 +8,7 @@ package sqlite
 
 import (
 	"encoding/binary"
+	"net/url"
 	"strings"
 	"syscall"
 
@@ -33,7 +34,7 @@ type Conn struct {
 	cached map[string]*Stmt // by query text, which callers keep constant
 }
 
-// Open opens the database at path, which is never read as a URI.
+// Open opens the database at path, which the exported modes never read as a URI.
 func Open(path string, mode Mode) (*Conn, error) {
 	c := &Conn{tls: libc.NewTLS(), cached: map[string]*Stmt{}}
 	name := c.cString(path)
@@ -47,6 +48,12 @@ func Open(path string, mode Mode) (*Conn, error) {
 		return nil, err
 	}
 	return c, nil
+}
+
+// OpenWithoutWAL reads the main file of a database alone, with no lock, as the last checkpoint left it.
+// It goes through SQLite, since closing any other descriptor of the file would drop the process's locks on it.
+func OpenWithoutWAL(path string) (*Conn, error) {
+	return Open("file:"+url.PathEscape(path)+"?immutable=1", ReadOnly|lib.SQLITE_OPEN_URI)
 }
 
 // Close rolls back an open transaction and frees the connection.

@@ -43,6 +43,7 @@ type Peer struct {
 	PeerPort   uint16
 	Roles      identity.Roles
 	ReadOnly   bool
+	Outdated   bool // it announces a level below the mesh's, so it would misread what is pushed
 }
 
 // ID returns the peer's ID.

@@ -47,7 +47,7 @@ func (r *Roster) Relay(span Span, origin ID, salt uint64) []Hop {
 		span.From = part.To
 		// A member that seems dead relays nothing, but is still sent its own copy.
 		relay := pick(members[lo:hi], salt, func(p *Peer, live bool) bool {
-			return p.ID() != origin && (live || hi-lo == 1)
+			return p.ID() != origin && !p.Outdated && (live || hi-lo == 1)
 		})
 		if relay == nil {
 			continue

@@ -195,6 +195,20 @@ func (c *Collector) gather(ctx context.Context, r *round, member roster.Member, 
 	return nil
 }
 
+// Holds asks a member whether its vector has a write.
+func (c *Collector) Holds(ctx context.Context, member roster.Member, write catalog.Stamp) (bool, error) {
+	conn, err := c.cfg.Port.DialMember(ctx, member.Peer)
+	if err != nil {
+		return false, err
+	}
+	reply, err := peer.Ask[wire.Vectors](conn, callVector, nil)
+	if err != nil {
+		return false, err
+	}
+	theirs, err := vector.Parse(reply.Vector)
+	return theirs.Has(write.Origin, write.Number), err
+}
+
 func (c *Collector) serveVector(_ context.Context, _ identity.Member, digest []byte, s wire.Stream) error {
 	if own := c.replica.Digest(); slices.Equal(own[:], digest) {
 		return s.Write(wire.Marshal(wire.Vectors{Same: true}))

@@ -37,6 +37,7 @@ type Answer struct {
 	Refusal Refusal
 	Key     keyring.Offer
 	Contact Contact
+	Removal []byte // with the refusal [Removed], the signed row that proves it
 }
 
 // A Refusal is why a call was not taken. It is empty if it was.
@@ -56,6 +57,16 @@ type Vectors struct {
 	Same   bool // the vector has the digest that the caller sent, and is left out
 	Vector []byte
 	Floor  []byte
+}
+
+// Reached says which of the caller's TCP ports a member could call back.
+type Reached struct{ Gossip, Peer bool }
+
+// Uptime is what one copy of a node tells another.
+type Uptime struct {
+	Boot    uint64 // drawn at random
+	For     time.Duration
+	Contact Contact
 }
 
 // A Stream reads and writes frames, giving each its own deadline.

@@ -105,8 +105,9 @@ type Digest struct {
 	Floor   uint64   // of the writes under its floor
 	Key     keyring.ID
 	Contact Contact
-	Reply   bool // it answers a digest, and gets no answer
-	News    bool // the sender has just synced writes that were not being pushed
+	Reply   bool   // it answers a digest, and gets no answer
+	News    bool   // the sender has just synced writes that were not being pushed
+	Signed  uint64 // the sum of its signed rows; 0 from the first release
 }
 
 // A Ping asks for a pong, which has the same form and echoes Sent.

@@ -21,17 +21,21 @@ var (
 	someOffer   = keyring.Offer{Key: keyring.Key{Epoch: 2, Secret: []byte{6}, Barred: []identity.Key{{7}}, Signature: []byte{8}}, UseIn: -time.Second}
 )
 
-// recorded checks that a message is written as it was in version 1, and that this is read back.
+// recorded checks that a message is written as it was in version 1, but for empty fields at its end, and that this is read back.
 func recorded[T any](t *testing.T, msg T, text string) {
 	t.Helper()
-	if got := hex.EncodeToString(Marshal(msg)); got != text {
-		t.Errorf("%T is written as %s, not %s", msg, got, text)
+	first, _ := hex.DecodeString(text)
+	now := Marshal(msg)
+	added := int(now[0]) - int(first[0]) // the first byte counts the fields, and an empty one takes one byte
+	if len(now) != len(first)+added || !bytes.HasPrefix(now[1:], first[1:]) {
+		t.Errorf("%T is written as %x, not %s", msg, now, text)
 		return
 	}
-	body, _ := hex.DecodeString(text)
-	body[0]++ // one more field, as a later version might add
-	if again, err := Unmarshal[T](append(body, 0x2a)); err != nil || !bytes.Equal(Marshal(again), Marshal(msg)) {
-		t.Errorf("%T is read as %+v, %v", msg, again, err)
+	later := slices.Concat([]byte{now[0] + 1}, now[1:], []byte{0x2a}) // one more field, as a later version might add
+	for _, body := range [][]byte{first, later} {
+		if again, err := Unmarshal[T](body); err != nil || !bytes.Equal(Marshal(again), now) {
+			t.Errorf("%T is read as %+v, %v", msg, again, err)
+		}
 	}
 }
 
