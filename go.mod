@@ -3,6 +3,7 @@ module github.com/sandmesh/sandmesh
 go 1.26.0
 
 require (
+	filippo.io/edwards25519 v1.2.0
 	github.com/KimMachineGun/automemlimit v0.7.5
 	github.com/agnivade/levenshtein v1.2.2
 	github.com/coder/websocket v1.8.15

@@ -183,6 +183,13 @@ func (r *Reader) Removed(key identity.Key) (bool, error) {
 	return read(r.pool, func(v *engine.View) (bool, error) { return isRemoved(v, key.String()), nil })
 }
 
+// CountRemoved returns how many keys have been removed from the mesh. It never falls.
+func (r *Reader) CountRemoved() (int, error) {
+	return read(r.pool, func(v *engine.View) (int, error) {
+		return int(v.Number(`SELECT count(*) FROM _rows WHERE tbl = ?`, int(removals))), nil
+	})
+}
+
 // Record reads a record.
 func (r *Reader) Record(kind RecordKind, key string) (Record, error) {
 	return readOne(r, Records, recordKey(kind, key), recordOf)

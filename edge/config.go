@@ -53,6 +53,8 @@ type ACMEConfig struct {
 	Directory string           // the CA's directory URL
 	Email     string           // the account's contact; may be empty
 	RootsPEM  []byte           // what signs the directory's own TLS; empty takes the system's roots
+	EABKeyID  string           // of an external account; empty unless the CA needs one
+	EABKey    string           // its HMAC key, in unpadded base64url
 	Dial      network.DialFunc // reaches the CA; nil takes the host's network
 }
 

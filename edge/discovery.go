@@ -143,7 +143,9 @@ func (d *discovery) healthChanged(state *health.State) {
 	if d.dns != nil && len(state.Edges) > 0 {
 		edges := make([]dnsserver.Edge, len(state.Edges))
 		for i, e := range state.Edges {
-			edges[i] = dnsserver.Edge{Name: e.Name, Region: e.Region, IPs: e.PublicIPs, Healthy: e.Healthy, Draining: e.Draining, Self: e.Name == d.cfg.Self.Name}
+			edges[i] = dnsserver.Edge{
+				Name: e.Name, Region: e.Region, IPs: e.PublicIPs, Healthy: e.Healthy, Draining: e.Draining, NoDNS: e.NoDNS, Self: e.Name == d.cfg.Self.Name,
+			}
 		}
 		d.edges.Store(&edges)
 	}

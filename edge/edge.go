@@ -20,6 +20,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/catalog/vault"
 	"github.com/sandmesh/sandmesh/edge/internal/accesslog"
 	"github.com/sandmesh/sandmesh/edge/internal/acme"
 	"github.com/sandmesh/sandmesh/edge/internal/budget"
@@ -55,6 +56,7 @@ type Edge struct {
 	upstream *upstream.Client
 	tunnels  *tunnel.Dialer
 
+	keyring   *vault.Keyring
 	certs     *certs.Manager
 	acme      *acme.Issuer // nil when off
 	discovery *discovery

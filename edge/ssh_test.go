@@ -51,14 +51,15 @@ func newSSHMesh(t *testing.T) *sshMesh {
 	for _, name := range []string{"host", "alice", "mallory"} {
 		s.ok(exec.Command(keygen, "-q", "-t", "ed25519", "-N", "", "-f", s.path(name)).Run())
 	}
-	gatewayKey, hostKey, err := certadmin.SSHKeys(s.store.Reader())
+	gatewayKey, hostKey, err := certadmin.SSHKeys(s.store.Reader(), time.Now())
 	s.ok(err)
-	s.write("authorized_keys", gatewayKey+"\n")
-	s.write("known_hosts", "mesh "+hostKey+"\n")
+	s.write("known_hosts", "mesh "+hostKey[0]+"\n")
 	s.write("sshd_config", fmt.Sprintf("HostKey %s\nAuthorizedKeysFile %s\nStrictModes no\nUsePAM no\nPermitUserRC no\n"+
 		"PasswordAuthentication no\nKbdInteractiveAuthentication no\nSubsystem sftp internal-sftp\nSetEnv HOME=%s\n", s.path("host"), s.path("authorized_keys"), s.dir))
 	s.write("ssh_config", fmt.Sprintf("HostName 127.0.0.1\nHostKeyAlias mesh\nUserKnownHostsFile %s\nGlobalKnownHostsFile /dev/null\n"+
 		"StrictHostKeyChecking yes\nUpdateHostKeys yes\nBatchMode yes\nIdentitiesOnly yes\nIdentityAgent none\nKexAlgorithms curve25519-sha256\n", s.path("known_hosts")))
+	s.needAccount(sshd)
+	s.write("authorized_keys", gatewayKey[0]+"\n")
 	s.sshd = s.worker.serveConns(func(conn net.Conn) {
 		socket := must(conn.(*net.TCPConn).File())
 		defer socket.Close()
@@ -68,6 +69,19 @@ func newSSHMesh(t *testing.T) *sshMesh {
 	})
 	s.publishBox(nil)
 	return s
+}
+
+// needAccount logs in with no mesh in between. sshd admits no account that is locked, or has no shell.
+func (s *sshMesh) needAccount(sshd string) {
+	s.write("authorized_keys", s.read("alice.pub"))
+	s.write("sshd.log", "")
+	direct := exec.Command(testenv.Program(s.t, "ssh"), "-F", s.path("ssh_config"), "-i", s.path("alice"),
+		"-o", "StrictHostKeyChecking=no", "-o", "UserKnownHostsFile=/dev/null", "-o", "LogLevel=ERROR",
+		"-o", fmt.Sprintf("ProxyCommand=%s -i -f %s -E %s", sshd, s.path("sshd_config"), s.path("sshd.log")), "sandbox", "true")
+	direct.Env = append(os.Environ(), "SHELL=/bin/sh") // for the ProxyCommand
+	if out, err := direct.CombinedOutput(); err != nil {
+		testenv.Lacks(s.t, fmt.Sprintf("an account that sshd admits (%s%s)", out, s.read("sshd.log")))
+	}
 }
 
 func (s *sshMesh) listenSSH(m *mesh, cfg *edge.Config) {

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/sandmesh/sandmesh/catalog/vault"
 	"github.com/sandmesh/sandmesh/edge/internal/acme"
 	"github.com/sandmesh/sandmesh/edge/internal/certs"
 	"github.com/sandmesh/sandmesh/edge/internal/dialect"
@@ -21,13 +22,17 @@ import (
 
 func (e *Edge) wireCertificates() (err error) {
 	cfg := &e.cfg
+	if cfg.Self.Vault == nil {
+		return vault.ErrNoVault
+	}
+	e.keyring = vault.NewKeyring(cfg.Self, cfg.Reader)
 	e.certs, err = certs.New(certs.Config{
-		Self: cfg.Self, Catalog: cfg.Reader, IPs: slices.Concat(cfg.PublicIPs, cfg.AnycastIPs), Now: cfg.Now, Log: cfg.Log, Metrics: cfg.Metrics,
+		Keyring: e.keyring, Catalog: cfg.Reader, IPs: slices.Concat(cfg.PublicIPs, cfg.AnycastIPs), Now: cfg.Now, Log: cfg.Log, Metrics: cfg.Metrics,
 	})
 	if a := cfg.ACME; err == nil && a.Directory != "" {
 		e.acme, err = acme.New(acme.Config{
-			Directory: a.Directory, Email: a.Email, RootsPEM: a.RootsPEM, Dial: a.Dial, HTTP01: cfg.HTTP != nil,
-			Self: cfg.Self, Catalog: cfg.Reader, Records: cfg.Node, Healthy: func() []string { return e.discovery.health.State().Healthy() },
+			Directory: a.Directory, Email: a.Email, RootsPEM: a.RootsPEM, EAB: acme.EAB{KeyID: a.EABKeyID, MACKey: a.EABKey}, Dial: a.Dial, HTTP01: cfg.HTTP != nil,
+			Self: cfg.Self, Keyring: e.keyring, Catalog: cfg.Reader, Records: cfg.Node, Healthy: func() []string { return e.discovery.health.State().Healthy() },
 			Now: cfg.Now, Log: cfg.Log, Metrics: cfg.Metrics,
 		})
 	}
@@ -53,18 +58,18 @@ func (e *Edge) wireAdapters() {
 	web := httpproxy.New(httpproxy.Config{
 		Self: cfg.Self.Name, Gate: e.gate, Upstream: e.upstream, Log: e.accessLog, Catalog: cfg.Reader,
 		ServeHTTP: cfg.ServeHTTP, HTTPSPort: portOf(cfg.HTTPS), TrustedProxies: cfg.TrustedProxies, Now: cfg.Now,
-		SharedKey: func() [32]byte { return cfg.Self.Vault.Derive("link passes/1") },
+		SharedKey: func() [32]byte { return e.certs.SharedKey("link passes/1") },
 	})
 	raw := tcpproxy.New(e.gate, e.accessLog)
 	e.listener = listener.New(listener.Config{
 		Handler: web, Certificate: e.certificate, IsRaw: raw.Serves, ServeRaw: raw.Serve,
-		SharedKey: cfg.Self.Vault.Derive, Now: cfg.Now,
+		SharedKey: e.certs.SharedKey, Now: cfg.Now,
 		Budget: e.budget, TrustedProxies: cfg.TrustedProxies, DisableHTTP2: cfg.DisableHTTP2, Dropped: e.metrics.dropped, Log: cfg.Log,
 	})
 	if cfg.SSH != nil {
 		e.ssh = sshgw.New(sshgw.Config{
 			Listener: cfg.SSH, TrustedProxies: cfg.TrustedProxies, Budget: e.budget,
-			Vault: cfg.Self.Vault, Catalog: cfg.Reader, Gate: e.gate, Log: cfg.Log, Metrics: cfg.Metrics,
+			Keyring: e.keyring, Catalog: cfg.Reader, Gate: e.gate, Now: cfg.Now, Log: cfg.Log, Metrics: cfg.Metrics,
 		})
 	}
 }

@@ -2,6 +2,7 @@ package node
 
 import (
 	"fmt"
+	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/edge/certadmin"
@@ -20,7 +21,7 @@ func OpenCertificates(path string) (certs certadmin.Certificates, done func(), e
 		return certs, nil, err
 	}
 	reader := catalog.OpenReader(dir.Path(datadir.CatalogFile))
-	if _, err := certadmin.CAPEM(reader); err != nil {
+	if _, _, err := certadmin.CAPEM(reader, time.Now()); err != nil {
 		reader.Close()
 		return certs, nil, fmt.Errorf("this node has not synced yet; start it with `%s` (%w)", dir.StartCommand(""), err)
 	}

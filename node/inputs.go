@@ -3,6 +3,7 @@ package node
 import (
 	"crypto/tls"
 	"crypto/x509"
+	"encoding/base64"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -30,14 +31,15 @@ type inputs struct {
 	hook      string           // a path
 	apiCert   *tls.Certificate // nil until the node service has made one
 	acmeRoots []byte           // PEM
+	eabKey    string           // in unpadded base64url
 }
 
-// readInputs changes nothing, and reports every fault under its config key.
+// readInputs changes nothing, and reports every error under its config key.
 func readInputs(dir datadir.Dir, roles identity.Roles, c *config.Config, services []string) (in inputs, err error) {
-	var faults []error
+	var errs []error
 	note := func(key string, err error) {
 		if err != nil {
-			faults = append(faults, fmt.Errorf("%s: %w", key, err))
+			errs = append(errs, fmt.Errorf("%s: %w", key, err))
 		}
 	}
 	node, edge := slices.Contains(services, ipc.Node), slices.Contains(services, ipc.Edge)
@@ -56,7 +58,11 @@ func readInputs(dir datadir.Dir, roles identity.Roles, c *config.Config, service
 		in.acmeRoots, err = readRoots(dir.Resolve(c.ACME.CAFile))
 		note("acme.ca_file", err)
 	}
-	return in, errors.Join(faults...)
+	if edge && c.ACME.EABKeyFile != "" {
+		in.eabKey, err = readEABKey(dir.Resolve(c.ACME.EABKeyFile))
+		note("acme.eab_key_file", err)
+	}
+	return in, errors.Join(errs...)
 }
 
 // findHook refuses a hook that cannot run now, rather than at the first idle sandbox.
@@ -98,4 +104,17 @@ func readRoots(path string) ([]byte, error) {
 		return nil, fmt.Errorf("%s holds no PEM certificate", path)
 	}
 	return roots, nil
+}
+
+// readEABKey takes either alphabet of base64, with or without padding, as CAs differ.
+func readEABKey(path string) (string, error) {
+	file, err := os.ReadFile(path)
+	if err != nil {
+		return "", err
+	}
+	key := strings.NewReplacer("+", "-", "/", "_", "=", "").Replace(strings.TrimSpace(string(typed.Text(file))))
+	if raw, err := base64.RawURLEncoding.DecodeString(key); err != nil || len(raw) == 0 {
+		return "", fmt.Errorf("%s must hold only the HMAC key that the CA gave, in base64", path)
+	}
+	return key, nil
 }

@@ -23,7 +23,9 @@ import (
 	"github.com/sandmesh/sandmesh/internal/config"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/logqueue"
 	"github.com/sandmesh/sandmesh/internal/typed"
+	"github.com/sandmesh/sandmesh/internal/wait"
 	"github.com/sandmesh/sandmesh/node/internal/handover"
 	"github.com/sandmesh/sandmesh/node/internal/ipc"
 	"github.com/sandmesh/sandmesh/node/internal/probe"
@@ -52,6 +54,10 @@ type process struct {
 	hostNet    bool // Network is the host's
 	ownProcess bool // nothing else runs in this process
 
+	// Both are nil if the caller gave a log. A reader of stderr that stalls must stop no service.
+	stderr   *logqueue.Writer
+	logDrops prometheus.Counter
+
 	reader  *catalog.Reader
 	overlay *backhaul.Backhaul
 	bound   struct{ gossip, peer, backhaul, forwarder, https uint16 } // the ports opened, for where the config says 0
@@ -59,7 +65,7 @@ type process struct {
 
 	reloadFailure atomic.Pointer[string] // why the last handover failed; the services' statuses read it
 
-	damaged chan struct{}   // the node service stopped for a lost or corrupt catalog
+	damaged wait.Signal     // the node service stopped for a lost or corrupt catalog
 	failed  context.Context // ends, with the cause, when a service does
 	fail    context.CancelCauseFunc
 }
@@ -103,21 +109,25 @@ func newProcess(options Options, h *handover.Process) (*process, error) {
 		return nil, err
 	}
 	if p.Log == nil {
-		p.Log = newLogger(p.config)
+		p.logDrops = prometheus.NewCounter(prometheus.CounterOpts{
+			Name: "sandmesh_log_dropped_lines_total", Help: "Lines of the process's log that stderr did not take.",
+		})
+		p.stderr = logqueue.New(os.Stderr, func(lines int) { p.logDrops.Add(float64(lines)) })
+		p.Log = newLogger(p.config, p.stderr)
 	}
 	p.reader = catalog.OpenReader(p.dir.Path(datadir.CatalogFile))
-	p.damaged = make(chan struct{}, 1)
+	p.damaged = wait.NewSignal()
 	p.failed, p.fail = context.WithCancelCause(context.Background())
 	return p, nil
 }
 
-func newLogger(c *config.Config) *slog.Logger {
+func newLogger(c *config.Config, to io.Writer) *slog.Logger {
 	var level slog.Level
 	_ = level.UnmarshalText([]byte(c.Log.Level)) // the config admits only slog's names
 	if c.Log.Format == "json" {
-		return slog.New(slog.NewJSONHandler(os.Stderr, &slog.HandlerOptions{Level: level}))
+		return slog.New(slog.NewJSONHandler(to, &slog.HandlerOptions{Level: level}))
 	}
-	return slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level}))
+	return slog.New(slog.NewTextHandler(to, &slog.HandlerOptions{Level: level}))
 }
 
 // ErrUnknownService means that a name is none of the four services.
@@ -233,10 +243,7 @@ func (p *process) launch(ctx context.Context, s *service) {
 		case runCtx.Err() != nil:
 		case s.name == ipc.Node && errors.Is(err, catalog.ErrDamaged):
 			s.log.Error("starting again with an empty catalog", "err", err)
-			select {
-			case p.damaged <- struct{}{}:
-			default:
-			}
+			p.damaged.Raise()
 		default:
 			p.fail(fmt.Errorf("%s stopped: %w", s.name, err))
 		}
@@ -321,4 +328,7 @@ func (p *process) close() {
 	p.stop(every)
 	p.reader.Close()
 	p.fail(nil)
+	if p.stderr != nil {
+		p.stderr.Close()
+	}
 }

@@ -42,8 +42,11 @@ func (p *process) open(ctx context.Context, s *service) (err error) {
 		return err
 	}
 	if p.ownProcess && s.name == p.Services[0] {
-		prometheus.WrapRegistererWith(prometheus.Labels{"services": strings.Join(p.Services, ",")}, s.metrics).
-			MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+		own := prometheus.WrapRegistererWith(prometheus.Labels{"services": strings.Join(p.Services, ",")}, s.metrics)
+		own.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+		if p.logDrops != nil {
+			own.MustRegister(p.logDrops)
+		}
 	}
 	if s.name == ipc.Node {
 		err = p.openNode(ctx, s)
@@ -130,6 +133,7 @@ func (p *process) info() catalog.NodeInfo {
 	}
 	if p.self.Roles.Has(identity.Edge) {
 		info.PublicIPs, info.HTTPSPort = c.Edge.PublicIPs, cmp.Or(listenPort(c.Edge.HTTPS), p.bound.https)
+		info.NoDNS = c.Edge.DNS == ""
 	}
 	return info
 }
@@ -257,8 +261,11 @@ func (p *process) openEdge(ctx context.Context, s *service) error {
 		Self: p.self, Reader: p.reader, Signal: s.ipc.Signal, Node: s.ipc, Dial: overlay.Dial,
 		ServeHTTP: c.HTTPMode == "serve", TrustedProxies: c.TrustedProxies, PublicIPs: c.PublicIPs, AnycastIPs: c.AnycastIPs,
 		WakeTimeout: c.WakeTimeout, MaxConnections: p.edgeConnections(), MaxSandboxConnections: c.MaxSandboxConnections, MaxMemory: p.edgeMemory(),
-		ACME: edge.ACMEConfig{Directory: p.config.ACME.Directory, Email: p.config.ACME.Email, RootsPEM: p.inputs.acmeRoots, Dial: p.Network.DialContext},
-		Log:  s.log, Now: p.Now, Metrics: s.metrics,
+		ACME: edge.ACMEConfig{
+			Directory: p.config.ACME.Directory, Email: p.config.ACME.Email, RootsPEM: p.inputs.acmeRoots,
+			EABKeyID: p.config.ACME.EABKeyID, EABKey: p.inputs.eabKey, Dial: p.Network.DialContext,
+		},
+		Log: s.log, Now: p.Now, Metrics: s.metrics,
 	}
 	p.limitHeap(ec.MaxMemory)
 	var health net.Listener
@@ -328,7 +335,11 @@ func (p *process) openAccessLog(s *service) (io.Writer, error) {
 	case "-":
 		return os.Stdout, nil
 	default:
-		file, err := os.OpenFile(p.dir.Resolve(name), os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o640)
+		path, mode := p.dir.Resolve(name), os.O_WRONLY
+		if info, err := os.Stat(path); err == nil && info.Mode()&os.ModeNamedPipe != 0 {
+			mode = os.O_RDWR // or the open would wait for a reader
+		}
+		file, err := os.OpenFile(path, mode|os.O_APPEND|os.O_CREATE, 0o640)
 		if err != nil {
 			return nil, err
 		}

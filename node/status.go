@@ -9,6 +9,7 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/network"
+	"github.com/sandmesh/sandmesh/internal/wait"
 	"github.com/sandmesh/sandmesh/node/internal/ipc"
 	"github.com/sandmesh/sandmesh/node/internal/probe"
 )
@@ -35,10 +36,9 @@ func Status(ctx context.Context, options StatusOptions) (client.Status, error) {
 			status, err = askNode(ctx, dir, networkOr(options.Network))
 		}
 		if !status.Ready && time.Now().Before(deadline) && !errors.Is(err, fs.ErrPermission) {
-			select {
-			case <-time.After(statusPoll):
+			wait.Sleep(ctx, statusPoll)
+			if ctx.Err() == nil {
 				continue
-			case <-ctx.Done():
 			}
 		}
 		if errors.Is(err, client.ErrNoAnswer) && ctx.Err() == nil {

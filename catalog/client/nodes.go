@@ -77,7 +77,13 @@ func (c *Client) RemoveNode(ctx context.Context, name string) (Removal, error) {
 type Removal struct {
 	Spread
 	Paused int64 `json:"paused"` // sandboxes that were running on the node
+
+	// VaultKey is [VaultRotated], or else why that has yet to happen. It is empty for a worker, which has no vault key.
+	VaultKey string `json:"vault_key,omitempty"`
 }
+
+// VaultRotated means that nothing sealed from now on is open to the removed node.
+const VaultRotated = "rotated"
 
 // A NodePatch is what a writer may change of any member.
 type NodePatch struct {

@@ -23,10 +23,10 @@ func (c *cli) certCommand() *cobra.Command {
 		Short: "Manage the edges' certificates and SSH keys",
 		Args:  cobra.NoArgs,
 		RunE: func(*cobra.Command, []string) error {
-			return usagef("cert needs one of: ls, import, renew, rm, ssh-key")
+			return usagef("cert needs one of: ls, import, renew, rm, rotate, ssh-key")
 		},
 	}
-	cmd.AddCommand(c.certLsCommand(), c.certImportCommand(), c.certRenewCommand(), c.certRmCommand(), c.certSSHKeyCommand())
+	cmd.AddCommand(c.certLsCommand(), c.certImportCommand(), c.certRenewCommand(), c.certRmCommand(), c.certRotateCommand(), c.certSSHKeyCommand())
 	return cmd
 }
 
@@ -155,34 +155,79 @@ func (c *cli) certRenewCommand() *cobra.Command {
 }
 
 func (c *cli) certRmCommand() *cobra.Command {
-	return &cobra.Command{
-		Use:   "rm NAME",
-		Short: "Stop serving the public certificate of a name",
-		Args:  cobra.ExactArgs(1),
-		RunE: c.withCertificates(func(cmd *cobra.Command, certs certadmin.Certificates, args []string) error {
-			return certs.Remove(cmd.Context(), args[0])
-		}),
-	}
+	cmd := &cobra.Command{Use: "rm NAME", Short: "Stop serving the public certificates of a name", Args: cobra.ExactArgs(1)}
+	onlyRSA := cmd.Flags().Bool("rsa", false, "remove only the RSA certificate that is served beside another")
+	cmd.RunE = c.withCertificates(func(cmd *cobra.Command, certs certadmin.Certificates, args []string) error {
+		return certs.Remove(cmd.Context(), args[0], *onlyRSA)
+	})
+	return cmd
 }
+
+func (c *cli) certRotateCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "rotate ca|ssh",
+		Short: "Replace the CA for browsers, or the two SSH keys",
+		Long: "Replace the CA for browsers, or the SSH host key and gateway key, and print the new ones.\n" +
+			"The old ones stay in use for a time, in which clients and sandboxes should take the new ones too.\n" +
+			"Within that time, the same command prints the same keys, and --after changes when they take over.",
+		Example:   "  sandmesh cert rotate ca\n  sandmesh cert rotate ssh --after 0",
+		ValidArgs: []string{"ca", "ssh"},
+		Args:      cobra.MatchAll(cobra.ExactArgs(1), cobra.OnlyValidArgs),
+	}
+	overlap := cmd.Flags().Duration("after", certadmin.DefaultOverlap, "how long the old keys stay in use; 0 replaces them at once")
+	asJSON := jsonFlag(cmd)
+	cmd.RunE = c.withCertificates(func(cmd *cobra.Command, certs certadmin.Certificates, args []string) error {
+		after, rotate := overlap, certs.RotateCA
+		if *overlap < 0 {
+			return usagef("--after cannot be negative")
+		} else if !cmd.Flags().Changed("after") {
+			after = nil
+		}
+		if args[0] == "ssh" {
+			rotate = certs.RotateSSH
+		}
+		rotated, err := rotate(cmd.Context(), after)
+		switch {
+		case err != nil:
+			return err
+		case *asJSON:
+			return printJSON(cmd, rotated)
+		case rotated.CA != "":
+			fmt.Fprint(cmd.OutOrStdout(), rotated.CA)
+			cmd.PrintErrf("From %s the edges sign with this CA alone. Clients need it by then: every node's ca.pem has it.\n", formatMillis(rotated.From))
+		default:
+			fmt.Fprintf(cmd.OutOrStdout(), "%s sandmesh-host\n%s%s\n", rotated.HostKey, rotated.GatewayKey, gatewayComment)
+			cmd.PrintErrf("From %s the edges use these alone. By then, add the first to clients' known_hosts and the second to sandboxes' authorized_keys.\n",
+				formatMillis(rotated.From))
+		}
+		return nil
+	})
+	return cmd
+}
+
+const gatewayComment = " sandmesh-gateway"
 
 func (c *cli) certSSHKeyCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "ssh-key",
 		Short: "Print the gateway's key, for authorized_keys in sandboxes",
+		Long:  "Print the gateway's key, for authorized_keys in sandboxes. During a rotation a second line has its successor.",
 		Args:  cobra.NoArgs,
 	}
 	wantHost := cmd.Flags().Bool("host", false, "print the edges' host key instead, for clients' known_hosts")
 	cmd.RunE = c.withCertificates(func(cmd *cobra.Command, certs certadmin.Certificates, _ []string) error {
-		gateway, host, err := certadmin.SSHKeys(certs.Reader)
+		gateway, host, err := certadmin.SSHKeys(certs.Reader, time.Now())
 		if err != nil {
 			return err
 		}
-		line := gateway + " sandmesh-gateway"
+		lines, comment := gateway, gatewayComment
 		if *wantHost {
-			line = host
+			lines, comment = host, ""
 		}
-		_, err = fmt.Fprintln(cmd.OutOrStdout(), line)
-		return err
+		for _, line := range lines {
+			fmt.Fprintln(cmd.OutOrStdout(), line+comment)
+		}
+		return nil
 	})
 	return cmd
 }
@@ -197,9 +242,10 @@ func printCertificates(cmd *cobra.Command, list []certadmin.Certificate, asJSON 
 		}
 		return time.UnixMilli(unixMilli).UTC().Format("2006-01-02T15:04Z")
 	}
-	t := newTable(cmd, "NAME", "SOURCE", "ISSUER", "EXPIRES", "NEXT ORDER", "LAST ERROR")
+	t := newTable(cmd, "NAME", "SOURCE", "ISSUER", "EXPIRES", "NEXT ORDER", "KEY", "LAST ERROR")
 	for _, cert := range list {
-		t.row(cert.Name, cert.Source, cmp.Or(cert.Issuer, "-"), minute(cert.Expires), minute(cert.NextOrder), cmp.Or(cert.LastError, "-"))
+		t.row(cert.Name, cert.Source, printable(cmp.Or(cert.Issuer, "-")), minute(cert.Expires), minute(cert.NextOrder),
+			cmp.Or(cert.Key, "-"), printable(cmp.Or(cert.LastError, cert.ChainError, "-")))
 	}
 	return t.flush()
 }

@@ -77,6 +77,13 @@ func (c *cli) nodesRemoveCommand() *cobra.Command {
 				return err
 			}
 			cmd.PrintErrf("Removed %s. Sandboxes paused: %d.\n", args[0], removal.Paused)
+			switch removal.VaultKey {
+			case "":
+			case client.VaultRotated:
+				cmd.PrintErrln("The vault key is rotated. The node still has the keys from before: if it was stolen, replace them with `sandmesh cert rotate` and `cert renew`.")
+			default:
+				cmd.PrintErrf("warning: the vault key rotates by itself as soon as it can: %s\n", removal.VaultKey)
+			}
 			warnOfSpread(cmd, removal.Spread)
 			return nil
 		},

@@ -53,8 +53,8 @@ groups:
           summary: "worker.hook keeps failing on {{ $labels.event }} at {{ $labels.instance }}. The node's log has its output."
 
       - alert: SandmeshCertificateExpiring
-        expr: sandmesh_edge_certificate_expiry_timestamp_seconds - time() < 7 * 86400
+        expr: sandmesh_edge_certificate_overdue_timestamp_seconds < time()
         for: 1h
         labels: {severity: warning}
         annotations:
-          summary: "A certificate at {{ $labels.instance }} expires within a week. sandmesh cert ls shows the last error."
+          summary: "A certificate at {{ $labels.instance }} is near the end of its life, and has not been replaced. sandmesh cert ls shows the last error."

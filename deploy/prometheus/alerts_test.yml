@@ -30,3 +30,18 @@ tests:
           - exp_labels: {instance: sjc, severity: critical}
             exp_annotations:
               summary: "sjc reaches half of the mesh or less. Run sandmesh doctor there."
+
+  - name: a short-lived certificate alerts only once it is overdue
+    interval: 5m
+    input_series:
+      - {series: 'sandmesh_edge_certificate_expiry_timestamp_seconds{instance="ams"}', values: 14400x60}
+      - {series: 'sandmesh_edge_certificate_overdue_timestamp_seconds{instance="ams"}', values: 7200x60}
+    alert_rule_test:
+      - eval_time: 90m
+        alertname: SandmeshCertificateExpiring
+      - eval_time: 190m
+        alertname: SandmeshCertificateExpiring
+        exp_alerts:
+          - exp_labels: {instance: ams, severity: warning}
+            exp_annotations:
+              summary: "A certificate at ams is near the end of its life, and has not been replaced. sandmesh cert ls shows the last error."

@@ -5,6 +5,7 @@ package certadmin
 import (
 	"context"
 	"crypto/rand"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"maps"
@@ -13,10 +14,12 @@ import (
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/vault"
 	"github.com/sandmesh/sandmesh/edge/internal/acme"
 	"github.com/sandmesh/sandmesh/edge/internal/certs"
 	"github.com/sandmesh/sandmesh/edge/internal/sealed"
 	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
 const (
@@ -46,17 +49,18 @@ type Certificate struct {
 	Source    string `json:"source"` // acme, import, or mesh for a leaf from the mesh's own CA
 	Issuer    string `json:"issuer,omitempty"`
 	Serial    string `json:"serial,omitempty"`
+	Key       string `json:"key,omitempty"` // RSA, ECDSA or Ed25519
 	Expires   int64  `json:"expires,omitempty"`
+	Overdue   int64  `json:"overdue,omitempty"`    // when it should long have been replaced
 	NextOrder int64  `json:"next_order,omitempty"` // where ACME is on
 	OrderedBy string `json:"ordered_by,omitempty"` // the edge that made the last order
 	LastError string `json:"last_error,omitempty"` // of that order
 	Unused    bool   `json:"unused,omitempty"`     // no domain or host has the name
-}
 
-// A File is the content of a file, and its name for errors.
-type File struct {
-	Name    string
-	Content []byte
+	// ChainError says why a client would refuse an imported chain. With UnknownRoot,
+	// only one would that does not trust its root, which was not imported.
+	ChainError  string `json:"chain_error,omitempty"`
+	UnknownRoot bool   `json:"unknown_root,omitempty"`
 }
 
 // List describes every domain, every custom host that no domain covers, and every other stored certificate.
@@ -65,16 +69,16 @@ func (c Certificates) List() ([]Certificate, error) {
 	if err != nil {
 		return nil, err
 	}
-	stored, err := c.Reader.Records(catalog.CertRecord, certs.PublicPrefix)
+	stored, err := certs.Stored(c.Reader)
 	if err != nil {
-		return nil, fmt.Errorf("read the certificates: %w", err)
+		return nil, err
 	}
 	names := map[string]bool{}
 	for _, subject := range subjects {
 		names[subject] = true
 	}
 	for _, record := range stored {
-		name := strings.TrimPrefix(record.Key, certs.PublicPrefix)
+		_, name, _ := strings.Cut(record.Key, "/")
 		// An order for a domain stores one certificate under two names. Once is enough.
 		if public, _ := sealed.Public[certs.Public](record); public.Source != certs.ACME || !c.isOrdered("*."+name) {
 			names[name] = true
@@ -107,67 +111,37 @@ func (c Certificates) describe(names []string) ([]Certificate, error) {
 		if err != nil {
 			cert.LastError = err.Error()
 		}
-		if leaf := state.Leaf; leaf != nil {
-			cert.Source, cert.Issuer = string(state.Source), leaf.Issuer.CommonName
-			cert.Serial, cert.Expires = leaf.SerialNumber.Text(16), leaf.NotAfter.UnixMilli()
+		if state.Leaf != nil {
+			cert.setStored(state.Public)
 		}
 		if due := state.Due(time.Now()); isSubject[name] && cert.OrderedBy != "" && !due.IsZero() {
 			cert.NextOrder = due.UnixMilli()
 		}
 		list = append(list, cert)
+		if public, _, err := c.stored(certs.RSAPrefix + name); err == nil {
+			beside := Certificate{Name: name, Unused: cert.Unused}
+			beside.setStored(public)
+			list = append(list, beside)
+		}
 	}
 	return list, nil
 }
 
-// Import stores one certificate for all the DNS names in it. Between them the
-// files hold its key and its chain, in PEM or DER and in any order.
-func (c Certificates) Import(ctx context.Context, files ...File) ([]Certificate, error) {
-	var bundle certs.Bundle
-	for _, f := range files {
-		if err := bundle.Add(f.Content); err != nil {
-			return nil, fmt.Errorf("%s %w", f.Name, err)
-		}
+// setStored describes a public certificate. A chain that a CA sent by ACME is whole, so only an imported one is judged.
+func (cert *Certificate) setStored(public certs.Public) {
+	chain, err := public.Parse()
+	if err == nil {
+		leaf := chain[0]
+		cert.Issuer, cert.Serial, cert.Key = leaf.Issuer.CommonName, leaf.SerialNumber.Text(16), leaf.PublicKeyAlgorithm.String()
+		cert.Expires, cert.Overdue = leaf.NotAfter.UnixMilli(), certs.OverdueAt(leaf).UnixMilli()
 	}
-	key, chain, err := bundle.Pair(time.Now())
+	if cert.Source = string(public.Source); err == nil && public.Source == certs.Imported {
+		root, _ := x509.ParseCertificate(public.Root) // nil without one
+		err = certs.Verify(chain, root, time.Now())
+	}
 	if err != nil {
-		return nil, err
+		cert.ChainError, cert.UnknownRoot = err.Error(), errors.Is(err, certs.ErrUnknownRoot)
 	}
-	var names []string
-	for _, name := range chain[0].DNSNames {
-		names = append(names, certName(name))
-	}
-	slices.Sort(names)
-	names = slices.Compact(names)
-	for _, name := range names {
-		record, err := certs.NewPublic(certs.Imported, chain).Record(c.Self.Vault, name, key)
-		if err != nil {
-			return nil, err
-		}
-		if err := c.Node.PutRecord(ctx, record); err != nil {
-			return nil, fmt.Errorf("store the certificate for %s: %w", name, err)
-		}
-	}
-	return c.describe(names)
-}
-
-// Remove deletes the public certificate of a name, as List shows it.
-func (c Certificates) Remove(ctx context.Context, name string) error {
-	if c.Self.Vault == nil {
-		return sealed.ErrNoVault
-	}
-	names := []string{certName(name)}
-	if _, err := c.Reader.Record(catalog.CertRecord, certs.PublicPrefix+names[0]); errors.Is(err, catalog.ErrNotFound) {
-		return fmt.Errorf("no certificate is stored for %s: `sandmesh cert ls` lists them", name)
-	}
-	if base, ok := strings.CutPrefix(names[0], "*."); ok && c.isOrdered(names[0]) && c.isOrdered(base) {
-		names = append(names, base) // the name that List leaves out
-	}
-	for _, name := range names {
-		if err := c.Node.DeleteRecord(ctx, catalog.CertRecord, certs.PublicPrefix+name); err != nil {
-			return fmt.Errorf("delete the certificate for %s: %w", name, err)
-		}
-	}
-	return nil
 }
 
 // Renew has an edge order certificates now, whatever their age or backoff, and
@@ -175,7 +149,7 @@ func (c Certificates) Remove(ctx context.Context, name string) error {
 // renews all but the imported ones. If ctx ends first, the request still stands.
 func (c Certificates) Renew(ctx context.Context, names ...string) ([]Certificate, error) {
 	if c.Self.Vault == nil {
-		return nil, sealed.ErrNoVault
+		return nil, vault.ErrNoVault
 	}
 	subjects, err := c.toRenew(names)
 	if err != nil {
@@ -208,9 +182,7 @@ func (c Certificates) Renew(ctx context.Context, names ...string) ([]Certificate
 			}
 			return nil, fmt.Errorf("no edge has taken up the order for %s: set acme.directory on the edges, and see that one is healthy", waiting[0])
 		}
-		select {
-		case <-time.After(renewPoll):
-		case <-ctx.Done():
+		if !wait.Sleep(ctx, renewPoll) {
 			return nil, fmt.Errorf("the order for %s has not finished, and `sandmesh cert ls` will show its outcome: %w", waiting[0], ctx.Err())
 		}
 	}

@@ -44,7 +44,7 @@ type Config struct {
 		Hook        string
 		HookTimeout time.Duration
 	}
-	ACME  struct{ Directory, Email, CAFile string }
+	ACME  struct{ Directory, Email, CAFile, EABKeyID, EABKeyFile string }
 	Admin struct{ Listen string }
 	API   struct{ Listen string }
 	Stop  struct{ DrainTimeout, HandoverTimeout time.Duration }
@@ -98,6 +98,8 @@ func (c *Config) settings() []setting {
 		{"acme.directory", text(&c.ACME.Directory, parseHTTPSURL), ""},
 		{"acme.email", text(&c.ACME.Email, parseEmail), ""},
 		{"acme.ca_file", text(&c.ACME.CAFile, parsePath), ""},
+		{"acme.eab_key_id", text(&c.ACME.EABKeyID, parsePath), ""},
+		{"acme.eab_key_file", text(&c.ACME.EABKeyFile, parsePath), ""},
 
 		{"admin.listen", text(&c.Admin.Listen, parseListen), "127.0.0.1:7900"},
 		{"api.listen", text(&c.API.Listen, parseListen), ""},
@@ -130,6 +132,8 @@ func (c *Config) complete() error {
 		return errors.New(`region is not set: add a line such as region = "ams" above the first [section]`)
 	case !c.Advertise.IsValid():
 		return errors.New(`advertise is not set: add a line such as advertise = "192.0.2.1" above the first [section]`)
+	case (c.ACME.EABKeyID == "") != (c.ACME.EABKeyFile == ""):
+		return errors.New("only one of acme.eab_key_id and acme.eab_key_file is set: set both, or neither")
 	case c.Gossip.Port != 0 && c.Gossip.Port == c.Gossip.PeerPort:
 		return errors.New("gossip.port and gossip.peer_port are the same: change one")
 	case c.Bind.IsValid() && !c.Bind.IsUnspecified() && c.Bind.Is4() != c.Advertise.Is4():

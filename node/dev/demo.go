@@ -18,6 +18,7 @@ import (
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/internal/wait"
 	"github.com/sandmesh/sandmesh/node/internal/serve"
 )
 
@@ -163,9 +164,7 @@ func awaitDemo(ctx context.Context, mesh *Mesh, edge Edge) error {
 			}
 			err = fmt.Errorf("%s, %s", resp.Status, resp.Header.Get("X-Sandmesh-Error"))
 		}
-		select {
-		case <-time.After(probePause):
-		case <-ctx.Done():
+		if !wait.Sleep(ctx, probePause) {
 			return err
 		}
 	}

@@ -10,6 +10,7 @@ import (
 	"net/http/httptest"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -27,11 +28,11 @@ import (
 type pebble struct {
 	settings           map[string]string // for an edge
 	roots              *x509.CertPool    // of the certificates it issues
-	orders             atomic.Int32
+	orders, rollovers  atomic.Int32
 	dns, http, tlsALPN atomic.Value // addresses
 }
 
-func newPebble(t *testing.T, certificateLife time.Duration) *pebble {
+func newPebble(t *testing.T, certificateLife time.Duration, needsEAB bool) *pebble {
 	// Not t.Setenv, which parallel tests may not call. Only Pebble reads these.
 	check(t, os.Setenv("PEBBLE_VA_NOSLEEP", "1"))
 	check(t, os.Setenv("PEBBLE_AUTHZREUSE", "0"))
@@ -39,12 +40,17 @@ func newPebble(t *testing.T, certificateLife time.Duration) *pebble {
 	quiet, store := log.New(io.Discard, "", 0), db.NewMemoryStore()
 	issuer := ca.New(quiet, store, "", "ecdsa", 0, 1, map[string]ca.Profile{"default": {ValidityPeriod: uint64(certificateLife.Seconds())}})
 	validator := va.New(quiet, relayTo(t, &p.http), relayTo(t, &p.tlsALPN), false, p.resolver(t), store)
-	front := wfe.New(quiet, store, validator, issuer, []string{"pebble.test"}, false, false, 1, 1)
+	const eabKeyID, eabKey = "customer-1", "YSBrZXkgb2YgdGhpcnR5LXR3byBieXRlcyBvciBtb3JlID8_Pw"
+	check(t, store.AddExternalAccountKeyByID(eabKeyID, eabKey))
+	front := wfe.New(quiet, store, validator, issuer, []string{"pebble.test"}, false, needsEAB, 1, 1)
 	handler := front.Handler()
 	server := httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		// An order is counted by its answer, since some requests are refused for their nonce.
 		if handler.ServeHTTP(w, r); r.URL.Path == "/order-plz" && w.Header().Get("Location") != "" {
 			p.orders.Add(1)
+		}
+		if r.URL.Path == "/rollover-account-key" && !strings.Contains(w.Header().Get("Content-Type"), "problem") {
+			p.rollovers.Add(1)
 		}
 	}))
 	t.Cleanup(server.Close)
@@ -53,6 +59,10 @@ func newPebble(t *testing.T, certificateLife time.Duration) *pebble {
 	caFile := filepath.Join(t.TempDir(), "pebble.pem")
 	check(t, os.WriteFile(caFile, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw}), 0o600))
 	p.settings = map[string]string{"acme.directory": server.URL + wfe.DirectoryPath, "acme.email": "ops@example.com", "acme.ca_file": caFile}
+	if needsEAB {
+		p.settings["acme.eab_key_id"], p.settings["acme.eab_key_file"] = eabKeyID, filepath.Join(t.TempDir(), "eab.key")
+		check(t, os.WriteFile(p.settings["acme.eab_key_file"], []byte(eabKey+"==\r\n"), 0o600))
+	}
 	return p
 }
 

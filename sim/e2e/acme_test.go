@@ -19,6 +19,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/miekg/dns"
+
 	"github.com/sandmesh/sandmesh/edge/certadmin"
 	"github.com/sandmesh/sandmesh/sim/internal/rig"
 )
@@ -94,7 +96,7 @@ func (m *mesh) refuses(n *member, text string, args ...string) {
 
 func TestACMEWildcardRenewsWhileItsFirstIssuerIsDead(t *testing.T) {
 	t.Parallel()
-	ca := newPebble(t, 20*time.Second)
+	ca := newPebble(t, 20*time.Second, false)
 	m := onLoopback(t)
 	witness := m.add(m.acmeEdge("witness", nil)) // answers every challenge, and never orders
 	ca.dns.Store(witness.ListenAddr("edge.dns"))
@@ -113,7 +115,7 @@ func TestACMEWildcardRenewsWhileItsFirstIssuerIsDead(t *testing.T) {
 
 func TestACMEFromRowsToCertificates(t *testing.T) {
 	t.Parallel()
-	ca := newPebble(t, 90*24*time.Hour)
+	ca := newPebble(t, 90*24*time.Hour, false)
 	m := onLoopback(t)
 	witness := m.add(m.acmeEdge("witness", nil))
 	worker := m.add(rig.NodeSpec{Name: "worker", Region: "ams", Roles: "worker"})
@@ -162,6 +164,33 @@ func TestACMEFromRowsToCertificates(t *testing.T) {
 	ca.dns.Store(witness.ListenAddr("edge.dns"))
 	m.sandmesh(witness, "cert", "renew", wildcard)
 	awaitSerial(t, anySandbox, ca.roots, serial, edges...)
+}
+
+func TestExternalAccountGetsANewKeyOnceAnEdgeIsRemoved(t *testing.T) {
+	t.Parallel()
+	ca := newPebble(t, 90*24*time.Hour, true)
+	m := onLoopback(t)
+	spec := m.acmeEdge("ams", ca)
+	ca.dns.Store(spec.Set["edge.dns"])
+	ams := m.add(spec)
+	m.add(rig.NodeSpec{Name: "stolen", Region: "ams", Roles: "edge"})
+	serial := awaitSerial(t, anySandbox, ca.roots, "", ams)
+
+	// An edge without edge.dns is no name server.
+	m.sandmesh(ams, "drain", "stolen") // returns once ams acts on that member's row
+	reply, _, err := (&dns.Client{Timeout: patience}).Exchange(new(dns.Msg).SetQuestion(rig.Domain+".", dns.TypeNS), ams.ListenAddr("edge.dns"))
+	if check(t, err); len(reply.Answer) != 1 {
+		t.Errorf("the name servers are %v", reply.Answer)
+	}
+
+	m.sandmesh(ams, "nodes", "rm", "stolen")
+	for range 2 {
+		m.sandmesh(ams, "cert", "renew")
+		serial = awaitSerial(t, anySandbox, ca.roots, serial, ams)
+	}
+	if n := ca.rollovers.Load(); n != 1 {
+		t.Errorf("the account's key was replaced %d times", n)
+	}
 }
 
 func TestImportedCertificateReachesEveryEdge(t *testing.T) {

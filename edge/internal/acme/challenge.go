@@ -13,6 +13,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/edge/internal/sealed"
+	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
 const httpChallengePath = "/.well-known/acme-challenge/"
@@ -37,7 +38,10 @@ func (s solver) Present(ctx context.Context, c acme.Challenge) error {
 }
 
 // Wait covers an edge that the node did not wait for, and resolvers' memory of the empty answer.
-func (solver) Wait(ctx context.Context, _ acme.Challenge) error { return sleep(ctx, settleTime) }
+func (solver) Wait(ctx context.Context, _ acme.Challenge) error {
+	wait.Sleep(ctx, settleTime)
+	return context.Cause(ctx)
+}
 
 func (s solver) CleanUp(ctx context.Context, c acme.Challenge) error {
 	return s.records.DeleteRecord(ctx, catalog.ChallengeRecord, challengeKey(c.Type, c.Identifier.Value, c.Token))

@@ -23,10 +23,12 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/vault"
 	"github.com/sandmesh/sandmesh/edge/internal/certs"
 	"github.com/sandmesh/sandmesh/edge/internal/sealed"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/network"
+	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
 const (
@@ -46,15 +48,20 @@ const (
 	maxRest = 10 * time.Minute
 )
 
+// An EAB is an external account binding: a key id, and a MAC key in unpadded base64url.
+type EAB = acme.EAB
+
 // Config is what an Issuer needs.
 type Config struct {
 	Directory string
 	Email     string           // may be empty
 	RootsPEM  []byte           // empty takes the system's
+	EAB       EAB              // zero unless the CA needs an external account
 	Dial      network.DialFunc // nil takes the host's network
 	HTTP01    bool             // whether the edges serve plain HTTP
 
 	Self    *identity.Self
+	Keyring *vault.Keyring
 	Catalog Catalog
 	Records sealed.Writer
 	// Healthy lists the healthy edges by name, in order. Only those order.
@@ -66,10 +73,11 @@ type Config struct {
 
 // An Issuer keeps the certificates of the catalog's domains and hosts current.
 type Issuer struct {
-	cfg    Config
-	client *acme.Client
-	orders *prometheus.CounterVec
-	wake   chan struct{}
+	cfg       Config
+	transport *http.Transport
+	client    *acme.Client
+	orders    *prometheus.CounterVec
+	wake      wait.Signal
 
 	// Owned by Run.
 	due  map[string]time.Time // by subject
@@ -94,17 +102,17 @@ func New(cfg Config) (*Issuer, error) {
 		}
 	}
 	return &Issuer{
-		cfg: cfg,
+		cfg: cfg, transport: transport,
 		client: &acme.Client{
 			Directory:  cfg.Directory,
 			UserAgent:  "sandmesh",
-			HTTPClient: &http.Client{Transport: transport, Timeout: requestTimeout},
+			HTTPClient: &http.Client{Transport: retryAfterReader{transport, cfg.Now}, Timeout: requestTimeout},
 		},
 		orders: promauto.With(cfg.Metrics).NewCounterVec(prometheus.CounterOpts{
 			Name: "sandmesh_edge_acme_orders_total",
 			Help: "Certificate orders made by this edge, by result.",
 		}, []string{"result"}),
-		wake:     make(chan struct{}, 1),
+		wake:     wait.NewSignal(),
 		due:      map[string]time.Time{},
 		left:     map[string]time.Time{},
 		dirty:    map[string]bool{},
@@ -130,10 +138,7 @@ func (i *Issuer) Apply(changes []catalog.Change) {
 		}
 	}
 	if i.allDirty || len(i.dirty) > 0 {
-		select {
-		case i.wake <- struct{}{}:
-		default:
-		}
+		i.wake.Raise()
 	}
 }
 
@@ -144,12 +149,10 @@ func (i *Issuer) Run(ctx context.Context) error {
 		if err != nil && ctx.Err() == nil {
 			i.cfg.Log.Warn("cannot order certificates now", "err", err)
 			i.Apply([]catalog.Change{{Table: catalog.Everything}})
-			_ = sleep(ctx, troublePause) // the loop looks at ctx
+			wait.Sleep(ctx, troublePause)
 		}
-		select {
-		case <-ctx.Done():
-		case <-i.wake:
-		case <-time.After(rest):
+		if rest > 0 {
+			i.wake.Wait(ctx, rest)
 		}
 	}
 	return nil
@@ -215,7 +218,7 @@ func (i *Issuer) plan(name string) error {
 	case err != nil: // as when a newer build wrote it; the other names must go on
 		i.cfg.Log.Warn("not renewing a certificate", "name", name, "err", err)
 	case wanted:
-		i.due[name] = state.Due(i.cfg.Now())
+		i.due[name] = state.nextWork(i.cfg.Now())
 	case state.Attempt.At.IsZero():
 	case state.Source == certs.ACME: // it stays while it is young, so that a row that comes back needs no new order
 		i.left[name] = certs.RenewAt(state.Leaf)
@@ -240,7 +243,7 @@ func urgent(times map[string]time.Time, now time.Time) (subjects []string, rest 
 }
 
 func (i *Issuer) round(ctx context.Context, subjects, former []string) error {
-	defer i.client.HTTPClient.CloseIdleConnections()
+	defer i.transport.CloseIdleConnections()
 	if err := i.sweep(ctx, former); err != nil {
 		return err
 	}
@@ -289,7 +292,7 @@ func (i *Issuer) remains(subject string) (records []catalog.Record) {
 			keys = append(keys, certs.PublicPrefix+name)
 		}
 	}
-	for _, key := range append(keys, requestPrefix+subject, attemptPrefix+subject) {
+	for _, key := range append(keys, requestPrefix+subject, advicePrefix+subject, attemptPrefix+subject) {
 		records = append(records, catalog.Record{Kind: catalog.CertRecord, Key: key})
 	}
 	return records

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"log/slog"
 	"net"
+	"net/http"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -15,6 +16,7 @@ import (
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/vault"
 	"github.com/sandmesh/sandmesh/internal/identity"
 )
 
@@ -33,6 +35,7 @@ type mesh struct {
 	self  *identity.Self
 	store *catalog.Store
 	start time.Time
+	ca    http.RoundTripper // takes the place of that CA, unless it is nil
 
 	mu      sync.Mutex
 	healthy []string
@@ -60,7 +63,7 @@ func (m *mesh) run(edge string) {
 	self := *m.self
 	self.Name = edge
 	issuer := must(New(Config{
-		Directory: "https://ca.test/dir", Self: &self, Catalog: m.store.Reader(), Records: m.store, Now: time.Now, Log: slog.New(slog.DiscardHandler),
+		Directory: "https://" + m.t.Name() + ".test/dir", Self: &self, Keyring: vault.NewKeyring(&self, m.store.Reader()), Catalog: m.store.Reader(), Records: m.store, Now: time.Now, Log: slog.New(slog.DiscardHandler),
 		Dial: func(context.Context, string, string) (net.Conn, error) {
 			m.mu.Lock()
 			defer m.mu.Unlock()
@@ -76,6 +79,9 @@ func (m *mesh) run(edge string) {
 			return m.healthy
 		},
 	}))
+	if m.ca != nil {
+		issuer.client.HTTPClient.Transport = retryAfterReader{m.ca, time.Now}
+	}
 	var running sync.WaitGroup
 	m.t.Cleanup(running.Wait)
 	running.Go(func() { _ = m.store.Reader().Follow(m.t.Context(), m.store.Wait, issuer.Apply) })
@@ -100,8 +106,8 @@ func TestFailuresBackOffAcrossEdges(t *testing.T) {
 			t.Fatalf("orders with no rows: %v", calls)
 		}
 		m.sql("INSERT INTO domains (name) VALUES ('mesh.test')")
-		if calls := m.after(time.Hour); len(calls) != 5 || slices.ContainsFunc(calls, func(c call) bool { return c.edge != "b" }) {
-			t.Fatalf("in the first hour: %v, want 5 orders by b", calls)
+		if calls := m.after(time.Hour); len(calls) != 3 || slices.ContainsFunc(calls, func(c call) bool { return c.edge != "b" }) {
+			t.Fatalf("in the first hour: %v, want 3 orders by b", calls)
 		}
 		state := must(ReadState(m.store.Reader(), "*.mesh.test"))
 		if !strings.Contains(state.Attempt.Error, "no route to the CA") || Ordering(m.store.Reader()) {
@@ -111,12 +117,12 @@ func TestFailuresBackOffAcrossEdges(t *testing.T) {
 		if err := m.store.PutRecord(t.Context(), must(Request("*.mesh.test", "now"))); err != nil {
 			t.Fatal(err)
 		}
-		if calls := m.after(time.Minute); len(calls) != 6 || !must(ReadState(m.store.Reader(), "*.mesh.test")).Answered("now") {
+		if calls := m.after(time.Minute); len(calls) != 4 || !must(ReadState(m.store.Reader(), "*.mesh.test")).Answered("now") {
 			t.Errorf("after a request to renew: %v", calls)
 		}
 
 		m.sql("DELETE FROM domains")
-		if calls, left := m.after(24*time.Hour), must(m.store.Reader().Records(catalog.CertRecord, "")); len(calls) != 6 || len(left) != 0 {
+		if calls, left := m.after(24*time.Hour), must(m.store.Reader().Records(catalog.CertRecord, "")); len(calls) != 4 || len(left) != 0 {
 			t.Errorf("after the row has gone: %v, and %d records", calls, len(left))
 		}
 	})

@@ -8,6 +8,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/edge/internal/sealed"
+	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
 // The right to order is one record that names an edge. Its holder rewrites it
@@ -95,15 +96,15 @@ func (i *Issuer) withLease(ctx context.Context, work func(context.Context) error
 			_ = i.cfg.Records.DeleteRecord(ctx, catalog.CertRecord, leaseKey) // else it lapses
 		}
 	}()
-	if err := sleep(ctx, settleTime); err != nil || !i.holds() {
-		return err
+	if !wait.Sleep(ctx, settleTime) || !i.holds() {
+		return context.Cause(ctx)
 	}
 
 	ctx, cancel := context.WithCancelCause(ctx)
 	kept := make(chan struct{})
 	go func() {
 		defer close(kept)
-		for sleep(ctx, leaseRenew) == nil {
+		for wait.Sleep(ctx, leaseRenew) {
 			if !i.holds() || !slices.Contains(i.cfg.Healthy(), i.cfg.Self.Name) {
 				cancel(errLeaseLost)
 				return
@@ -115,13 +116,4 @@ func (i *Issuer) withLease(ctx context.Context, work func(context.Context) error
 	cancel(nil)
 	<-kept
 	return err
-}
-
-func sleep(ctx context.Context, d time.Duration) error {
-	select {
-	case <-time.After(d):
-		return nil
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
 }

@@ -1,9 +1,9 @@
 package acme
 
 import (
+	"cmp"
 	"context"
 	"crypto"
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"strings"
@@ -15,6 +15,7 @@ import (
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/edge/internal/certs"
 	"github.com/sandmesh/sandmesh/edge/internal/sealed"
+	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
 const (
@@ -26,64 +27,31 @@ const (
 	maxErrorText = 1000
 )
 
-// account returns the mesh's account at the CA. The first edge to need one makes its key.
-func (i *Issuer) account(ctx context.Context) (acme.Account, error) {
-	key, err := i.accountKey(ctx)
-	if err != nil {
-		return acme.Account{}, err
-	}
-	account := acme.Account{PrivateKey: key, TermsOfServiceAgreed: true}
-	if i.cfg.Email != "" {
-		account.Contact = []string{"mailto:" + i.cfg.Email}
-	}
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	// For a key that it knows, the CA returns the existing account.
-	if account, err = i.client.NewAccount(ctx, account); err != nil {
-		return acme.Account{}, fmt.Errorf("register at %s: %w", i.cfg.Directory, err)
-	}
-	return account, nil
-}
-
-func (i *Issuer) accountKey(ctx context.Context) (crypto.Signer, error) {
-	name := fmt.Sprintf("acme-account/%.8x", sha256.Sum256([]byte(i.cfg.Directory)))
-	record, err := i.cfg.Catalog.Record(catalog.SecretRecord, name)
-	if err == nil {
-		_, key, err := sealed.Open[string](i.cfg.Self.Vault, record)
-		return key, err
-	}
-	if !errors.Is(err, catalog.ErrNotFound) {
-		return nil, fmt.Errorf("read the ACME account: %w", err)
-	}
-	key, err := certs.NewKey()
-	if err != nil {
-		return nil, fmt.Errorf("make the ACME account's key: %w", err)
-	}
-	if record, err = sealed.Seal(i.cfg.Self.Vault, catalog.SecretRecord, name, i.cfg.Directory, key); err != nil {
-		return nil, err
-	}
-	return key, i.store(ctx, record)
-}
-
-// attempt orders a subject's certificate if that is still due, and records the outcome.
+// attempt does what is still due for a subject: it orders its certificate and records the outcome, or only asks for advice.
 func (i *Issuer) attempt(ctx context.Context, subject string, account func() (acme.Account, error)) error {
 	state, err := ReadState(i.cfg.Catalog, subject)
 	if err != nil {
 		return err
 	}
-	if wanted, err := isSubject(i.cfg.Catalog, subject); !wanted || state.Due(i.cfg.Now()).After(i.cfg.Now()) {
+	if wanted, err := isSubject(i.cfg.Catalog, subject); !wanted || state.nextWork(i.cfg.Now()).After(i.cfg.Now()) {
 		return err
+	}
+	if state.Due(i.cfg.Now()).After(i.cfg.Now()) {
+		return i.askAdvice(ctx, subject, state)
 	}
 	as, err := account()
 	if err == nil {
-		err = i.order(ctx, as, subject)
+		err = i.order(ctx, as, subject, state)
 	}
 	if ctx.Err() != nil {
 		return context.Cause(ctx) // not the name's fault, so no backoff
 	}
-	outcome := Attempt{Edge: i.cfg.Self.Name, At: i.cfg.Now(), Request: state.request}
+	var outcome Attempt
 	if err != nil {
-		outcome.Error, outcome.Failures = fmt.Sprintf("%.*s", maxErrorText, err), state.Attempt.Failures+1
+		outcome = state.Attempt.failed(err)
+	}
+	outcome.Edge, outcome.At, outcome.Request = i.cfg.Self.Name, i.cfg.Now(), state.request
+	if err != nil {
 		i.orders.WithLabelValues("failed").Inc()
 		i.cfg.Log.Warn("certificate order failed", "name", subject, "retry", outcome.retryAt(), "err", err)
 	} else {
@@ -97,23 +65,17 @@ func (i *Issuer) attempt(ctx context.Context, subject string, account func() (ac
 	return i.store(ctx, record)
 }
 
-func (i *Issuer) order(ctx context.Context, account acme.Account, subject string) error {
+func (i *Issuer) order(ctx context.Context, account acme.Account, subject string, state State) error {
 	key, err := certs.NewKey()
 	if err != nil {
 		return fmt.Errorf("make a key: %w", err)
 	}
-	limited, cancel := context.WithTimeout(ctx, orderTimeout)
-	defer cancel()
-	client := acmez.Client{Client: i.client, ChallengeSolvers: i.solvers(subject)}
-	chains, err := client.ObtainCertificateForSANs(limited, account, key, names(subject))
+	answer, err := i.obtain(ctx, account, key, subject, state)
 	if err != nil {
 		return explain(subject, err)
 	}
-	if len(chains) == 0 {
-		return errors.New("the CA sent no certificate")
-	}
 	var bundle certs.Bundle
-	if err := bundle.Add(chains[0].ChainPEM); err != nil {
+	if err := bundle.Add(answer); err != nil {
 		return fmt.Errorf("the CA's answer %w", err)
 	}
 	chain, err := bundle.ChainFor(key)
@@ -127,7 +89,7 @@ func (i *Issuer) order(ctx context.Context, account acme.Account, subject string
 	}
 	// The subject's own record goes last: once it is there, nobody orders again.
 	for _, name := range append(names(subject)[1:], subject) {
-		record, err := certs.NewPublic(certs.ACME, chain).Record(i.cfg.Self.Vault, name, key)
+		record, err := certs.NewPublic(certs.ACME, chain).Record(i.cfg.Keyring, name, key)
 		if err != nil {
 			return err
 		}
@@ -139,6 +101,35 @@ func (i *Issuer) order(ctx context.Context, account acme.Account, subject string
 		return fmt.Errorf("the new certificate is already due for renewal: check the clock of %s", i.cfg.Self.Name)
 	}
 	return nil
+}
+
+// obtain returns the CA's chain for a key, in PEM.
+func (i *Issuer) obtain(ctx context.Context, account acme.Account, key crypto.Signer, subject string, state State) ([]byte, error) {
+	csr, err := acmez.NewCSR(key, names(subject))
+	if err != nil {
+		return nil, err
+	}
+	params, err := acmez.OrderParametersFromCSR(account, csr)
+	if err != nil {
+		return nil, err
+	}
+	// A CA that gave advice exempts the renewal from its limits. It refuses one by another account, so a retry claims none.
+	if !state.advice.RenewAt.IsZero() && state.Attempt.Failures == 0 {
+		params.Replaces = state.Leaf
+	}
+	client := acmez.Client{Client: i.client, ChallengeSolvers: map[string]acmez.Solver{}}
+	for _, kind := range challengeKinds(subject, state, i.cfg.HTTP01) {
+		client.ChallengeSolvers[kind] = solver{i.cfg.Records}
+	}
+	var chains []acme.Certificate
+	err = i.callCA(ctx, orderTimeout, func(ctx context.Context) (err error) {
+		chains, err = client.ObtainCertificate(ctx, params)
+		return err
+	})
+	if err != nil || len(chains) == 0 {
+		return nil, cmp.Or(err, errors.New("the CA sent no certificate"))
+	}
+	return chains[0].ChainPEM, nil
 }
 
 // explain shortens a failed validation to the CA's reason, and adds what to check.
@@ -153,16 +144,18 @@ func explain(subject string, err error) error {
 	return fmt.Errorf("validation failed (%s): point %s at the edges, on ports 80 and 443", problem.Detail, subject)
 }
 
-func (i *Issuer) solvers(subject string) map[string]acmez.Solver {
-	s := solver{i.cfg.Records}
-	if strings.HasPrefix(subject, "*.") {
-		return map[string]acmez.Solver{acme.ChallengeTypeDNS01: s}
+// challengeKinds lists what an order may try, one after the other. See [firstBackoff] for why that is not always all.
+func challengeKinds(subject string, state State, plainHTTP bool) []string {
+	both := []string{acme.ChallengeTypeHTTP01, acme.ChallengeTypeTLSALPN01}
+	switch failures := state.Attempt.Failures; {
+	case strings.HasPrefix(subject, "*."):
+		return []string{acme.ChallengeTypeDNS01}
+	case !plainHTTP:
+		return both[1:]
+	case (failures == 1 || failures == 2) && !state.requested():
+		return both[failures-1 : failures]
 	}
-	solvers := map[string]acmez.Solver{acme.ChallengeTypeTLSALPN01: s}
-	if i.cfg.HTTP01 {
-		solvers[acme.ChallengeTypeHTTP01] = s
-	}
-	return solvers
+	return both
 }
 
 func (i *Issuer) store(ctx context.Context, record catalog.Record) error {
@@ -171,7 +164,7 @@ func (i *Issuer) store(ctx context.Context, record catalog.Record) error {
 		if err == nil {
 			return nil
 		}
-		if tries == storeTries || sleep(ctx, pollEvery) != nil {
+		if tries == storeTries || !wait.Sleep(ctx, pollEvery) {
 			return fmt.Errorf("store %s: %w", record.Key, err)
 		}
 	}

@@ -9,6 +9,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/mholt/acmez/v3/acme"
+
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/edge/internal/certs"
 	"github.com/sandmesh/sandmesh/edge/internal/sealed"
@@ -19,13 +21,16 @@ const (
 	leaseKey      = "issuer"
 	attemptPrefix = "attempt/" // and a subject
 	requestPrefix = "renew/"   // and a subject
+	advicePrefix  = "advice/"  // and a subject
 )
 
+// Let's Encrypt allows a name five failed validations an hour, and an order may try
+// two kinds of challenge. So the waits are 15 s, 4 min, 64 min and then 6 h, and an
+// order after one of the two short waits tries only one kind: four failures an hour at most.
 const (
-	// firstBackoff grows fourfold with each failure, which keeps a name that cannot
-	// be validated near the five failures an hour that public CAs allow.
-	firstBackoff = 15 * time.Second
-	maxBackoff   = 6 * time.Hour
+	firstBackoff  = 15 * time.Second
+	backoffGrowth = 16
+	maxBackoff    = 6 * time.Hour
 )
 
 // Catalog is the part of [catalog.Reader] that orders depend on.
@@ -92,6 +97,25 @@ type Attempt struct {
 	Error    string    `json:"error,omitempty"`
 	Failures int       `json:"failures,omitempty"` // in a row
 	Request  string    `json:"request,omitempty"`  // the request to renew that it answered
+
+	Wait  time.Duration `json:"wait,omitempty"`  // the CA's Retry-After
+	Cause string        `json:"cause,omitempty"` // the last of these failures that was not a rate limit
+}
+
+// failed returns the attempt that follows a, and failed. A rate limit is the
+// result of what went wrong before, so it does not take the place of that in the error.
+func (a Attempt) failed(err error) Attempt {
+	text := fmt.Sprintf("%.*s", maxErrorText, err)
+	next := Attempt{Failures: a.Failures + 1, Error: text, Cause: text}
+	if t, ok := errors.AsType[throttled](err); ok {
+		next.Wait = t.wait
+	}
+	if isProblem(err, acme.ProblemTypeRateLimited) {
+		if next.Cause = a.Cause; a.Cause != "" {
+			next.Error = a.Cause + "; since then: " + text
+		}
+	}
+	return next
 }
 
 // retryAt is when the backoff after this attempt ends.
@@ -101,17 +125,18 @@ func (a Attempt) retryAt() time.Time {
 	}
 	wait := firstBackoff
 	for n := 1; n < a.Failures && wait < maxBackoff; n++ {
-		wait *= 4
+		wait *= backoffGrowth
 	}
-	return a.At.Add(min(wait, maxBackoff))
+	return a.At.Add(max(min(wait, maxBackoff), a.Wait))
 }
 
 // A State is all that the catalog says about one name's certificate.
 type State struct {
-	Source  certs.Source      // empty without a public certificate
-	Leaf    *x509.Certificate // nil likewise
-	Attempt Attempt           // zero before the first order
-	request string            // the latest request to renew
+	certs.Public                   // empty without a public certificate
+	Leaf         *x509.Certificate // nil likewise
+	Attempt      Attempt           // zero before the first order
+	request      string            // the latest request to renew
+	advice       advice            // about this Leaf, or zero
 }
 
 // ReadState reads a name's state. A host with no certificate of its own has that of a wildcard that covers it.
@@ -122,19 +147,53 @@ func ReadState(records sealed.Reader, name string) (State, error) {
 	}
 	attempt, attemptErr := read[Attempt](records, attemptPrefix+name)
 	request, requestErr := read[string](records, requestPrefix+name)
-	return State{Source: public.Source, Leaf: leaf, Attempt: attempt, request: request},
-		errors.Join(ignoreMissing(err), attemptErr, requestErr)
+	state := State{Public: public, Leaf: leaf, Attempt: attempt, request: request}
+	said, adviceErr := read[advice](records, advicePrefix+name)
+	if leaf != nil && said.Serial == leaf.SerialNumber.Text(16) {
+		state.advice = said
+	}
+	return state, errors.Join(ignoreMissing(err), attemptErr, requestErr, adviceErr)
+}
+
+// requested reports whether an operator is waiting for an order.
+func (s State) requested() bool { return s.request != "" && s.request != s.Attempt.Request }
+
+// renewAt is when the certificate should be replaced, and zero without one.
+func (s State) renewAt() time.Time {
+	switch {
+	case s.Leaf == nil:
+		return time.Time{}
+	case s.advice.RenewAt.IsZero():
+		return certs.RenewAt(s.Leaf)
+	}
+	return earlier(s.advice.RenewAt, certs.LatestRenewal(s.Leaf))
+}
+
+// nextWork is when to order, or before that to ask the CA for advice about a certificate that was ordered for this name.
+func (s State) nextWork(now time.Time) time.Time {
+	switch due := s.Due(now); {
+	case s.Source != certs.ACME || s.Attempt.At.IsZero():
+		return due
+	case s.advice.AskAgain.IsZero():
+		return earlier(due, s.Attempt.At.Add(minAdvicePause))
+	default:
+		return earlier(due, s.advice.AskAgain)
+	}
+}
+
+func earlier(a, b time.Time) time.Time {
+	if b.Before(a) {
+		return b
+	}
+	return a
 }
 
 // Due is when the next order should be made. A time that has passed, zero too, means now.
 func (s State) Due(now time.Time) time.Time {
-	if s.request != "" && s.request != s.Attempt.Request {
+	if s.requested() {
 		return time.Time{}
 	}
-	var due time.Time
-	if s.Leaf != nil {
-		due = certs.RenewAt(s.Leaf)
-	}
+	due := s.renewAt()
 	// An attempt dated far ahead came from a wrong clock, and must not hold up renewal.
 	if retry := s.Attempt.retryAt(); retry.After(due) && s.Attempt.At.Before(now.Add(maxBackoff)) {
 		return retry

@@ -11,6 +11,8 @@ import (
 	"net/netip"
 	"sync/atomic"
 	"time"
+
+	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
 const (
@@ -26,7 +28,7 @@ type Lease struct {
 	addrs   []netip.Addr
 	log     *slog.Logger
 	wanted  atomic.Bool
-	changed chan struct{}
+	changed wait.Signal
 	failure atomic.Pointer[error]
 
 	hold, release func(netip.Addr) error // the kernel's, except in tests
@@ -42,16 +44,13 @@ func New(addrs []netip.Addr, log *slog.Logger) (*Lease, error) {
 	if err := permitted(); err != nil {
 		return nil, fmt.Errorf("edge.anycast_ips: %w", err)
 	}
-	return &Lease{addrs: addrs, log: log, changed: make(chan struct{}, 1), hold: hold, release: release}, nil
+	return &Lease{addrs: addrs, log: log, changed: wait.NewSignal(), hold: hold, release: release}, nil
 }
 
 // Want says whether the addresses should be held. It does not block.
 func (l *Lease) Want(wanted bool) {
 	if l.wanted.Swap(wanted) != wanted {
-		select {
-		case l.changed <- struct{}{}:
-		default:
-		}
+		l.changed.Raise()
 	}
 }
 
@@ -67,20 +66,17 @@ func (l *Lease) Err() error {
 // It removes none when it starts or returns: in a handover they are another process's too.
 func (l *Lease) Run(ctx context.Context) {
 	for held := false; ; {
-		var renew <-chan time.Time
+		var renewIn time.Duration
 		wanted := l.wanted.Load()
 		switch {
 		case wanted:
 			l.each("hold", l.hold)
-			renew = time.After(renewEvery)
+			renewIn = renewEvery
 		case held:
 			l.each("release", l.release)
 		}
 		held = wanted
-		select {
-		case <-renew:
-		case <-l.changed:
-		case <-ctx.Done():
+		if !l.changed.Wait(ctx, renewIn) {
 			return
 		}
 	}

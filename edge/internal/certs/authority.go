@@ -14,22 +14,26 @@ import (
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/vault"
 	"github.com/sandmesh/sandmesh/edge/internal/sealed"
 	"github.com/sandmesh/sandmesh/internal/identity"
 )
 
+// Authority is the mesh's CA for browsers. Its public half is its certificate, in DER.
+const Authority sealed.Rotating[[]byte] = "ca"
+
 const (
-	authorityRecord = "ca"
-	authorityLife   = 30 * 365 * 24 * time.Hour
-	leafLife        = 30 * 24 * time.Hour
+	authorityLife = 30 * 365 * 24 * time.Hour
+	leafLife      = 30 * 24 * time.Hour
 	// backdate lets a client whose clock is behind accept a new certificate.
 	backdate = 24 * time.Hour
 )
 
 // An authority is the mesh's CA for browsers, with its key.
 type authority struct {
-	cert *x509.Certificate
-	key  crypto.Signer
+	cert  *x509.Certificate
+	key   crypto.Signer
+	until time.Time // when its successor takes over; zero without one
 }
 
 // NewKey draws a key of the kind that every certificate made here has.
@@ -37,12 +41,22 @@ func NewKey() (*ecdsa.PrivateKey, error) { return ecdsa.GenerateKey(elliptic.P25
 
 // Found makes the CA of a new mesh, and returns its record and its certificate in PEM.
 func Found(self *identity.Self, now time.Time) (catalog.Record, []byte, error) {
+	der, key, err := NewAuthority(self.Mesh.ID, now)
+	if err != nil {
+		return catalog.Record{}, nil, err
+	}
+	record, err := Authority.Found(vault.Founding(self), der, key)
+	return record, PEM(der), err
+}
+
+// NewAuthority makes a CA. Each has a name of its own, as some clients try only one root of a name.
+func NewAuthority(mesh identity.MeshID, now time.Time) (der []byte, _ crypto.Signer, _ error) {
 	key, err := NewKey()
 	if err != nil {
-		return catalog.Record{}, nil, fmt.Errorf("make the CA's key: %w", err)
+		return nil, nil, fmt.Errorf("make the CA's key: %w", err)
 	}
 	template := &x509.Certificate{
-		Subject:               pkix.Name{Organization: []string{"sandmesh"}, CommonName: fmt.Sprintf("sandmesh CA %.12s", self.Mesh.ID)},
+		Subject:               pkix.Name{Organization: []string{"sandmesh"}, CommonName: fmt.Sprintf("sandmesh CA %.12s %.6s", mesh, rand.Text())},
 		NotBefore:             now.Add(-backdate),
 		NotAfter:              now.Add(authorityLife),
 		KeyUsage:              x509.KeyUsageCertSign,
@@ -51,45 +65,30 @@ func Found(self *identity.Self, now time.Time) (catalog.Record, []byte, error) {
 		IsCA:                  true,
 		MaxPathLenZero:        true,
 	}
-	der, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
-	if err != nil {
-		return catalog.Record{}, nil, fmt.Errorf("make the CA's certificate: %w", err)
+	if der, err = x509.CreateCertificate(rand.Reader, template, template, key.Public(), key); err != nil {
+		return nil, nil, fmt.Errorf("make the CA's certificate: %w", err)
 	}
-	record, err := sealed.Seal(self.Vault, catalog.SecretRecord, authorityRecord, der, key)
-	return record, certificatePEM(der), err
+	return der, key, nil
 }
 
-// AuthorityPEM returns the CA's certificate. Any member can read it.
-func AuthorityPEM(records sealed.Reader) ([]byte, error) {
-	record, err := records.Record(catalog.SecretRecord, authorityRecord)
-	if err != nil {
-		return nil, fmt.Errorf("read the mesh's CA: %w", err)
-	}
-	der, err := sealed.Public[[]byte](record)
+// PEM encodes a certificate.
+func PEM(der []byte) []byte { return pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der}) }
+
+// openAuthority returns the CA that is in use.
+func openAuthority(records sealed.Reader, ring *vault.Keyring, now time.Time) (*authority, error) {
+	good, until, err := Authority.Good(records, now)
 	if err != nil {
 		return nil, err
 	}
-	return certificatePEM(der), nil
-}
-
-func certificatePEM(der []byte) []byte {
-	return pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})
-}
-
-func openAuthority(records sealed.Reader, vault *identity.Vault) (*authority, error) {
-	record, err := records.Record(catalog.SecretRecord, authorityRecord)
-	if err != nil {
-		return nil, fmt.Errorf("read the mesh's CA: %w", err)
-	}
-	der, key, err := sealed.Open[[]byte](vault, record)
+	key, err := good[0].Key(ring)
 	if err != nil {
 		return nil, err
 	}
-	cert, err := x509.ParseCertificate(der)
+	cert, err := x509.ParseCertificate(good[0].Public)
 	if err != nil {
 		return nil, fmt.Errorf("read the mesh's CA: %w", err)
 	}
-	return &authority{cert: cert, key: key}, nil
+	return &authority{cert: cert, key: key, until: until}, nil
 }
 
 // issue signs a leaf for a key.

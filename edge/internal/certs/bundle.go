@@ -5,6 +5,7 @@ import (
 	"crypto"
 	"crypto/rsa"
 	"crypto/x509"
+	"encoding/asn1"
 	"encoding/base64"
 	"errors"
 	"fmt"
@@ -65,8 +66,8 @@ func (b *Bundle) Add(file []byte) error {
 		return errors.New("is binary and no certificate or key; if it is PKCS #12, convert it: openssl pkcs12 -nodes -in FILE -out FILE.pem")
 	case len(blocks) == 0:
 		return errors.New("holds no PEM certificate or private key")
-	case len(others) == len(blocks) && others[0] == "PKCS7":
-		return errors.New("is PKCS #7; convert it: openssl pkcs7 -print_certs -in FILE -out FILE.pem")
+	case slices.Contains(others, "PKCS7"): // its certificates would be left out
+		return errors.New("holds PKCS #7; convert it: openssl pkcs7 -print_certs -in FILE -out FILE.pem")
 	case len(others) == len(blocks):
 		return fmt.Errorf("holds only a %s, not a certificate or a private key", others[0])
 	}
@@ -75,7 +76,7 @@ func (b *Bundle) Add(file []byte) error {
 
 func (b *Bundle) addBlock(label, body string) (known bool, err error) {
 	isKey := strings.HasSuffix(label, "PRIVATE KEY")
-	if !isKey && label != "CERTIFICATE" && label != "X509 CERTIFICATE" {
+	if !isKey && label != "CERTIFICATE" && label != "X509 CERTIFICATE" && label != "TRUSTED CERTIFICATE" {
 		return false, nil
 	}
 	if strings.HasPrefix(label, "ENCRYPTED") || strings.Contains(body, ",ENCRYPTED") {
@@ -91,6 +92,10 @@ func (b *Bundle) addBlock(label, body string) (known bool, err error) {
 			return true, fmt.Errorf("holds an unreadable %s: %w", label, err)
 		}
 		return true, b.addKey(key)
+	}
+	if label == "TRUSTED CERTIFICATE" { // OpenSSL's settings of trust follow the certificate
+		settings, _ := asn1.Unmarshal(der, new(asn1.RawValue)) // the parser below reports a fault
+		der = der[:len(der)-len(settings)]
 	}
 	cert, err := x509.ParseCertificate(der)
 	if err != nil {
@@ -176,9 +181,7 @@ func (b *Bundle) ChainFor(key crypto.Signer) ([]*x509.Certificate, error) {
 	chain := []*x509.Certificate{leaf}
 	for len(chain) < maxChain {
 		issuer := b.latest(func(c *x509.Certificate) bool {
-			last := chain[len(chain)-1]
-			isRoot := bytes.Equal(c.RawSubject, c.RawIssuer)
-			return !isRoot && !slices.Contains(chain, c) && bytes.Equal(c.RawSubject, last.RawIssuer) && last.CheckSignatureFrom(c) == nil
+			return !isRoot(c) && !slices.Contains(chain, c) && signs(c, chain[len(chain)-1])
 		})
 		if issuer == nil {
 			break
@@ -186,6 +189,16 @@ func (b *Bundle) ChainFor(key crypto.Signer) ([]*x509.Certificate, error) {
 		chain = append(chain, issuer)
 	}
 	return chain, nil
+}
+
+// RootOf returns the root that a chain ends at, or nil if the bundle does not hold it.
+func (b *Bundle) RootOf(chain []*x509.Certificate) *x509.Certificate {
+	return b.latest(func(c *x509.Certificate) bool { return isRoot(c) && signs(c, chain[len(chain)-1]) })
+}
+
+// HasStrayIssuer reports whether a leaf came with certificates of CAs, none of which issued it.
+func (b *Bundle) HasStrayIssuer(chain []*x509.Certificate) bool {
+	return len(chain) == 1 && slices.ContainsFunc(b.certs, func(c *x509.Certificate) bool { return c.IsCA && c != chain[0] })
 }
 
 func (b *Bundle) latest(wanted func(*x509.Certificate) bool) (found *x509.Certificate) {

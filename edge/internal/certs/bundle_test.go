@@ -89,6 +89,7 @@ func TestFilesAsPeopleSaveThem(t *testing.T) {
 		"from PKCS #12":     {"Bag Attributes\n    localKeyID: 01\nsubject=CN = leaf\n" + chain + "Key Attributes: <No Attributes>\n" + key},
 		"DER":               {string(leaf.cert.Raw), issuers, string(must(x509.MarshalPKCS8PrivateKey(leaf.key)))},
 		"openssl ecparam":   {chain, block("EC PARAMETERS", []byte{6, 1, 1}) + block("EC PRIVATE KEY", must(x509.MarshalECPrivateKey(leaf.key.(*ecdsa.PrivateKey))))},
+		"openssl -trustout": {leaf.certPEM() + block("TRUSTED CERTIFICATE", append(slices.Clone(lower.cert.Raw), 0x30, 0)) + upper.certPEM(), key},
 		"PKCS #1":           {rsaLeaf.certPEM() + issuers, block("RSA PRIVATE KEY", x509.MarshalPKCS1PrivateKey(rsaLeaf.key.(*rsa.PrivateKey)))},
 	} {
 		if got, err := pair(time.Now(), files...); err != nil || !slices.Equal(got, []string{"leaf", "lower", "upper"}) {

@@ -4,6 +4,7 @@
 package certs
 
 import (
+	"bytes"
 	"cmp"
 	"crypto"
 	"crypto/tls"
@@ -25,6 +26,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/vault"
 	"github.com/sandmesh/sandmesh/edge/internal/sealed"
 	"github.com/sandmesh/sandmesh/internal/identity"
 )
@@ -41,7 +43,7 @@ type Catalog interface {
 
 // Config is what a Manager needs. Log, Now and Metrics may be nil.
 type Config struct {
-	Self    *identity.Self
+	Keyring *vault.Keyring
 	Catalog Catalog
 	IPs     []netip.Addr // named in the default certificate, beside loopback
 	Now     func() time.Time
@@ -57,8 +59,9 @@ type Manager struct {
 	placeholder func() (*tls.Certificate, error)
 	failures    *prometheus.CounterVec
 
-	authority atomic.Pointer[authority]
 	epoch     atomic.Uint64 // rises with each change that may alter a choice
+	authority atomic.Pointer[openedAuthority]
+	shared    atomic.Pointer[sharedKey]
 	expiry    atomic.Pointer[expiry]
 	choices   *lru.Cache[string, choice]           // by server name
 	public    *lru.Cache[string, opened]           // by record key
@@ -68,13 +71,25 @@ type Manager struct {
 // A choice is the certificate for one server name, until a time or a change.
 type choice struct {
 	cert  *tls.Certificate
+	rsa   *tls.Certificate // for the clients that cannot use cert; may be nil
 	epoch uint64
 	until time.Time // zero is for ever
 }
 
+// An expiry is the first times among the public certificates, in Unix seconds.
 type expiry struct {
-	seconds float64
-	epoch   uint64
+	expires, overdue float64
+	epoch            uint64
+}
+
+type openedAuthority struct {
+	*authority
+	epoch uint64
+}
+
+type sharedKey struct {
+	*identity.Vault
+	epoch uint64
 }
 
 type opened struct {
@@ -84,9 +99,6 @@ type opened struct {
 
 // New returns a Manager. The catalog may still be empty.
 func New(cfg Config) (*Manager, error) {
-	if cfg.Self.Vault == nil {
-		return nil, sealed.ErrNoVault
-	}
 	if cfg.Now == nil {
 		cfg.Now = time.Now
 	}
@@ -107,7 +119,11 @@ func New(cfg Config) (*Manager, error) {
 	promauto.With(cfg.Metrics).NewGaugeFunc(prometheus.GaugeOpts{
 		Name: "sandmesh_edge_certificate_expiry_timestamp_seconds",
 		Help: "When the first of the stored public certificates expires; +Inf with none.",
-	}, m.firstExpiry)
+	}, func() float64 { return m.firstExpiry().expires })
+	promauto.With(cfg.Metrics).NewGaugeFunc(prometheus.GaugeOpts{
+		Name: "sandmesh_edge_certificate_overdue_timestamp_seconds",
+		Help: "When the first of the stored public certificates should long have been replaced; +Inf with none.",
+	}, func() float64 { return m.firstExpiry().overdue })
 	// lru.New fails only for a size below 1.
 	m.choices, _ = lru.New[string, choice](maxCached)
 	m.public, _ = lru.New[string, opened](maxCached)
@@ -119,15 +135,30 @@ func New(cfg Config) (*Manager, error) {
 func (m *Manager) Apply(changes []catalog.Change) {
 	for _, c := range changes {
 		switch {
-		case c.Table == catalog.Everything, c.Table == catalog.Records && c.Key == string(catalog.SecretRecord)+"/"+authorityRecord:
-			m.authority.Store(nil)
-			m.leaves.Purge()
-			m.epoch.Add(1)
-		case c.Table == catalog.Domains, c.Table == catalog.Hosts,
-			c.Table == catalog.Records && strings.HasPrefix(c.Key, string(catalog.CertRecord)+"/"+PublicPrefix):
+		case c.Table == catalog.Everything, c.Table == catalog.Domains, c.Table == catalog.Hosts,
+			isRecord(c, catalog.VaultRecord, ""), isRecord(c, catalog.SecretRecord, string(Authority)),
+			isRecord(c, catalog.CertRecord, PublicPrefix), isRecord(c, catalog.CertRecord, RSAPrefix):
 			m.epoch.Add(1)
 		}
 	}
+}
+
+func isRecord(c catalog.Change, kind catalog.RecordKind, prefix string) bool {
+	return c.Table == catalog.Records && strings.HasPrefix(c.Key, string(kind)+"/"+prefix)
+}
+
+// SharedKey returns a key that all edges have for a purpose, such as session tickets. A rotation of the vault replaces it.
+func (m *Manager) SharedKey(purpose string) [32]byte {
+	epoch, known := m.epoch.Load(), m.shared.Load()
+	if known == nil || known.epoch != epoch {
+		key, err := m.cfg.Keyring.Current()
+		if err != nil {
+			key = identity.NewVault() // this edge's alone, until the vault's key arrives
+		}
+		known = &sharedKey{key, epoch}
+		m.shared.Store(known)
+	}
+	return known.Derive(purpose)
 }
 
 // Ready returns why the edge cannot finish a handshake yet, or nil.
@@ -139,29 +170,40 @@ func (m *Manager) Ready() error {
 // Get is a [tls.Config.GetCertificate]. Before the CA has arrived it returns a
 // certificate that nobody trusts, so that a probe which does not verify can be told not_ready.
 func (m *Manager) Get(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
-	cert, err := m.For(hello.ServerName)
+	c, err := m.chosen(hello.ServerName)
 	if err != nil {
 		m.failures.WithLabelValues("unavailable").Inc()
 		m.cfg.Log.Debug("no certificate to serve", "err", err)
 		return m.placeholder()
 	}
-	return cert, nil
+	if c.rsa != nil {
+		anyName := *hello // the default certificate is served for names that it does not have
+		anyName.ServerName = ""
+		if anyName.SupportsCertificate(c.cert) != nil {
+			return c.rsa, nil
+		}
+	}
+	return c.cert, nil
 }
 
 // For returns the certificate for a server name. One that is unknown or empty gets the default.
 func (m *Manager) For(name string) (*tls.Certificate, error) {
+	c, err := m.chosen(name)
+	return c.cert, err
+}
+
+func (m *Manager) chosen(name string) (choice, error) {
 	name = strings.TrimSuffix(strings.ToLower(name), ".")
 	now, epoch := m.cfg.Now(), m.epoch.Load()
 	if c, ok := m.choices.Get(name); ok && c.epoch == epoch && (c.until.IsZero() || now.Before(c.until)) && !now.Before(c.cert.Leaf.NotBefore) {
-		return c.cert, nil
+		return c, nil
 	}
 	c, err := m.choose(name, now)
-	if err != nil {
-		return nil, err
+	if err == nil {
+		c.epoch = epoch
+		m.choices.Add(name, c)
 	}
-	c.epoch = epoch
-	m.choices.Add(name, c)
-	return c.cert, nil
+	return c, err
 }
 
 func (m *Manager) choose(name string, now time.Time) (choice, error) {
@@ -207,19 +249,26 @@ func (m *Manager) chooseDefault(now time.Time, domains []catalog.Domain) (choice
 func (m *Manager) choosePublic(now time.Time, names ...string) (choice, error) {
 	var expired choice
 	for _, name := range names {
-		record, err := m.cfg.Catalog.Record(catalog.CertRecord, PublicPrefix+name)
-		if errors.Is(err, catalog.ErrNotFound) {
-			continue
+		var c choice
+		for _, key := range []string{PublicPrefix + name, RSAPrefix + name} {
+			record, err := m.cfg.Catalog.Record(catalog.CertRecord, key)
+			if errors.Is(err, catalog.ErrNotFound) {
+				continue
+			} else if err != nil {
+				return choice{}, fmt.Errorf("read the certificate of %s: %w", name, err)
+			}
+			switch cert := m.open(record); {
+			case cert == nil:
+			case !now.Before(cert.Leaf.NotAfter):
+				expired.cert = cert
+			case c.cert == nil:
+				c = choice{cert: cert, until: cert.Leaf.NotAfter}
+			default:
+				c.rsa = cert
+			}
 		}
-		if err != nil {
-			return choice{}, fmt.Errorf("read the certificate of %s: %w", name, err)
-		}
-		switch cert := m.open(record); {
-		case cert == nil:
-		case now.Before(cert.Leaf.NotAfter):
-			return choice{cert: cert, until: cert.Leaf.NotAfter}, nil
-		default:
-			expired.cert = cert
+		if c.cert != nil {
+			return c, nil
 		}
 	}
 	return expired, nil
@@ -230,56 +279,70 @@ func (m *Manager) open(record catalog.Record) *tls.Certificate {
 	if o, ok := m.public.Get(record.Key); ok && o.stamp == record.Stamp {
 		return o.cert
 	}
-	cert, err := openPublic(m.cfg.Self.Vault, record)
+	cert, err := openPublic(m.cfg.Keyring, record)
 	if err != nil {
 		m.failures.WithLabelValues("unreadable").Inc()
 		m.cfg.Log.Error("ignoring a certificate", "record", record.Key, "err", err)
 	}
-	m.public.Add(record.Key, opened{cert: cert, stamp: record.Stamp})
+	if !errors.Is(err, vault.ErrNoKey) { // which may yet arrive
+		m.public.Add(record.Key, opened{cert: cert, stamp: record.Stamp})
+	}
 	return cert
 }
 
 func (m *Manager) chooseLeaf(now time.Time, ips []netip.Addr, names ...string) (choice, error) {
+	ca, err := m.ca(now)
+	if err != nil {
+		return choice{}, err
+	}
 	key := strings.Join(names, " ")
 	cert, ok := m.leaves.Get(key)
-	if !ok || now.Before(cert.Leaf.NotBefore) || !now.Before(RenewAt(cert.Leaf)) {
-		ca, err := m.ca()
-		if err != nil {
-			return choice{}, err
-		}
+	if !ok || now.Before(cert.Leaf.NotBefore) || !now.Before(RenewAt(cert.Leaf)) || !bytes.Equal(cert.Leaf.RawIssuer, ca.cert.RawSubject) {
 		if cert, err = ca.issue(m.leafKey, names, ips, now); err != nil {
 			return choice{}, err
 		}
 		m.leaves.Add(key, cert)
 	}
-	return choice{cert: cert, until: RenewAt(cert.Leaf)}, nil
+	c := choice{cert: cert, until: RenewAt(cert.Leaf)}
+	if !ca.until.IsZero() && ca.until.Before(c.until) {
+		c.until = ca.until
+	}
+	return c, nil
 }
 
 // firstExpiry reads every public certificate, so it does so only after a change.
-func (m *Manager) firstExpiry() float64 {
-	first := expiry{seconds: math.Inf(1), epoch: m.epoch.Load()}
+func (m *Manager) firstExpiry() expiry {
+	first := expiry{expires: math.Inf(1), overdue: math.Inf(1), epoch: m.epoch.Load()}
 	if known := m.expiry.Load(); known != nil && known.epoch == first.epoch {
-		return known.seconds
+		return *known
 	}
-	records, err := m.cfg.Catalog.Records(catalog.CertRecord, PublicPrefix)
+	records, err := Stored(m.cfg.Catalog)
 	if err != nil {
-		return math.NaN()
+		return expiry{expires: math.NaN(), overdue: math.NaN()}
 	}
 	for _, record := range records {
 		public, _ := sealed.Public[Public](record) // an unreadable one has no leaf, and is not served
 		if leaf, err := public.Leaf(); err == nil {
-			first.seconds = min(first.seconds, float64(leaf.NotAfter.Unix()))
+			first.expires = min(first.expires, float64(leaf.NotAfter.Unix()))
+			first.overdue = min(first.overdue, float64(OverdueAt(leaf).Unix()))
 		}
 	}
 	m.expiry.Store(&first)
-	return first.seconds
+	return first
 }
 
-func (m *Manager) ca() (*authority, error) {
-	if ca := m.authority.Load(); ca != nil {
-		return ca, nil
+// ca returns the CA to sign with. While a new one's vault key is on its way, the last one serves on.
+func (m *Manager) ca(now time.Time) (*authority, error) {
+	epoch, known := m.epoch.Load(), m.authority.Load()
+	if known != nil && known.epoch == epoch && (known.until.IsZero() || now.Before(known.until)) {
+		return known.authority, nil
 	}
-	ca, err := openAuthority(m.cfg.Catalog, m.cfg.Self.Vault)
-	m.authority.Store(ca)
+	ca, err := openAuthority(m.cfg.Catalog, m.cfg.Keyring, now)
+	switch {
+	case err == nil:
+		m.authority.Store(&openedAuthority{ca, epoch})
+	case known != nil && errors.Is(err, vault.ErrNoKey):
+		return known.authority, nil
+	}
 	return ca, err
 }

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/vault"
 	"github.com/sandmesh/sandmesh/edge/internal/sealed"
 	"github.com/sandmesh/sandmesh/internal/identity"
 )
@@ -34,7 +35,7 @@ func newFixture(t *testing.T) *fixture {
 	f.store = must(catalog.Open(catalog.Config{Path: filepath.Join(t.TempDir(), "catalog.db"), Self: f.self, Founder: true, Volatile: true}))
 	t.Cleanup(func() { f.store.Close() })
 	f.Manager = must(New(Config{
-		Self: f.self, Catalog: f.store.Reader(), IPs: []netip.Addr{netip.MustParseAddr("192.0.2.1")}, Now: func() time.Time { return f.now },
+		Keyring: vault.NewKeyring(f.self, f.store.Reader()), Catalog: f.store.Reader(), IPs: []netip.Addr{netip.MustParseAddr("192.0.2.1")}, Now: func() time.Time { return f.now },
 	}))
 	if cert, err := f.Get(new(tls.ClientHelloInfo)); cert == nil || f.Ready() == nil {
 		t.Errorf("without a CA: ready, or no certificate to say not_ready with: %v", err)
@@ -108,7 +109,7 @@ func TestPublicCertificatesComeFirst(t *testing.T) {
 	f := newFixture(t)
 	store := func(common, name string) {
 		c := sign(nil, must(NewKey()), common, name)
-		f.put(must(NewPublic(Imported, []*x509.Certificate{c.cert}).Record(f.self.Vault, name, c.key)))
+		f.put(must(NewPublic(Imported, []*x509.Certificate{c.cert}).Record(f.cfg.Keyring, name, c.key)))
 	}
 	serves := func(name, want string) {
 		t.Helper()
@@ -118,9 +119,9 @@ func TestPublicCertificatesComeFirst(t *testing.T) {
 	}
 	const meshLeaf = ""
 	serves("a.first.test", meshLeaf)
-	none := f.firstExpiry()
+	none := f.firstExpiry().expires
 	store("wild", "*.first.test")
-	if got, want := f.firstExpiry(), must(f.For("")).Leaf.NotAfter.Unix(); !math.IsInf(none, 1) || got != float64(want) {
+	if got, want := f.firstExpiry().expires, must(f.For("")).Leaf.NotAfter.Unix(); !math.IsInf(none, 1) || got != float64(want) {
 		t.Errorf("the expiry gauge went from %v to %v, want +Inf and %d", none, got, want)
 	}
 	store("exact", "b.first.test")
@@ -140,9 +141,9 @@ func TestPublicCertificatesComeFirst(t *testing.T) {
 
 func TestOnlyEdgesOfThisMeshOpenKeys(t *testing.T) {
 	f := newFixture(t)
-	record := must(f.store.Reader().Record(catalog.SecretRecord, authorityRecord))
+	record := must(f.store.Reader().Record(catalog.SecretRecord, string(Authority)))
 	later := must(f.authority.Enrol(identity.Grant{Name: "later", Roles: identity.Edge}))
-	_, key, err := sealed.Open[[]byte](later.Vault, record)
+	_, key, err := sealed.Open[[]byte](vault.Founding(later), record)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -150,11 +151,11 @@ func TestOnlyEdgesOfThisMeshOpenKeys(t *testing.T) {
 		t.Error("the record holds the key in the clear")
 	}
 	worker := must(f.authority.Enrol(identity.Grant{Name: "worker", Roles: identity.Worker}))
-	if _, _, err := sealed.Open[[]byte](worker.Vault, record); !errors.Is(err, sealed.ErrNoVault) {
+	if _, _, err := sealed.Open[[]byte](vault.Founding(worker), record); !errors.Is(err, vault.ErrNoVault) {
 		t.Errorf("a worker gets %v", err)
 	}
 	stranger := must(must(identity.NewAuthority()).Enrol(identity.Grant{Name: "edge", Roles: identity.Edge}))
-	if _, _, err := sealed.Open[[]byte](stranger.Vault, record); err == nil {
+	if _, _, err := sealed.Open[[]byte](vault.Founding(stranger), record); err == nil {
 		t.Error("another mesh's edge opened the key")
 	}
 }

@@ -99,6 +99,18 @@ func TestAnswers(t *testing.T) {
 	}
 }
 
+func TestOnlyEdgesThatServeDNSAreNameServers(t *testing.T) {
+	view := fleet()
+	view.Edges[0].NoDNS = true
+	for qtype, want := range map[uint16]string{
+		dns.TypeNS: "NOERROR ams-2.ns.example.com. sjc-1.ns.example.com.", dns.TypeSOA: "NOERROR ams-2.ns.example.com.", dns.TypeA: "NOERROR 192.0.2.1 192.0.2.2",
+	} {
+		if got := summary(respond(view, question("example.com.", qtype), false)); got != want {
+			t.Errorf("%s = %s, want %s", dns.TypeToString[qtype], got, want)
+		}
+	}
+}
+
 func TestWhichEdgesAreGivenOut(t *testing.T) {
 	for name, c := range map[string]struct {
 		change func(edges []Edge)

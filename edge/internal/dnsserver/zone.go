@@ -32,6 +32,7 @@ type Edge struct {
 	IPs          []netip.Addr
 	Healthy      bool
 	Draining     bool
+	NoDNS        bool // it has no edge.dns
 	Self         bool // the one that answers
 }
 
@@ -135,14 +136,14 @@ func (v *View) server(name, zone string) (Edge, bool) {
 	return Edge{}, false
 }
 
-// servers lists the zone's name servers and their addresses: an edge from each
+// servers lists the edges that serve DNS, and their addresses: one from each
 // region first, so that the bound on their number costs no region. Health plays
 // no part, as resolvers keep these for long and try another by themselves.
 func (v *View) servers(owner, zone string) (servers, glue []dns.RR) {
 	var firsts, others []Edge
 	for _, e := range v.Edges {
 		switch {
-		case len(e.IPs) == 0:
+		case len(e.IPs) == 0 || e.NoDNS:
 		case slices.ContainsFunc(firsts, func(f Edge) bool { return f.Region == e.Region }):
 			others = append(others, e)
 		default:
@@ -161,8 +162,8 @@ func (v *View) servers(owner, zone string) (servers, glue []dns.RR) {
 // soa has a fixed serial and idle timers: no secondary can copy the zone.
 func (v *View) soa(owner, zone string, ttl uint32) dns.RR {
 	primary := serverLabel + zone
-	if len(v.Edges) > 0 {
-		primary = v.Edges[0].Name + "." + primary
+	if i := slices.IndexFunc(v.Edges, func(e Edge) bool { return !e.NoDNS }); i >= 0 {
+		primary = v.Edges[i].Name + "." + primary
 	}
 	return &dns.SOA{
 		Hdr: header(owner, dns.TypeSOA, ttl), Ns: primary, Mbox: "hostmaster." + strings.TrimPrefix(zone, challengeLabel),

@@ -7,18 +7,14 @@ import (
 	"crypto"
 	"crypto/x509"
 	"encoding/json"
-	"errors"
 	"fmt"
 
 	"github.com/sandmesh/sandmesh/catalog"
-	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/catalog/vault"
 )
 
 // format is the version of every record value that the edges write.
 const format = 1
-
-// ErrNoVault means that a node without the edge or control role met a private key.
-var ErrNoVault = errors.New("only edge and control nodes can use private keys: run this on one of them")
 
 // A Reader reads records. A missing one is [catalog.ErrNotFound].
 type Reader interface {
@@ -44,15 +40,16 @@ func Plain[T any](kind catalog.RecordKind, name string, public T) (catalog.Recor
 }
 
 // Seal makes a record of a private key and what may be known about it.
-func Seal[T any](vault *identity.Vault, kind catalog.RecordKind, name string, public T, key crypto.PrivateKey) (catalog.Record, error) {
-	if vault == nil {
-		return catalog.Record{}, ErrNoVault
-	}
+func Seal[T any](ring *vault.Keyring, kind catalog.RecordKind, name string, public T, key crypto.PrivateKey) (catalog.Record, error) {
 	der, err := x509.MarshalPKCS8PrivateKey(key)
 	if err != nil {
 		return catalog.Record{}, fmt.Errorf("encode the key of %s: %w", name, err)
 	}
-	return encode(kind, name, envelope[T]{Public: public, Key: vault.Seal(string(kind)+"/"+name, der)})
+	sealed, err := ring.Seal(string(kind)+"/"+name, der)
+	if err != nil {
+		return catalog.Record{}, err
+	}
+	return encode(kind, name, envelope[T]{Public: public, Key: sealed})
 }
 
 func encode[T any](kind catalog.RecordKind, name string, e envelope[T]) (catalog.Record, error) {
@@ -71,27 +68,40 @@ func Public[T any](r catalog.Record) (T, error) {
 }
 
 // Open returns both halves of a record.
-func Open[T any](vault *identity.Vault, r catalog.Record) (public T, key crypto.Signer, err error) {
-	if vault == nil {
-		return public, nil, ErrNoVault
+func Open[T any](ring *vault.Keyring, r catalog.Record) (public T, key crypto.Signer, err error) {
+	if public, err = Public[T](r); err == nil {
+		key, err = openKey(ring, r)
 	}
-	e, err := decode[T](r)
+	return public, key, err
+}
+
+func openKey(ring *vault.Keyring, r catalog.Record) (crypto.Signer, error) {
+	e, err := decode[json.RawMessage](r)
 	if err != nil {
-		return public, nil, err
+		return nil, err
 	}
-	der, err := vault.Open(string(r.Kind)+"/"+r.Key, e.Key)
+	der, err := ring.Open(string(r.Kind)+"/"+r.Key, e.Key)
 	if err != nil {
-		return public, nil, err
+		return nil, err
 	}
 	parsed, err := x509.ParsePKCS8PrivateKey(der)
 	if err != nil {
-		return public, nil, fmt.Errorf("read the key of %s: %w", r.Key, err)
+		return nil, fmt.Errorf("read the key of %s: %w", r.Key, err)
 	}
 	key, ok := parsed.(crypto.Signer)
 	if !ok {
-		return public, nil, fmt.Errorf("the key of %s cannot sign", r.Key)
+		return nil, fmt.Errorf("the key of %s cannot sign", r.Key)
 	}
-	return e.Public, key, nil
+	return key, nil
+}
+
+// Outdated reports whether a record's key was sealed before the vault's last rotation, so that a removed node may know it.
+func Outdated(ring *vault.Keyring, r catalog.Record) (bool, error) {
+	e, err := decode[json.RawMessage](r)
+	if err != nil {
+		return false, err
+	}
+	return ring.Outdated(e.Key)
 }
 
 func decode[T any](r catalog.Record) (envelope[T], error) {

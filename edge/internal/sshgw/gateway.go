@@ -19,12 +19,12 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"golang.org/x/crypto/ssh"
 
+	"github.com/sandmesh/sandmesh/catalog/vault"
 	"github.com/sandmesh/sandmesh/edge/internal/budget"
 	"github.com/sandmesh/sandmesh/edge/internal/gate"
 	"github.com/sandmesh/sandmesh/edge/internal/pipe"
 	"github.com/sandmesh/sandmesh/edge/internal/sealed"
 	"github.com/sandmesh/sandmesh/edge/internal/tunnel"
-	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/record"
 )
 
@@ -62,9 +62,10 @@ type Config struct {
 	Listener       net.Listener
 	TrustedProxies []netip.Prefix // may begin with a PROXY header
 	Budget         *budget.Budget
-	Vault          *identity.Vault
+	Keyring        *vault.Keyring
 	Catalog        sealed.Reader // holds the gateway's keys
 	Gate           *gate.Gate
+	Now            func() time.Time
 	Log            *slog.Logger
 	Metrics        prometheus.Registerer
 }
@@ -179,7 +180,7 @@ func (g *Gateway) serve(ctx context.Context, conn net.Conn, hold *budget.Holder)
 
 // connect logs in to the sandbox's own server.
 func (g *Gateway) connect(r *gate.Request) (sandbox peer, _ *gate.Lease, _ error) {
-	key, err := GatewayKey.signer(g.cfg.Catalog, g.cfg.Vault)
+	keys, err := g.signers(GatewayKey)
 	if err != nil {
 		return peer{}, nil, err
 	}
@@ -188,7 +189,7 @@ func (g *Gateway) connect(r *gate.Request) (sandbox peer, _ *gate.Lease, _ error
 		user := cmp.Or(b.Port.User, "root")
 		sandbox.Conn, sandbox.channels, sandbox.requests, err = ssh.NewClientConn(stream, b.Row.ID, &ssh.ClientConfig{
 			User:          user,
-			Auth:          []ssh.AuthMethod{ssh.PublicKeys(key)},
+			Auth:          []ssh.AuthMethod{ssh.PublicKeys(keys...)},
 			ClientVersion: version,
 			// The worker was authenticated by its key, and it vouches for the target.
 			HostKeyCallback: ssh.InsecureIgnoreHostKey(),

@@ -2,64 +2,52 @@ package sshgw
 
 import (
 	"bytes"
+	"crypto"
 	"crypto/ed25519"
 	"fmt"
 
 	"golang.org/x/crypto/ssh"
 
-	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/edge/internal/sealed"
-	"github.com/sandmesh/sandmesh/internal/identity"
 )
 
-// A Key names one of the mesh's two SSH keys, which all edges share.
-type Key string
-
-// The keys. Their values name their records.
+// The mesh's two SSH keys, which all edges share. Their public halves are spelled "<type> <base64>".
 const (
-	HostKey    Key = "ssh-host"    // what edges show to clients
-	GatewayKey Key = "ssh-gateway" // what edges log in to sandboxes with
+	HostKey    sealed.Rotating[string] = "ssh-host"    // what edges show to clients
+	GatewayKey sealed.Rotating[string] = "ssh-gateway" // what edges log in to sandboxes with
 )
 
-// Found makes the SSH keys of a new mesh.
-func Found(self *identity.Self) ([]catalog.Record, error) {
-	var records []catalog.Record
-	for _, k := range []Key{HostKey, GatewayKey} {
-		_, private, err := ed25519.GenerateKey(nil)
-		if err != nil {
-			return nil, fmt.Errorf("make the %s key: %w", k, err)
-		}
-		public, err := ssh.NewPublicKey(private.Public())
-		if err != nil {
-			return nil, fmt.Errorf("make the %s key: %w", k, err)
-		}
-		line := string(bytes.TrimSpace(ssh.MarshalAuthorizedKey(public)))
-		record, err := sealed.Seal(self.Vault, catalog.SecretRecord, string(k), line, private)
-		if err != nil {
-			return nil, err
-		}
-		records = append(records, record)
+// NewKey draws a key to be either of them.
+func NewKey() (line string, _ crypto.Signer, _ error) {
+	_, private, err := ed25519.GenerateKey(nil)
+	if err != nil {
+		return "", nil, fmt.Errorf("make an SSH key: %w", err)
 	}
-	return records, nil
+	public, err := ssh.NewPublicKey(private.Public())
+	if err != nil {
+		return "", nil, fmt.Errorf("make an SSH key: %w", err)
+	}
+	return string(bytes.TrimSpace(ssh.MarshalAuthorizedKey(public))), private, nil
 }
 
-// Public returns the key's public half as "<type> <base64>". Any member can read it.
-func (k Key) Public(records sealed.Reader) (string, error) {
-	record, err := records.Record(catalog.SecretRecord, string(k))
-	if err != nil {
-		return "", fmt.Errorf("read the %s key: %w", k, err)
-	}
-	return sealed.Public[string](record)
-}
-
-func (k Key) signer(records sealed.Reader, vault *identity.Vault) (ssh.Signer, error) {
-	record, err := records.Record(catalog.SecretRecord, string(k))
-	if err != nil {
-		return nil, fmt.Errorf("read the %s key: %w", k, err)
-	}
-	_, key, err := sealed.Open[string](vault, record)
+// signers returns the key that is in use and, during a rotation, its successor.
+func (g *Gateway) signers(key sealed.Rotating[string]) (signers []ssh.Signer, err error) {
+	good, _, err := key.Good(g.cfg.Catalog, g.cfg.Now())
 	if err != nil {
 		return nil, err
 	}
-	return ssh.NewSignerFromSigner(key)
+	for i, version := range good {
+		private, err := version.Key(g.cfg.Keyring)
+		if err != nil && i > 0 {
+			break // the key in use must go on working while the successor's vault key is on its way
+		} else if err != nil {
+			return nil, err
+		}
+		signer, err := ssh.NewSignerFromSigner(private)
+		if err != nil {
+			return nil, err
+		}
+		signers = append(signers, signer)
+	}
+	return signers, nil
 }

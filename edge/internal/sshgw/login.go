@@ -68,7 +68,7 @@ func (g *Gateway) logIn(raw net.Conn, hold *budget.Holder) (peer, *login, error)
 		return peer{}, nil, err
 	}
 	hold.SetClient(addrOf(conn.RemoteAddr()))
-	hostKey, err := HostKey.signer(g.cfg.Catalog, g.cfg.Vault)
+	hostKeys, err := g.signers(HostKey)
 	if err != nil {
 		return peer{}, nil, err
 	}
@@ -83,7 +83,7 @@ func (g *Gateway) logIn(raw net.Conn, hold *budget.Holder) (peer, *login, error)
 			return permit(g.byKey(c.User(), key))
 		},
 	}
-	config.AddHostKey(hostKey)
+	config.AddHostKey(hostKeys[0])
 	server, channels, requests, err := ssh.NewServerConn(conn, config)
 	if err != nil {
 		return peer{}, nil, err

@@ -16,6 +16,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/gossip"
+	"github.com/sandmesh/sandmesh/catalog/vault"
 	"github.com/sandmesh/sandmesh/internal/config"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/identity"
@@ -65,6 +66,7 @@ type Daemon struct {
 	api      *api.Server
 	lookup   *lookup.Service
 	explain  *explain.Explainer
+	vault    *vault.Rotator  // nil unless the node is a control node
 	watch    *activity.Watch // nil unless the node is a worker
 	hub      ipc.Hub
 	prober   probe.Prober
@@ -105,8 +107,9 @@ func (d *Daemon) wire() error {
 		Seeds: append(seeds, c.Gossip.Seeds...), Acted: d.acted, Now: d.Now,
 	}
 	if d.Self.Authority != nil {
+		d.vault = vault.NewRotator(d.Self, d.store, d.Log)
 		gc.Enrol = enrol.NewServer(enrol.ServerConfig{
-			Store: enrol.Store{Dir: d.Dir}, Self: d.Self, Members: d.reader, Extras: d.welcomeExtras,
+			Store: enrol.Store{Dir: d.Dir}, Self: d.Self, Members: d.reader, Extras: d.welcomeExtras, Admitted: d.giveVault,
 			Now: d.Now, Log: d.Log, Metrics: d.Metrics,
 		}).Serve
 	}
@@ -162,7 +165,7 @@ func (d *Daemon) runOnStore(ctx context.Context, info catalog.NodeInfo) error {
 	info.GossipPort, info.PeerPort = d.mesh.Ports()
 	group.Go(func() error { return d.mesh.Run(ctx) })
 	for _, chore := range []func(context.Context){
-		d.lookup.Run, d.signalFeed, d.watchMembers, d.removeEphemerals, d.restoreCAFile, d.raiseLevel,
+		d.lookup.Run, d.signalFeed, d.watchMembers, d.removeEphemerals, d.keepSecrets, d.raiseLevel,
 		func(ctx context.Context) { d.keepOwnRow(ctx, info) },
 	} {
 		group.Go(func() error {

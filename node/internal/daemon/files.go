@@ -2,7 +2,6 @@ package daemon
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"io/fs"
 	"math/rand/v2"
@@ -13,7 +12,6 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/gossip"
 	"github.com/sandmesh/sandmesh/edge/certadmin"
 	"github.com/sandmesh/sandmesh/internal/datadir"
-	"github.com/sandmesh/sandmesh/internal/durable"
 )
 
 // openStore opens the catalog. One that is lost or damaged gives way to an
@@ -75,20 +73,6 @@ func (d *Daemon) welcomeExtras() (caPEM []byte, seeds []netip.AddrPort, err erro
 			seeds = append(seeds, netip.AddrPortFrom(n.Advertise, n.PeerPort))
 		}
 	}
-	caPEM, err = certadmin.CAPEM(d.reader)
+	caPEM, _, err = certadmin.CAPEM(d.reader, d.Now())
 	return caPEM, seeds, err
-}
-
-// restoreCAFile writes ca.pem again if it has gone, once the catalog has it.
-func (d *Daemon) restoreCAFile(ctx context.Context) {
-	for path := d.Dir.Path(datadir.CAFile); !exists(path) && ctx.Err() == nil; {
-		head := d.store.Cursor()
-		if caPEM, err := certadmin.CAPEM(d.reader); err == nil {
-			if err := durable.WriteFile(path, caPEM, 0o644); err != nil {
-				d.Log.Warn("cannot write the missing "+datadir.CAFile, "err", err)
-			}
-			return
-		}
-		d.store.Wait(ctx, head)
-	}
 }

@@ -41,6 +41,7 @@ func (d *Daemon) removeByName(ctx context.Context, name string) (client.Removal,
 	if err := durable.WriteFile(d.Dir.Path(removingPrefix+key.String()), nil, 0o600); err != nil {
 		return client.Removal{}, fmt.Errorf("%s is not removed: %w", name, err)
 	}
+	heldVault := d.mayHoldVault(name)
 	paused, err := d.remove(ctx, name, key)
 	if err != nil {
 		return client.Removal{}, err
@@ -48,7 +49,8 @@ func (d *Daemon) removeByName(ctx context.Context, name string) (client.Removal,
 	if err := d.rotateAgainst(key); err != nil {
 		return client.Removal{}, fmt.Errorf("%s is removed, but the gossip key's rotation did not finish: %w; mend that and restart this node", name, err)
 	}
-	return client.Removal{Paused: paused, Spread: d.awaitEdges(ctx)}, nil
+	vaultKey := d.rotateVault(ctx, heldVault)
+	return client.Removal{Paused: paused, VaultKey: vaultKey, Spread: d.awaitEdges(ctx)}, nil
 }
 
 // rotateAgainst is the second half of a removal by name.

@@ -139,6 +139,7 @@ func (d *Daemon) writeRecord(ctx context.Context, w ipc.RecordWrite) (err error)
 		err = d.store.PutRecord(ctx, catalog.Record{Kind: w.Kind, Key: w.Key, Value: w.Value})
 	}
 	if err == nil {
+		_, _ = d.writeCAFile() // so that it is current when `cert rotate` returns; keepSecrets reports a failure
 		d.awaitEdges(ctx)
 	}
 	return err

@@ -18,6 +18,7 @@ import (
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/wait"
 	"github.com/sandmesh/sandmesh/node/internal/api"
 )
 
@@ -66,10 +67,8 @@ func New(config Config) *Dashboard {
 func (d *Dashboard) Run(ctx context.Context) error {
 	for d.config.EdgeMetrics != nil {
 		d.sampleErrors(ctx)
-		select {
-		case <-ctx.Done():
-			return nil
-		case <-time.After(errorGrain):
+		if !wait.Sleep(ctx, errorGrain) {
+			break
 		}
 	}
 	return nil

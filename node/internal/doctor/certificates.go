@@ -23,26 +23,27 @@ func (e *exam) checkCertificates() {
 	e.noteEach(findings)
 }
 
-// expirySoon is when a certificate is worth a warning, unless its renewal is still to come.
-const expirySoon = 14 * 24 * time.Hour
-
 func judgeCertificate(cert certadmin.Certificate, now time.Time) Finding {
-	const check = "certificate"
+	const check, chainFix = "certificate", "import it again with every intermediate, and for a private CA with its root too"
 	fix := "see `sandmesh cert ls`, and try `sandmesh cert renew`"
 	if cert.Source == "import" {
 		fix = "bring a new one with `sandmesh cert import`"
 	}
 	expires := time.UnixMilli(cert.Expires)
 	when := expires.UTC().Format(time.DateOnly)
-	switch left := expires.Sub(now); {
-	case cert.Source != "mesh" && cert.Expires != 0 && left <= 0:
+	switch {
+	case cert.Source != "mesh" && cert.Expires != 0 && !now.Before(expires):
 		return fail(check, cert.Name+" expired on "+when, fix)
+	case cert.ChainError != "" && !cert.UnknownRoot:
+		return fail(check, cert.Name+": "+cert.ChainError, chainFix)
 	case cert.LastError != "":
 		return warn(check, cert.Name+": the last order failed: "+cert.LastError, fix)
 	case cert.Source == "mesh" || cert.Expires == 0:
 		return ok(check, "%s is from the mesh's own CA and renews itself; clients must trust ca.pem", cert.Name)
-	case left < expirySoon && cert.NextOrder < now.UnixMilli():
+	case cert.Overdue <= now.UnixMilli():
 		return warn(check, cert.Name+" expires on "+when, fix)
+	case cert.UnknownRoot:
+		return warn(check, cert.Name+": "+cert.ChainError, chainFix)
 	}
 	return ok(check, "%s is good until %s", cert.Name, when)
 }

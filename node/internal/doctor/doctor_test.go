@@ -29,7 +29,9 @@ func TestVerdicts(t *testing.T) {
 	}{
 		{cert(certadmin.Certificate{Source: "import", Expires: days(-1)}), Fail, "cert import"},
 		{cert(certadmin.Certificate{Source: "import", Expires: days(5)}), Warn, "expires on 2030-01-06"},
-		{cert(certadmin.Certificate{Source: "acme", Expires: days(5), NextOrder: days(2)}), OK, "good until"},
+		{cert(certadmin.Certificate{Source: "acme", Expires: days(5), Overdue: days(4)}), OK, "good until"},
+		{cert(certadmin.Certificate{Source: "import", Expires: days(50), Overdue: days(36), ChainError: "it lacks"}), Fail, "every intermediate"},
+		{cert(certadmin.Certificate{Source: "import", Expires: days(50), Overdue: days(36), ChainError: "it ends", UnknownRoot: true}), Warn, "its root"},
 		{cert(certadmin.Certificate{Source: "mesh", LastError: "rate limited"}), Warn, "rate limited"},
 		{[]Finding{judgeDomain("sbx.example.co.uk")}, Warn, "every name under example.co.uk"},
 		{[]Finding{judgeDomain("github.io")}, OK, "is a public suffix"},

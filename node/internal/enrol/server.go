@@ -34,9 +34,11 @@ type ServerConfig struct {
 	Self    *identity.Self
 	Members Members
 	Extras  func() (caPEM []byte, seeds []netip.AddrPort, err error) // for each [Welcome]
-	Now     func() time.Time
-	Log     *slog.Logger
-	Metrics prometheus.Registerer
+	// Admitted is called before a newcomer gets its answer. After an error it is refused, and may ask again.
+	Admitted func(context.Context, identity.Key, identity.Roles) error
+	Now      func() time.Time
+	Log      *slog.Logger
+	Metrics  prometheus.Registerer
 }
 
 // A Server redeems invites.
@@ -62,7 +64,7 @@ func (s *Server) Serve(ctx context.Context, conn *tls.Conn) {
 	var answer reply
 	req, err := readRequest(conn)
 	if err == nil {
-		answer.Welcome, err = s.admit(req)
+		answer.Welcome, err = s.admit(ctx, req)
 	}
 	log := s.Log.With("name", req.Name, "from", conn.RemoteAddr())
 	if err == nil {
@@ -93,7 +95,7 @@ func readRequest(conn *tls.Conn) (request, error) {
 	return req, nil
 }
 
-func (s *Server) admit(req request) (*Welcome, error) {
+func (s *Server) admit(ctx context.Context, req request) (*Welcome, error) {
 	s.turn <- struct{}{}
 	defer func() { <-s.turn }()
 
@@ -123,7 +125,13 @@ func (s *Server) admit(req request) (*Welcome, error) {
 	if welcome.Credentials, err = s.Self.Authority.Admit(key, grant); err != nil {
 		return nil, err
 	}
-	return welcome, s.Store.spend(invite, req.Name, key)
+	if err := s.Store.spend(invite, req.Name, key); err != nil {
+		return nil, err
+	}
+	if err := s.Admitted(ctx, key, grant.Roles); err != nil {
+		return nil, err
+	}
+	return welcome, nil
 }
 
 // usable says why an invite admits no further node, if it does not.

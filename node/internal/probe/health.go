@@ -15,14 +15,14 @@ func Health(services func(context.Context) []client.Service) http.Handler {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
 	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, r *http.Request) {
-		var faults []string
+		var unready []string
 		for _, s := range services(r.Context()) {
 			if !s.Ready || s.Withdrawn {
-				faults = append(faults, s.Name+": "+s.Detail)
+				unready = append(unready, s.Name+": "+s.Detail)
 			}
 		}
-		if len(faults) > 0 {
-			http.Error(w, strings.Join(faults, "\n"), http.StatusServiceUnavailable)
+		if len(unready) > 0 {
+			http.Error(w, strings.Join(unready, "\n"), http.StatusServiceUnavailable)
 			return
 		}
 		fmt.Fprintln(w, "ok")
