@@ -63,7 +63,7 @@ func (m *mesh) install(name, binary string) {
 func (m *mesh) setUpReleased(name, roles string) *member {
 	m.t.Helper()
 	m.install(name, released(m.t).binary)
-	return m.setUp(rig.NodeSpec{Name: name, Region: "ams", Roles: roles, Binary: m.installed(name)})
+	return m.setUp(rig.NodeSpec{Name: name, Region: "ams", Roles: roles, Binary: m.installed(name), InviteFlags: []string{}})
 }
 
 // upgradeInPlace installs today's binary on a node, and sends SIGHUP to each of its processes in turn.
