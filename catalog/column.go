@@ -180,7 +180,7 @@ type codec[R any] struct {
 	rule    func(*R) error
 	parts   int
 
-	selectSQL, replaceSQL, deleteSQL string
+	selectSQL, replaceSQL, deleteSQL, relogSQL string
 }
 
 // newCodec describes the SQL table with the given name. Rule, which may be nil, checks what spans several columns.
@@ -193,6 +193,8 @@ func newCodec[R any](table string, rule func(*R) error, columns ...column[R]) *c
 	list, byKey := strings.Join(names, ", "), " FROM "+table+" WHERE "+names[0]+" = ?"
 	c.selectSQL, c.deleteSQL = "SELECT "+list+byKey, "DELETE"+byKey
 	c.replaceSQL = "REPLACE INTO " + table + " (" + list + ") VALUES (?" + strings.Repeat(", ?", len(names)-1) + ")"
+	c.relogSQL = "INSERT INTO _log SELECT ?1, " + names[0] + ", 0 FROM " + table +
+		" UNION ALL SELECT ?1, key, 1 FROM _rows WHERE tbl = ?1 AND state = 0 AND key NOT IN (SELECT " + names[0] + " FROM " + table + ")"
 	return c
 }
 

@@ -29,6 +29,7 @@ var domainsTable = &descriptor{
 		return engine.Index{}, domainCodec.materialize(t, domainCodec.decode(r))
 	},
 	retract: domainCodec.deleteSQL,
+	relog:   domainCodec.relogSQL,
 	drain:   domainCodec.drainBy(putDomain),
 	changed: func(t txn, name string, _, now engine.Stored) {
 		reloadNaming(t)

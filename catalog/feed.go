@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
 	"time"
 
@@ -82,6 +83,9 @@ func (r *Reader) Follow(ctx context.Context, signal Signal, apply func([]Change)
 	}
 	return nil
 }
+
+// LogTo has the Reader say once a minute while its reads fail. Call it before the first read.
+func (r *Reader) LogTo(log *slog.Logger) { r.pool.Log = log }
 
 type position struct {
 	feed     string

@@ -44,6 +44,7 @@ var hostsTable = &descriptor{
 		return engine.Index{}, hostCodec.materialize(t, new(hostOf(r)))
 	},
 	retract: hostCodec.deleteSQL,
+	relog:   hostCodec.relogSQL,
 	drain:   hostCodec.drainBy(putHost),
 	bulk:    true,
 }

@@ -39,6 +39,7 @@ var linksTable = &descriptor{
 	id:          Links,
 	materialize: materializeLink,
 	retract:     linkCodec.deleteSQL,
+	relog:       linkCodec.relogSQL,
 	drain:       linkCodec.drainBy(putLink),
 	bulk:        true,
 }
@@ -64,6 +65,9 @@ func materializeLink(t txn, r *row.Row) (engine.Index, error) {
 		return engine.Index{}, err
 	}
 	t.tables.hasLinks.Store(true)
+	if count := &t.tables.linkCount; count.sandbox == l.Sandbox {
+		count.links++
+	}
 	listLink(t, l)
 	return engine.Index{Owner: sqlite.Nullable(l.Sandbox), Tag: sqlite.Nullable(expiryTag(l.Expires))}, nil
 }
@@ -121,10 +125,36 @@ func putLink(t txn, l Link) error {
 		return cmp.Or[error](t.Err, &FieldError{"sandbox", "no such sandbox"})
 	}
 	e := beginEdit(t, Links, l.TokenSHA256)
+	if !e.was.Served() || linkOf(e.was.Row).Sandbox != l.Sandbox {
+		if err := countNewLink(t, l.Sandbox); err != nil {
+			return err
+		}
+	}
 	e.fields = linkCodec.encode(&l, e.was.LiveRow())
 	e.fields[0].At[linkLife] = string(row.AppendStamp(nil, sandbox.Life, Stamp{}))
 	_, err := e.apply(t)
 	return err
+}
+
+// maxLinks bounds the links of one sandbox, and so the time for which its delete holds up other writes.
+const maxLinks = 10_000
+
+// A linkCount spares a run of new links to one sandbox the counting of all the others for each.
+type linkCount struct {
+	sandbox string
+	links   int64 // at least as many as it has
+}
+
+// countNewLink refuses a link to a sandbox that has too many.
+func countNewLink(t txn, sandbox string) error {
+	count := &t.tables.linkCount
+	if count.sandbox != sandbox || count.links >= maxLinks {
+		*count = linkCount{sandbox, t.Number(`SELECT count(*) FROM _rows INDEXED BY _rows_by_owner WHERE tbl = 4 AND owner = ?`, sandbox)}
+	}
+	if count.links >= maxLinks {
+		return fmt.Errorf("%w: a sandbox may have %d links, those that expired within the hour included; revoke some", ErrTooLarge, maxLinks)
+	}
+	return nil
 }
 
 // deleteLinksOf precedes the delete of a sandbox. A link to a later life that has not arrived here is left alone.

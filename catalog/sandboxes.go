@@ -97,6 +97,7 @@ var sandboxesTable = &descriptor{
 	id:          Sandboxes,
 	materialize: materializeSandbox,
 	retract:     sandboxCodec.deleteSQL,
+	relog:       sandboxCodec.relogSQL,
 	drain:       sandboxCodec.drainBy(drainSandbox),
 	deleting:    deletingSandbox,
 	changed:     sandboxChanged,

@@ -20,7 +20,8 @@ const (
 	maxSQLValue   = 1 << 20
 	maxAnswerRows = 100_000
 	maxAnswerSize = 32 << 20
-	maxSQLChanges = 500_000 // rows written, those of triggers included
+	maxSQLMemory  = 96 << 20
+	maxSQLWrites  = 100_000 // rows, the links that end with a sandbox included
 	maxQueries    = 4       // at once; more wait
 )
 
@@ -40,13 +41,16 @@ type Answer struct {
 
 // SQL runs users' statements, within a fence and limits.
 type SQL struct {
-	tables    *tables
+	tables  *tables
+	queries chan struct{} // one for each query that runs
+
 	timeLimit time.Duration
-	queries   chan struct{} // one for each query that runs
+	maxMemory int64
+	maxWrites int
 }
 
 func newSQL(ts *tables) *SQL {
-	return &SQL{tables: ts, timeLimit: maxSQLTime, queries: make(chan struct{}, maxQueries)}
+	return &SQL{tables: ts, timeLimit: maxSQLTime, maxMemory: maxSQLMemory, maxWrites: maxSQLWrites, queries: make(chan struct{}, maxQueries)}
 }
 
 // errWrites ends a script that was run for reading.
@@ -127,10 +131,18 @@ func (s *SQL) runScript(ctx context.Context, conn *sqlite.Conn, statements []Sta
 		return nil, fmt.Errorf("%w: SQL may have %d bytes", ErrTooLarge, maxSQLText)
 	}
 	sc := script{conn: conn}
-	start, steps, changes := time.Now(), 0, conn.TotalChanged()
+	start, steps, writes := time.Now(), 0, 0
 	var stopped error
 	fence := &sqlite.Fence{
-		MaxValue: maxSQLValue,
+		MaxValue: maxSQLValue, MaxMemory: s.maxMemory,
+		Inserted: func(table string) {
+			if table == "_log" { // where the triggers note each row that is written
+				writes++
+			}
+			if writes > s.maxWrites && stopped == nil {
+				stopped = fmt.Errorf("%w: one request may write %d rows; split it, or use sqlite3 on the file", ErrTooLarge, s.maxWrites)
+			}
+		},
 		Allow: func(table string, write bool, via string) bool {
 			if write && !mayWrite && schema.Writable(table) {
 				sc.wrote = true
@@ -141,10 +153,9 @@ func (s *SQL) runScript(ctx context.Context, conn *sqlite.Conn, statements []Sta
 		Tick: func() bool {
 			steps += sqlite.StepsPerTick
 			switch {
+			case stopped != nil:
 			case steps > maxSQLSteps || time.Since(start) > s.timeLimit:
 				stopped = ErrTimeLimit
-			case conn.TotalChanged()-changes > maxSQLChanges:
-				stopped = fmt.Errorf("%w: one request may write about %d rows; split it, or use sqlite3 on the file", ErrTooLarge, maxSQLChanges/2)
 			default:
 				stopped = ctx.Err()
 			}
@@ -164,6 +175,10 @@ func (s *SQL) runScript(ctx context.Context, conn *sqlite.Conn, statements []Sta
 		return nil, stopped
 	case sc.wrote:
 		return nil, errWrites
+	case errors.Is(err, sqlite.ErrMemoryLimit):
+		return nil, fmt.Errorf("%w: one request may use %d MiB of memory; sort or join less, or use sqlite3 on the file", ErrTooLarge, s.maxMemory>>20)
+	case errors.Is(err, sqlite.ErrNoCommit):
+		return nil, &SQLError{err.Error() + ", so nothing was written: each request is one transaction"}
 	}
 	return sc.answers, statementError(err)
 }

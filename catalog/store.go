@@ -122,6 +122,7 @@ func (s *Store) Run(ctx context.Context) error {
 	defer chores.Wait()
 	defer cancel()
 	chores.Go(func() { s.tables.activity.Run(ctx) })
+	chores.Go(func() { watchSchema(ctx, s.tables) })
 	chores.Go(func() { sweep(ctx, s.tables) })
 	chores.Go(func() { s.asides.review(ctx) })
 	return s.engine.Run(ctx)
@@ -132,6 +133,7 @@ type Status struct {
 	Sync      Progress  // of a full copy that is under way; otherwise zero
 	Unserved  int64     // rows that are kept and relayed, but fail a check of this build
 	Contests  []Contest // the first hundred
+	PinnedWAL int64     // the size of the WAL, if it is large because a reader keeps it from being emptied
 	Fault     error     // why the latest commit failed, if it did
 	Recovered string    // set if the file was lost or corrupt at the start, and is being or was refilled
 	SetAside  []SetAside
@@ -139,7 +141,7 @@ type Status struct {
 
 // Status reports the store's health.
 func (s *Store) Status() Status {
-	status := Status{Sync: s.replica.Progress(), Recovered: s.engine.Recovered()}
+	status := Status{Sync: s.replica.Progress(), Recovered: s.engine.Recovered(), PinnedWAL: s.engine.PinnedWAL()}
 	err := s.reader.pool.Read(func(v *engine.View) error {
 		status.Unserved = v.Number(`SELECT count(*) FROM _rows INDEXED BY _rows_unserved WHERE state = 2`)
 		status.SetAside = s.asides.list(v)

@@ -15,8 +15,9 @@ const (
 
 // sweep makes the writes that no user asks for, until ctx ends. Faults are logged by the engine, and the next round tries again.
 func sweep(ctx context.Context, ts *tables) {
-	for running := !ts.self.ReadOnly; running; running = engine.Sleep(ctx, sweepInterval) {
-		if ts.engine.State().Ready {
+	for running := true; running; running = engine.Sleep(ctx, sweepInterval) {
+		_ = ts.activity.ClampTimes(ctx)
+		if ts.engine.State().Ready && !ts.self.ReadOnly {
 			_ = deleteExpiredLinks(ctx, ts)
 			_ = bindHosts(ctx, ts)
 		}

@@ -51,6 +51,8 @@ type descriptor struct {
 	retract string
 	// drain makes a local write of what SQL has left in the public row with that key, if it is still there.
 	drain func(t txn, key string) error
+	// relog is the statement that logs every public row as written, and every missing one as deleted, given the id.
+	relog string
 
 	// deleting runs before a local delete, and may refuse it.
 	deleting func(t txn, was engine.Stored) error
@@ -89,6 +91,7 @@ type tables struct {
 	journal     *journal
 	level       Level
 	crowds      crowds
+	linkCount   linkCount
 	hasContests bool // false spares every change of a sandbox a search for its contests
 	// keepPublic is set while writes must leave the public tables alone.
 	keepPublic bool

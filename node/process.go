@@ -116,6 +116,7 @@ func newProcess(options Options, h *handover.Process) (*process, error) {
 		p.Log = newLogger(p.config, p.stderr)
 	}
 	p.reader = catalog.OpenReader(p.dir.Path(datadir.CatalogFile))
+	p.reader.LogTo(p.Log)
 	p.damaged = wait.NewSignal()
 	p.failed, p.fail = context.WithCancelCause(context.Background())
 	return p, nil
@@ -242,7 +243,7 @@ func (p *process) launch(ctx context.Context, s *service) {
 		switch err := s.run(runCtx); {
 		case runCtx.Err() != nil:
 		case s.name == ipc.Node && errors.Is(err, catalog.ErrDamaged):
-			s.log.Error("starting again with an empty catalog", "err", err)
+			s.log.Error("opening the catalog anew", "err", err)
 			p.damaged.Raise()
 		default:
 			p.fail(fmt.Errorf("%s stopped: %w", s.name, err))

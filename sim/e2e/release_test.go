@@ -167,7 +167,7 @@ func (m *mesh) wantReleaseShutOut(n *member) {
 		m.t.Errorf("a join by the last release gives %v", err)
 	}
 	eventually(m.t, func() error {
-		if out, _ := exec.Command(old, "--dir", n.Dir, "cert", "ca").CombinedOutput(); !strings.Contains(string(out), "newer sandmesh") {
+		if out, _ := exec.Command(old, "--dir", n.Dir, "cert", "ssh-key").CombinedOutput(); !strings.Contains(string(out), "newer sandmesh") {
 			return fmt.Errorf("the last release reads the catalog: %s", out)
 		}
 		return nil

@@ -31,6 +31,7 @@ type Book struct {
 	unsigned, reviews chan struct{}
 	urgent            atomic.Bool
 	shape             atomic.Uint64 // rises with each commit that changes the digest
+	latest            atomic.Int64  // no entry has a later time
 
 	mu          sync.Mutex // guards the rest; never held across I/O
 	digest      *Digest    // as of digestShape
@@ -47,6 +48,7 @@ type errand struct {
 // NewBook returns a book whose Run has yet to be called.
 func NewBook(config Config) *Book {
 	b := &Book{Config: config, unsigned: make(chan struct{}, 1), reviews: make(chan struct{}, 1)}
+	b.latest.Store(maxValue)
 	b.wantSigned(true) // what the last boot left unsigned
 	return b
 }

@@ -40,7 +40,7 @@ func (tx *Tx) put(page, counter int64, author identity.Grant, got Entry) (kept, 
 	proven = proven || !needsProof(author, counter) || tx.held(got.Sandbox, got.Life, author.Name)
 	if !alive {
 		standing := tx.standing(got.Sandbox, got.Life)
-		if standing == ended && !kept && tx.forgotten(got) {
+		if standing == ended && !kept && tx.forgotten(got) || standing == awaited && tx.givenUp(got) {
 			return false, false, false
 		}
 		if standing == ended && !proven { // a review that begins here has no zero totals to tell of
@@ -50,16 +50,17 @@ func (tx *Tx) put(page, counter int64, author identity.Grant, got Entry) (kept, 
 			tx.review(got.Sandbox, got.Life, tx.Now.Add(settleTime))
 		}
 	}
-	var awaited int64
+	tx.book.noteTimes(e)
+	var unproven int64
 	if !proven {
-		awaited = holderCounter(author.Name)
+		unproven = holderCounter(author.Name)
 	}
 	tx.exec(`INSERT INTO _activity_entries (`+entryColumns+`, page, counter, living, unproven)
 		VALUES (?1, ?2, ?3, ?4, ?5, ?6, nullif(?7, x''), nullif(?8, x''), ?9, ?10, ?11, nullif(?12, 0))
 		ON CONFLICT DO UPDATE SET bytes_in = ?3, bytes_out = ?4, last_active = ?5, changed = ?6,
 			idle = excluded.idle, wake = excluded.wake, living = ?11, unproven = excluded.unproven`,
 		e.Sandbox, life, e.BytesIn, e.BytesOut, e.LastActive, e.Changed,
-		sqlite.Blob(e.Idle.encode()), sqlite.Blob(e.Wake.encode()), page, counter, alive && proven, awaited)
+		sqlite.Blob(e.Idle.encode()), sqlite.Blob(e.Wake.encode()), page, counter, alive && proven, unproven)
 	switch {
 	case isHolderCounter(counter):
 		tx.prove(e.Sandbox, e.Life, counter)

@@ -14,6 +14,11 @@ const (
 	// afterlife is how long after their last change an ended life's entries spread, for nodes
 	// that are cut off. They are then shelved for as long again, for late counts to add to.
 	afterlife = 30 * time.Minute
+	// A life that has yet to arrive is looked for quickLooks times at settleTime, and then at slowLook for maxAwait.
+	quickLooks = 100
+	slowLook   = time.Minute
+	maxAwait   = 24 * time.Hour
+	maxLooks   = quickLooks + int64(maxAwait/slowLook)
 	// maxReviewedAtOnce keeps one transaction short.
 	maxReviewedAtOnce = 500
 	// reviewPause lets deletes that came close together share a transaction.
@@ -39,7 +44,7 @@ func (tx *Tx) forgotten(e Entry) bool {
 type review struct {
 	id   string
 	life row.Stamp
-	told int64 // -1 before the first usage event
+	told int64 // negative before the first usage event: minus the number of looks so far
 }
 
 // Review looks at the lives that are due.
@@ -57,12 +62,38 @@ func (tx *Tx) Review() error {
 			tx.settle(r.id, p)
 			tx.closeReview(r)
 		case awaited:
-			tx.reviewAgain(r, tx.Now.Add(settleTime))
+			tx.reviewAwaited(r)
 		case ended:
 			tx.reviewEnded(r)
 		}
 	}
 	return tx.err
+}
+
+// reviewAwaited looks again for a life whose row has not arrived, and in the end drops its entries.
+// The review stays for as long again, so that a node which drops them later cannot bring them back.
+func (tx *Tx) reviewAwaited(r review) {
+	r.told = min(r.told, -1) - 1
+	switch looks := -r.told; {
+	case looks < quickLooks:
+		tx.reviewAgain(r, tx.Now.Add(settleTime))
+	case looks < maxLooks:
+		tx.reviewAgain(r, tx.Now.Add(slowLook))
+	default:
+		tx.shelve(r)
+		tx.exec(`DELETE FROM _activity_entries WHERE sandbox = ? AND life = ?`, r.id, lifeKey(r.life))
+		if looks == maxLooks {
+			tx.reviewAgain(r, tx.Now.Add(maxAwait))
+		} else {
+			tx.closeReview(r)
+		}
+	}
+}
+
+// givenUp reports whether an entry's life was awaited in vain.
+func (tx *Tx) givenUp(e Entry) bool {
+	told, _ := tx.number(`SELECT told FROM _activity_reviews WHERE sandbox = ? AND life = ?`, e.Sandbox, lifeKey(e.Life))
+	return -told >= maxLooks
 }
 
 // reviewEnded tells of a life's totals, again if late ones have raised them, and in the end forgets it.

@@ -76,6 +76,7 @@ type Engine struct {
 	Metrics *Metrics
 
 	file    *file
+	health  health
 	queue   queue
 	written chan struct{} // signals the outbox
 
@@ -128,7 +129,7 @@ func New(cfg Config) *Engine {
 func (e *Engine) Close() {
 	e.turn <- struct{}{}
 	defer func() { <-e.turn }()
-	if e.conn != nil {
+	if e.conn != nil && !e.rescueWAL() {
 		e.saveMark()
 		e.Readers.Close()
 		e.conn.Close()
@@ -150,7 +151,7 @@ func (e *Engine) Run(ctx context.Context) error {
 			_, _ = e.Write(ctx, func(*Txn) error { return nil }) // faults are logged, and it is tried again
 		}
 		if tick%checkInterval == 0 && !e.Volatile {
-			e.file.checkIdentity()
+			e.checkHealth()
 		}
 		select {
 		case <-ctx.Done():

@@ -5,8 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"log/slog"
 	"os"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/sandmesh/sandmesh/catalog/internal/schema"
 	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
@@ -19,10 +22,13 @@ const maxReaders = 8
 // is safe for concurrent use. While there is no file, every read fails with [ErrNotReady].
 type Pool struct {
 	Withheld Withholding
+	Log      *slog.Logger // optional
 
 	path  string
 	owner *file         // nil unless this is an engine's own pool
 	slots chan struct{} // one for each connection in use
+
+	loggedAt atomic.Int64 // when a failure was last logged, in Unix seconds
 
 	mu     sync.Mutex // guards the rest; never held across I/O
 	file   fs.FileInfo
@@ -150,14 +156,32 @@ func inSnapshot(fn func(*View) error) func(*View) error {
 func (p *Pool) view(withheld *Withholding, fn func(*View) error) error {
 	conn, file, err := p.take()
 	if err != nil {
+		p.logFailure(err)
 		return err
 	}
 	defer p.give(conn, file)
 	v := View{Conn: conn, withheld: withheld}
 	err = fn(&v)
+	p.logFailure(v.Err)
 	err = cmp.Or(v.Err, err)
 	if p.owner != nil {
 		p.owner.noteDamage(err)
+	} else {
+		reportDamage(p.path, err)
 	}
 	return err
+}
+
+// logInterval is the least time between two lines about failed reads.
+const logInterval = time.Minute
+
+// logFailure tells the operator of what callers only retry. A file that does not exist yet is no failure.
+func (p *Pool) logFailure(err error) {
+	if err == nil || p.Log == nil || errors.Is(err, ErrNotReady) || errors.Is(err, ErrClosed) {
+		return
+	}
+	last, now := p.loggedAt.Load(), time.Now()
+	if now.Sub(time.Unix(last, 0)) >= logInterval && p.loggedAt.CompareAndSwap(last, now.Unix()) {
+		p.Log.Error("cannot read the catalog; what is already known is served meanwhile", "err", err)
+	}
 }

@@ -1,0 +1,149 @@
+package catalog
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/sandmesh/sandmesh/catalog/internal/activity"
+)
+
+// counting begins a statement that has the numbers from 1 to n in n(i).
+func counting(n int) string {
+	return fmt.Sprintf(`WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < %d) `, n)
+}
+
+func TestAStatementsMemoryIsBounded(t *testing.T) {
+	ams, _ := pair(t)
+	ams.maxMemory = 8 << 20
+	sorted := counting(3000) + `SELECT max(length(v)) FROM (SELECT zeroblob(500000) || i AS v FROM n ORDER BY -i, v LIMIT 2999)`
+	for _, sql := range []string{
+		sorted,
+		`UPDATE sandboxes SET idle_timeout = (` + sorted + `)`,
+		counting(5000) + `SELECT count(*) FROM (SELECT DISTINCT printf('%0200d %d', a.i, b.i) FROM n a, n b)`, // which would spill to a file
+	} {
+		if _, err := ams.trySQL(sql); !errors.Is(err, ErrTooLarge) || !strings.Contains(err.Error(), "memory") {
+			t.Errorf("%s: got %v", sql, err)
+		}
+	}
+	ams.sql(counting(3000) + `SELECT sum(length(zeroblob(100000) || i)) FROM n`) // what is freed does not count
+	ams.publish("next")
+	ams.wantIDs("next", "web")
+}
+
+// With SQLite's own functions this runs for minutes, past any limit.
+func TestSearchesInLargeValuesEnd(t *testing.T) {
+	ams, _ := pair(t)
+	long, half := strings.Repeat("a", maxSQLValue-9), strings.Repeat("a", maxSQLValue/2)+"b"
+	set := strings.Repeat("b", maxSQLValue/2) + "a"
+	ams.sql(`UPDATE sandboxes SET idle_timeout = instr(?1, ?2) + length(replace(?1, ?2, '')) + length(trim(?1, ?3))`, long, half, set)
+	if got := ams.row("web").IdleTimeout; got != int64(len(long)) {
+		t.Errorf("got %d", got)
+	}
+	if _, err := ams.trySQL(`SELECT ? LIKE ?`, long, "%"+half[:2000]); !errors.As(err, new(*SQLError)) {
+		t.Errorf("a long pattern gives %v", err)
+	}
+}
+
+func TestAStatementWithNoLoopMeetsTheTimeLimit(t *testing.T) {
+	ams, _ := pair(t)
+	ams.timeLimit = 20 * time.Millisecond
+	_, err := ams.trySQL(`SELECT 0` + strings.Repeat(` + length(randomblob(1000000))`, 900))
+	wantError(t, err, ErrTimeLimit)
+}
+
+func TestRowsAreCountedWhileTheyAreWritten(t *testing.T) {
+	ams, _ := pair(t)
+	ams.maxWrites = 50
+	const insert = `INSERT INTO sandboxes (id, state) SELECT 's' || i, 'paused' FROM n`
+	for _, rows := range []int{51, 1 << 40} {
+		_, err := ams.trySQL(counting(rows) + insert)
+		wantError(t, err, ErrTooLarge)
+	}
+	ams.wantIDs("web")
+	ams.sql(counting(50) + insert)
+}
+
+func TestASandboxHasOnlySoManyLinks(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) { // where no time passes, however busy the machine
+		ams, _ := pair(t)
+		const insert = `REPLACE INTO links SELECT printf('%064x', i), 'web', 3000, 5 FROM n`
+		ams.sql(counting(maxLinks) + insert)
+		ams.sql(`UPDATE links SET expires = 6 WHERE token_sha256 = printf('%064x', 1)`)
+		_, err := ams.Update(t.Context(), func(tx *Tx) error {
+			return tx.PutLink(Link{TokenSHA256: someHash, Sandbox: "web", Port: 3000, Expires: time.Now()})
+		})
+		wantError(t, err, ErrTooLarge)
+		ams.sql(`DELETE FROM links WHERE expires = 6`)
+		ams.link(someHash, time.Hour)
+	})
+}
+
+func TestSQLMayBeWrappedInBeginAndCommit(t *testing.T) {
+	ams, _ := pair(t)
+	for _, sql := range []string{`BEGIN; DELETE FROM sandboxes`, `BEGIN; DELETE FROM sandboxes; ROLLBACK`, `BEGIN; DELETE FROM sandboxes; COMMIT; SELEKT`} {
+		if _, err := ams.trySQL(sql); !errors.As(err, new(*SQLError)) {
+			t.Errorf("%s: got %v", sql, err)
+		}
+	}
+	ams.sql(`BEGIN; SELECT * FROM sandboxes; END`)
+	ams.sql(`BEGIN IMMEDIATE TRANSACTION; UPDATE sandboxes SET wake = 1; COMMIT;`)
+	if !ams.row("web").Wake {
+		t.Error("the write was lost")
+	}
+}
+
+func TestActivityForALifeThatNeverArrivesIsDropped(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ams, sjc := pair(t)
+		sjc.publish("late")
+		sjc.publish("lost")
+		sjc.countBytes(sjc.sandbox("late"), 7)
+		sjc.countBytes(sjc.sandbox("lost"), 7)
+		ams.hear(sjc)
+		review := func(times int) {
+			for range times {
+				time.Sleep(time.Minute)
+				ams.ok(ams.tables.activity.Update(t.Context(), (*activity.Tx).Review))
+			}
+		}
+		review(3 * 60)
+		ams.apply(sjc, sjc.take()[0])
+		review(24 * 60)
+		ams.wantBytes("late", 7)
+
+		sjc.countBytes(sjc.sandbox("lost"), 8)
+		ams.hear(sjc)
+		if left := ams.count(`SELECT count(*) FROM _activity_entries WHERE sandbox = 'lost'`); left != 0 {
+			t.Errorf("%d entries are left after a day", left)
+		}
+		time.Sleep(24 * time.Hour)
+		review(1)
+		if left := ams.count(`SELECT count(*) FROM _activity_reviews`); left != 0 {
+			t.Errorf("%d reviews are left after two days", left)
+		}
+	})
+}
+
+func TestLastActiveReturnsFromAClockThatWasAhead(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ams, sjc := pair(t)
+		ams.run()
+		sjc.run()
+		time.Sleep(time.Second)
+		sjc.skew = year
+		sjc.ok(sjc.Touch(t.Context(), "web"))
+		ams.hear(sjc)
+		synctest.Wait()
+		sjc.skew = 0
+		time.Sleep(2 * time.Minute)
+		for _, n := range []*testNode{ams, sjc} {
+			if at := must(n.Reader().Activity("web")).LastActive; at.After(time.Now()) || time.Since(at) > 2*time.Minute {
+				t.Errorf("%s says that it was last active at %s", n.cfg.Self.Name, at)
+			}
+		}
+	})
+}
