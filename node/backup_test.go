@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/node"
 )
@@ -69,6 +70,27 @@ func TestLastSurvivorIsReadyOnlyWhenToldThatItIsAlone(t *testing.T) {
 		wantText(t, home.up().visit("web"), "200 web")
 		_, err := home.RemoveNode(t.Context(), "lost")
 		check(t, err)
+	})
+}
+
+func TestSecondRestoreKeepsWhatTheFirstSetAside(t *testing.T) {
+	inMesh(t, "control", func(t *testing.T, _ *mesh, home *member) {
+		file := home.backUp()
+		_, err := home.Put(t.Context(), client.Sandbox{ID: "since", State: client.Paused})
+		check(t, err)
+		home.down()
+
+		first, err := node.Restore(t.Context(), node.RestoreOptions{Dir: home.Dir, File: file})
+		check(t, err)
+		home.start()
+		home.down()
+		second, err := node.Restore(t.Context(), node.RestoreOptions{Dir: home.Dir, File: file, Alone: true})
+		check(t, err)
+		kept := catalog.OpenReader(first.Replaced)
+		defer kept.Close()
+		if _, err := kept.Sandbox("since"); err != nil || second.Replaced == first.Replaced {
+			t.Errorf("the catalogs are kept as %s and %s, and the only copy of a row gives %v", first.Replaced, second.Replaced, err)
+		}
 	})
 }
 

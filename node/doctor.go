@@ -21,7 +21,7 @@ func (f Finding) Failed() bool { return f.Verdict == doctor.Fail }
 
 // Doctor examines a node, its host, and its paths to its peers. The node need not be running.
 func Doctor(ctx context.Context, options StatusOptions) (findings []Finding, err error) {
-	p := doctor.Patient{Prober: probe.Prober{Network: networkOr(options.Network)}, Now: time.Now()}
+	p := doctor.Subject{Prober: probe.Prober{Network: networkOr(options.Network)}, Now: time.Now()}
 	if p.Dir, p.Self, p.Config, err = load(options.Dir, options.Environ); err != nil {
 		return nil, err
 	}

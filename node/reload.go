@@ -53,6 +53,9 @@ func (p *process) handOver() (handover.Successor, error) {
 	if p.config.Backhaul.Mode == "netstack" && len(p.Services) > 1 {
 		return handover.Successor{}, errors.New("cannot hand over, as backhaul.mode netstack keeps the streams inside this process: restart it instead")
 	}
+	if os.Getpid() == 1 {
+		return handover.Successor{}, errors.New("cannot hand over, as a container ends with its first process, and so would the successor: restart it instead")
+	}
 	p.Log.Info("handing over to a new process")
 	p.notify(daemon.SdNotifyReloading + "\n" + daemon.SdNotifyMonotonicUsec())
 	successor, err := p.handover.Pass(context.Background(), p.ready(), func() {

@@ -31,8 +31,8 @@ type Finding struct {
 	Fix     string `json:"fix,omitempty"` // for every verdict but OK
 }
 
-// A Patient is the node to examine.
-type Patient struct {
+// A Subject is the node to examine.
+type Subject struct {
 	probe.Prober
 	Self   *identity.Self
 	Config *config.Config
@@ -45,14 +45,14 @@ const maxAsk = 90 * time.Second
 
 // An exam gathers findings.
 type exam struct {
-	Patient
+	Subject
 	reader   *catalog.Reader
 	findings []Finding
 }
 
 // Examine runs every check that the node's roles call for.
-func Examine(ctx context.Context, p Patient) []Finding {
-	e := &exam{Patient: p, reader: catalog.OpenReader(p.Dir.Path(datadir.CatalogFile))}
+func Examine(ctx context.Context, p Subject) []Finding {
+	e := &exam{Subject: p, reader: catalog.OpenReader(p.Dir.Path(datadir.CatalogFile))}
 	defer e.reader.Close()
 	e.checkServices()
 	e.checkKernelTLS()
