@@ -68,6 +68,7 @@ func (p *process) open(ctx context.Context, s *service) (err error) {
 // openFollower opens one of the services that read the catalog file and talk to the node over its socket.
 func (p *process) openFollower(ctx context.Context, s *service) (err error) {
 	s.ipc = ipc.New(p.dir, p.Network)
+	s.ipc.Withhold = p.reader.Withhold
 	s.closers = append(s.closers, s.ipc)
 	if s.probe, err = p.listenUnix(ctx, s); err != nil {
 		return err

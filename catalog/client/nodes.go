@@ -23,6 +23,10 @@ type Node struct {
 	Version   string   `json:"version"`
 	Level     int      `json:"level"` // the lowest among its running services
 
+	// How long ago RTTMillis and Lag were found. Without an age, the figure is unknown.
+	RTTAgeMillis *int64 `json:"rtt_age_ms,omitempty"`
+	LagAgeMillis *int64 `json:"lag_age_ms,omitempty"`
+
 	ClockOffsetMillis int64 `json:"clock_offset_ms"` // its clock minus the answering node's
 }
 
@@ -44,6 +48,10 @@ type Status struct {
 	InvalidRows int64    `json:"invalid_rows"`            // received and relayed, but not served
 	FloorHeldBy []string `json:"floor_held_by,omitempty"` // members that hold up the collection of tombstones
 	Warnings    []string `json:"warnings,omitempty"`
+
+	// LagAgeMillis is how long ago a writer said what it holds. Without it, the node may lack any number of writes beyond Lag.
+	LagAgeMillis *int64   `json:"lag_age_ms,omitempty"`
+	BlockedPorts []string `json:"blocked_ports,omitempty"` // that other members cannot reach, such as "7947/tcp"
 }
 
 // A Service is one of node, backhaul, edge and forwarder.
@@ -77,6 +85,9 @@ func (c *Client) RemoveNode(ctx context.Context, name string) (Removal, error) {
 type Removal struct {
 	Spread
 	Paused int64 `json:"paused"` // sandboxes that were running on the node
+
+	// Unconfirmed names the members that have not stored the removal. One that is running may still take the removed node's writes.
+	Unconfirmed []string `json:"unconfirmed,omitempty"`
 
 	// VaultKey is [VaultRotated], or else why that has yet to happen. It is empty for a worker, which has no vault key.
 	VaultKey string `json:"vault_key,omitempty"`

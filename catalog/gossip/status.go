@@ -52,10 +52,12 @@ func (n *Node) Status() Status {
 		s.Problem = "this node was removed from the mesh; to come back, join from an empty data directory"
 	case n.Removals.Unknown() && trouble != nil:
 		s.Problem = fmt.Sprintf("%v; the last attempt: %v", antientropy.ErrRemovalsUnknown, trouble)
-	case trouble != nil && (!s.Ready || alone):
+	case trouble != nil && !s.Ready:
 		s.Problem = trouble.Error()
-	case !s.Ready && s.Members == 1 && len(n.rejoiner.Remembered()) == 0:
-		s.Problem = "this node knows no peer to sync from; restore a backup, with --alone if it is the last"
+	case trouble != nil && alone:
+		s.Problem = "no other member answers: " + trouble.Error()
+	case !s.Ready && n.roster.Count(roster.Writers) == 0 && len(n.rejoiner.Remembered()) == 0:
+		s.Problem = "this node knows no peer to sync from; restore a backup, with --alone if it is the last that can write"
 	case n.Removals.Unknown() && s.Live < s.Members:
 		s.Problem = antientropy.ErrRemovalsUnknown.Error()
 	}

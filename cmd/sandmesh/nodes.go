@@ -30,7 +30,9 @@ func (c *cli) nodesCommand() *cobra.Command {
 		for _, n := range nodes {
 			rtt, lag := "-", "-"
 			if n.Status == "up" {
-				lag = strconv.FormatUint(n.Lag, 10)
+				if n.LagAgeMillis != nil {
+					lag = strconv.FormatUint(n.Lag, 10)
+				}
 				if n.RTTMillis > 0 {
 					rtt = fmt.Sprintf("%.1fms", n.RTTMillis)
 				}
@@ -85,6 +87,10 @@ func (c *cli) nodesRemoveCommand() *cobra.Command {
 				cmd.PrintErrf("warning: the vault key rotates by itself as soon as it can: %s\n", removal.VaultKey)
 			}
 			warnOfSpread(cmd, removal.Spread)
+			if len(removal.Unconfirmed) > 0 {
+				cmd.PrintErrf("warning: not confirmed by %s; one that is running but cut off may take writes from %s until it is back\n",
+					strings.Join(removal.Unconfirmed, ", "), args[0])
+			}
 			return nil
 		},
 	}

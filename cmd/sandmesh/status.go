@@ -67,7 +67,11 @@ func printStatus(cmd *cobra.Command, status client.Status) error {
 		return err
 	}
 	if status.Members > 0 {
-		fmt.Fprintf(out, "\nmembers: %d of %d up; lag: %d writes\n", status.LiveMembers, status.Members, status.Lag)
+		lag := "unknown"
+		if status.LagAgeMillis != nil {
+			lag = fmt.Sprintf("%d writes", status.Lag)
+		}
+		fmt.Fprintf(out, "\nmembers: %d of %d up; lag: %s\n", status.LiveMembers, status.Members, lag)
 	}
 	if status.Level > 0 {
 		fmt.Fprintf(out, "mesh level: %d\n", status.Level)

@@ -95,16 +95,12 @@ func New(c Config) (*Daemon, error) {
 	return d, nil
 }
 
-func (d *Daemon) wire() error {
-	seeds, err := loadSeeds(d.Dir)
-	if err != nil {
-		return err
-	}
+func (d *Daemon) wire() (err error) {
 	c := d.Settings
 	gc := gossip.Config{
 		Self: d.Self, Store: d.store, Dir: string(d.Dir), Network: d.Network, Log: d.Log, Metrics: d.Metrics,
 		Bind: c.Bind, Advertise: c.Advertise, GossipPort: c.Gossip.Port, PeerPort: c.Gossip.PeerPort,
-		Seeds: append(seeds, c.Gossip.Seeds...), Acted: d.acted, Now: d.Now,
+		Seeds: append(d.loadSeeds(), c.Gossip.Seeds...), Acted: d.acted, Now: d.Now,
 	}
 	if d.Self.Authority != nil {
 		d.vault = vault.NewRotator(d.Self, d.store, d.Log)
@@ -165,7 +161,7 @@ func (d *Daemon) runOnStore(ctx context.Context, info catalog.NodeInfo) error {
 	info.GossipPort, info.PeerPort = d.mesh.Ports()
 	group.Go(func() error { return d.mesh.Run(ctx) })
 	for _, chore := range []func(context.Context){
-		d.lookup.Run, d.signalFeed, d.watchMembers, d.removeEphemerals, d.keepSecrets, d.raiseLevel,
+		d.lookup.Run, d.signalFeed, d.signalWithheld, d.watchMembers, d.removeEphemerals, d.keepSecrets, d.raiseLevel,
 		func(ctx context.Context) { d.keepOwnRow(ctx, info) },
 	} {
 		group.Go(func() error {

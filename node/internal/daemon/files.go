@@ -52,11 +52,13 @@ func SaveSeeds(dir datadir.Dir, seeds []netip.AddrPort) error {
 	return datadir.WriteJSON(dir.Path(SeedsFile), seedsVersion, seeds)
 }
 
-func loadSeeds(dir datadir.Dir) (seeds []netip.AddrPort, err error) {
-	if err := datadir.ReadJSON(dir.Path(SeedsFile), seedsVersion, &seeds); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil, err
+// loadSeeds does without a file that cannot be read: only a node that has never met a member needs it.
+func (d *Daemon) loadSeeds() (seeds []netip.AddrPort) {
+	if err := datadir.ReadJSON(d.Dir.Path(SeedsFile), seedsVersion, &seeds); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		d.Log.Warn("ignoring the file of seeds; set gossip.seeds if this node finds no member", "err", err)
+		return nil
 	}
-	return seeds, nil
+	return seeds
 }
 
 // welcomeExtras gives a newcomer the CA for browsers, and a few live writers beside this node.

@@ -64,7 +64,7 @@ func (d *Daemon) peers(members []membership.Member) map[string]ipc.Peer {
 }
 
 func (d *Daemon) emitMemberEvents(ctx context.Context, latest <-chan []membership.Member) {
-	told := map[identity.Key]bool{}
+	told, logged := map[identity.Key]bool{}, map[identity.Key]bool{}
 	var members []membership.Member
 	for first, retry := true, (<-chan time.Time)(nil); ; first = false {
 		select {
@@ -74,6 +74,7 @@ func (d *Daemon) emitMemberEvents(ctx context.Context, latest <-chan []membershi
 			return
 		}
 		retry = nil
+		logged = d.logLiveness(logged, members)
 		// The members at the start are no news.
 		if events := memberEvents(told, members); len(events) > 0 && !first {
 			if err := d.store.Emit(ctx, events...); err != nil {
@@ -88,6 +89,22 @@ func (d *Daemon) emitMemberEvents(ctx context.Context, latest <-chan []membershi
 		}
 		members = nil // needed again only for a retry
 	}
+}
+
+// logLiveness logs each member that has died or returned since wasLive, and returns who is live.
+func (d *Daemon) logLiveness(wasLive map[identity.Key]bool, members []membership.Member) map[identity.Key]bool {
+	live := make(map[identity.Key]bool, len(members))
+	for _, m := range members {
+		live[m.Key] = m.Live
+		was, known := wasLive[m.Key]
+		switch {
+		case was && !m.Live:
+			d.Log.Warn("a member is down", "name", m.Name)
+		case known && !was && m.Live:
+			d.Log.Info("a member is up again", "name", m.Name)
+		}
+	}
+	return live
 }
 
 // memberEvents says who came up or went down between two views of the members.
@@ -124,6 +141,11 @@ func (d *Daemon) keepOwnRow(ctx context.Context, info catalog.NodeInfo) {
 	first := info.Level
 	watching.Go(func() { d.watchLevel(ctx, first, levels) })
 
+	select {
+	case <-d.mesh.CopyCheck.Alone():
+	case <-ctx.Done():
+		return
+	}
 	for grace := edgeGrace; ; grace = edgeBlink {
 		for warned := false; ; warned = true {
 			err := d.store.SetNodeInfo(ctx, info)

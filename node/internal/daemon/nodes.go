@@ -39,8 +39,15 @@ func (d *Daemon) nodes(ctx context.Context) ([]client.Node, error) {
 		nodes[i] = client.Node{
 			Name: n.Name, Region: n.Region, Roles: n.Roles.Names(), Address: n.Advertise.String(), Status: "down",
 			Self: n.Name == d.Self.Name, ReadOnly: n.ReadOnly, Confined: n.Confined, Ephemeral: n.Ephemeral > 0, Draining: n.Draining,
-			Serving: n.Serving, RTTMillis: m.RTT.Seconds() * 1000, Lag: m.Lag, Version: n.Version, Level: int(n.Level),
+			Serving: n.Serving, Lag: m.Lag, LagAgeMillis: ageOf(m.LagAt), RTTAgeMillis: ageOf(m.RTTAt),
+			Version: n.Version, Level: int(n.Level),
 			ClockOffsetMillis: m.ClockOffset.Round(time.Millisecond).Milliseconds(),
+		}
+		if nodes[i].RTTAgeMillis != nil {
+			nodes[i].RTTMillis = m.RTT.Seconds() * 1000
+		}
+		if nodes[i].Self {
+			nodes[i].LagAgeMillis = new(int64(0))
 		}
 		if m.Live {
 			nodes[i].Status = "up"

@@ -9,6 +9,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
@@ -50,7 +51,14 @@ func (d *Daemon) removeByName(ctx context.Context, name string) (client.Removal,
 		return client.Removal{}, fmt.Errorf("%s is removed, but the gossip key's rotation did not finish: %w; mend that and restart this node", name, err)
 	}
 	vaultKey := d.rotateVault(ctx, heldVault)
-	return client.Removal{Paused: paused, VaultKey: vaultKey, Spread: d.awaitEdges(ctx)}, nil
+	removal := client.Removal{Paused: paused, VaultKey: vaultKey}
+	var spreading sync.WaitGroup
+	spreading.Go(func() { removal.Spread = d.awaitEdges(ctx) })
+	delivering, cancel := context.WithTimeout(ctx, maxSpread)
+	defer cancel()
+	removal.Unconfirmed, err = d.mesh.Removals.Deliver(delivering, key)
+	spreading.Wait()
+	return removal, err
 }
 
 // rotateAgainst is the second half of a removal by name.
@@ -172,17 +180,21 @@ func (d *Daemon) lifetime(name string) time.Duration {
 
 // A sweeper decides which ephemeral nodes are dead, as against out of this node's sight.
 type sweeper struct {
-	seeingSince time.Time // since when most members have been live; zero while they are not
+	seeingSince time.Time // since when enough members have been live; zero while they are not
 	blocked     bool      // an ephemeral node is down, and would be on its way out but for that
 }
 
 // look returns the members to remove now, and when the next one will be due.
-// Time counts only while this node sees most of the other members, so that
-// neither its own isolation nor the slow end of a partition removes anyone.
+//
+// Time counts only while this node has reason to think that it is not the one who is
+// cut off: it sees most of the other members, or it sees some, and all that are missing
+// are ephemeral. Those come and go together, and are often the most.
 func (s *sweeper) look(members []membership.Member, lifetime func(name string) time.Duration, now time.Time) (due []membership.Member, next time.Time) {
 	dead := slices.DeleteFunc(slices.Clone(members), func(m membership.Member) bool { return m.Live })
 	live := len(members) - len(dead)
-	if seesMost := 2*live > len(members)-1; !seesMost { // the one that is judged has no vote
+	seesMost := 2*live > len(members)-1 // the one that is judged has no vote
+	seesTheRest := live > 1 && !slices.ContainsFunc(dead, func(m membership.Member) bool { return lifetime(m.Name) == 0 })
+	if !seesMost && !seesTheRest {
 		s.seeingSince = time.Time{}
 	} else if s.seeingSince.IsZero() {
 		s.seeingSince = now

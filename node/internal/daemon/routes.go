@@ -38,6 +38,7 @@ func (d *Daemon) socketRoutes() http.Handler {
 	}))
 	mux.Handle("POST "+explain.Path, d.explain)
 	mux.Handle("POST "+dashboard.SignInPath, answer(d.signIn))
+	mux.Handle("POST "+ipc.PortsPath, answer(d.checkPorts))
 	mux.HandleFunc("GET /metrics", d.serveMetrics)
 	mux.Handle("GET "+ipc.SessionPath+"{service}", &d.hub)
 	mux.Handle("POST "+ipc.UsagePath, fromService(d.takeUsage))

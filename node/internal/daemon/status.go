@@ -56,11 +56,13 @@ const maxNamed = 5
 
 func (d *Daemon) fullStatus(ctx context.Context) client.Status {
 	mesh, store := d.mesh.Status(), d.store.Status()
+	d.mesh.PortCheck.Refresh()
 	status := client.Status{
 		Name: d.Self.Name, Region: d.Settings.Region, Roles: d.Self.Roles.Names(), ReadOnly: d.Self.ReadOnly, Confined: d.Self.Confined,
 		Version: version.Current().Version, Services: d.services(ctx),
 		Members: mesh.Members, LiveMembers: mesh.Live, FloorHeldBy: mesh.HeldUpBy,
-		Lag: mesh.Lag.Writes, InvalidRows: store.Unserved,
+		Lag: mesh.Lag.Writes, LagAgeMillis: ageOf(mesh.Lag.At), BlockedPorts: d.portNames(mesh.Blocked),
+		InvalidRows: store.Unserved,
 	}
 	if own := &status.Services[0]; own.Ready && d.Pending != nil {
 		if why := d.Pending(); why != "" {
@@ -75,7 +77,7 @@ func (d *Daemon) fullStatus(ctx context.Context) client.Status {
 		}
 	}
 	warn(mesh.Ready && d.lostCatalog != "", "%s", d.lostCatalog)
-	warn(mesh.Ready && !mesh.Removed && mesh.Problem != "", "no other member answers: %s", mesh.Problem)
+	status.Warnings = append(status.Warnings, d.replicationWarnings(mesh, store)...)
 	level, behind := d.levelStatus()
 	status.Level = int(level)
 	warn(behind != "", "%s", behind)

@@ -21,7 +21,7 @@ func (d *Daemon) wireWrites() {
 		c.Writer = confine.NewProxy(confine.ProxyConfig{Self: d.Self, Region: d.Settings.Region, Store: d.store, Gossip: d.mesh})
 	case !d.Self.ReadOnly:
 		server := confine.NewServer(confine.ServerConfig{Store: d.store, CatchUp: d.lookup.Rows, Log: d.Log, Metrics: d.Metrics})
-		d.mesh.Calls.Handle(confine.Topic, confine.MaxServed, server.Serve)
+		d.mesh.Calls.HandleAfter(d.mesh.Removals.Known(), confine.Topic, confine.MaxServed, server.Serve)
 	}
 	d.api = api.New(c)
 }

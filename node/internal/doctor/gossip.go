@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog/client"
@@ -20,13 +21,19 @@ func (e *exam) checkGossip(ctx context.Context) {
 	if s, _ := e.service(ipc.Node); !s.Ready || e.Ask(ctx, ipc.Node, http.MethodGet, "/v1/nodes", nil, &list) != nil {
 		return // the node's own finding says why
 	}
+	var blocked []string
+	if err := e.Ask(ctx, ipc.Node, http.MethodPost, ipc.PortsPath, nil, &blocked); err == nil && len(blocked) > 0 {
+		e.note(fail(check, "other members cannot reach this node on "+strings.Join(blocked, ", "),
+			"open these ports inbound, and check that `advertise` is this host's address; behind a NAT, forward them one to one"))
+	}
 	var findings []Finding
 	for _, n := range list.Nodes {
-		if row, err := e.reader.Node(n.Name); err != nil || n.Self {
-			continue
-		} else if n.Status == "up" {
+		row, err := e.reader.Node(n.Name)
+		switch {
+		case err != nil || n.Self:
+		case answered(n):
 			findings = append(findings, ok(check, "%s answers in %.1f ms, and is %d writes behind", n.Name, n.RTTMillis, n.Lag))
-		} else {
+		default:
 			findings = append(findings, fail(check, fmt.Sprintf("%s does not answer at %s", n.Name, n.Address), fmt.Sprintf(
 				"start its node, open UDP and TCP port %d and TCP port %d both ways, or use `sandmesh nodes rm %s` if it is gone",
 				row.GossipPort, row.PeerPort, n.Name)))
@@ -36,6 +43,9 @@ func (e *exam) checkGossip(ctx context.Context) {
 	e.note(judgeClocks(list.Nodes)...)
 }
 
+// answered reports whether a member answered a ping. One that is up may be known only by others' word, or over TCP.
+func answered(n client.Node) bool { return n.Status == "up" && n.RTTMillis > 0 }
+
 // Replication takes no notice of clocks, but links expire and certificates begin by them.
 const (
 	clockWarning = 2 * time.Second
@@ -44,7 +54,7 @@ const (
 
 func judgeClocks(nodes []client.Node) []Finding {
 	const check = "clock"
-	nodes = slices.DeleteFunc(slices.Clone(nodes), func(n client.Node) bool { return n.Self || n.Status != "up" })
+	nodes = slices.DeleteFunc(slices.Clone(nodes), func(n client.Node) bool { return n.Self || !answered(n) })
 	if len(nodes) == 0 {
 		return nil
 	}

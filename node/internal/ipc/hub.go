@@ -21,10 +21,11 @@ import (
 type Hub struct {
 	mu       sync.Mutex
 	sessions map[*session]struct{}
-	peers    map[string]Peer // replaced, never changed
-	acts     wait.Broadcast  // a session came, went or acted
-	levels   wait.Broadcast  // a session said its level
-	serves   wait.Broadcast  // the answer of Serving may have changed
+	peers    map[string]Peer    // replaced, never changed
+	withheld []catalog.Withheld // likewise
+	acts     wait.Broadcast     // a session came, went or acted
+	levels   wait.Broadcast     // a session said its level
+	serves   wait.Broadcast     // the answer of Serving may have changed
 }
 
 type session struct {
@@ -33,8 +34,9 @@ type session struct {
 
 	// Guarded by Hub.mu.
 	up       Up
-	moved    bool // the service has not been told
-	newPeers bool // likewise
+	moved    bool               // the service has not been told
+	newPeers bool               // likewise
+	withheld []catalog.Withheld // that it has not been sent
 }
 
 // FeedMoved tells every service to read the feed.
@@ -55,6 +57,19 @@ func (h *Hub) SetPeers(peers map[string]Peer) {
 	for s := range h.sessions {
 		if s.service == Edge {
 			s.newPeers = true
+			s.wake.Raise()
+		}
+	}
+}
+
+// Withhold tells the edges, and those that connect later, which rows they must not serve. The hub keeps the slice.
+func (h *Hub) Withhold(rows []catalog.Withheld) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.withheld = rows
+	for s := range h.sessions {
+		if s.service == Edge {
+			s.withheld = rows
 			s.wake.Raise()
 		}
 	}
@@ -145,7 +160,9 @@ func (h *Hub) add(s *session) {
 		h.sessions = map[*session]struct{}{}
 	}
 	h.sessions[s] = struct{}{}
-	s.newPeers = s.service == Edge
+	if s.service == Edge {
+		s.newPeers, s.withheld = true, h.withheld
+	}
 }
 
 func (h *Hub) remove(s *session) {
@@ -190,8 +207,8 @@ func (h *Hub) send(ctx context.Context, s *session, conn net.Conn) error {
 	var told map[string]Peer
 	for out := json.NewEncoder(conn); ; {
 		h.mu.Lock()
-		down, peers, fresh := Down{Feed: s.moved}, h.peers, s.newPeers
-		s.moved, s.newPeers = false, false
+		down, peers, fresh := Down{Feed: s.moved, Withheld: s.withheld}, h.peers, s.newPeers
+		s.moved, s.newPeers, s.withheld = false, false, nil
 		h.mu.Unlock()
 		if fresh {
 			down.Members, down.Gone = difference(told, peers)

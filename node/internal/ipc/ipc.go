@@ -23,6 +23,7 @@ const (
 	UsagePath   = "/v1/link/usage"    // a catalog.UsageReport
 	WakePath    = "/v1/link/wish"     // a catalog.Wish
 	RecordPath  = "/v1/link/record"   // a RecordWrite
+	PortsPath   = "/v1/link/ports"    // no body; answers with the ports that other members cannot reach
 )
 
 // The services of a node.
@@ -46,6 +47,9 @@ type Down struct {
 	Feed    bool            `json:"feed,omitempty"`    // the change feed has moved
 	Members map[string]Peer `json:"members,omitempty"` // for an edge: those that changed in this session
 	Gone    []string        `json:"gone,omitempty"`    // no longer members
+
+	// Withheld is for an edge: rows that it must not serve until its file has caught up.
+	Withheld []catalog.Withheld `json:"withheld,omitempty"`
 }
 
 // A Peer is what gossip knows of a member.

@@ -112,6 +112,10 @@ func (c *Client) receive(conn net.Conn, in *bufio.Reader, heartbeat bool) error 
 		if first || len(down.Members)+len(down.Gone) > 0 {
 			c.learn(down, first)
 		}
+		if len(down.Withheld) > 0 && c.Withhold != nil {
+			c.Withhold(down.Withheld)
+			down.Feed = true
+		}
 		if down.Feed {
 			c.moved.Raise()
 		}
