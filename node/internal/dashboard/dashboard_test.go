@@ -165,7 +165,7 @@ func TestPageRendersInChromiumAndLabelsStayText(t *testing.T) {
 		},
 		Nodes: func(context.Context) ([]client.Node, error) {
 			return []client.Node{
-				{Name: "near", Region: "ams", Roles: []string{"worker"}, Status: "up", RTTMillis: 12.34, Lag: 1234},
+				{Name: "near", Region: "ams", Roles: []string{"worker"}, Status: "up", RTTMillis: 12.34, Lag: 1234, LagAgeMillis: new(int64(5))},
 				{Name: "far", Region: markup, Roles: []string{"edge"}, Status: "down"},
 			}, nil
 		},

@@ -99,7 +99,7 @@ function nodeRow(node) {
     el("td", "dim", node.roles.join(", ")),
     el("td", "", el("span", `state ${tone}`, word)),
     el("td", "number", roundTrip),
-    el("td", `number ${node.lag ? "" : "dim"}`, `lag ${count(node.lag)}`));
+    el("td", `number ${node.lag ? "" : "dim"}`, node.lag_age_ms === undefined ? "lag –" : `lag ${count(node.lag)}`));
 }
 
 function regionCard([name, nodes]) {
