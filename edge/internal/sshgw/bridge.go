@@ -3,7 +3,6 @@ package sshgw
 import (
 	"context"
 	"errors"
-	"io"
 	"sync"
 
 	"golang.org/x/crypto/ssh"
@@ -17,6 +16,7 @@ type peer struct {
 	ssh.Conn
 	channels <-chan ssh.NewChannel
 	requests <-chan *ssh.Request
+	backlog  *backlog // of what it has sent
 }
 
 // discard closes the connection and empties its queues, on which its reader may be blocked.
@@ -50,7 +50,7 @@ func (g *Gateway) bridge(ctx context.Context, client, sandbox peer, hold *budget
 					defer slots.Release(1)
 					hold.Grow(channelCost)
 					defer hold.Shrink(channelCost)
-					passChannel(ctx, opening, to, hold)
+					passChannel(ctx, opening, from, to)
 				})
 			}
 		})
@@ -81,7 +81,9 @@ func hopByHop(request string) bool {
 
 func passRequests(ctx context.Context, from, to peer) {
 	for r := range from.requests {
+		from.backlog.begin(len(r.Payload), false)
 		pass(ctx, r, func() (bool, []byte, error) { return to.SendRequest(r.Type, r.WantReply, r.Payload) })
+		from.backlog.end()
 	}
 }
 
@@ -110,12 +112,14 @@ type end struct {
 	ssh.Channel
 	requests <-chan *ssh.Request
 	// asking holds a token while a request of this side awaits its answer.
-	asking chan struct{}
-	hold   *budget.Holder
+	asking  chan struct{}
+	backlog *backlog
 }
 
-func passChannel(ctx context.Context, opening ssh.NewChannel, to peer, hold *budget.Holder) {
+func passChannel(ctx context.Context, opening ssh.NewChannel, from, to peer) {
+	from.backlog.begin(0, false) // it may send on the channel before that is open
 	far, farRequests, err := to.OpenChannel(opening.ChannelType(), opening.ExtraData())
+	from.backlog.end()
 	if err != nil {
 		refusal := &ssh.OpenChannelError{Reason: ssh.ConnectionFailed, Message: "sandmesh: the other end has gone"}
 		errors.As(err, &refusal)
@@ -128,7 +132,7 @@ func passChannel(ctx context.Context, opening ssh.NewChannel, to peer, hold *bud
 		ssh.DiscardRequests(farRequests)
 		return
 	}
-	a, b := end{near, nearRequests, make(chan struct{}, 1), hold}, end{far, farRequests, make(chan struct{}, 1), hold}
+	a, b := end{near, nearRequests, make(chan struct{}, 1), from.backlog}, end{far, farRequests, make(chan struct{}, 1), to.backlog}
 	var back sync.WaitGroup
 	back.Go(func() { b.passTo(ctx, a) })
 	a.passTo(ctx, b)
@@ -144,8 +148,8 @@ func (from end) passTo(ctx context.Context, to end) {
 	go func() {
 		defer close(copied)
 		var stderr sync.WaitGroup
-		stderr.Go(func() { _, _ = io.Copy(charged{to.Stderr(), to.hold}, from.Stderr()) })
-		_, _ = io.Copy(charged{to, to.hold}, from) // fails only when a side has closed, which its own passTo passes on
+		stderr.Go(func() { from.backlog.copy(to.Stderr(), from.Stderr()) })
+		from.backlog.copy(to, from)
 		stderr.Wait()
 	}()
 	for requests := from.requests; requests != nil || copied != nil; {
@@ -161,7 +165,7 @@ func (from end) passTo(ctx context.Context, to end) {
 			for range len(requests) {
 				from.ask(ctx, to, <-requests)
 			}
-			_ = to.CloseWrite() // as above
+			_ = to.CloseWrite() // fails only when that side has closed
 		}
 	}
 	to.asking <- struct{}{}
@@ -172,21 +176,10 @@ func (from end) passTo(ctx context.Context, to end) {
 func (from end) ask(ctx context.Context, to end, r *ssh.Request) {
 	from.asking <- struct{}{}
 	defer func() { <-from.asking }()
+	from.backlog.begin(len(r.Payload), false)
+	defer from.backlog.end()
 	pass(ctx, r, func() (bool, []byte, error) {
 		ok, err := to.SendRequest(r.Type, r.WantReply, r.Payload)
 		return ok, nil, err
 	})
-}
-
-// A charged is a channel's writer. While a write to it waits, the other
-// side can fill its whole window, and the library does not say how much it has.
-type charged struct {
-	to   io.Writer
-	hold *budget.Holder
-}
-
-func (c charged) Write(p []byte) (int, error) {
-	c.hold.Grow(channelWindow)
-	defer c.hold.Shrink(channelWindow)
-	return c.to.Write(p)
 }

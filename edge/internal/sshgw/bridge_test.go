@@ -36,10 +36,10 @@ func connected(t *testing.T) (client, server peer) {
 	accepted := make(chan peer)
 	go func(conn net.Conn) {
 		c, channels, requests, err := ssh.NewServerConn(conn, config)
-		accepted <- peer{must(c, err), channels, requests}
+		accepted <- peer{must(c, err), channels, requests, new(backlog)}
 	}(far)
 	c, channels, requests, err := ssh.NewClientConn(near, "", &ssh.ClientConfig{HostKeyCallback: ssh.InsecureIgnoreHostKey()})
-	return peer{must(c, err), channels, requests}, <-accepted
+	return peer{must(c, err), channels, requests, new(backlog)}, <-accepted
 }
 
 // bridged runs a story between a user and a sandbox. Then it cuts the bridge, after which every goroutine must end.

@@ -49,8 +49,6 @@ const (
 	connCost = 384 << 10
 	// channelCost is what a channel takes in goroutines and buffers.
 	channelCost = 192 << 10
-	// channelWindow is how much the library lets a peer send ahead on one channel.
-	channelWindow = 2 << 20
 
 	// OpenSSH says that it has stopped reading a command's output only to a peer whose version begins
 	// as its own does. Without that, `ssh box 'tail -f log' | head -1` would never end.
@@ -187,7 +185,8 @@ func (g *Gateway) connect(r *gate.Request) (sandbox peer, _ *gate.Lease, _ error
 	_, lease, refusal := g.cfg.Gate.OpenWith(r, func(stream *tunnel.Conn, b *gate.Backend) (err error) {
 		defer time.AfterFunc(loginTimeout, stream.Abort).Stop()
 		user := cmp.Or(b.Port.User, "root")
-		sandbox.Conn, sandbox.channels, sandbox.requests, err = ssh.NewClientConn(stream, b.Row.ID, &ssh.ClientConfig{
+		sandbox.backlog = &backlog{Conn: stream, hold: r.Hold}
+		sandbox.Conn, sandbox.channels, sandbox.requests, err = ssh.NewClientConn(sandbox.backlog, b.Row.ID, &ssh.ClientConfig{
 			User:          user,
 			Auth:          []ssh.AuthMethod{ssh.PublicKeys(keys...)},
 			ClientVersion: version,

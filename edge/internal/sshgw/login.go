@@ -80,15 +80,20 @@ func (g *Gateway) logIn(raw net.Conn, hold *budget.Holder) (peer, *login, error)
 			return permit(g.byToken(c.User()))
 		},
 		PublicKeyCallback: func(c ssh.ConnMetadata, key ssh.PublicKey) (*ssh.Permissions, error) {
-			return permit(g.byKey(c.User(), key))
+			admitted, err := g.byKey(c.User(), key)
+			if errors.Is(err, errDenied) { // some libraries offer a key at once, and never try the method "none"
+				admitted, err = g.byToken(c.User())
+			}
+			return permit(admitted, err)
 		},
 	}
 	config.AddHostKey(hostKeys[0])
-	server, channels, requests, err := ssh.NewServerConn(conn, config)
+	counted := &backlog{Conn: conn, hold: hold}
+	server, channels, requests, err := ssh.NewServerConn(counted, config)
 	if err != nil {
 		return peer{}, nil, err
 	}
-	return peer{server, channels, requests}, server.Permissions.ExtraData[loginKey{}].(*login), nil
+	return peer{server, channels, requests, counted}, server.Permissions.ExtraData[loginKey{}].(*login), nil
 }
 
 func permit(l *login, err error) (*ssh.Permissions, error) {
