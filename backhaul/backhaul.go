@@ -109,6 +109,7 @@ func (b *Backhaul) deviceConfig() wg.Config {
 		Port:       b.config.Port,
 		MTU:        b.config.MTU,
 		Addr:       netip.PrefixFrom(b.overlay, b.config.Self.Mesh.ID.OverlayPrefix().Bits()),
+		DialsSelf:  b.config.Self.Roles.Has(identity.Edge) && b.config.Self.Roles.Has(identity.Worker),
 		Log:        b.config.Log,
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"os"
 	"strings"
 	"testing"
 
@@ -55,6 +56,15 @@ func TestSeveralTunNodesShareAHost(t *testing.T) {
 	if err := clash.Run(t.Context()); err == nil || !strings.Contains(err.Error(), "51820") || !strings.Contains(err.Error(), "backhaul.port") {
 		t.Errorf("on a taken port, Run = %v", err)
 	}
+}
+
+func TestAnEdgeReachesItsOwnForwarderOnAHostWithoutIPv6(t *testing.T) {
+	if !testenv.Isolated(t) {
+		return
+	}
+	check(os.WriteFile("/proc/sys/net/ipv6/conf/all/disable_ipv6", []byte("1"), 0))
+	both := newMesh(t).enrol("both", identity.Edge|identity.Worker).start(Config{Mode: Tun, Bind: localhost, Port: 51820}).echo()
+	wantEcho(t, both.dial("both"))
 }
 
 func TestADeletedDeviceEndsRun(t *testing.T) {

@@ -53,6 +53,9 @@ func bringUp(c Config) (route overlayRoute, err error) {
 	}
 	// Hosts that use only IPv4 often turn IPv6 off for new links. If this fails and matters, the address does too.
 	_ = os.WriteFile("/proc/sys/net/ipv6/conf/"+c.Name+"/disable_ipv6", []byte("0"), 0)
+	if c.DialsSelf { // packets to the host's own addresses pass through lo, which would drop them
+		_ = os.WriteFile("/proc/sys/net/ipv6/conf/lo/disable_ipv6", []byte("0"), 0)
+	}
 	if err := netlink.LinkSetUp(link); errors.Is(err, unix.EADDRINUSE) {
 		return route, portTaken(c, err)
 	} else if err != nil {

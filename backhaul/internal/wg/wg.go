@@ -20,6 +20,7 @@ type Config struct {
 	Port       uint16
 	MTU        int
 	Addr       netip.Prefix // the node's address within the overlay network
+	DialsSelf  bool         // the node connects to that address itself
 	Log        *slog.Logger
 }
 
