@@ -74,8 +74,8 @@ type UsageReport struct {
 	Final   bool      // the process is ending
 }
 
-// A Wish asks for one paused placement to be woken.
-type Wish struct {
+// A WakeRequest asks for one paused placement to be woken.
+type WakeRequest struct {
 	Sandbox   string
 	Life      Stamp
 	Placement Version
@@ -116,14 +116,14 @@ func (a *ActivityLog) Touch(ctx context.Context, id string) error {
 	return a.mark(ctx, sandbox, activity.Entry{LastActive: a.book.Now().UnixMilli()})
 }
 
-// Wish asks for a paused placement to be woken. Repeating it causes no second
-// event, but sends it to the worker again. A wish that is out of date does nothing.
-func (a *ActivityLog) Wish(ctx context.Context, wish Wish) error {
-	sandbox, err := a.reader.Sandbox(wish.Sandbox)
+// RequestWake asks for a paused placement to be woken. Repeating it causes no second
+// event, but sends it to the worker again. A request that is out of date does nothing.
+func (a *ActivityLog) RequestWake(ctx context.Context, request WakeRequest) error {
+	sandbox, err := a.reader.Sandbox(request.Sandbox)
 	switch {
 	case errors.Is(err, ErrNotFound):
 		return nil
-	case err != nil || sandbox.Life != wish.Life || sandbox.Placement.Version != wish.Placement || !sandbox.Placement.Paused:
+	case err != nil || sandbox.Life != request.Life || sandbox.Placement.Version != request.Placement || !sandbox.Placement.Paused:
 		return err
 	}
 	return a.mark(ctx, sandbox, activity.Entry{Wake: placementOf(sandbox).Mark(a.book.Now())})

@@ -19,7 +19,7 @@ type fakeNode struct {
 	mu      sync.Mutex
 	dead    map[string]bool
 	rtt     map[string]time.Duration
-	wishes  []catalog.Wish
+	wishes  []catalog.WakeRequest
 	touches []time.Time
 }
 
@@ -52,14 +52,14 @@ func (n *fakeNode) setRTT(name string, rtt time.Duration) {
 	n.rtt[name] = rtt
 }
 
-func (n *fakeNode) Wake(_ context.Context, wish catalog.Wish) error {
+func (n *fakeNode) Wake(_ context.Context, wish catalog.WakeRequest) error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.wishes = append(n.wishes, wish)
 	return nil
 }
 
-func (n *fakeNode) wished() []catalog.Wish {
+func (n *fakeNode) wished() []catalog.WakeRequest {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	return slices.Clone(n.wishes)

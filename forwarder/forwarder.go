@@ -44,7 +44,7 @@ type Config struct {
 	Dial      network.DialFunc             // to apps; default: the host's
 
 	Report func(context.Context, catalog.UsageReport) error // hands byte counts to the node
-	Wake   func(context.Context, catalog.Wish) error        // asks the node to wake a sandbox
+	Wake   func(context.Context, catalog.WakeRequest) error // asks the node to wake a sandbox
 	NodeUp func() bool                                      // whether the node service runs, and so keeps the catalog current
 	Dir    string                                           // keeps the last counts, if Report fails when Run ends
 
@@ -119,7 +119,7 @@ func (c Config) withDefaults() Config {
 		c.NodeUp = func() bool { return false }
 	}
 	if c.Wake == nil {
-		c.Wake = func(context.Context, catalog.Wish) error { return nil }
+		c.Wake = func(context.Context, catalog.WakeRequest) error { return nil }
 	}
 	return c
 }

@@ -51,7 +51,7 @@ type world struct {
 
 	mu      sync.Mutex
 	reports []catalog.UsageReport
-	wakes   []catalog.Wish
+	wakes   []catalog.WakeRequest
 }
 
 func newWorld(t *testing.T) *world {
@@ -70,7 +70,7 @@ func newWorld(t *testing.T) *world {
 			w.reports = append(w.reports, r)
 			return nil
 		},
-		Wake: func(_ context.Context, wake catalog.Wish) error {
+		Wake: func(_ context.Context, wake catalog.WakeRequest) error {
 			w.mu.Lock()
 			defer w.mu.Unlock()
 			w.wakes = append(w.wakes, wake)
@@ -308,7 +308,7 @@ func (w *world) takeReports() (reports []catalog.UsageReport) {
 	return reports
 }
 
-func (w *world) takeWakeRequests() (wakes []catalog.Wish) {
+func (w *world) takeWakeRequests() (wakes []catalog.WakeRequest) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	wakes, w.wakes = w.wakes, nil

@@ -40,7 +40,7 @@ func TestARequestThatRacesThePauseIsWoken(t *testing.T) {
 
 		time.Sleep(2500 * time.Millisecond)
 		paused := w.route("web", 3000)
-		want := catalog.Wish{Sandbox: "web", Life: paused.Life, Placement: paused.Placement}
+		want := catalog.WakeRequest{Sandbox: "web", Life: paused.Life, Placement: paused.Placement}
 		if wakes := w.takeWakeRequests(); len(wakes) != 3 || wakes[0] != want {
 			t.Fatalf("the wakes are %v, want %v each second", wakes, want)
 		}

@@ -225,7 +225,7 @@ func (f *Forwarder) requestWake(ctx context.Context, route preamble.Route, tunne
 		// A wake request names one paused placement, and the row may be paused anew.
 		if v, err := f.view(route); err == nil && v.row != nil && v.row.Placement.Paused {
 			attempt, cancel := context.WithTimeout(ctx, wakeEvery)
-			err := f.config.Wake(attempt, catalog.Wish{Sandbox: route.Sandbox, Life: route.Life, Placement: v.row.Placement.Version})
+			err := f.config.Wake(attempt, catalog.WakeRequest{Sandbox: route.Sandbox, Life: route.Life, Placement: v.row.Placement.Version})
 			cancel()
 			if err != nil {
 				f.config.Log.Debug("could not ask for a wake", "sandbox", route.Sandbox, "err", err)

@@ -155,7 +155,7 @@ func TestManyWishesMakeOneWakeForEachPause(t *testing.T) {
 			web := worker.sandbox("web")
 			for range 3 {
 				for _, edge := range []string{"edge1", "edge2"} {
-					w.check(w.node(edge).db.Wish(context.Background(), catalog.Wish{Sandbox: "web", Life: web.Life, Placement: web.Placement.Version}))
+					w.check(w.node(edge).db.RequestWake(context.Background(), catalog.WakeRequest{Sandbox: "web", Life: web.Life, Placement: web.Placement.Version}))
 				}
 				time.Sleep(oneWay + time.Millisecond)
 				w.within(0, "the wish takes one trip", w.shows("wake_since NOTNULL", "1"))

@@ -36,12 +36,12 @@ type fixture struct {
 	measured int // how often a round trip was asked for
 }
 
-func (f *fixture) Live(string) bool                         { return true }
-func (f *fixture) RTT(string) (time.Duration, bool)         { f.measured++; return time.Millisecond, true }
-func (f *fixture) Wake(context.Context, catalog.Wish) error { return nil }
-func (f *fixture) Touch(context.Context, string) error      { return nil }
-func (f *fixture) Try(*Lease) error                         { return nil }
-func (f *fixture) Repeatable() bool                         { return true }
+func (f *fixture) Live(string) bool                                { return true }
+func (f *fixture) RTT(string) (time.Duration, bool)                { f.measured++; return time.Millisecond, true }
+func (f *fixture) Wake(context.Context, catalog.WakeRequest) error { return nil }
+func (f *fixture) Touch(context.Context, string) error             { return nil }
+func (f *fixture) Try(*Lease) error                                { return nil }
+func (f *fixture) Repeatable() bool                                { return true }
 
 func newFixture(t *testing.T) *fixture {
 	self := must(must(identity.NewAuthority()).Enrol(identity.Grant{Name: "n1", Roles: identity.Control | identity.Edge | identity.Worker}))

@@ -35,7 +35,7 @@ type group struct {
 	size  int
 
 	// Of a sandbox, the latest wake request and touch that were sent for it.
-	wish            catalog.Wish
+	wish            catalog.WakeRequest
 	wished, touched time.Time
 }
 
@@ -202,7 +202,7 @@ func (r *registry) waitEmpty(ctx context.Context) error {
 }
 
 // claimWish lets one of a sandbox's held leases send a wake request in each interval.
-func (r *registry) claimWish(l *Lease, wish catalog.Wish, interval time.Duration) bool {
+func (r *registry) claimWish(l *Lease, wish catalog.WakeRequest, interval time.Duration) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	g := l.entries[ofSandbox].group

@@ -50,7 +50,7 @@ func (w *waker) hold(r *Request) (failure *Error, again bool) {
 	if r.heldSince.IsZero() {
 		r.heldSince = began
 	}
-	wish := catalog.Wish{Sandbox: row.ID, Life: row.Life, Placement: row.Placement.Version}
+	wish := catalog.WakeRequest{Sandbox: row.ID, Life: row.Life, Placement: row.Placement.Version}
 	for left := w.timeLeft(r); left > 0; left = w.timeLeft(r) {
 		if l.Err() == nil && w.leases.claimWish(l, wish, wakeEvery) {
 			w.request(wish)
@@ -68,7 +68,7 @@ func (w *waker) timeLeft(r *Request) time.Duration {
 }
 
 // request asks for a wake. It outlasts the lease that sends it, as it speaks for all that wait.
-func (w *waker) request(wish catalog.Wish) {
+func (w *waker) request(wish catalog.WakeRequest) {
 	ctx, cancel := context.WithTimeout(context.Background(), wakeEvery)
 	defer cancel()
 	if err := w.cfg.Node.Wake(ctx, wish); err != nil {

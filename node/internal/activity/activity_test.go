@@ -98,9 +98,9 @@ func (w *worker) setTakes(d time.Duration) {
 	w.takes = d
 }
 
-func (w *worker) pauseAndWish() {
+func (w *worker) pauseAndRequestWake() {
 	w.sql(`UPDATE sandboxes SET state = 'paused'`)
-	check(w.t, w.store.Wish(w.t.Context(), catalog.Wish{Sandbox: "web", Life: w.web().Life, Placement: w.web().Placement.Version}))
+	check(w.t, w.store.RequestWake(w.t.Context(), catalog.WakeRequest{Sandbox: "web", Life: w.web().Life, Placement: w.web().Placement.Version}))
 }
 
 func (w *worker) wantCounted(event, result string, want float64) {
@@ -214,7 +214,7 @@ func TestRestartRepeatsNoIdleButRunsAHookThatWasCutShort(t *testing.T) {
 
 		w.stop()
 		w.stop = func() {}
-		w.pauseAndWish()
+		w.pauseAndRequestWake()
 		w.restart()
 		w.wantRuns("idle@11s wake@30s")
 	})
@@ -235,7 +235,7 @@ func TestWakeHookWaitsForTheIdleHookUpToItsLimit(t *testing.T) {
 		w.setTakes(time.Hour)
 		w.pass(12, silent)
 		w.setTakes(0)
-		w.pauseAndWish()
+		w.pauseAndRequestWake()
 		time.Sleep(2 * time.Minute)
 		w.wantRuns("idle@11s wake@1m11s")
 		w.wantCounted("idle", "failed", 1)

@@ -201,13 +201,3 @@ func (d *Daemon) acted(ctx context.Context, cursor int64) error {
 	}
 	return nil
 }
-
-// sleep reports whether it lasted the whole time.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
-	}
-}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/internal/datadir"
+	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
 // levelPoll is the pause between two looks at the levels while an upgrade is under way. It
@@ -32,7 +33,7 @@ func (d *Daemon) firstLevel() catalog.Level {
 // that is silent may be an old one, which still serves from the file.
 func (d *Daemon) watchLevel(ctx context.Context, level catalog.Level, changes chan<- catalog.Level) {
 	for ctx.Err() == nil {
-		if level < catalog.TopLevel && !sleep(ctx, levelPoll) {
+		if level < catalog.TopLevel && !wait.Sleep(ctx, levelPoll) {
 			return
 		}
 		lowest, heard, next := d.hub.Level()
@@ -69,7 +70,7 @@ func (d *Daemon) othersAreStopped(ctx context.Context, heard []string) bool {
 
 // raiseLevel has a control node sign the raise, once every member announces the top level.
 func (d *Daemon) raiseLevel(ctx context.Context) {
-	for running := d.Self.Authority != nil; running; running = sleep(ctx, levelPoll) {
+	for running := d.Self.Authority != nil; running; running = wait.Sleep(ctx, levelPoll) {
 		err := d.reader.RequireLevel(catalog.TopLevel, "the raise")
 		if err == nil {
 			return

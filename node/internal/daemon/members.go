@@ -10,6 +10,7 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/catalog/gossip/membership"
 	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/wait"
 	"github.com/sandmesh/sandmesh/node/internal/ipc"
 )
 
@@ -43,7 +44,7 @@ func (d *Daemon) watchMembers(ctx context.Context) {
 		default:
 		}
 		unsent <- members
-		if !sleep(ctx, time.Duration(len(members))*pause) {
+		if !wait.Sleep(ctx, time.Duration(len(members))*pause) {
 			return
 		}
 		select {
@@ -158,7 +159,7 @@ func (d *Daemon) keepOwnRow(ctx context.Context, info catalog.NodeInfo) {
 			if !warned && ctx.Err() == nil {
 				d.Log.Warn("cannot write this node's own row yet", "err", err)
 			}
-			if !sleep(ctx, retryWrite) {
+			if !wait.Sleep(ctx, retryWrite) {
 				return
 			}
 		}

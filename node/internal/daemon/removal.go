@@ -18,6 +18,7 @@ import (
 	"github.com/sandmesh/sandmesh/internal/config"
 	"github.com/sandmesh/sandmesh/internal/durable"
 	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/wait"
 	"github.com/sandmesh/sandmesh/node/internal/enrol"
 )
 
@@ -148,7 +149,7 @@ func (d *Daemon) removeEphemerals(ctx context.Context) {
 		d.Log.Error("cannot rotate the gossip key after an interrupted removal; the next start tries again", "err", err)
 	}
 	var sweep sweeper
-	for sleep(ctx, minSweepPause) {
+	for wait.Sleep(ctx, minSweepPause) {
 		changed := d.mesh.Members.Changed()
 		due, next := sweep.look(d.mesh.Members.List(), d.lifetime, time.Now())
 		d.outnumbered.Store(sweep.blocked)

@@ -42,7 +42,7 @@ func (d *Daemon) socketRoutes() http.Handler {
 	mux.HandleFunc("GET /metrics", d.serveMetrics)
 	mux.Handle("GET "+ipc.SessionPath+"{service}", &d.hub)
 	mux.Handle("POST "+ipc.UsagePath, fromService(d.takeUsage))
-	mux.Handle("POST "+ipc.WakePath, fromService(d.store.Wish))
+	mux.Handle("POST "+ipc.WakePath, fromService(d.store.RequestWake))
 	mux.Handle("POST "+ipc.RecordPath, fromService(d.writeRecord))
 	return mux
 }

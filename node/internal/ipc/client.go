@@ -115,7 +115,7 @@ func (c *Client) Report(ctx context.Context, report catalog.UsageReport) error {
 }
 
 // Wake asks for a paused sandbox to be woken.
-func (c *Client) Wake(ctx context.Context, request catalog.Wish) error {
+func (c *Client) Wake(ctx context.Context, request catalog.WakeRequest) error {
 	return c.post(ctx, WakePath, request)
 }
 

@@ -21,7 +21,7 @@ const Protocol = "sandmesh-link/1"
 const (
 	SessionPath = "/v1/link/session/" // and the service's name
 	UsagePath   = "/v1/link/usage"    // a catalog.UsageReport
-	WakePath    = "/v1/link/wish"     // a catalog.Wish
+	WakePath    = "/v1/link/wish"     // a catalog.WakeRequest
 	RecordPath  = "/v1/link/record"   // a RecordWrite
 	PortsPath   = "/v1/link/ports"    // no body; answers with the ports that other members cannot reach
 )
