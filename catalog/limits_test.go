@@ -18,6 +18,7 @@ func counting(n int) string {
 
 func TestAStatementsMemoryIsBounded(t *testing.T) {
 	ams, _ := pair(t)
+	ams.restart() // a start that checks the file has used temporary storage
 	ams.maxMemory = 8 << 20
 	sorted := counting(3000) + `SELECT max(length(v)) FROM (SELECT zeroblob(500000) || i AS v FROM n ORDER BY -i, v LIMIT 2999)`
 	for _, sql := range []string{

@@ -43,7 +43,11 @@ func Open(path string, mode Mode) (*Conn, error) {
 	c.db = pointerAt(out)
 	c.tls.Free(8)
 	libc.Xfree(c.tls, name)
-	if err := c.check(rc); err != nil {
+	err := c.check(rc)
+	if err == nil {
+		err = c.Script(`PRAGMA temp_store = MEMORY`) // where a fence counts it; this cannot change within a transaction
+	}
+	if err != nil {
 		c.Close()
 		return nil, err
 	}

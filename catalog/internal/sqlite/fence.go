@@ -64,7 +64,7 @@ func fenceOf(tls *libc.TLS) *Fence {
 
 // Fenced calls run with the fence in force. No statement may be running.
 func (c *Conn) Fenced(f *Fence, run func() error) error {
-	if err := cmp.Or(errAllocator, c.Script(`PRAGMA temp_store = MEMORY`), c.replaceSlowFunctions()); err != nil {
+	if err := cmp.Or(errAllocator, c.replaceSlowFunctions()); err != nil {
 		return err
 	}
 	fences.Store(c.tls, f)
