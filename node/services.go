@@ -260,7 +260,8 @@ func (p *process) openEdge(ctx context.Context, s *service) error {
 	c := p.config.Edge
 	ec := edge.Config{
 		Self: p.self, Reader: p.reader, Signal: s.ipc.Signal, Node: s.ipc, Dial: overlay.Dial,
-		ServeHTTP: c.HTTPMode == "serve", TrustedProxies: c.TrustedProxies, PublicIPs: c.PublicIPs, AnycastIPs: c.AnycastIPs,
+		ServeHTTP: c.HTTPMode == "serve", DisableHTTP2: !c.HTTP2,
+		TrustedProxies: c.TrustedProxies, PublicIPs: c.PublicIPs, AnycastIPs: c.AnycastIPs,
 		WakeTimeout: c.WakeTimeout, MaxConnections: p.edgeConnections(), MaxSandboxConnections: c.MaxSandboxConnections, MaxMemory: p.edgeMemory(),
 		ACME: edge.ACMEConfig{
 			Directory: p.config.ACME.Directory, Email: p.config.ACME.Email, RootsPEM: p.inputs.acmeRoots,

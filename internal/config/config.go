@@ -33,6 +33,7 @@ type Config struct {
 		HTTPS, HTTP, SSH, DNS                 string
 		Health                                string
 		HTTPMode                              string
+		HTTP2                                 bool
 		PublicIPs, AnycastIPs                 []netip.Addr
 		TrustedProxies                        []netip.Prefix
 		WakeTimeout                           time.Duration
@@ -79,6 +80,7 @@ func (c *Config) settings() []setting {
 
 		{"edge.https", text(&c.Edge.HTTPS, parseListen), ":443"},
 		{"edge.http", text(&c.Edge.HTTP, parseListen), ":80"},
+		{"edge.http2", flag(&c.Edge.HTTP2), "true"},
 		{"edge.http_mode", text(&c.Edge.HTTPMode, oneOf("redirect", "serve")), "redirect"},
 		{"edge.ssh", text(&c.Edge.SSH, parseListen), ""},
 		{"edge.dns", text(&c.Edge.DNS, parseListen), ""},

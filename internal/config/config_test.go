@@ -74,6 +74,17 @@ forwarder.port = "7444"`,
 	}
 }
 
+func TestASwitchIsTrueOrFalse(t *testing.T) {
+	for tail, want := range map[string]bool{"": true, "edge.http2 = false": false, `edge.http2 = "False"`: false, "edge.http2 = true": true} {
+		if got, err := Parse("f", []byte(head+tail), nil); err != nil || got.Edge.HTTP2 != want {
+			t.Errorf("%q: got %+v, %v", tail, got, err)
+		}
+	}
+	if _, err := Parse("f", []byte(head+"edge.http2 = 2"), nil); err == nil || !strings.Contains(err.Error(), "true, false") {
+		t.Errorf("a number gave %v", err)
+	}
+}
+
 func TestFaultsNameTheirLineAndTheFix(t *testing.T) {
 	for tail, want := range map[string]string{
 		"[edge]\nhtps = \":1\"":                  `:4: unknown key "edge.htps"; did you mean "edge.https"?`,
@@ -165,7 +176,7 @@ func TestManualListsEveryKeyWithItsDefault(t *testing.T) {
 		t.Fatal(err)
 	}
 	var got, want []string
-	for _, row := range regexp.MustCompile("(?m)^\\| `([a-z_.]+)` \\| (?:`([^`]*)`)?").FindAllStringSubmatch(string(page), -1) {
+	for _, row := range regexp.MustCompile("(?m)^\\| `([a-z0-9_.]+)` \\| (?:`([^`]*)`)?").FindAllStringSubmatch(string(page), -1) {
 		got = append(got, fmt.Sprintf("%s=%s\n", row[1], row[2]))
 	}
 	for _, s := range defaults().settings() {

@@ -128,7 +128,7 @@ func (r *reader) assign(key string, node *unstable.Node) error {
 	if err != nil {
 		return err
 	}
-	text, err := textOf(node, s.value.shape == listShape)
+	text, err := textOf(node, s.value.shape)
 	if err == nil {
 		err = s.value.set(text)
 	}
@@ -139,17 +139,17 @@ func (r *reader) assign(key string, node *unstable.Node) error {
 }
 
 // textOf spells a TOML value as --set would.
-func textOf(node *unstable.Node, listAllowed bool) (string, error) {
+func textOf(node *unstable.Node, shape shape) (string, error) {
 	switch {
-	case node.Kind == unstable.String, node.Kind == unstable.Float:
+	case node.Kind == unstable.String, node.Kind == unstable.Float, node.Kind == unstable.Bool && shape == flagShape:
 		return string(node.Data), nil
 	case node.Kind == unstable.Integer:
 		n, err := strconv.ParseInt(string(node.Data), 0, 64)
 		return strconv.FormatInt(n, 10), err
-	case node.Kind == unstable.Array && listAllowed:
+	case node.Kind == unstable.Array && shape == listShape:
 		var items []string
 		for children := node.Children(); children.Next(); {
-			item, err := textOf(children.Node(), false)
+			item, err := textOf(children.Node(), textShape)
 			if err != nil {
 				return "", err
 			}

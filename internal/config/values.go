@@ -24,6 +24,7 @@ const (
 	textShape shape = iota
 	numberShape
 	listShape
+	flagShape
 )
 
 // A value parses text into a field. The file, --set and the environment all
@@ -45,6 +46,13 @@ func text[T any](field *T, parse func(string) (T, error)) value {
 
 func number[T any](field *T, parse func(string) (T, error)) value {
 	return value{numberShape, text(field, parse).set}
+}
+
+func flag(field *bool) value {
+	return value{flagShape, text(field, func(s string) (bool, error) {
+		word, err := oneOf("true", "false")(s)
+		return word == "true", err
+	}).set}
 }
 
 func list[T any](field *[]T, parse func(string) (T, error)) value {

@@ -58,6 +58,8 @@ func literal(shape shape, text string) string {
 	case numberShape:
 		n, _ := strconv.Atoi(text) // checked by the key's parser
 		return strconv.Itoa(n)
+	case flagShape:
+		return strings.ToLower(strings.TrimSpace(text))
 	case listShape:
 		items := splitList(text)
 		for i, item := range items {
