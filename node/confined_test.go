@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net/netip"
 	"strings"
@@ -14,6 +15,7 @@ import (
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/catalog/gossip"
+	"github.com/sandmesh/sandmesh/catalog/gossip/peer"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/node"
@@ -137,6 +139,7 @@ func TestAConfinedWorkerUsesAnyWriterAndSaysWhenThereIsNone(t *testing.T) {
 		time.Sleep(time.Minute)
 		worker.publish("db") // with one of two edges down
 		edge.up()
+		time.Sleep(5 * time.Second) // for it to hear from the control node who was removed
 		home.down()
 		time.Sleep(time.Minute)
 		worker.publish("blog")
@@ -150,6 +153,21 @@ func TestAConfinedWorkerUsesAnyWriterAndSaysWhenThereIsNone(t *testing.T) {
 		if !worker.holds("web") {
 			t.Error("the write that failed was made on the worker")
 		}
+	})
+}
+
+func TestAConfinedWorkersWriteOutlastsTheRestartOfItsOnlyWriter(t *testing.T) {
+	inMesh(t, "control,edge", func(t *testing.T, _ *mesh, home *member) {
+		worker := home.admit("worker", "worker").up()
+		home.down()
+		written := make(chan error)
+		go func() {
+			_, err := worker.Put(t.Context(), client.Sandbox{ID: "web", Worker: "worker", State: client.Paused})
+			written <- err
+		}()
+		time.Sleep(2 * time.Second)
+		home.start()
+		check(t, <-written)
 	})
 }
 
@@ -204,6 +222,9 @@ func (r *rogue) propose(writer string, table catalog.Table, key, base, rest stri
 	r.t.Helper()
 	request := fmt.Sprintf(`{"edits": [{"table": %d, "key": %q, "base": %q, "existed": %v %s}]}`, table, key, base, base != "", rest)
 	reply, err := r.gossip.Calls.Call(r.t.Context(), writer, confine.Topic, []byte(request))
+	if errors.Is(err, peer.ErrBusy) { // it has only just started
+		return err.Error()
+	}
 	check(r.t, err)
 	var answer struct {
 		Error client.Error

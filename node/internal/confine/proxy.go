@@ -18,11 +18,16 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/gossip/membership"
 	"github.com/sandmesh/sandmesh/catalog/gossip/peer"
 	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
 const (
 	// maxSearch is how long a write may wait for its turn and try one writer after another.
 	maxSearch = 20 * time.Second
+	// Until restartGrace has passed, a write that all the writers have failed tries them again
+	// after each roundPause. That carries it over the restart of the only one.
+	restartGrace = 5 * time.Second
+	roundPause   = 250 * time.Millisecond
 	// avoidFor is how long a writer that could not take a write is tried last.
 	avoidFor = 30 * time.Second
 )
@@ -69,14 +74,14 @@ func (p *Proxy) Exec(ctx context.Context, statements ...catalog.Statement) (cata
 
 // A search is one write's way through the writers.
 type search struct {
-	deadline time.Time
-	writers  []string // that are left to try, best first
-	why      error    // the best writer did not take the write
-	stale    []byte   // the proposal that writers[0] last found stale
+	began   time.Time
+	writers []string // that are left to try, best first
+	why     error    // the best writer did not take the write
+	stale   []byte   // the proposal that writers[0] last found stale
 }
 
 func (p *Proxy) write(ctx context.Context, dryRun func() (catalog.Result, []catalog.Edit, error)) (catalog.Result, error) {
-	s := search{deadline: time.Now().Add(maxSearch)}
+	s := search{began: time.Now()}
 	for attempt := 0; ; attempt++ {
 		if attempt == 1 {
 			if err := s.acquire(ctx, p.retrying); err != nil {
@@ -111,7 +116,7 @@ func (s *search) acquire(ctx context.Context, slots chan<- struct{}) error {
 	select {
 	case slots <- struct{}{}:
 		return nil
-	case <-time.After(time.Until(s.deadline)):
+	case <-time.After(maxSearch - time.Since(s.began)):
 		return catalog.ErrBusy
 	case <-ctx.Done():
 		return ctx.Err()
@@ -151,7 +156,7 @@ func (p *Proxy) propose(ctx context.Context, s *search, request []byte) (outcome
 	if bytes.Equal(request, s.stale) {
 		p.pass(s, errors.New("it has not received the version of the row that this node holds"))
 	}
-	for len(s.writers) > 0 && time.Now().Before(s.deadline) {
+	for p.advance(ctx, s) {
 		writer := s.writers[0]
 		out, err := p.call(ctx, writer, request)
 		switch {
@@ -184,6 +189,14 @@ func (p *Proxy) propose(ctx context.Context, s *search, request []byte) (outcome
 	return outcome{}, &client.Error{Code: client.CodeNoWriter, Message: fmt.Sprintf("%s is a confined worker, and no writer takes its write: %v", p.Self.Name, why)}
 }
 
+// advance reports whether the search has a writer to try, if need be by beginning another round.
+func (p *Proxy) advance(ctx context.Context, s *search) bool {
+	if len(s.writers) == 0 && s.why != nil && time.Since(s.began) < restartGrace && wait.Sleep(ctx, roundPause) {
+		s.writers = p.writers()
+	}
+	return len(s.writers) > 0 && time.Since(s.began) < maxSearch
+}
+
 // isWritersOwn reports whether a refusal is about the writer and not the write, so that another may take it.
 func isWritersOwn(refusal *client.Error) bool {
 	return slices.Contains([]string{
@@ -196,6 +209,8 @@ func (p *Proxy) call(ctx context.Context, writer string, request []byte) (out ou
 	switch {
 	case errors.Is(err, peer.ErrUnknownCall):
 		return out, errors.New("it needs an upgrade")
+	case errors.Is(err, peer.ErrBusy):
+		return out, errors.New("it is busy, or has yet to learn who was removed while it was down")
 	case err == nil && json.Unmarshal(reply, &out) != nil:
 		return out, peer.ErrNoReply
 	}
