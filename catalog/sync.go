@@ -256,6 +256,10 @@ func (r *Replica) Receive(ctx context.Context, peer identity.Member, next func()
 	if peer.ReadOnly {
 		in.header.keepOwn(peer.Key)
 	}
+	if r.engine.EscapeClaim(in.header.seen) {
+		r.engine.Metrics.Refused("false_vector")
+		r.engine.Log.Error("a peer's vector holds writes that this node never made, so some writer lies; its latest writes may have been skipped", "peer", peer.Name)
+	}
 	r.bound(peer, r.Vector, in.header.seen)
 	r.bound(peer, r.Floor, in.header.floor)
 	if in.full = in.header.flags&flagFull != 0; in.full {

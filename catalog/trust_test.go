@@ -224,6 +224,9 @@ func FuzzReceive(f *testing.F) {
 		n.apply(ams, write)
 		_, _ = n.receive(ams, [][]byte{header, rows, {frameEnd}})
 		_ = n.Replica().Send(t.Context(), header, func([]byte) error { return nil })
+		_ = n.Replica().SendSigned(t.Context(), header, func([]byte) error { return nil })
+		_, _ = n.Replica().ReceiveSigned(t.Context(), ams.cfg.Self.Member, false, replay([][]byte{rows, {frameEnd}}))
+		_ = n.Replica().TakeRemoval(t.Context(), write)
 		n.useEveryRow()
 	})
 }

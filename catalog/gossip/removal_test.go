@@ -63,6 +63,17 @@ func TestAWriterThatClaimsTheControlNodesFutureIsRemovedAllTheSame(t *testing.T)
 	})
 }
 
+func TestRoutesOfANodeWhoseFutureWasClaimedSpreadAgainWithinSeconds(t *testing.T) {
+	inWorld(t, "control edge thief", func(w *world) {
+		control := w.node("control")
+		w.node("thief").claim(w.node("edge"), vector.Vector{control.replica.Head().Origin: {{First: 1, Last: 1000}}})
+		w.converge(10 * time.Second)
+		control.publish("web")
+		w.within(2*oneWay, "the row is pushed", w.everywhere("web"))
+		w.converge(time.Second)
+	})
+}
+
 func TestAMemberThatWasDownTakesNothingFromARemovedNode(t *testing.T) {
 	inWorld(t, "control edge down gone", func(w *world) {
 		control, down, gone := w.node("control"), w.node("down"), w.node("gone")

@@ -19,9 +19,9 @@ const callOffer = "offer"
 
 // Offer gives a writer this node's own writes, in the background, unless one has taken them all before.
 func (s *Syncer) Offer() {
-	head := s.replica.Head().Number
+	head := s.replica.Head()
 	s.mu.Lock()
-	due, source := head > s.offered, s.source
+	due, source := head.Number > 0 && head != s.offered, s.source
 	s.mu.Unlock()
 	if !due || !s.cfg.Store.Ready() {
 		return

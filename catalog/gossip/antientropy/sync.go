@@ -70,11 +70,11 @@ type Syncer struct {
 	polls    *task.Slots[netip.AddrPort]
 	turn     chan struct{} // held by the one sync under way
 
-	mu       sync.Mutex // guards what follows
-	syncedAt time.Time  // the last sync ended, or the node started
-	source   roster.ID  // the writer that gave it
-	current  string     // the peer of the sync under way
-	offered  uint64     // a writer has taken this node's own writes up to here
+	mu       sync.Mutex    // guards what follows
+	syncedAt time.Time     // the last sync ended, or the node started
+	source   roster.ID     // the writer that gave it
+	current  string        // the peer of the sync under way
+	offered  catalog.Stamp // a writer has taken this node's own writes up to here
 }
 
 // NewSyncer returns a syncer, which answers calls once the port runs.

@@ -117,11 +117,16 @@ func (p *Pusher) push(previous wire.Head) (wire.Head, []netip.AddrPort) {
 	latest := p.cfg.Replica.Head()
 	writes := p.cfg.Replica.Take()
 	p.cfg.History.Record(p.cfg.Replica.Digest())
-	head := wire.Head{Origin: latest.Origin, Number: max(latest.Number, previous.Number)}
+	head := wire.Head{Origin: latest.Origin, Number: latest.Number}
+	if previous.Origin == head.Origin {
+		head.Number = max(head.Number, previous.Number)
+	}
 	size, workers := 0, map[string]bool{}
 	for _, w := range writes {
 		size += len(w.Data)
-		head.Number = max(head.Number, w.Stamp.Number)
+		if w.Stamp.Origin == head.Origin {
+			head.Number = max(head.Number, w.Stamp.Number)
+		}
 		for _, name := range w.Workers {
 			workers[name] = true
 		}
@@ -170,7 +175,7 @@ func (p *Pusher) firstHops(route wire.Route, direct []netip.AddrPort) []roster.H
 func batches(writes []catalog.Write) (runs [][]catalog.Write) {
 	start, size := 0, 0
 	for i, w := range writes {
-		if i > start && (size+len(w.Data) > batchSize || w.Stamp.Number != writes[i-1].Stamp.Number+1) {
+		if i > start && (size+len(w.Data) > batchSize || !follows(w.Stamp, writes[i-1].Stamp)) {
 			runs = append(runs, writes[start:i])
 			start, size = i, 0
 		}
@@ -180,6 +185,10 @@ func batches(writes []catalog.Write) (runs [][]catalog.Write) {
 		runs = append(runs, writes[start:])
 	}
 	return runs
+}
+
+func follows(next, last catalog.Stamp) bool {
+	return next.Origin == last.Origin && next.Number == last.Number+1
 }
 
 func sign(self *identity.Self, writes []catalog.Write) []wire.Piece {
@@ -219,6 +228,9 @@ func sizeOf(batch []wire.Piece) int {
 func (r *recent) keep(batch []wire.Piece) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	if len(r.kept) > 0 && r.kept[0][0].Run.Origin != batch[0].Run.Origin {
+		r.kept, r.keptSize = nil, 0 // recall goes by the numbers alone
+	}
 	r.kept, r.keptSize = append(r.kept, batch), r.keptSize+sizeOf(batch)
 	for r.keptSize > maxKept {
 		r.keptSize -= sizeOf(r.kept[0])

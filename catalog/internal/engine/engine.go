@@ -71,7 +71,7 @@ type Config struct {
 // An Engine writes a catalog file. It is safe for concurrent use. Only one may have a file open.
 type Engine struct {
 	Config
-	Origin  vector.Origin // of this boot's writes
+	Origin  vector.Origin // this boot's first; the one in use is that of [State.Head]
 	Readers *Pool
 	Metrics *Metrics
 
@@ -118,11 +118,39 @@ func New(cfg Config) *Engine {
 		written: make(chan struct{}, 1), turn: make(chan struct{}, 1), advanced: make(chan struct{}),
 	}
 	// Each boot is a new origin, so no number is used twice, whatever happened to the file.
-	_, _ = rand.Read(e.Origin[copy(e.Origin[:OriginKeyBytes], cfg.Self.Key[:]):]) // documented never to fail
+	e.Origin = newOrigin(cfg.Self.Key)
 	e.Metrics = newMetrics(func() bool { return e.State().Ready })
 	e.Readers = NewPool(cfg.Path)
 	e.Readers.owner = e.file
 	return e
+}
+
+func newOrigin(key identity.Key) (o vector.Origin) {
+	_, _ = rand.Read(o[copy(o[:OriginKeyBytes], key[:]):]) // documented never to fail
+	return o
+}
+
+// EscapeClaim moves to a new origin if a peer's vector holds numbers that the present one has not used yet,
+// and reports whether it did. Only a lie can put them there, but whoever has adopted it would
+// skip this node's next writes as seen. Nobody can foresee a new origin.
+func (e *Engine) EscapeClaim(claimed vector.Vector) bool {
+	overtaken := func() bool {
+		head := e.State().Head
+		spans := claimed[head.Origin]
+		return len(spans) > 0 && spans[len(spans)-1].Last > head.Number
+	}
+	if !overtaken() {
+		return false
+	}
+	e.turn <- struct{}{}
+	defer func() { <-e.turn }()
+	if !overtaken() { // an honest peer cannot be ahead of a commit that has ended
+		return false
+	}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.state.Head = row.Stamp{Origin: newOrigin(e.Self.Key)}
+	return true
 }
 
 // Close waits for a commit that is under way, and closes the file and the readers.

@@ -23,7 +23,7 @@ func (t *Txn) NextStamp(was *row.Row) row.Stamp {
 	if was != nil {
 		clock = max(clock, was.Life.Clock+1)
 	}
-	return row.Stamp{Clock: clock, Origin: t.engine.Origin, Number: t.state.Head.Number + 1}
+	return row.Stamp{Clock: clock, Origin: t.state.Head.Origin, Number: t.state.Head.Number + 1}
 }
 
 // Observe raises the hybrid clock.

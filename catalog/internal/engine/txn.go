@@ -113,7 +113,7 @@ func (t *Txn) Has(o vector.Origin, number uint64) bool { return t.Spans(o).Has(n
 
 // See adds another origin's writes to the vector. This boot's own are numbered here alone.
 func (t *Txn) See(o vector.Origin, spans vector.Spans) {
-	if seen := t.Spans(o); o != t.engine.Origin && seen.Lacks(spans) > 0 {
+	if seen := t.Spans(o); o != t.state.Head.Origin && seen.Lacks(spans) > 0 {
 		t.seen[o] = seen.Union(spans)
 	}
 }
@@ -132,7 +132,7 @@ func (t *Txn) RaiseFloor(to vector.Vector) {
 func (t *Txn) persist() {
 	e, was, now := t.engine, t.engine.state, t.state
 	if now.Head != was.Head {
-		t.seen[e.Origin] = t.Spans(e.Origin)
+		t.seen[now.Head.Origin] = t.Spans(now.Head.Origin)
 	}
 	changed := t.seen
 	if t.raised {
