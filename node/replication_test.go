@@ -1,6 +1,7 @@
 package node_test
 
 import (
+	"context"
 	"database/sql"
 	"errors"
 	"fmt"
@@ -93,7 +94,9 @@ func TestCopyOfADataDirectoryStopsByName(t *testing.T) {
 		run := func() error {
 			options := clone.options()
 			options.Environ = []string{"SANDMESH_ADVERTISE=" + clone.Advertise.String()}
-			return node.Run(t.Context(), options)
+			ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
+			defer cancel()
+			return node.Run(ctx, options)
 		}
 		wantStop := func(err error) {
 			t.Helper()
@@ -106,9 +109,8 @@ func TestCopyOfADataDirectoryStopsByName(t *testing.T) {
 		wantText(t, home.sees("worker").Address, worker.Advertise.String())
 		wantText(t, m.log.String(), "a copy of this node's data directory was started elsewhere")
 
-		// One that starts out of the other's sight writes its address, and stops once they meet.
+		// One that cannot call the other writes its address, and stops when that keeps being overwritten.
 		m.net.Partition([]netip.Addr{clone.Advertise}, []netip.Addr{worker.Advertise})
-		time.AfterFunc(20*time.Second, m.net.Heal)
 		wantStop(run())
 		within(t, time.Minute, "the address is the first copy's", func() bool { return home.sees("worker").Address == worker.Advertise.String() })
 		worker.awaitReady()

@@ -22,16 +22,22 @@ const (
 	maxCopies = 4
 	// copyPatience is how long a node that has moved holds back its new address, while it tries its old one.
 	copyPatience = 1500 * time.Millisecond
+	// copyTie is the difference in age below which neither copy counts as the older.
+	copyTie = time.Second
+	// maxFlips is how often one other address may come back into the row before that alone proves a copy.
+	// An earlier boot's last words can beat this boot's only once or twice.
+	maxFlips = 8
 )
 
-// ErrCopy means that another process has this node's key, and was there first.
+// ErrCopy means that another process has this node's key, and stays.
 var ErrCopy = errors.New("another copy of this data directory is running")
 
 // A CopyCheck keeps two copies of one data directory from running at once. Each would
 // keep writing its own address into the one row that they share.
 //
 // A node that finds another address in its row, when it starts or later, calls that
-// address. If its own key answers there, the copy that started later stops.
+// address. If its own key answers there, the copy that started later stops. Two copies
+// that cannot call each other keep overwriting the row, and then the higher address stops.
 type CopyCheck struct {
 	cfg     Config
 	path    string // of a file that holds the other copy's address, if this one had to stop
@@ -41,6 +47,10 @@ type CopyCheck struct {
 	calls   *task.Slots[netip.AddrPort]
 	alone   chan struct{}
 	stop    chan error
+
+	// These are used only by Tick.
+	rival netip.AddrPort
+	flips int
 }
 
 // NewCopyCheck returns the part. It must be made before the node writes its own row.
@@ -83,10 +93,19 @@ func (c *CopyCheck) Run(ctx context.Context) error {
 
 // Tick tries the address that another origin has last written into this node's row.
 func (c *CopyCheck) Tick() {
-	if info, ok := c.cfg.Store.TakeRival(); ok {
-		addr := netip.AddrPortFrom(info.Advertise, info.PeerPort)
-		c.calls.Go(addr, func(ctx context.Context) { c.try(ctx, addr) })
+	info, ok := c.cfg.Store.TakeRival()
+	if !ok {
+		return
 	}
+	addr := netip.AddrPortFrom(info.Advertise, info.PeerPort)
+	if addr != c.rival {
+		c.rival, c.flips = addr, 0
+	}
+	c.flips++
+	if _, own := c.cfg.Port.Contact().Addrs(); c.flips >= maxFlips && own.Compare(addr) > 0 {
+		c.yield(addr)
+	}
+	c.calls.Go(addr, func(ctx context.Context) { c.try(ctx, addr) })
 }
 
 func (c *CopyCheck) try(ctx context.Context, addr netip.AddrPort) {
@@ -126,9 +145,6 @@ func (c *CopyCheck) answer(_ context.Context, from identity.Member, request []by
 	}
 	return s.Write(wire.Marshal(stays))
 }
-
-// copyTie is the difference in age below which neither copy counts as the older.
-const copyTie = time.Second
 
 // yield notes where the other copy is, so that a supervisor's restart finds it before it disturbs the row.
 func (c *CopyCheck) yield(to netip.AddrPort) {

@@ -182,5 +182,7 @@ func FuzzCall(f *testing.F) {
 		stable[Call](t, frame)
 		stable[Answer](t, frame)
 		stable[Vectors](t, frame)
+		stable[Reached](t, frame)
+		stable[Uptime](t, frame)
 	})
 }
