@@ -220,7 +220,7 @@ func noteHolder(t txn, was, now *row.Row) {
 	e, write := t.tables.engine, now.Newest()
 	late := now != nil && !now.Live() && e.Now().Sub(time.UnixMilli(int64(write.Clock>>16))) > activity.LateEnd
 	// The first release would refuse a page of holders, and ask for it again and again.
-	tell := (write.Origin == e.Origin || late) && !e.Self.ReadOnly && readLevel(&t.View) >= Level2
+	tell := (write.Origin == e.State().Head.Origin || late) && !e.Self.ReadOnly && readLevel(&t.View) >= Level2
 	t.Fail(t.tables.activity.In(t.Conn, bookView{t}).Left(was.Key, was.Life, worker, tell))
 }
 
