@@ -11,6 +11,7 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/internal/engine"
 	"github.com/sandmesh/sandmesh/catalog/internal/schema"
 	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
+	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
 // A Change is one entry of the change feed. It names a row to read again.
@@ -76,7 +77,7 @@ func (r *Reader) Follow(ctx context.Context, signal Signal, apply func([]Change)
 			return nil
 		case more:
 		case err != nil || signal == nil: // the file may yet appear, or be mended
-			engine.Sleep(ctx, followPoll)
+			wait.Sleep(ctx, followPoll)
 		default:
 			signal(ctx, at.cursor)
 		}

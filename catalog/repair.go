@@ -6,6 +6,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog/internal/engine"
 	"github.com/sandmesh/sandmesh/catalog/internal/schema"
+	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
 // schemaInterval is how often the schema's count of changes is read.
@@ -14,7 +15,7 @@ const schemaInterval = 2 * time.Second
 // watchSchema puts back the triggers, indexes and views that another program drops, until ctx ends.
 func watchSchema(ctx context.Context, ts *tables) {
 	checked := int64(-1)
-	for running := !ts.engine.Volatile; running; running = engine.Sleep(ctx, schemaInterval) {
+	for running := !ts.engine.Volatile; running; running = wait.Sleep(ctx, schemaInterval) {
 		var version int64
 		var missing []schema.Object
 		err := ts.engine.Readers.Snapshot(func(v *engine.View) (err error) {

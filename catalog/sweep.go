@@ -6,6 +6,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog/internal/engine"
 	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
 const (
@@ -15,7 +16,7 @@ const (
 
 // sweep makes the writes that no user asks for, until ctx ends. Faults are logged by the engine, and the next round tries again.
 func sweep(ctx context.Context, ts *tables) {
-	for running := true; running; running = engine.Sleep(ctx, sweepInterval) {
+	for running := true; running; running = wait.Sleep(ctx, sweepInterval) {
 		_ = ts.activity.ClampTimes(ctx)
 		if ts.engine.State().Ready && !ts.self.ReadOnly {
 			_ = deleteExpiredLinks(ctx, ts)

@@ -8,6 +8,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
 	"github.com/sandmesh/sandmesh/catalog/internal/vector"
+	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
 const (
@@ -127,7 +128,7 @@ func (e *Engine) begin(ctx context.Context) ([]*job, error) {
 				return expired, err
 			}
 		}
-		if !Sleep(ctx, pause) {
+		if !wait.Sleep(ctx, pause) {
 			return nil, ctx.Err()
 		}
 	}

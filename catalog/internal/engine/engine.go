@@ -302,14 +302,4 @@ func (e *Engine) Floor() vector.Vector {
 	return maps.Clone(e.floor)
 }
 
-// Sleep reports whether the time passed before ctx ended.
-func Sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
-	}
-}
-
 func damaged(cause error) error { return fmt.Errorf("%w (%w)", ErrDamaged, cause) }
