@@ -85,6 +85,7 @@ func (d *Daemon) fullStatus(ctx context.Context) client.Status {
 		warn(true, "%s and %s claim one target, so neither is served there: delete one, or PATCH the right one's target", c.Sandbox, c.Rival)
 	}
 	warn(len(store.Contests) > maxNamed, "more targets are contested than these")
+	warn(store.PinnedWAL > 0, "catalog.db-wal has grown to %d MiB, since a program keeps a read open on catalog.db: end its transaction", store.PinnedWAL>>20)
 	warn(store.Fault != nil, "the last write failed: %v", store.Fault)
 	warn(store.Unserved > 0, "%d rows fail this build's checks; they are relayed but not served: upgrade this node", store.Unserved)
 	warn(len(mesh.HeldUpBy) > 0, "tombstones are not collected while %s lags: bring it back, or use `sandmesh nodes rm`", some(mesh.HeldUpBy))
