@@ -41,6 +41,7 @@ func (n *testNode) fill(rows int) {
 
 func BenchmarkPutFrom64Clients(b *testing.B) {
 	ams := newMesh(b).writer("ams").durable()
+	ams.ok(ams.RaiseLevel(b.Context()))
 	var next atomic.Int64
 	b.SetParallelism(32)
 	b.ReportAllocs()
@@ -57,6 +58,7 @@ func BenchmarkPutFrom64Clients(b *testing.B) {
 func BenchmarkFirstSyncPerRow(b *testing.B) {
 	m := newMesh(b)
 	ams := m.writer("ams").durable()
+	ams.ok(ams.RaiseLevel(b.Context()))
 	ams.fill(b.N)
 	sjc := m.unsynced(identity.Grant{Name: "sjc", Roles: identity.Edge}).durable()
 	frames := make(chan []byte)
