@@ -9,9 +9,9 @@ import (
 
 const (
 	// askAfter is how long a node may go without a datagram from a writer before it pings one.
-	askAfter = 800 * time.Millisecond
+	askAfter = 1500 * time.Millisecond
 	// pollAfter is how long before it stops relying on datagrams, and syncs by calls of its own.
-	pollAfter = 2500 * time.Millisecond
+	pollAfter = 3300 * time.Millisecond
 	// deafAfter is how long before it concludes, if those calls succeed, that no datagram can reach it.
 	deafAfter = 4 * time.Second
 	// lagKnownFor is how long a writer's word says anything about the present.
