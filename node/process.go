@@ -259,6 +259,14 @@ func (p *process) launch(ctx context.Context, s *service) {
 	}
 }
 
+// reloadError is why the last handover failed, or "".
+func (p *process) reloadError() string {
+	if reason := p.reloadFailure.Load(); reason != nil {
+		return *reason
+	}
+	return ""
+}
+
 // restartNode leaves the other services, and their streams, alone.
 func (p *process) restartNode(ctx context.Context) {
 	p.stop(only(ipc.Node))

@@ -26,64 +26,64 @@ const (
 )
 
 // takeOver starts the services, and tells whoever started the process.
-func (p *process) takeOver() error {
-	if err := p.start(context.Background()); err != nil {
+func (l *lifecycle) takeOver() error {
+	if err := l.p.start(context.Background()); err != nil {
 		return err
 	}
-	if !p.handover.HasPredecessor() {
+	if !l.p.handover.HasPredecessor() {
 		// Not to wait for the first sync: a unit must start while its peers are away.
-		p.notify(daemon.SdNotifyReady)
-		p.Log.Info("started", "node", p.self.Name, "services", p.Services, "pid", os.Getpid())
+		l.notify(daemon.SdNotifyReady)
+		l.p.Log.Info("started", "node", l.p.self.Name, "services", l.p.Services, "pid", os.Getpid())
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), maxWarmUp)
 	defer cancel()
-	ready := p.awaitReady(ctx)
-	if err := context.Cause(p.failed); err != nil {
+	ready := l.p.awaitReady(ctx)
+	if err := context.Cause(l.p.failed); err != nil {
 		return err
 	}
-	p.claimLocks()
-	p.handover.Started(ready)
-	p.Log.Info("took over", "node", p.self.Name, "services", p.Services, "pid", os.Getpid())
+	l.p.claimLocks()
+	l.p.handover.Started(ready)
+	l.p.Log.Info("took over", "node", l.p.self.Name, "services", l.p.Services, "pid", os.Getpid())
 	return nil
 }
 
 // handOver has a successor take this process's place.
-func (p *process) handOver() (handover.Successor, error) {
-	if p.config.Backhaul.Mode == "netstack" && len(p.Services) > 1 {
+func (l *lifecycle) handOver() (handover.Successor, error) {
+	if l.p.config.Backhaul.Mode == "netstack" && len(l.p.Services) > 1 {
 		return handover.Successor{}, errors.New("cannot hand over, as backhaul.mode netstack keeps the streams inside this process: restart it instead")
 	}
 	if os.Getpid() == 1 {
 		return handover.Successor{}, errors.New("cannot hand over, as a container ends with its first process, and so would the successor: restart it instead")
 	}
-	p.Log.Info("handing over to a new process")
-	p.notify(daemon.SdNotifyReloading + "\n" + daemon.SdNotifyMonotonicUsec())
-	successor, err := p.handover.Pass(context.Background(), p.ready(), func() {
+	l.p.Log.Info("handing over to a new process")
+	l.notify(daemon.SdNotifyReloading + "\n" + daemon.SdNotifyMonotonicUsec())
+	successor, err := l.p.handover.Pass(context.Background(), l.p.ready(), func() {
 		// Streams stall while a tun backhaul is down, so it is the last to stop and the first to start.
-		p.stop(only(ipc.Node))
-		p.stop(only(ipc.Backhaul))
+		l.p.stop(only(ipc.Node))
+		l.p.stop(only(ipc.Backhaul))
 	})
 	if err != nil {
 		return successor, err
 	}
-	p.notify(fmt.Sprintf("MAINPID=%d\nSTATUS=\n%s", successor.PID, daemon.SdNotifyReady))
-	for _, s := range p.running {
+	l.notify(fmt.Sprintf("MAINPID=%d\nSTATUS=\n%s", successor.PID, daemon.SdNotifyReady))
+	for _, s := range l.p.running {
 		s.release()
 	}
-	p.Log.Info("handed over", "to", successor.PID)
+	l.p.Log.Info("handed over", "to", successor.PID)
 	return successor, nil
 }
 
 // feedWatchdog stands in for the main loop during a reload, so that a successor
 // that hangs does not get this process aborted. If this one hangs, it gives up.
-func (p *process) feedWatchdog(ticks <-chan time.Time) (stop func()) {
+func (l *lifecycle) feedWatchdog() (stop func()) {
 	ctx, cancel := context.WithTimeout(context.Background(), maxReload)
 	var feeding sync.WaitGroup
 	feeding.Go(func() {
 		for {
 			select {
-			case <-ticks:
-				p.notify(daemon.SdNotifyWatchdog)
+			case <-l.watchdog:
+				l.notify(daemon.SdNotifyWatchdog)
 			case <-ctx.Done():
 				return
 			}
@@ -95,33 +95,25 @@ func (p *process) feedWatchdog(ticks <-chan time.Time) (stop func()) {
 	}
 }
 
-// carryOn follows a failed handover, and returns what [process.resume] does.
-func (p *process) carryOn(failure error) <-chan time.Time {
-	p.Log.Error("the reload failed, so this process keeps serving", "err", failure)
+// carryOn follows a failed handover, and returns what [lifecycle.resume] does.
+func (l *lifecycle) carryOn(failure error) <-chan time.Time {
+	l.p.Log.Error("the reload failed, so this process keeps serving", "err", failure)
 	reason := strings.ReplaceAll(failure.Error(), "\n", "; ")
-	p.reloadFailure.Store(&reason)
-	again := p.resume()
-	p.notify(daemon.SdNotifyReady + "\nSTATUS=the last reload failed: " + reason)
+	l.p.reloadFailure.Store(&reason)
+	again := l.resume()
+	l.notify(daemon.SdNotifyReady + "\nSTATUS=the last reload failed: " + reason)
 	return again
-}
-
-// reloadError is why the last handover failed, or "".
-func (p *process) reloadError() string {
-	if reason := p.reloadFailure.Load(); reason != nil {
-		return *reason
-	}
-	return ""
 }
 
 // resume restarts the services that were yielded to a successor in vain. If that fails it
 // says when to try again: the edge and the forwarder, which never stopped, serve meanwhile.
-func (p *process) resume() (again <-chan time.Time) {
-	if err := p.start(context.Background()); err != nil {
-		p.Log.Error("cannot restart a service after the failed reload; trying again", "err", err)
-		p.stop(func(service string) bool { return p.running[service].stop == nil })
+func (l *lifecycle) resume() (again <-chan time.Time) {
+	if err := l.p.start(context.Background()); err != nil {
+		l.p.Log.Error("cannot restart a service after the failed reload; trying again", "err", err)
+		l.p.stop(func(service string) bool { return l.p.running[service].stop == nil })
 		again = time.After(restartPause)
 	}
-	p.claimLocks()
+	l.p.claimLocks()
 	return again
 }
 
@@ -133,10 +125,10 @@ func (p *process) resume() (again <-chan time.Time) {
 // starts another, and keeps its streams. If a later one dies whose parent has left,
 // systemd does notice, and restarts the unit once its stop signal has ended every
 // process. Nobody accepts clients until then, so that signal cuts the streams at once.
-func (p *process) retire(successor handover.Successor, stops <-chan os.Signal) {
-	ctx, cut := context.WithTimeout(context.Background(), p.config.Stop.HandoverTimeout)
+func (l *lifecycle) retire(successor handover.Successor) {
+	ctx, cut := context.WithTimeout(context.Background(), l.p.config.Stop.HandoverTimeout)
 	defer cut()
-	drained := p.drain(ctx, false)
+	drained := l.drain(ctx, false)
 	var replace <-chan time.Time
 	for stopping := false; ; {
 		select {
@@ -145,24 +137,24 @@ func (p *process) retire(successor handover.Successor, stops <-chan os.Signal) {
 		case <-successor.Ended:
 			successor.Ended, replace = nil, time.After(restartPause)
 		case <-replace:
-			if !stopping && p.unitIsDown() {
-				successor, replace = p.replaceSuccessor()
+			if !stopping && l.unitIsDown() {
+				successor, replace = l.replaceSuccessor()
 			}
-		case <-stops:
-			if stopping || p.unitIsDown() {
+		case <-l.stops:
+			if stopping || l.unitIsDown() {
 				cut()
 			}
 			stopping = true
-			defer time.AfterFunc(p.config.Stop.DrainTimeout, cut).Stop()
+			defer time.AfterFunc(l.p.config.Stop.DrainTimeout, cut).Stop()
 		}
 	}
 }
 
 // unitIsDown reports, in a retired process under systemd, that no other runs its services.
 // The sockets that it tries pass from each process to the next without a gap.
-func (p *process) unitIsDown() bool {
-	for name := range p.running {
-		if p.dir.Running(probe.Socket(name)) {
+func (l *lifecycle) unitIsDown() bool {
+	for name := range l.p.running {
+		if l.p.dir.Running(probe.Socket(name)) {
 			return false
 		}
 	}
@@ -170,13 +162,13 @@ func (p *process) unitIsDown() bool {
 }
 
 // replaceSuccessor starts a new main process, or says when to try again.
-func (p *process) replaceSuccessor() (_ handover.Successor, again <-chan time.Time) {
-	successor, err := p.handover.Replace()
+func (l *lifecycle) replaceSuccessor() (_ handover.Successor, again <-chan time.Time) {
+	successor, err := l.p.handover.Replace()
 	if err != nil {
-		p.Log.Error("the new process has ended, and another cannot be started", "err", err)
+		l.p.Log.Error("the new process has ended, and another cannot be started", "err", err)
 		return successor, time.After(restartPause)
 	}
-	p.Log.Error("the new process has ended, so another was started", "pid", successor.PID)
-	p.notify(fmt.Sprintf("MAINPID=%d", successor.PID))
+	l.p.Log.Error("the new process has ended, so another was started", "pid", successor.PID)
+	l.notify(fmt.Sprintf("MAINPID=%d", successor.PID))
 	return successor, nil
 }

@@ -37,49 +37,61 @@ func RunProcess(options Options) (err error) {
 	}
 	defer p.close()
 	p.ownProcess = true
-	if err := p.takeOver(); err != nil {
+	l := lifecycle{p: p, stops: stops, hangups: hangups, watchdog: watchdogTicks()}
+	return l.run()
+}
+
+// A lifecycle takes a [process] from its start through reloads to its end, by signals, and keeps systemd informed.
+type lifecycle struct {
+	p              *process
+	stops, hangups <-chan os.Signal
+	watchdog       <-chan time.Time
+}
+
+func (l *lifecycle) run() error {
+	if err := l.takeOver(); err != nil {
 		return err
 	}
 
 	var resume <-chan time.Time
-	for watchdog := watchdogTicks(); ; {
+	for {
 		select {
-		case <-watchdog:
-			p.ready() // a service that is stuck never answers, and so starves the watchdog
-			p.notify(daemon.SdNotifyWatchdog)
-		case <-hangups:
-			stopFeeding := p.feedWatchdog(watchdog)
-			successor, err := p.handOver()
+		case <-l.watchdog:
+			l.p.ready() // a service that is stuck never answers, and so starves the watchdog
+			l.notify(daemon.SdNotifyWatchdog)
+		case <-l.hangups:
+			stopFeeding := l.feedWatchdog()
+			successor, err := l.handOver()
 			if err != nil {
-				resume = p.carryOn(err)
+				resume = l.carryOn(err)
 			}
 			stopFeeding()
 			if err == nil {
-				p.retire(successor, stops)
+				l.retire(successor)
 				return nil
 			}
 		case <-resume:
-			resume = p.resume()
-		case <-stops:
-			p.notify(daemon.SdNotifyStopping)
-			p.leave(stops)
+			resume = l.resume()
+		case <-l.stops:
+			l.notify(daemon.SdNotifyStopping)
+			l.leave()
 			return nil
-		case <-p.damaged:
-			p.restartNode(context.Background())
-		case <-p.failed.Done():
-			return context.Cause(p.failed)
+		case <-l.p.damaged:
+			l.p.restartNode(context.Background())
+		case <-l.p.failed.Done():
+			return context.Cause(l.p.failed)
 		}
 	}
 }
 
 // leave lets open streams end, until stop.drain_timeout or a second signal.
-func (p *process) leave(stops <-chan os.Signal) {
-	ctx, cut := context.WithTimeout(context.Background(), p.config.Stop.DrainTimeout)
+func (l *lifecycle) leave() {
+	ctx, cut := context.WithTimeout(context.Background(), l.p.config.Stop.DrainTimeout)
 	defer cut()
-	drained := p.drain(ctx, true)
+	drained := l.drain(ctx, true)
 	select {
 	case <-drained:
-	case <-stops:
+	case <-l.stops:
 		cut()
 		<-drained
 	}
@@ -87,9 +99,9 @@ func (p *process) leave(stops <-chan os.Signal) {
 
 // drain stops accepting, and closes the channel when the open streams have ended or ctx has.
 // With withdraw, an edge first stops attracting clients.
-func (p *process) drain(ctx context.Context, withdraw bool) <-chan struct{} {
+func (l *lifecycle) drain(ctx context.Context, withdraw bool) <-chan struct{} {
 	var draining sync.WaitGroup
-	for _, s := range p.running {
+	for _, s := range l.p.running {
 		if s.drain == nil {
 			continue
 		}
@@ -116,9 +128,9 @@ func (p *process) drain(ctx context.Context, withdraw bool) <-chan struct{} {
 func underSystemd() bool { return os.Getenv("NOTIFY_SOCKET") != "" }
 
 // notify tells systemd, if it is listening.
-func (p *process) notify(state string) {
+func (l *lifecycle) notify(state string) {
 	if _, err := daemon.SdNotify(false, state); err != nil {
-		p.Log.Warn("cannot notify systemd", "err", err)
+		l.p.Log.Warn("cannot notify systemd", "err", err)
 	}
 }
 

@@ -275,18 +275,21 @@ func (m *Manager) choosePublic(now time.Time, names ...string) (choice, error) {
 }
 
 // open returns nil for a record that this build cannot use, so that the name keeps being served.
+// A record may arrive before the vault key that it is sealed with. The one before it then serves on.
 func (m *Manager) open(record catalog.Record) *tls.Certificate {
-	if o, ok := m.public.Get(record.Key); ok && o.stamp == record.Stamp {
-		return o.cert
+	known, ok := m.public.Get(record.Key)
+	if ok && known.stamp == record.Stamp {
+		return known.cert
 	}
 	cert, err := openPublic(m.cfg.Keyring, record)
 	if err != nil {
 		m.failures.WithLabelValues("unreadable").Inc()
+		if errors.Is(err, vault.ErrNoKey) {
+			return known.cert
+		}
 		m.cfg.Log.Error("ignoring a certificate", "record", record.Key, "err", err)
 	}
-	if !errors.Is(err, vault.ErrNoKey) { // which may yet arrive
-		m.public.Add(record.Key, opened{cert: cert, stamp: record.Stamp})
-	}
+	m.public.Add(record.Key, opened{cert: cert, stamp: record.Stamp})
 	return cert
 }
 

@@ -132,6 +132,9 @@ func TestPublicCertificatesComeFirst(t *testing.T) {
 	store("renewed", "*.first.test")
 	serves("a.first.test", "renewed")
 
+	early := must(json.Marshal(map[string]any{"format": 1, "public": Public{}, "key": []byte("\x02under a vault key that is yet to come")}))
+	f.put(catalog.Record{Kind: catalog.CertRecord, Key: PublicPrefix + "b.first.test", Value: early})
+	serves("b.first.test", "exact")
 	f.put(catalog.Record{Kind: catalog.CertRecord, Key: PublicPrefix + "b.first.test", Value: []byte(`{"format":2}`)})
 	serves("b.first.test", "renewed")
 	if _, _, err := ReadPublic(f.store.Reader(), "b.first.test"); err == nil || !strings.Contains(err.Error(), "upgrade sandmesh") {
