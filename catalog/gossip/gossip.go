@@ -193,7 +193,7 @@ func (n *Node) wire() (err error) {
 	n.Waiter = broadcast.NewWaiter(n.Receiver, n.cfg.Acted)
 	n.pages = pages.New(pages.Config{
 		Self: self, Store: store, Roster: n.roster, Socket: n.socket, Port: n.port, Introduced: n.Members.Introduced(),
-		Tasks: &n.tasks, Metrics: n.metrics,
+		RemovalsKnown: n.Removals.Known(), Tasks: &n.tasks, Metrics: n.metrics,
 	})
 
 	n.metrics.Gauge("members", "Members of the mesh, this node included.", func() int { return n.roster.Count(roster.Any) + 1 })

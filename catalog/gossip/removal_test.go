@@ -77,6 +77,7 @@ func TestRoutesOfANodeWhoseFutureWasClaimedSpreadAgainWithinSeconds(t *testing.T
 func TestAMemberThatWasDownTakesNothingFromARemovedNode(t *testing.T) {
 	inWorld(t, "control edge down gone", func(w *world) {
 		control, down, gone := w.node("control"), w.node("down"), w.node("gone")
+		web := w.published(control, "web")
 		down.stop()
 		w.partition("control edge", "down gone")
 		if unconfirmed := control.remove(gone); !slices.Equal(unconfirmed, []string{"down"}) {
@@ -86,6 +87,7 @@ func TestAMemberThatWasDownTakesNothingFromARemovedNode(t *testing.T) {
 		down.start()
 		time.Sleep(10 * time.Second)
 		gone.publish("pushed")
+		gone.report(1, 100, web)
 		time.Sleep(time.Minute)
 		if problem := down.Status().Problem; !strings.Contains(problem, "who was removed") {
 			t.Errorf("its status says %q", problem)
@@ -97,6 +99,8 @@ func TestAMemberThatWasDownTakesNothingFromARemovedNode(t *testing.T) {
 		w.converge(30 * time.Second)
 		w.wantAbsent("synced")
 		w.wantAbsent("pushed")
+		time.Sleep(10 * time.Second)
+		w.within(0, "none of its byte counts are taken", w.shows("bytes_out", "0"))
 	})
 }
 

@@ -43,14 +43,15 @@ const (
 
 // Config is what a [Spreader] needs.
 type Config struct {
-	Self       *identity.Self
-	Store      *catalog.Store
-	Roster     *roster.Roster
-	Socket     *datagram.Socket
-	Port       *peer.Port
-	Introduced <-chan struct{} // closed once the roster holds the members
-	Tasks      *task.Group
-	Metrics    *metrics.Set
+	Self          *identity.Self
+	Store         *catalog.Store
+	Roster        *roster.Roster
+	Socket        *datagram.Socket
+	Port          *peer.Port
+	Introduced    <-chan struct{} // closed once the roster holds the members
+	RemovalsKnown <-chan struct{} // closed once the node may take others' word
+	Tasks         *task.Group
+	Metrics       *metrics.Set
 }
 
 // A Spreader sends this node's pages, and relays and stores those of others.
@@ -192,6 +193,11 @@ func (s *Spreader) onPagePiece(_ roster.ID, piece wire.Piece) {
 
 // mergePages stores the pages that were pushed. Those that queue up share a transaction.
 func (s *Spreader) mergePages(ctx context.Context) {
+	select {
+	case <-s.cfg.RemovalsKnown:
+	case <-ctx.Done():
+		return
+	}
 	var pages []*activity.Signed
 	for {
 		select {

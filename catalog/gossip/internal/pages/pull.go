@@ -48,6 +48,11 @@ func (s *Spreader) sendPageDigests(ctx context.Context) {
 }
 
 func (s *Spreader) onPageDigest(from roster.Member, sum uint64) {
+	select {
+	case <-s.cfg.RemovalsKnown:
+	default:
+		return
+	}
 	s.pulls.Go(struct{}{}, func(ctx context.Context) {
 		digest, err := s.book.Digest()
 		if err != nil || digest.Sum() == sum || !s.cfg.Store.Ready() {
