@@ -17,7 +17,7 @@ import (
 type kind[V any] struct {
 	encode    func(V) string
 	decode    func(field string) V // a malformed field gives a value that fails its check
-	bind      func(V) any
+	bind      func(*V) any
 	scan      func(s *sqlite.Stmt, column int) V
 	normalize func(V) V // optional: fills in the default, and gives a value its one spelling
 }
@@ -27,14 +27,14 @@ var (
 	text = kind[string]{
 		encode: asWritten,
 		decode: asWritten,
-		bind:   func(s string) any { return sqlite.Nullable(s) },
+		bind:   func(s *string) any { return (*sqlite.Nullable)(s) },
 		scan:   (*sqlite.Stmt).Text,
 	}
-	integer = kind[int64]{encode: row.EncodeInt, decode: row.DecodeInt, bind: func(n int64) any { return n }, scan: (*sqlite.Stmt).Int}
+	integer = kind[int64]{encode: row.EncodeInt, decode: row.DecodeInt, bind: func(n *int64) any { return *n }, scan: (*sqlite.Stmt).Int}
 	boolean = kind[bool]{
 		encode: row.EncodeBool,
 		decode: func(field string) bool { return field != "" },
-		bind:   func(b bool) any { return b },
+		bind:   func(b *bool) any { return *b },
 		scan:   (*sqlite.Stmt).Bool,
 	}
 	portNumber = integerAs(func(p uint16) int64 { return int64(p) }, portOf)
@@ -66,7 +66,7 @@ func integerAs[V any](to func(V) int64, from func(int64) V) kind[V] {
 	return kind[V]{
 		encode: func(v V) string { return row.EncodeInt(to(v)) },
 		decode: func(field string) V { return from(row.DecodeInt(field)) },
-		bind:   func(v V) any { return to(v) },
+		bind:   func(v *V) any { return to(*v) },
 		scan:   func(s *sqlite.Stmt, column int) V { return from(s.Int(column)) },
 	}
 }
@@ -88,7 +88,7 @@ func lines(empty string) kind[[]string] {
 			return check.JoinLines(lines)
 		},
 		decode: decode,
-		bind:   func(lines []string) any { return check.JoinLines(lines) },
+		bind:   func(lines *[]string) any { return check.JoinLines(*lines) },
 		scan:   func(s *sqlite.Stmt, column int) []string { return decode(check.Compact(s.Text(column))) },
 	}
 }
@@ -128,7 +128,10 @@ func reasonOf[V any](parse func(string) (V, string)) func(string) string {
 	}
 }
 
-func checkLines(lines []string) string { return reasonOf(check.Lines)(check.JoinLines(lines)) }
+func checkLines(lines []string) string {
+	_, reason := check.Lines(check.JoinLines(lines))
+	return reason
+}
 
 // A slot is where a replicated row keeps a column. Slots are stored, so a new column takes the next free field of its part.
 type slot struct{ part, field int }
@@ -160,7 +163,7 @@ func col[R, V any](name string, at slot, k kind[V], good func(V) string, of func
 		name: name, slot: at,
 		encode:    func(r *R) string { return k.encode(*of(r)) },
 		decode:    func(r *R, field string) { *of(r) = k.decode(field) },
-		bind:      func(r *R) any { return k.bind(*of(r)) },
+		bind:      func(r *R) any { return k.bind(of(r)) },
 		scan:      func(r *R, s *sqlite.Stmt, i int) { *of(r) = k.scan(s, i) },
 		normalize: func(*R) {},
 		check:     func(*R) string { return "" },

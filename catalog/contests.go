@@ -169,6 +169,9 @@ func claimsChanged(t txn, id string, was, now engine.Stored) {
 			feed(t, Change{Table: Sandboxes, Key: rival})
 		}
 	}
+	if now.Served() && !was.Served() && now.Life.Origin == t.tables.engine.Origin {
+		return // this node has just displaced its rivals
+	}
 	if placement := now.LiveRow().Fields(placementPart); now.Served() && hasRivals(t, id, placement.At[fieldWorker], placement.At[fieldTarget]) {
 		noteContests(t, sandboxOf(now.Row))
 	}

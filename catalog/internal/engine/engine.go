@@ -119,6 +119,7 @@ func New(cfg Config) *Engine {
 	}
 	// Each boot is a new origin, so no number is used twice, whatever happened to the file.
 	e.Origin = newOrigin(cfg.Self.Key)
+	e.health.engine = e
 	e.Metrics = newMetrics(func() bool { return e.State().Ready })
 	e.Readers = NewPool(cfg.Path)
 	e.Readers.owner = e.file
@@ -157,7 +158,7 @@ func (e *Engine) EscapeClaim(claimed vector.Vector) bool {
 func (e *Engine) Close() {
 	e.turn <- struct{}{}
 	defer func() { <-e.turn }()
-	if e.conn != nil && !e.rescueWAL() {
+	if e.conn != nil && !e.health.rescueWAL() {
 		e.saveMark()
 		e.Readers.Close()
 		e.conn.Close()
@@ -179,7 +180,7 @@ func (e *Engine) Run(ctx context.Context) error {
 			_, _ = e.Write(ctx, func(*Txn) error { return nil }) // faults are logged, and it is tried again
 		}
 		if tick%checkInterval == 0 && !e.Volatile {
-			e.checkHealth()
+			e.health.check()
 		}
 		select {
 		case <-ctx.Done():

@@ -24,8 +24,9 @@ const (
 
 var sidecarSuffixes = [...]string{"-wal", "-shm"}
 
-// health is what the engine knows of the faults that none of its own statements would meet.
+// health looks for the faults that none of the engine's own statements would meet.
 type health struct {
+	engine     *Engine
 	sidecars   [len(sidecarSuffixes)]fs.FileInfo // as they were when the file was opened
 	verifiedAt time.Time                         // belongs to Run
 	pinnedWAL  atomic.Int64
@@ -34,28 +35,31 @@ type health struct {
 // PinnedWAL is the size of the WAL, if that is large because a reader keeps it from being checkpointed; otherwise 0.
 func (e *Engine) PinnedWAL() int64 { return e.health.pinnedWAL.Load() }
 
-func (e *Engine) noteSidecars() {
+func (h *health) noteSidecars() {
+	e := h.engine
 	for i, suffix := range sidecarSuffixes {
-		e.health.sidecars[i], _ = os.Stat(e.Path + suffix) // nil is never missed
+		h.sidecars[i], _ = os.Stat(e.Path + suffix) // nil is never missed
 	}
 }
 
-// checkHealth runs every checkInterval.
-func (e *Engine) checkHealth() {
+// check runs every checkInterval.
+func (h *health) check() {
+	e := h.engine
 	e.file.checkIdentity()
 	e.turn <- struct{}{}
-	open := e.conn != nil && !e.rescueWAL()
+	open := e.conn != nil && !h.rescueWAL()
 	if open {
-		e.checkWAL()
+		h.checkWAL()
 	}
 	<-e.turn
 	if open {
-		e.verifyIfSuspect()
+		h.verifyIfSuspect()
 	}
 }
 
 // checkWAL needs the turn.
-func (e *Engine) checkWAL() {
+func (h *health) checkWAL() {
+	e := h.engine
 	var pinned int64
 	if info, err := os.Stat(e.Path + "-wal"); err == nil && info.Size() > largeWAL {
 		v := View{Conn: e.conn}
@@ -66,7 +70,7 @@ func (e *Engine) checkWAL() {
 		})
 		e.acceptMain(false)
 	}
-	if was := e.health.pinnedWAL.Swap(pinned); was == 0 && pinned > 0 {
+	if was := h.pinnedWAL.Swap(pinned); was == 0 && pinned > 0 {
 		e.Log.Warn("a reader keeps the catalog's WAL from being emptied; end its transaction", "bytes", pinned)
 	}
 }
@@ -76,8 +80,9 @@ func (e *Engine) checkWAL() {
 // The latest commits are then in a file that only open connections can reach, and every new
 // one would see an older catalog. So the writer's connection copies all to a new file, which
 // takes the old one's place. Readers in every process notice that, and Run ends to be started again.
-func (e *Engine) rescueWAL() bool {
-	if !e.lostSidecar() {
+func (h *health) rescueWAL() bool {
+	e := h.engine
+	if !h.lostSidecar() {
 		return false
 	}
 	draft := e.Path + ".rescue"
@@ -107,11 +112,12 @@ func (e *Engine) rescueWAL() bool {
 }
 
 // lostSidecar is false if the main file has gone or was replaced too: then somebody means to be rid of it.
-func (e *Engine) lostSidecar() bool {
+func (h *health) lostSidecar() bool {
+	e := h.engine
 	if main, err := os.Stat(e.Path); err != nil || !os.SameFile(main, e.file.info) || e.file.restored {
 		return false
 	}
-	for i, was := range e.health.sidecars {
+	for i, was := range h.sidecars {
 		now, err := os.Stat(e.Path + sidecarSuffixes[i])
 		if was != nil && (errors.Is(err, fs.ErrNotExist) || err == nil && !os.SameFile(was, now)) {
 			return true
@@ -136,11 +142,12 @@ func reportDamage(path string, err error) {
 }
 
 // verifyIfSuspect reads the whole file if a reader has reported damage. Finding any ends Run.
-func (e *Engine) verifyIfSuspect() {
-	if !e.health.verifiedAt.IsZero() && time.Since(e.health.verifiedAt) < verifyInterval || os.Remove(e.Path+suspectSuffix) != nil {
+func (h *health) verifyIfSuspect() {
+	e := h.engine
+	if !h.verifiedAt.IsZero() && time.Since(h.verifiedAt) < verifyInterval || os.Remove(e.Path+suspectSuffix) != nil {
 		return
 	}
-	e.health.verifiedAt = time.Now()
+	h.verifiedAt = time.Now()
 	err := e.Readers.Stream(func(v *View) error {
 		v.Conn.Shrink() // its cache may still have the page as it was
 		v.Fail(Verify(v.Conn))

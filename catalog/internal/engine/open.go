@@ -26,7 +26,7 @@ func (e *Engine) Open(founder bool) error {
 	if err != nil {
 		return err
 	}
-	e.noteSidecars()
+	e.health.noteSidecars()
 	e.file.inUse.Store(true)
 	e.saveMark()
 	if !e.state.Ready {

@@ -30,7 +30,7 @@ func (s *Stmt) finalize() {
 }
 
 // Run binds all arguments, and calls visit, unless nil, on each row until it returns false.
-// An argument is nil, a bool, int, int64, float64, string, []byte, [Blob] or [Nullable].
+// An argument is nil, a bool, int, int64, float64, string, []byte, [Blob] or [Nullable], or a pointer to the last.
 func (s *Stmt) Run(visit func(*Stmt) bool, args ...any) error {
 	if err := s.bind(args); err != nil {
 		return err
@@ -62,6 +62,12 @@ func (s *Stmt) bind(args []any) error {
 		next += uintptr(copy(libc.GoBytes(at, len(text)), text))
 		return at
 	}
+	nullable := func(n int32, v Nullable) int32 {
+		if v == "" {
+			return lib.Xsqlite3_bind_null(tls, s.handle, n)
+		}
+		return lib.Xsqlite3_bind_text(tls, s.handle, n, place(string(v)), int32(len(v)), 0)
+	}
 	for i, arg := range args {
 		var rc int32
 		switch n := int32(i + 1); v := arg.(type) {
@@ -78,11 +84,9 @@ func (s *Stmt) bind(args []any) error {
 		case string:
 			rc = lib.Xsqlite3_bind_text(tls, s.handle, n, place(v), int32(len(v)), 0)
 		case Nullable:
-			if v == "" {
-				rc = lib.Xsqlite3_bind_null(tls, s.handle, n)
-			} else {
-				rc = lib.Xsqlite3_bind_text(tls, s.handle, n, place(string(v)), int32(len(v)), 0)
-			}
+			rc = nullable(n, v)
+		case *Nullable:
+			rc = nullable(n, *v)
 		case Blob:
 			rc = lib.Xsqlite3_bind_blob(tls, s.handle, n, place(string(v)), int32(len(v)), 0)
 		case []byte:
@@ -105,6 +109,8 @@ func (s *Stmt) reserve(args []any) {
 			size += len(v)
 		case Nullable:
 			size += len(v)
+		case *Nullable:
+			size += len(*v)
 		case Blob:
 			size += len(v)
 		case []byte:
