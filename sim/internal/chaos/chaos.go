@@ -25,25 +25,34 @@ type generator struct {
 	text bytes.Buffer
 	now  time.Duration
 
-	regions, nodes, workers []string
-	// anchor keeps its catalog and its address. Without one such node a mesh
+	regions, nodes, workers, confined []string
+	// anchor is a writer that keeps its catalog and its address. Without one a mesh
 	// needs an operator: to restore with --alone, or to name a new seed.
 	anchor string
 	// landlord is the worker that gives one address to one tenant after another. It keeps its catalog
 	// too: a tenant whose row was lost with it could not be told from the one before.
-	landlord               string
-	tenants                int
-	dead, backedUp, skewed map[string]bool
-	targets                int
+	landlord                      string
+	tenants                       int
+	dead, backedUp, skewed, lying map[string]bool
+	targets                       int
 }
 
 // Scenario returns the scenario file of a seed. A seed always gives the same file.
 func Scenario(seed int) []byte {
-	g := &generator{Rand: rand.New(rand.NewPCG(uint64(seed), 2)), dead: map[string]bool{}, backedUp: map[string]bool{}, skewed: map[string]bool{}}
+	g := &generator{
+		Rand: rand.New(rand.NewPCG(uint64(seed), 2)),
+		dead: map[string]bool{}, backedUp: map[string]bool{}, skewed: map[string]bool{}, lying: map[string]bool{},
+	}
 	fmt.Fprintf(&g.text, "description = \"Chaos seed %d\"\nseed = %[1]d\nprobe = \"3s\"\n", seed)
 	g.mesh()
 	for _, id := range sandboxes {
-		g.step("publish = { id = %q, worker = %q }", id, pick(g, g.workers))
+		g.try("publish = { id = %q, worker = %q }", id, pick(g, g.workers))
+	}
+	for _, node := range g.nodes {
+		if node != g.anchor && node != g.landlord && g.IntN(2) == 0 { // a backup that will be old
+			g.backedUp[node] = true
+			g.try("backup = %q", node)
+		}
 	}
 	for range minSteps + g.IntN(maxSteps-minSteps) {
 		g.now += g.pause()
@@ -56,7 +65,9 @@ func Scenario(seed int) []byte {
 	g.now += 5 * time.Second
 	g.step("heal = true")
 	for _, node := range g.nodes {
-		if g.dead[node] {
+		if g.lying[node] {
+			g.step("wipe = %q", node)
+		} else if g.dead[node] {
 			g.step("restart = %q", node)
 		}
 		// An edge that is a year ahead makes certificates that no client takes yet.
@@ -84,16 +95,21 @@ func (g *generator) mesh() {
 		} else {
 			workers += g.IntN(2)
 		}
-		fmt.Fprintf(&g.text, "\n[[regions]]\nname = %q\nedges = %d\nworkers = %d\n", region, edges, workers)
+		confined := g.IntN(workers + 1)
+		fmt.Fprintf(&g.text, "\n[[regions]]\nname = %q\nedges = %d\nworkers = %d\nconfined = %d\n", region, edges, workers, confined)
 		for n := range edges {
 			g.nodes = append(g.nodes, fmt.Sprintf("%s-edge-%d", region, n+1))
 		}
 		for n := range workers {
 			name := fmt.Sprintf("%s-worker-%d", region, n+1)
 			g.nodes, g.workers = append(g.nodes, name), append(g.workers, name)
+			if n >= workers-confined {
+				g.confined = append(g.confined, name)
+			}
 		}
 	}
-	g.anchor, g.landlord = pick(g, g.nodes), pick(g, g.workers)
+	writers := slices.DeleteFunc(slices.Clone(g.nodes), func(node string) bool { return slices.Contains(g.confined, node) })
+	g.anchor, g.landlord = pick(g, writers), pick(g, g.workers)
 }
 
 // pause is mostly shorter than a message's trip or than failure detection, and
@@ -123,7 +139,8 @@ func (g *generator) write() {
 		g.try("sql = { on = %q, statement = %q }", on, fmt.Sprintf(format, args...))
 	}
 	publish := func(on string) {
-		g.try("publish = { id = %q, worker = %q, on = %q, label_bytes = %d%s }", id, worker, on, pick(g, []int{0, 0, 0, 3000}), g.token())
+		g.try("publish = { id = %q, worker = %q, on = %q, label_bytes = %d, upsert = %t%s }",
+			id, worker, on, pick(g, []int{0, 0, 0, 3000}), g.IntN(3) > 0, g.token())
 	}
 	switch g.IntN(18) {
 	case 0, 1, 2:
@@ -195,6 +212,11 @@ func (g *generator) fault() {
 		g.revive("readdress = %q", node)
 	case choice == 14:
 		g.revive(pick(g, []string{"wipe = %q", "readdress = %q"}), node)
+	case choice == 15 && slices.Contains(g.confined, node):
+		g.lying[node] = true
+		g.revive("lie = %q", node)
+	case g.backedUp[node] && g.IntN(2) == 0:
+		g.try("overwrite = %q", node)
 	case g.backedUp[node]:
 		g.revive("restore = %q\nmay_fail = true", node)
 	default:

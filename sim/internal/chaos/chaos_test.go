@@ -9,7 +9,7 @@ import (
 
 func TestEverySeedIsAValidScenarioAndAllFaultsOccur(t *testing.T) {
 	kinds := map[string]int{}
-	for seed := range 100 {
+	for seed := range 200 {
 		text := Scenario(seed)
 		s, err := scenario.Parse("chaos", text)
 		if err != nil {
@@ -24,10 +24,10 @@ func TestEverySeedIsAValidScenarioAndAllFaultsOccur(t *testing.T) {
 	}
 	for _, kind := range []string{
 		"publish", "unpublish", "move", "pause", "resume", "sql", "load",
-		"partition", "cut", "heal", "kill", "restart", "skew", "backup", "restore", "wipe", "readdress", "block", "freeze",
+		"partition", "cut", "heal", "kill", "restart", "skew", "backup", "restore", "wipe", "readdress", "block", "freeze", "overwrite", "lie",
 	} {
 		if kinds[kind] < 10 {
-			t.Errorf("100 seeds have %d %s steps", kinds[kind], kind)
+			t.Errorf("200 seeds have %d %s steps", kinds[kind], kind)
 		}
 	}
 }

@@ -132,6 +132,9 @@ func (w *World) Form(ctx context.Context, progress func(string)) ([]*play.Boot, 
 	for i, m := range w.machines {
 		progress(fmt.Sprintf("forming the mesh: %d of %d nodes started", i, len(w.machines)))
 		spec := rig.NodeSpec{Name: m.Name, Region: m.Region, Roles: m.Role(), Host: m.host}
+		if m.Confined {
+			spec.InviteFlags = []string{}
+		}
 		if m.Edge && w.scenario.Anycast {
 			spec.Set = map[string]string{"edge.anycast_ips": rig.AnycastIPs}
 		}
@@ -267,20 +270,23 @@ func (w *World) Ended(i int) {
 
 // Backup implements [play.World].
 func (w *World) Backup(ctx context.Context, i int) error {
-	next := w.backupOf(i) + ".next"
+	next := w.BackupFile(i) + ".next"
 	if _, err := w.machines[i].node.Sandmesh(ctx, "backup", next); err != nil {
 		return err
 	}
-	return os.Rename(next, w.backupOf(i))
+	return os.Rename(next, w.BackupFile(i))
 }
 
 // Restore implements [play.World].
 func (w *World) Restore(ctx context.Context, i int) error {
-	_, err := w.machines[i].node.Sandmesh(ctx, "restore", w.backupOf(i))
+	_, err := w.machines[i].node.Sandmesh(ctx, "restore", w.BackupFile(i))
 	return err
 }
 
-func (w *World) backupOf(i int) string { return filepath.Join(w.rig.Dir, w.machines[i].Name+".backup") }
+// BackupFile implements [play.World].
+func (w *World) BackupFile(i int) string {
+	return filepath.Join(w.rig.Dir, w.machines[i].Name+".backup")
+}
 
 // Skew implements [play.World], by doing nothing: see [Ignored].
 func (w *World) Skew(int, time.Duration) {}

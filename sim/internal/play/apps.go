@@ -65,7 +65,7 @@ func newApps(p *player) *apps {
 		usage: map[string]*usage{}, posts: map[string]bool{},
 	}
 	for _, step := range p.Steps {
-		a.forgetful[step.Restore], a.forgetful[step.Wipe] = true, true
+		a.forgetful[step.Restore], a.forgetful[step.Wipe], a.forgetful[step.Overwrite] = true, true, true
 	}
 	return a
 }

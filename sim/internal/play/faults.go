@@ -5,10 +5,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"strings"
 
-	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/sim/internal/ledger"
 	"github.com/sandmesh/sandmesh/sim/internal/scenario"
 )
@@ -45,6 +43,11 @@ func (p *player) disturb(ctx context.Context, step scenario.Step) error {
 	case "backup":
 		p.note(Action, "back up %s", step.Backup)
 		return p.tolerate(step, p.world.Backup(ctx, p.Index(step.Backup)))
+	case "overwrite":
+		return p.overwrite(ctx, step)
+	case "lie":
+		p.note(Fault, "restart %s with a vector that claims writes which it lacks", step.Lie)
+		return p.reboot(ctx, p.inflateVector, p.Index(step.Lie))
 	case "readdress":
 		p.note(Fault, "restart %s at a new address", step.Readdress)
 		return p.reboot(ctx, p.world.Readdress, p.Index(step.Readdress))
@@ -70,15 +73,6 @@ func (p *player) freeze(ctx context.Context, f *scenario.Freeze) error {
 		sleep(ctx, f.For.Duration)
 		thaw()
 	})
-	return nil
-}
-
-func (p *player) wipe(_ context.Context, node int) error {
-	for _, suffix := range []string{"", "-wal", "-shm"} {
-		if err := os.RemoveAll(p.world.Dir(node).Path(datadir.CatalogFile + suffix)); err != nil {
-			return err
-		}
-	}
 	return nil
 }
 

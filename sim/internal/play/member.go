@@ -133,7 +133,7 @@ func indexes(members []*member) []int {
 func (p *player) observe(m *member) {
 	wasReady := false
 	err := m.Reader.Follow(m.ctx, m.Signal, func(changes []catalog.Change) {
-		if ready, err := m.Reader.Ready(); err != nil || !ready {
+		if !m.ready() {
 			wasReady = false
 			return
 		}
@@ -158,12 +158,17 @@ func (p *player) observe(m *member) {
 	}
 }
 
+func (m *member) ready() bool {
+	ready, err := m.Reader.Ready()
+	return ready && err == nil
+}
+
 // look reads one row on one node into the ledger, and returns it.
 func (p *player) look(m *member, id string) ledger.State {
 	m.looking <- struct{}{}
 	defer func() { <-m.looking }()
 	entry, err := m.Reader.Lookup(id, catalog.Stamp{})
-	if m.ctx.Err() != nil {
+	if m.ctx.Err() != nil || p.Nodes[m.node].Overwritten && !m.ready() {
 		return ledger.State{}
 	} else if err != nil {
 		p.violate(&ledger.Violation{Check: ledger.Availability, Text: fmt.Sprintf("%s cannot read %s: %v", m.name, id, err)})

@@ -21,7 +21,7 @@ func (p *player) agree(ctx context.Context) error {
 		return errors.New("no node is running")
 	}
 	for _, m := range members {
-		if ready, err := m.Reader.Ready(); err != nil || !ready {
+		if !m.ready() {
 			return fmt.Errorf("%s has not finished its first sync", m.name)
 		}
 	}

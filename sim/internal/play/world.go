@@ -40,6 +40,8 @@ type World interface {
 
 	// Backup saves a running node's catalog, in place of any earlier backup.
 	Backup(ctx context.Context, node int) error
+	// BackupFile is where that backup lies.
+	BackupFile(node int) string
 	// Restore puts a killed node's backup in place.
 	Restore(ctx context.Context, node int) error
 	// Readdress gives a killed node a new address.

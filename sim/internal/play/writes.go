@@ -122,9 +122,12 @@ func (p *player) publish(ctx context.Context, on int, id, worker string, spec *s
 	}
 	return p.exposing(id, row.Access == client.Public, func() error {
 		return p.change(ctx, on, id, placedAt(place), func(ctx context.Context, api *client.Client) error {
-			// A step says that it creates, so that it is taken at once on a node that is cut off.
-			_, err := api.Put(ctx, row, client.IfAbsent())
-			if client.HasCode(err, client.CodePreconditionFailed) {
+			// Saying that it creates lets a node that is cut off take the write at once.
+			var err error
+			if !spec.Upsert {
+				_, err = api.Put(ctx, row, client.IfAbsent())
+			}
+			if spec.Upsert || client.HasCode(err, client.CodePreconditionFailed) {
 				_, err = api.Put(ctx, row)
 			}
 			return err
@@ -212,6 +215,9 @@ func (p *player) load(ctx context.Context, step scenario.Step) {
 		}
 		on, worker := writers[p.intN(len(writers))].node, p.Nodes[workers[p.intN(len(workers))]].Name
 		id, choice := fmt.Sprint("load-", p.serial.Add(1)), p.intN(4)
+		if p.Nodes[on].Confined {
+			worker = p.Nodes[on].Name
+		}
 		mu.Lock()
 		if len(owned[on]) == 0 {
 			choice = 0

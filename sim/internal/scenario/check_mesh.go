@@ -22,7 +22,7 @@ func (f *faults) checkMesh() {
 			s.Nodes = append(s.Nodes, Node{Name: fmt.Sprintf("%s-edge-%d", r.Name, i+1), Region: r.Name, Edge: true})
 		}
 		for i := range r.Workers {
-			s.Nodes = append(s.Nodes, Node{Name: fmt.Sprintf("%s-worker-%d", r.Name, i+1), Region: r.Name})
+			s.Nodes = append(s.Nodes, Node{Name: fmt.Sprintf("%s-worker-%d", r.Name, i+1), Region: r.Name, Confined: i >= r.Workers-r.Confined})
 		}
 	}
 	for i, r := range s.Regions {
@@ -55,6 +55,10 @@ func (f *faults) checkRegions() {
 			f.add(join(path, "name"), "there is already a region named %s", r.Name)
 		case r.Edges == 0 && r.Workers == 0:
 			f.add(path, "region %s has no nodes: give it edges or workers", r.Name)
+		case r.Confined > r.Workers:
+			f.add(join(path, "confined"), "confined says how many of the region's %d workers are confined, and cannot be %d", r.Workers, r.Confined)
+		case i == 0 && r.Edges == 0 && r.Confined == r.Workers:
+			f.add(join(path, "confined"), "the first node founds the mesh, and cannot be confined: give %s an edge, or another worker", r.Name)
 		case nodes > maxNodes:
 			f.add(path, "region %s takes the mesh beyond the limit of %d nodes", r.Name, maxNodes)
 			return

@@ -80,6 +80,9 @@ func (r *rehearsal) step(path string, step Step) {
 	case "move":
 		m := step.Move
 		if r.sandbox(join(path, "id"), m.ID) && r.role(join(path, "worker"), m.Worker, false) {
+			if m.On == "" && r.Nodes[r.Index(m.Worker)].Confined {
+				m.On = r.Nodes[0].Name
+			}
 			m.On, r.workerOf[m.ID] = cmp.Or(m.On, m.Worker), m.Worker
 			r.writeTo(path, m.On)
 		}
@@ -136,10 +139,13 @@ func (r *rehearsal) fault(path string, step Step) {
 	case "backup":
 		r.backedUp[step.Backup] = r.running(path, step.Backup)
 	default:
-		name := cmp.Or(step.Restore, step.Wipe, step.Readdress)
+		name := cmp.Or(step.Restore, step.Overwrite, step.Wipe, step.Lie, step.Readdress)
+		if step.Overwrite != "" && r.running(path, name) {
+			r.Nodes[r.Index(name)].Overwritten = true
+		}
 		switch {
 		case !r.node(path, name):
-		case step.Restore != "" && !r.backedUp[name]:
+		case step.Restore+step.Overwrite != "" && !r.backedUp[name]:
 			r.add(path, "%s has no backup to restore: add a backup step before this one", name)
 		case step.Readdress == "" && len(r.Nodes) == 1:
 			r.add(path, "%s would have no peer to catch up from: add a node", name)

@@ -99,17 +99,20 @@ type Orchestrator struct {
 
 // A Region is a group of nodes close to each other.
 type Region struct {
-	Name    string `toml:"name,required"`
-	Edges   int    `toml:"edges"`
-	Workers int    `toml:"workers"`
+	Name     string `toml:"name,required"`
+	Edges    int    `toml:"edges"`
+	Workers  int    `toml:"workers"`
+	Confined int    `toml:"confined"` // how many of the workers, counted from the last; the others are writers
 }
 
 // A Node is one member of the mesh.
 type Node struct {
-	Name    string
-	Region  string
-	Edge    bool // else a worker
-	Freezes bool // a step freezes one of its services, so each runs as a process of its own
+	Name        string
+	Region      string
+	Edge        bool // else a worker
+	Confined    bool // a worker that may write only its own sandboxes
+	Overwritten bool // a step restores its catalog while it runs
+	Freezes     bool // a step freezes one of its services, so each runs as a process of its own
 }
 
 // Services lists what can be frozen on the node.
@@ -209,6 +212,8 @@ type Step struct {
 	Skew      *Skew   `toml:"skew,action"`
 	Backup    string  `toml:"backup,action"`
 	Restore   string  `toml:"restore,action"`
+	Overwrite string  `toml:"overwrite,action"`
+	Lie       string  `toml:"lie,action"`
 	Wipe      string  `toml:"wipe,action"`
 	Readdress string  `toml:"readdress,action"`
 
@@ -226,6 +231,7 @@ type Publish struct {
 	Token       string     `toml:"token"`           // makes it private
 	IdleTimeout Duration   `toml:"idle_timeout"`
 	Wake        bool       `toml:"wake"`
+	Upsert      bool       `toml:"upsert"` // a plain PUT, for which a node that lacks the id asks the others
 	LabelBytes  int        `toml:"label_bytes"`
 }
 
@@ -251,7 +257,7 @@ type Change struct {
 type Move struct {
 	ID     string `toml:"id,required"`
 	Worker string `toml:"worker,required"`
-	On     string `toml:"on"` // Parse fills in Worker
+	On     string `toml:"on"` // Parse fills in Worker, or the founder if that is confined
 }
 
 // SQL runs a statement through a node's API.

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"net"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
@@ -18,8 +20,9 @@ import (
 // A boot is one run of a machine, from its start until it is killed.
 type boot struct {
 	host      *vnet.Host
-	processes map[string]*vnet.Process // by service, on a machine that runs them apart
-	store     *catalog.Store
+	processes map[string]*vnet.Process      // by service, on a machine that runs them apart
+	store     atomic.Pointer[catalog.Store] // the node service opens another when it sets its file aside
+	reader    *catalog.Reader               // of its own, on a machine where that happens
 	cancel    context.CancelFunc
 	running   sync.WaitGroup
 }
@@ -28,7 +31,7 @@ type boot struct {
 func (w *World) Start(ctx context.Context, i int) (*play.Boot, error) {
 	m := w.machines[i]
 	host := w.net.Host(m.addr())
-	stopped, opened := make(chan error, len(m.Services())), make(chan *catalog.Store, 1)
+	stopped, opened := make(chan error, len(m.Services())), make(chan struct{})
 	started := &play.Boot{Stopped: stopped, API: client.New(client.Config{Socket: m.dir.Path(datadir.APISocket), Dial: host.DialContext})}
 	if m.Edge {
 		started.DialEdge = func(ctx context.Context) (net.Conn, error) { return host.DialContext(ctx, "tcp", "127.0.0.1:443") }
@@ -39,12 +42,17 @@ func (w *World) Start(ctx context.Context, i int) (*play.Boot, error) {
 			return nil, err
 		}
 	}
+	alive, cancel := context.WithCancel(context.Background())
+	b := &boot{host: host, processes: map[string]*vnet.Process{}, cancel: cancel}
+	m.boot = b
 	options := node.Options{
 		Dir: string(m.dir), Environ: m.environ(), Network: host, Now: m.now, Log: w.log.With("node", m.Name),
-		Volatile: true, Proofs: w.proofs, Opened: func(store *catalog.Store) { opened <- store },
+		Volatile: true, Proofs: w.proofs, Opened: func(store *catalog.Store) {
+			if b.store.Swap(store) == nil {
+				close(opened)
+			}
+		},
 	}
-	alive, cancel := context.WithCancel(context.Background())
-	m.boot = &boot{host: host, processes: map[string]*vnet.Process{}, cancel: cancel}
 	run := func(options node.Options) { m.running.Go(func() { stopped <- node.Run(alive, options) }) }
 	if m.Freezes {
 		for _, service := range m.Services() {
@@ -56,12 +64,24 @@ func (w *World) Start(ctx context.Context, i int) (*play.Boot, error) {
 		run(options)
 	}
 	select {
-	case m.store = <-opened:
-		started.Reader, started.Signal = m.store.Reader(), m.store.Wait
-		return started, nil
+	case <-opened:
 	case err := <-stopped:
 		return nil, err
 	}
+	started.Reader, started.Signal = b.store.Load().Reader(), b.store.Load().Wait
+	if m.Overwritten {
+		b.reader = catalog.OpenReader(m.dir.Path(datadir.CatalogFile))
+		started.Reader, started.Signal = b.reader, b.awaitChange
+	}
+	return started, nil
+}
+
+// awaitChange is a [catalog.Signal] that outlives a store. It pauses, since one that is closed may never wait.
+func (b *boot) awaitChange(ctx context.Context, cursor int64) {
+	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	b.store.Load().Wait(ctx, cursor)
+	time.Sleep(time.Millisecond)
 }
 
 func (m *machine) environ() []string { return []string{"SANDMESH_ADVERTISE=" + m.addr().String()} }
@@ -92,7 +112,13 @@ func (m *machine) kill() {
 
 // Ended implements [play.World].
 func (w *World) Ended(i int) {
-	if m := w.machines[i]; m.boot != nil {
-		m.running.Wait()
+	m := w.machines[i]
+	if m.boot == nil {
+		return
+	}
+	m.running.Wait()
+	if m.reader != nil {
+		m.reader.Close()
+		m.reader = nil
 	}
 }

@@ -105,17 +105,18 @@ func (w *World) introduce(ctx context.Context, m *machine, to *catalog.Replica) 
 	defer m.kill()
 	defer boot.API.Close()
 
+	store := m.store.Load()
 	waiting, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
-	for at := m.store.Cursor(); m.store.Replica().Head().Number == 0 && waiting.Err() == nil; at = m.store.Cursor() {
-		m.store.Wait(waiting, at)
+	for at := store.Cursor(); store.Replica().Head().Number == 0 && waiting.Err() == nil; at = store.Cursor() {
+		store.Wait(waiting, at)
 	}
 	own, err := boot.Reader.Node(m.Name)
 	if err != nil {
 		return err
 	}
 	var frames [][]byte
-	err = m.store.Replica().Send(ctx, to.Request(), func(frame []byte) error {
+	err = store.Replica().Send(ctx, to.Request(), func(frame []byte) error {
 		frames = append(frames, bytes.Clone(frame))
 		return nil
 	})

@@ -145,20 +145,20 @@ func (m *machine) setup() node.Setup {
 }
 
 func (w *World) enrol(ctx context.Context, progress func(string)) error {
-	tokens := map[string]string{}
-	for _, role := range []string{"edge", "worker"} {
-		token, err := node.Invite(node.InviteOptions{Dir: string(w.Dir(0)), Roles: role, Writer: true})
+	kinds, tokens := []scenario.Node{{Edge: true}, {}, {Confined: true}}, map[scenario.Node]string{}
+	for _, kind := range kinds {
+		token, err := node.Invite(node.InviteOptions{Dir: string(w.Dir(0)), Roles: kind.Role(), Writer: !kind.Confined})
 		if err != nil {
 			return err
 		}
-		tokens[role] = token
+		tokens[kind] = token
 	}
 	var enrolled atomic.Int64
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(joiners)
 	for _, m := range w.machines[1:] {
 		group.Go(func() (err error) {
-			options := node.JoinOptions{Setup: m.setup(), Token: tokens[m.Role()], Network: w.net.Host(m.addr())}
+			options := node.JoinOptions{Setup: m.setup(), Token: tokens[scenario.Node{Edge: m.Edge, Confined: m.Confined}], Network: w.net.Host(m.addr())}
 			for range joinAttempts {
 				if _, err = node.Join(ctx, options); err == nil {
 					progress(fmt.Sprintf("forming the mesh: %d of %d nodes enrolled", enrolled.Add(1)+1, len(w.machines)))
@@ -177,22 +177,23 @@ func (w *World) Dir(i int) datadir.Dir { return w.machines[i].dir }
 // Backup implements [play.World].
 func (w *World) Backup(ctx context.Context, i int) error {
 	m := w.machines[i]
-	next := w.backupOf(m) + ".next"
+	next := w.BackupFile(i) + ".next"
 	if err := node.Backup(ctx, node.BackupOptions{Dir: string(m.dir), File: next}); err != nil {
 		return err
 	}
-	return os.Rename(next, w.backupOf(m))
+	return os.Rename(next, w.BackupFile(i))
 }
 
 // Restore implements [play.World].
 func (w *World) Restore(ctx context.Context, i int) error {
 	m := w.machines[i]
-	_, err := node.Restore(ctx, node.RestoreOptions{Dir: string(m.dir), File: w.backupOf(m)})
+	_, err := node.Restore(ctx, node.RestoreOptions{Dir: string(m.dir), File: w.BackupFile(i)})
 	return err
 }
 
-func (w *World) backupOf(m *machine) string {
-	return filepath.Join(w.dir, m.Name+".backup")
+// BackupFile implements [play.World].
+func (w *World) BackupFile(i int) string {
+	return filepath.Join(w.dir, w.machines[i].Name+".backup")
 }
 
 // Readdress implements [play.World].
