@@ -23,12 +23,13 @@ const (
 	Deletion     Check = "no deleted row returns"
 	Privacy      Check = "no row turns public unless a write said so"
 	Routing      Check = "no request reaches the wrong sandbox, or one twice"
+	Currency     Check = "a node that calls itself current is so"
 	Availability Check = "no node stops by itself"
 )
 
 // Checks lists them all.
 func Checks() []Check {
-	return []Check{Agreement, Durability, Deletion, Privacy, Routing, Availability}
+	return []Check{Agreement, Durability, Deletion, Privacy, Routing, Currency, Availability}
 }
 
 // A Violation is a broken promise.
@@ -197,6 +198,17 @@ func (l *Ledger) Buried(node int, id string) bool {
 	defer l.mu.Unlock()
 	h := l.rows[id]
 	return h != nil && h.merged.Ended && h.view(node) == h.merged
+}
+
+// Behind reports whether a node lacks a write that another has held since some time.
+func (l *Ledger) Behind(node, other int, since time.Duration) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return slices.ContainsFunc(l.writes, func(w *write) bool {
+		held := w.row.view(node)
+		lacks := !held.covers(w.state) && (held.Live() || w.row.view(other).Live())
+		return lacks && w.arrived[other] <= since && w.row.view(other).covers(w.state)
+	})
 }
 
 // IDs lists every id that any node has shown.

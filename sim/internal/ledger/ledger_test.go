@@ -160,3 +160,14 @@ func TestARowTurnsPublicOnlyWhileAWriteSaysSo(t *testing.T) {
 	l.AllowPublic("another")
 	see(sjc, reopened(5), Privacy)
 }
+
+func TestANodeIsBehindAnotherOnlyByWhatThatHeldThen(t *testing.T) {
+	l := newLedger()
+	l.See(time.Second, ams, "web", row(1))
+	l.See(2*time.Second, sjc, "web", row(1))
+	l.See(5*time.Second, ams, "web", row(1).private(2))
+	got := []bool{l.Behind(sjc, ams, 4*time.Second), l.Behind(sjc, ams, 5*time.Second), l.Behind(sjc, syd, time.Hour), l.Behind(syd, sjc, time.Hour)}
+	if want := []bool{false, true, false, true}; !slices.Equal(got, want) {
+		t.Errorf("got %v, want %v", got, want)
+	}
+}

@@ -181,3 +181,26 @@ func TestWholeNodesUnderFaults(t *testing.T) {
 		{ at = "15s", readdress = "sjc-worker-1" },
 	]`, noTampering, "PASS")
 }
+
+// A leaky world makes no cut, so its nodes know more than they could.
+type leaky struct{ *virtual.World }
+
+func (leaky) Cut(context.Context, []int, []int) error { return nil }
+
+func TestANodeThatCallsItselfCurrentWhileCutOffIsCaught(t *testing.T) {
+	s, err := scenario.Parse("test", []byte(pair+`steps = [
+		{ at = "1s", partition = [["ams-edge-1"], ["ams-worker-1"]] },
+		{ at = "30s", heal = true },
+	]`))
+	if err != nil {
+		t.Fatal(err)
+	}
+	synctest.Test(t, func(t *testing.T) {
+		world := virtual.New(s, t.TempDir(), slog.New(slog.DiscardHandler))
+		defer world.Close()
+		result, err := play.Run(t.Context(), s, leaky{world}, new(play.Progress))
+		if err != nil || !slices.Equal(result.Broken, []ledger.Check{ledger.Currency}) {
+			t.Errorf("got %+v, %v", result, err)
+		}
+	})
+}

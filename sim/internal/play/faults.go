@@ -20,7 +20,7 @@ func (p *player) disturb(ctx context.Context, step scenario.Step) error {
 		text := fmt.Sprintf("cut %s → %s", list(step.Cut.From), list(step.Cut.To))
 		from, to := p.Select(step.Cut.From...), p.Select(step.Cut.To...)
 		p.noteCut(text, append(from, to...))
-		return p.world.Cut(ctx, from, to)
+		return p.cut(ctx, from, to)
 	case "block":
 		nodes := p.Select(step.Block...)
 		p.noteCut("block the gossip ports of "+list(step.Block), nodes)
@@ -29,6 +29,7 @@ func (p *player) disturb(ctx context.Context, step scenario.Step) error {
 		return p.freeze(ctx, step.Freeze)
 	case "heal":
 		p.noteHeal("heal")
+		clear(p.auditor.cut)
 		return p.world.Heal(ctx)
 	case "kill":
 		p.note(Fault, "kill %s", list(step.Kill))
@@ -47,6 +48,7 @@ func (p *player) disturb(ctx context.Context, step scenario.Step) error {
 		return p.overwrite(ctx, step)
 	case "lie":
 		p.note(Fault, "restart %s with a vector that claims writes which it lacks", step.Lie)
+		p.auditor.lying[p.Index(step.Lie)] = true
 		return p.reboot(ctx, p.inflateVector, p.Index(step.Lie))
 	case "readdress":
 		p.note(Fault, "restart %s at a new address", step.Readdress)
@@ -59,6 +61,9 @@ func (p *player) disturb(ctx context.Context, step scenario.Step) error {
 	p.note(Fault, text, name)
 	return p.reboot(ctx, func(ctx context.Context, node int) error {
 		p.ledger.Forget(node)
+		if step.Wipe != "" {
+			delete(p.auditor.lying, node)
+		}
 		return p.tolerate(step, replace(ctx, node))
 	}, p.Index(name))
 }
@@ -87,6 +92,11 @@ func (p *player) tolerate(step scenario.Step, err error) error {
 
 func list(names scenario.Names) string { return strings.Join(names, ", ") }
 
+func (p *player) cut(ctx context.Context, from, to []int) error {
+	p.auditor.noteCut(p.now(), from, to)
+	return p.world.Cut(ctx, from, to)
+}
+
 // partition cuts each side off from every other, on top of the cuts in force.
 func (p *player) partition(ctx context.Context, sides []scenario.Names) error {
 	var texts []string
@@ -102,7 +112,7 @@ func (p *player) partition(ctx context.Context, sides []scenario.Names) error {
 			if i == j {
 				continue
 			}
-			if err := p.world.Cut(ctx, from, to); err != nil {
+			if err := p.cut(ctx, from, to); err != nil {
 				return err
 			}
 		}
@@ -123,6 +133,7 @@ func (p *player) kill(ctx context.Context, nodes ...int) error {
 		if m == nil {
 			continue
 		}
+		p.auditor.dead[node] = p.now()
 		m.stop()
 		err := p.world.Kill(ctx, node)
 		if m.leave(); err != nil {
@@ -144,6 +155,7 @@ func (p *player) reboot(ctx context.Context, meanwhile func(context.Context, int
 				return err
 			}
 		}
+		delete(p.auditor.dead, node)
 		boot, err := p.world.Start(ctx, node)
 		if err == nil {
 			err = p.admit(ctx, node, boot)

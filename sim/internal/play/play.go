@@ -45,6 +45,7 @@ type player struct {
 	progress *Progress
 	ledger   *ledger.Ledger
 	apps     *apps
+	auditor  auditor
 	roots    *x509.CertPool
 	start    time.Time // of the scenario's clock
 
@@ -70,7 +71,7 @@ func Run(ctx context.Context, s *scenario.Scenario, world World, progress *Progr
 	p := &player{
 		Scenario: s, world: world, progress: progress, ledger: ledger.New(names),
 		rand: rand.New(rand.NewPCG(uint64(s.Seed), 1)), running: make([]*member, len(s.Nodes)), hears: listeners(s),
-		unanswered: map[chan struct{}]bool{},
+		unanswered: map[chan struct{}]bool{}, auditor: newAuditor(),
 	}
 	p.apps = newApps(p)
 	ctx, cancel := context.WithCancel(ctx)
@@ -203,6 +204,7 @@ func (p *player) playSteps(ctx context.Context) error {
 		if !p.sleepUntil(ctx, step.At.Duration) {
 			return ctx.Err()
 		}
+		p.audit(ctx)
 		if step.Expect != nil && !p.actionFollows(i) {
 			if i == 0 || p.Steps[i-1].At.Duration != step.At.Duration || p.Steps[i-1].Expect == nil {
 				p.background.Go(func() { p.expectFrom(ctx, i) })

@@ -1,0 +1,81 @@
+package play
+
+import (
+	"context"
+	"maps"
+	"time"
+
+	"github.com/sandmesh/sandmesh/sim/internal/ledger"
+)
+
+const (
+	// maxAudited is the largest mesh whose nodes are asked how current they are.
+	maxAudited = 16
+	// auditGap is the least time between two audits.
+	auditGap = time.Second
+	// transit is how much older than its age a node's evidence may be, from its time on the way.
+	transit = 5 * time.Second
+)
+
+// An auditor holds what nodes say of their lag against what the ledger has seen. Only the goroutine that plays the steps uses it.
+type auditor struct {
+	last  time.Duration
+	cut   map[[2]int]time.Duration // since when, by sender and receiver
+	dead  map[int]time.Duration    // since when
+	lying map[int]bool
+}
+
+func newAuditor() auditor {
+	return auditor{cut: map[[2]int]time.Duration{}, dead: map[int]time.Duration{}, lying: map[int]bool{}}
+}
+
+func (a *auditor) noteCut(at time.Duration, from, to []int) {
+	for _, f := range from {
+		for _, t := range to {
+			if _, already := a.cut[[2]int{f, t}]; !already {
+				a.cut[[2]int{f, t}] = at
+			}
+		}
+	}
+}
+
+// audit asks each node for its lag. One that says 0, on evidence of some age, must hold all
+// that some other writer held that long ago, and that writer must have been able to tell it.
+func (p *player) audit(ctx context.Context) {
+	now := p.now()
+	if len(p.Nodes) > maxAudited || now-p.auditor.last < auditGap {
+		return
+	}
+	p.auditor.last = now
+	cut, dead := maps.Clone(p.auditor.cut), maps.Clone(p.auditor.dead)
+	for _, m := range p.members() {
+		if p.auditor.lying[m.node] {
+			continue
+		}
+		p.background.Go(func() {
+			ctx, cancel := context.WithTimeout(ctx, auditGap)
+			defer cancel()
+			status, err := m.API.Status(ctx)
+			if err != nil || !status.Ready || status.Lag > 0 || status.LagAgeMillis == nil {
+				return
+			}
+			age := time.Duration(*status.LagAgeMillis) * time.Millisecond
+			then, others := now-age-transit, 0
+			for other, n := range p.Nodes {
+				if other == m.node || n.Confined {
+					continue
+				}
+				others++
+				cutSince, isCut := cut[[2]int{other, m.node}]
+				deadSince, isDead := dead[other]
+				silent := isCut && cutSince < then || isDead && deadSince < then
+				if !silent && !p.ledger.Behind(m.node, other, then) {
+					return
+				}
+			}
+			if others > 0 && m.ctx.Err() == nil {
+				p.violatef(ledger.Currency, "%s says that it was current %v ago, but was behind every writer that it could hear", m.name, age)
+			}
+		})
+	}
+}
