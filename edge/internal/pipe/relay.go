@@ -15,12 +15,16 @@ const (
 	BufferSize = 128 << 10
 	// slack lets a buffer hold BufferSize bytes again after framing and encryption.
 	slack = 8 << 10
+	// relayUnsent is how much of a relay's bytes wait in the kernel, which would take megabytes for a peer that does not read.
+	relayUnsent = 4 * BufferSize
 )
 
 // A Buffer is borrowed for as long as bytes are in it.
 type Buffer [BufferSize + slack]byte
 
 var buffers = sync.Pool{New: func() any { return new(Buffer) }}
+
+var recordBuffers = sync.Pool{New: func() any { return new([recordSize]byte) }}
 
 // Borrow returns a buffer with stale contents.
 func Borrow() *Buffer { return buffers.Get().(*Buffer) }
@@ -50,6 +54,9 @@ func Relay(a, b Conn, hold *budget.Holder) error {
 		back  sync.WaitGroup
 	)
 	run := func(dst, src Conn) {
+		if stream, ok := dst.(*Stream); ok {
+			stream.LimitUnsent(relayUnsent)
+		}
 		if err := forward(dst, src, hold); err != nil {
 			once.Do(func() { first = err; abort() })
 		}
@@ -83,12 +90,25 @@ func forward(dst, src Conn, hold *budget.Holder) error {
 	}
 }
 
+// move passes on one read. A bulk write takes a second Buffer for its TLS records,
+// and holds both for as long as dst is stalled. When memory is short, it moves one record.
 func move(dst, src Conn, hold *budget.Holder) (int, error) {
-	hold.Grow(len(Buffer{}))
-	defer hold.Shrink(len(Buffer{}))
-	buf := Borrow()
-	defer buf.Return()
-	n, err := src.Read(buf[:BufferSize])
+	const bulkCost, recordCost = 2 * len(Buffer{}), 2 * recordSize
+	if hold.TryGrow(bulkCost) {
+		defer hold.Shrink(bulkCost)
+		buf := Borrow()
+		defer buf.Return()
+		return moveWith(dst, src, buf[:BufferSize])
+	}
+	hold.Grow(recordCost)
+	defer hold.Shrink(recordCost)
+	buf := recordBuffers.Get().(*[recordSize]byte)
+	defer recordBuffers.Put(buf)
+	return moveWith(dst, src, buf[:])
+}
+
+func moveWith(dst, src Conn, buf []byte) (int, error) {
+	n, err := src.Read(buf)
 	if n > 0 {
 		if _, err := dst.Write(buf[:n]); err != nil {
 			return n, err

@@ -21,6 +21,9 @@ import (
 // defaultWindow is the window with which HTTP/2 begins.
 const defaultWindow = 65535
 
+// maxUnreadStreams keeps one load from using up the memory that the kernel has for all TCP sockets.
+const maxUnreadStreams = 150
+
 // A Load is one way to press an edge. The numbers in its function are those of size 1.
 type Load struct {
 	Name      string
@@ -114,12 +117,13 @@ func unreadH2C(ctx context.Context, a *attack) error {
 	return a.sendHTTP2(ctx, a.scale(1000), defaultWindow, hostOf("h2c"))
 }
 
-// unreadStreams opens WebSockets whose app talks without end. The kernel's buffers for each take some megabytes.
+// unreadStreams opens WebSockets whose app talks without end. Each fills megabytes of the kernel's buffers
+// on its way, and all ends of it are on this machine, so their number is bounded at any size.
 func unreadStreams(ctx context.Context, a *attack) error {
 	if err := a.mesh.publish(ctx, "talker", upgraded(func(conn net.Conn) { pour(conn) }), client.Sandbox{}); err != nil {
 		return err
 	}
-	return a.sendHTTP1(ctx, a.fit(100, 2), upgradeRequest("talker"))
+	return a.sendHTTP1(ctx, min(a.fit(100, 2), maxUnreadStreams), upgradeRequest("talker"))
 }
 
 // tinyHeaders leaves requests with the largest heads waiting for their answers.
