@@ -87,7 +87,7 @@ func TestGRPCWebReachesAnHTTPSPortThatLacksHTTP2(t *testing.T) {
 func TestATCPPortOnAnotherHostsHTTP2ConnectionIsMisdirected(t *testing.T) {
 	simulate(t, func(t *testing.T, m *mesh) {
 		m.publish("raw", 0, row{"ports": ports(1, `"protocol": "tcp"`)})
-		m.publish("hidden", 0, private("secret"), row{"ports": ports(1, `"protocol": "tcp"`)})
+		m.publish("hidden", 0, private("secret"), row{"ports": ports(2, `"protocol": "tcp"`)})
 		ask := func(host string, headers ...string) reply {
 			return m.do(m.client2, m.request("GET", urlOf("web"), nil, append(headers, "Host", host)...))
 		}
