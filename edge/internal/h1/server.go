@@ -177,6 +177,7 @@ func (c *conn) handle(headSize int) {
 		c.stopWatch()
 		c.requestHold.Close()
 		c.response.release()
+		c.response.method = "" // which would keep the whole head alive on an idle connection
 		r.Reset()
 	}()
 	if c.body.done {

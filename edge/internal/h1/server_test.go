@@ -8,10 +8,13 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
+	"runtime"
 	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
+	"unsafe"
+	"weak"
 
 	"github.com/sandmesh/sandmesh/edge/internal/budget"
 	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
@@ -259,6 +262,21 @@ func TestAHijackedConnectionKeepsWhatWasReadAheadAndHasNoDeadline(t *testing.T) 
 		got := make([]byte, len(want))
 		if _, err := io.ReadFull(c, got); string(got) != want {
 			t.Errorf("read %q, %v", got, err)
+		}
+	})
+}
+
+func TestAnIdleConnectionKeepsNothingOfItsLastHead(t *testing.T) {
+	var head weak.Pointer[byte]
+	simulate(t, func(w httpmsg.ResponseWriter, r *httpmsg.Request) {
+		head = weak.Make(unsafe.StringData(r.Method))
+		answer(w, fromApp, "ok")
+	}, func(t *testing.T, c *client) {
+		c.send("GET / HTTP/1.1\nA: " + strings.Repeat("a", 60<<10) + "\n\n")
+		c.want("ok")
+		synctest.Wait()
+		if runtime.GC(); head.Value() != nil {
+			t.Error("the head is still in memory")
 		}
 	})
 }

@@ -48,12 +48,20 @@ func (c *conn) wakeBy(due time.Time) {
 	}
 }
 
-// ring acts on the deadlines that have passed, and sets the alarm for the next.
+// ring tells the requests that expire has reset. Nothing else would, as they have left the connection's
+// streams, and one whose interim response was not taken would otherwise wait for its app for ever.
 func (c *conn) ring() {
+	for _, st := range c.expire() {
+		st.request.SetGone(httpmsg.ErrClientGone)
+	}
+}
+
+// expire acts on the deadlines that have passed, and sets the alarm for the next. It returns the streams that it has reset.
+func (c *conn) expire() (gone []*stream) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.phase == closing {
-		return
+		return nil
 	}
 	c.alarm.at = time.Time{}
 	now := time.Now()
@@ -66,6 +74,7 @@ func (c *conn) ring() {
 	for _, st := range c.streams {
 		if passed(st.response.due) {
 			st.reset(http2.ErrCodeCancel, os.ErrDeadlineExceeded)
+			gone = append(gone, st)
 		} else if passed(st.body.due) {
 			st.body.fail(httpmsg.ErrBodyTimeout)
 		}
@@ -85,4 +94,5 @@ func (c *conn) ring() {
 		c.leave()
 	}
 	c.flushLater()
+	return gone
 }

@@ -53,6 +53,12 @@ func (b *headerBlock) begin(f *http2.HeadersFrame) {
 	b.malformed = f.HasPriority() && f.Priority.StreamDep == f.StreamID
 }
 
+// end lets go of a block's fields, which an idle connection is not charged for.
+func (b *headerBlock) end() {
+	b.header.Reset()
+	clear(b.pseudo[:])
+}
+
 // add takes a frame's part of the block. The block is decoded only when it is whole,
 // so that an unfinished one holds no more than its own bytes.
 func (b *headerBlock) add(piece []byte, last bool, hold *budget.Holder) error {

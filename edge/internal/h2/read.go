@@ -105,7 +105,7 @@ func (c *conn) apply(frame http2.Frame) (gone *stream, err error) {
 		if c.block.open {
 			return nil, c.spend()
 		}
-		defer c.block.header.Reset()
+		defer c.block.end()
 		return nil, c.onHeaders(&c.block)
 	case *http2.DataFrame:
 		return nil, c.onData(f)

@@ -65,10 +65,6 @@ func (w *response) WriteHead(head *httpmsg.Response) error {
 	st, c := w.stream, w.stream.conn
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if cap(w.block) > maxGathered {
-		st.hold.Grow(cap(w.block))
-		defer st.hold.Shrink(cap(w.block))
-	}
 	w.due = time.Time{}
 	switch {
 	case !head.FromApp:
@@ -165,6 +161,10 @@ func (w *response) Abort() { w.stream.abort(http2.ErrCodeInternal, httpmsg.ErrAb
 // ends the stream. It sets w.err. Like the two methods that follow, it needs the connection's mutex.
 func (w *response) queue(p []byte, last bool) {
 	st, c := w.stream, w.stream.conn
+	if cap(w.block) > maxGathered {
+		st.hold.Grow(cap(w.block))
+		defer st.hold.Shrink(cap(w.block))
+	}
 	endsWithBlock := last && len(w.block) > 0 && len(w.data) == 0
 	if len(w.block) > 0 && c.awaitRoom(st, 0) >= 0 {
 		c.out.headers(st.id, w.block, endsWithBlock, c.tableReset)

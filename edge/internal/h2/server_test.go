@@ -3,11 +3,14 @@ package h2
 import (
 	"fmt"
 	"io"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
+	"unsafe"
+	"weak"
 
 	"golang.org/x/net/http2"
 
@@ -210,6 +213,56 @@ func TestADrainRefusesNoRequestThatWasOnItsWay(t *testing.T) {
 		c.listening.Wait() // for the server's side to close
 		if want := []string{"NO_ERROR 2147483647", "NO_ERROR 3"}; !slices.Equal(c.goAways, want) {
 			t.Errorf("the GOAWAYs were %q", c.goAways)
+		}
+	})
+}
+
+// largeHead has a response wait with a head that no buffer has room for.
+func largeHead(status int) *httpmsg.Response {
+	return &httpmsg.Response{Status: status, FromApp: status >= 200, Header: httpmsg.Header{{Name: "a", Value: strings.Repeat("v", 60<<10)}}}
+}
+
+func TestALargeHeadWithoutABodyIsChargedWhileItWaits(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const streams = 100
+		c := dial(t, func(w httpmsg.ResponseWriter, _ *httpmsg.Request) {
+			_ = w.WriteHead(largeHead(204))
+			_ = w.End(nil)
+		}, nil)
+		for range streams {
+			c.get("/")
+		}
+		if c.settle(); c.budget.Used(budget.Memory) < (streams-10)*(streamCost+60<<10) {
+			t.Errorf("only %d bytes are charged", c.budget.Used(budget.Memory))
+		}
+	})
+}
+
+func TestARequestIsGoneWhenItsClientTakesNoInterimResponse(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		gone := make(chan error, 1)
+		c := dial(t, func(w httpmsg.ResponseWriter, r *httpmsg.Request) {
+			for w.WriteHead(largeHead(103)) == nil {
+			}
+			time.Sleep(time.Second)
+			gone <- r.Gone()
+		}, nil)
+		c.get("/")
+		if <-gone == nil {
+			t.Error("the stream was reset, and its handler would wait on for the app")
+		}
+	})
+}
+
+func TestAnIdleConnectionKeepsNothingOfItsLastHead(t *testing.T) {
+	var target weak.Pointer[byte]
+	simulate(t, func(w httpmsg.ResponseWriter, r *httpmsg.Request) {
+		target = weak.Make(unsafe.StringData(r.Target))
+		answer(w, httpmsg.Response{Status: 200, FromApp: true}, "ok")
+	}, func(t *testing.T, c *client) {
+		c.want(c.get("/"+strings.Repeat("a", 60<<10)), "ok", "end")
+		if runtime.GC(); target.Value() != nil {
+			t.Error("the target is still in memory")
 		}
 	})
 }

@@ -157,7 +157,7 @@ func (s *Server) serve(ctx context.Context, stream *pipe.Stream, hold *budget.Ho
 	var g greeting
 	if secure {
 		hold.Grow(handshakeCost)
-		err := g.handshake(stream, s.tls)
+		err := s.handshake(stream, &g)
 		hold.Shrink(handshakeCost)
 		if err != nil {
 			s.cfg.Dropped("tls_handshake")

@@ -144,6 +144,23 @@ func TestHTTP2CanBeTurnedOff(t *testing.T) {
 	}
 }
 
+func TestAPanicInAHandshakeEndsOnlyItsConnection(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		cfg := testConfig()
+		cfg.IsRaw = func(name string) bool {
+			if name == "panic.test" {
+				panic("in the handshake")
+			}
+			return false
+		}
+		s := start(t, cfg)
+		if secure(s.dial("10.0.0.2"), "panic.test").Handshake() == nil {
+			t.Error("the handshake has succeeded")
+		}
+		s.want(secure(s.dial("10.0.0.2"), "web.test"), "10.0.0.2 HTTP/1.1")
+	})
+}
+
 func TestAPostgreSQLClientIsToldToGoOnWithTLS(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		conn := start(t, testConfig()).dial("10.0.0.2")

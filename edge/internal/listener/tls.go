@@ -5,6 +5,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"io"
+	"net"
 	"slices"
 
 	"github.com/sandmesh/sandmesh/edge/internal/pipe"
@@ -50,13 +51,20 @@ type greeting struct {
 type greetingKey struct{}
 
 // handshake has a goroutine of its own, so that a connection does not keep the large stack that it grows.
-func (g *greeting) handshake(stream *pipe.Stream, config *tls.Config) error {
+func (s *Server) handshake(stream *pipe.Stream, g *greeting) error {
 	if err := answerPostgres(stream); err != nil {
 		return err
 	}
-	conn := stream.StartTLS(tls.Server, config)
+	conn := stream.StartTLS(tls.Server, s.tls)
 	done := make(chan error)
 	go func() {
+		defer func() {
+			if p := recover(); p != nil {
+				stream.Abort()
+				s.panicked(p)
+				done <- net.ErrClosed
+			}
+		}()
 		err := conn.HandshakeContext(context.WithValue(context.Background(), greetingKey{}, g))
 		state := conn.ConnectionState()
 		g.serverName, g.protocol = state.ServerName, state.NegotiatedProtocol

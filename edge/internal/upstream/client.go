@@ -130,6 +130,7 @@ func (c *Client) open(x *Exchange, dest *Dest, early []byte, protocol string) (*
 // the tunnel already leads to the right place.
 func secure(ctx context.Context, t *tunnel.Conn, host, protocol string) (*pipe.Stream, error) {
 	name, _, _ := strings.Cut(host, ":")
+	name = strings.Clone(name) // or a pooled tunnel would keep the request's whole head alive
 	stream := pipe.Wrap(t)
 	conn := stream.StartTLS(tls.Client, &tls.Config{InsecureSkipVerify: true, ServerName: name, NextProtos: []string{protocol}})
 	ctx, cancel := context.WithTimeout(ctx, appHandshakeTimeout)

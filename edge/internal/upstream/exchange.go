@@ -96,6 +96,12 @@ func (x *Exchange) idempotent() bool {
 	return false
 }
 
+// hasStrayBody reports whether the request has a body where HTTP gives one no meaning. Many apps
+// leave that unread and take it for another request, whose answer would go to the tunnel's next visitor.
+func (x *Exchange) hasStrayBody() bool {
+	return x.Request.Length != 0 && x.idempotent() && x.Request.Method != http.MethodPut
+}
+
 // length is the length of the request's body as the app is told it. Some
 // servers demand one for the methods that usually have a body, even if it is 0.
 func (x *Exchange) length() int64 {
@@ -131,10 +137,16 @@ func (x *Exchange) Close() {
 // Reset readies a closed exchange for another request. It keeps Interim, and small buffers.
 func (x *Exchange) Reset() {
 	x.Request, x.Upgrade, x.delivered = nil, "", false
-	x.Response.Header.Reset()
-	x.Response = httpmsg.Response{Header: x.Response.Header}
+	x.dropHead()
 	x.body.reset()
 	x.Rearm()
+}
+
+// dropHead lets go of a response's head that is of no more use. Parsed, one can take most of
+// a megabyte, and the budget is charged for that only while the head is being passed on.
+func (x *Exchange) dropHead() {
+	x.Response.Header.Reset()
+	x.Response = httpmsg.Response{Header: x.Response.Header}
 }
 
 // unanswered names the failure of a tunnel on which no byte of a response has come.

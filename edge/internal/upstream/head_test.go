@@ -5,11 +5,13 @@ import (
 	"bytes"
 	"io"
 	"net/http"
+	"net/netip"
 	"strings"
 	"testing"
 	"testing/iotest"
 	"time"
 
+	"github.com/sandmesh/sandmesh/edge/internal/budget"
 	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
 )
 
@@ -91,6 +93,17 @@ func TestResponsesEndWhereTheySayHoweverTheyArrive(t *testing.T) {
 				t.Errorf("%.200q gave %q before %q, reusable: %t, %v", c.text, got.body, got.rest, got.reusable, err)
 			}
 		}
+	}
+}
+
+func TestATrailerIsChargedAsItIsParsed(t *testing.T) {
+	const fields = 5000
+	b, hold := budget.New(budget.Config{}), new(budget.Holder)
+	b.Open(hold, netip.Addr{}, 0, nil)
+	in := reader{src: ready{strings.NewReader("0\r\n" + strings.Repeat("a:\n", fields) + "\r\n")}, sink: new(collector), hold: hold}
+	trailer, err := in.copyBody(chunked)
+	if in.release(); err != nil || len(trailer) != fields || b.Used(budget.Memory) < fields*httpmsg.FieldSize {
+		t.Errorf("%d fields are charged %d bytes: %v", len(trailer), b.Used(budget.Memory), err)
 	}
 }
 

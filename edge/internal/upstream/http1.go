@@ -146,6 +146,7 @@ func (c *Client) roundTrip(x *Exchange, l *link, sent bool) error {
 		err = ErrAborted
 	}
 	t.close()
+	x.dropHead()
 	return cmp.Or(x.body.failure, err)
 }
 
@@ -177,6 +178,7 @@ func (t *roundTrip) begin(sent bool) error {
 			return nil
 		}
 		x.Interim()
+		x.dropHead()
 	}
 	return fmt.Errorf("%w: more than %d interim responses", errMalformed, maxInterim)
 }
@@ -243,7 +245,7 @@ func (t *roundTrip) close() {
 		l.tunnel.Abort()
 	case !t.framing.keepAlive:
 		l.tunnel.Finish()
-	case t.in.odd:
+	case t.in.odd, t.x.hasStrayBody():
 		l.conn.Close()
 	default:
 		l.announced = t.framing.announced

@@ -142,14 +142,20 @@ func (p *pool) leave(s *session, used bool) {
 	if s.users--; used {
 		s.lastUsed = time.Now()
 	}
-	last := s.users == 0
+	last, surplus := s.users == 0, p.isSurplus(s)
 	p.mu.Unlock()
 	if !s.isReady() {
 		return
 	}
 	failed := s.conn == nil
 	// A session that is full without a request will stay so, and each new request would leave another behind.
-	if failed || last && (!s.tunnel.Current() || s.ending.Load() || !used && s.full()) {
+	if failed || last && (surplus || !s.tunnel.Current() || s.ending.Load() || !used && s.full()) {
 		closeAll(p.remove(s.sandbox, func(*link) bool { return false }, func(other *session) bool { return other == s && (failed || s.users == 0) }))
 	}
+}
+
+// isSurplus reports whether a session comes after all that its sandbox may keep. The mutex is held.
+func (p *pool) isSurplus(s *session) bool {
+	e := p.entries[s.sandbox]
+	return e != nil && len(e.sessions) > maxKeptSessions && s.serial >= e.sessions[maxKeptSessions].serial
 }

@@ -15,6 +15,9 @@ const (
 
 	maxIdlePerSandbox = 512
 	maxIdle           = 16384
+	// maxKeptSessions is how many of a sandbox's sessions may stay when they have no request. An app decides how
+	// many it takes and what they hold, and an idle one is charged to nobody.
+	maxKeptSessions = 32
 	// maxKnownPorts bounds the ports of one sandbox whose keep-alive is remembered.
 	maxKnownPorts = 16
 )

@@ -155,5 +155,10 @@ func (r *reader) readTrailer() (httpmsg.Header, error) {
 	if err != nil {
 		return nil, err
 	}
-	return r.parseFields(nil, block)
+	trailer, err := r.parseFields(nil, block)
+	if err != nil {
+		return nil, err
+	}
+	r.hold.Grow(len(block) + cap(trailer)*httpmsg.FieldSize) // it waits for as long as the client likes
+	return trailer, nil
 }

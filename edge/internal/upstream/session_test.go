@@ -4,8 +4,12 @@ import (
 	"bytes"
 	"io"
 	"net/http"
+	"runtime"
 	"slices"
+	"strings"
 	"testing"
+	"unsafe"
+	"weak"
 
 	"golang.org/x/net/http2"
 	"golang.org/x/net/http2/hpack"
@@ -114,6 +118,23 @@ func TestOnlyASoundHTTP2ResponseIsWhole(t *testing.T) {
 			t.Errorf("%s: got %.20q, %v", name, body, err)
 		}
 	}
+}
+
+func TestASessionKeepsNoHeadAlive(t *testing.T) {
+	s := new(session)
+	s.greet()
+	head := "/path x-name value" + strings.Repeat(" ", 60<<10)
+	kept := weak.Make(unsafe.StringData(head))
+	x := &Exchange{Request: &httpmsg.Request{Method: http.MethodGet, Target: head[:5], Header: httpmsg.Header{{Name: head[6:12], Value: head[13:18]}}}}
+	x.http2.init(x, s)
+	if err := x.http2.sendHead(); err != nil {
+		t.Fatal(err)
+	}
+	x.Request.Reset()
+	if runtime.GC(); kept.Value() != nil {
+		t.Error("the head is still in memory")
+	}
+	runtime.KeepAlive(s)
 }
 
 // FuzzSession checks that whatever an app sends, a response that passes for whole is fit for an HTTP/1.1 client.

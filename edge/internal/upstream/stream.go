@@ -138,6 +138,10 @@ func (st *stream) encodeHead() {
 // encode adds a field to the session's next block. A session is shared by many visitors, so credentials
 // stay out of its table, where one could guess at another's by how well its own compress.
 func (st *stream) encode(name, value string) {
+	if st.x.Request.Proto != httpmsg.HTTP2 {
+		// These are slices of a head, which each entry of the table would keep alive as a whole.
+		name, value = strings.Clone(name), strings.Clone(value)
+	}
 	name = strings.ToLower(name)
 	field := hpack.HeaderField{Name: name, Value: value, Sensitive: name == "authorization" || name == "cookie"}
 	_ = st.session.encoder.WriteField(field) // a bytes.Buffer takes all
