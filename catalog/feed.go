@@ -26,6 +26,10 @@ type Signal func(ctx context.Context, cursor int64)
 const (
 	maxPayload = 4096                   // of an event, in bytes
 	followPoll = 100 * time.Millisecond // without a signal, and after an error
+
+	// A signal may return early. One that has done so maxFruitless times in a row is paced.
+	maxFruitless   = 4
+	fruitlessPause = 10 * time.Millisecond
 )
 
 // A Feed is the list of a store's changes, as the node that writes it sees it. Other processes use [Reader.Follow].
@@ -65,8 +69,12 @@ func (f *Feed) Changes(after int64, limit int) ([]Change, error) {
 // Events are left out. With a nil signal, Follow polls.
 func (r *Reader) Follow(ctx context.Context, signal Signal, apply func([]Change)) error {
 	at := position{cursor: -1}
-	for ctx.Err() == nil {
+	for fruitless := 0; ctx.Err() == nil; fruitless++ {
+		was := at
 		changes, more, err := at.advance(r.pool)
+		if at != was {
+			fruitless = 0
+		}
 		if len(changes) > 0 {
 			apply(changes)
 		}
@@ -79,6 +87,9 @@ func (r *Reader) Follow(ctx context.Context, signal Signal, apply func([]Change)
 		case err != nil || signal == nil: // the file may yet appear, or be mended
 			wait.Sleep(ctx, followPoll)
 		default:
+			if fruitless > maxFruitless {
+				wait.Sleep(ctx, fruitlessPause)
+			}
 			signal(ctx, at.cursor)
 		}
 	}

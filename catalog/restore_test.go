@@ -1,12 +1,15 @@
 package catalog
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/testenv"
@@ -151,7 +154,6 @@ func TestARestoredNodeRemembersRemovalsAndLeavesNoNeedlessFile(t *testing.T) {
 }
 
 func TestAnOlderCopyInTheFilesPlaceIsNoticedAndRefilled(t *testing.T) {
-	cp := func(n *testNode, backup string) { n.ok(os.WriteFile(n.cfg.Path, must(os.ReadFile(backup)), 0o600)) }
 	// The copying is left to other processes, since closing the file here would drop this one's locks.
 	run := func(n *testNode, program string, args ...string) {
 		if out, err := exec.Command(testenv.Program(n.t, program), args...).CombinedOutput(); err != nil {
@@ -166,8 +168,7 @@ func TestAnOlderCopyInTheFilesPlaceIsNoticedAndRefilled(t *testing.T) {
 		},
 		"cp while stopped": func(n *testNode, backup string) {
 			n.Close()
-			n.ok(errors.Join(os.Remove(n.cfg.Path+"-wal"), os.Remove(n.cfg.Path+"-shm")))
-			cp(n, backup)
+			run(n, "cp", backup, n.cfg.Path)
 			n.start()
 		},
 	} {
@@ -187,7 +188,13 @@ func TestAnOlderCopyInTheFilesPlaceIsNoticedAndRefilled(t *testing.T) {
 			sjc.edit("web", func(c *SandboxRow) { c.Wake = true })
 			ams.pull(sjc)
 
+			edge := OpenReader(sjc.cfg.Path)
+			defer edge.Close()
+			must(edge.Sandbox("web"))
 			overwrite(sjc, backup)
+			if web, err := edge.Sandbox("web"); err == nil && web.Access.Public {
+				t.Error("before the node has noticed, the edge reads the row as public")
+			}
 			if err := sjc.tryPut(sample("later")); !errors.Is(err, ErrDamaged) && !errors.Is(err, ErrNotReady) {
 				t.Fatalf("a write to the older copy gave %v", err)
 			}
@@ -200,6 +207,50 @@ func TestAnOlderCopyInTheFilesPlaceIsNoticedAndRefilled(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestReadersServeNothingOfAnOlderCopyWhileTheNodeIsDown(t *testing.T) {
+	for _, refilled := range []bool{false, true} {
+		ams, sjc := pair(t)
+		backup := sjc.backUp()
+		if refilled { // so the copy is of another file, and its position says nothing
+			sjc.loseFileAndRefill(ams)
+		}
+		ams.unpublish("web")
+		sjc.pull(ams)
+		running, started := OpenReader(sjc.cfg.Path), OpenReader(sjc.cfg.Path)
+		defer running.Close()
+		defer started.Close()
+		must(running.Ready())
+		sjc.Close()
+		sjc.ok(exec.Command(testenv.Program(t, "sqlite3"), sjc.cfg.Path, ".restore "+backup).Run())
+
+		for _, edge := range []*Reader{running, started} {
+			_, err := edge.Sandbox("web")
+			wantError(t, err, ErrNotReady)
+		}
+		sjc.start()
+		sjc.pull(ams)
+		for _, edge := range []*Reader{running, started} {
+			_, err := edge.Sandbox("web")
+			wantError(t, err, ErrNotFound)
+		}
+	}
+}
+
+func TestFollowPacesASignalThatNeverWaits(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ams, _ := pair(t)
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		const most = maxFruitless + 2*int(time.Second/fruitlessPause)
+		calls := 0
+		ams.ok(ams.Reader().Follow(ctx, func(context.Context, int64) {
+			if calls++; calls > most {
+				t.Fatal("it spins")
+			}
+		}, func([]Change) {}))
+	})
 }
 
 func TestAnotherProgramsCheckpointIsNoRestore(t *testing.T) {

@@ -166,6 +166,7 @@ func (e *Engine) commit(group []*job) error {
 	t.committed()
 	e.publish(t)
 	e.acceptMain(false)
+	e.Readers.reached.raise(e.position())
 	e.Metrics.committed(len(group))
 	return nil
 }

@@ -161,6 +161,8 @@ func (e *Engine) Close() {
 	if e.conn != nil && !e.health.rescueWAL() {
 		e.saveMark()
 		e.Readers.Close()
+		// Other processes keep the WAL in use. If it held commits, they would hide an older copy that is put in the file's place.
+		_ = e.conn.Exec(`PRAGMA wal_checkpoint(TRUNCATE)`) // they stay in the WAL if this fails
 		e.conn.Close()
 		e.conn = nil
 	}

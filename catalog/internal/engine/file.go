@@ -72,7 +72,8 @@ func (f *file) clearIfMissing() (lost bool, err error) {
 	}
 	_, err = os.Stat(f.path + "-wal")
 	return err == nil, errors.Join(
-		unlessMissing(os.Remove(f.path)), unlessMissing(os.Remove(f.path+"-wal")), unlessMissing(os.Remove(f.path+"-shm")))
+		unlessMissing(os.Remove(f.path)), unlessMissing(os.Remove(f.path+"-wal")), unlessMissing(os.Remove(f.path+"-shm")),
+		unlessMissing(os.Remove(f.path+markSuffix)))
 }
 
 // prepare sets up the writer's connection and checks the file. It returns the schema's version, or 0 if there is none.
@@ -152,6 +153,7 @@ func MoveAside(path, suffix string) (kept string, err error) {
 		unlessMissing(os.Rename(path+"-wal", kept+"-wal")),
 		unlessMissing(os.Remove(path+"-shm")),
 		unlessMissing(os.Remove(path+damageSuffix)),
+		unlessMissing(os.Remove(path+markSuffix)),
 		durable.SyncDir(filepath.Dir(path)),
 	)
 	if !exists(kept) {

@@ -61,7 +61,10 @@ func (e *Engine) connect(founder bool) error {
 	if e.conn, err = sqlite.Open(e.Path, sqlite.ReadWrite); err != nil {
 		return StorageError(err)
 	}
-	version, err := e.file.prepare(e.conn)
+	var version int64
+	if err = checkBeforeOpening(e.conn, e.Path); err == nil {
+		version, err = e.file.prepare(e.conn)
+	}
 	if err == nil && version < schema.Version {
 		err = e.migrate(version, founder)
 	}
@@ -116,7 +119,7 @@ func (e *Engine) load(founder bool) error {
 	case mesh != e.Self.Mesh.ID.String():
 		return errors.New("the catalog belongs to another mesh; move it away, and this node refills from its peers")
 	}
-	if err := e.checkMark(&v); err != nil {
+	if err := e.keepOlderCopy(&v); err != nil {
 		return err
 	}
 	e.file.main = mainFile{}

@@ -28,6 +28,7 @@ type Pool struct {
 	owner *file         // nil unless this is an engine's own pool
 	slots chan struct{} // one for each connection in use
 
+	reached  highWater
 	loggedAt atomic.Int64 // when a failure was last logged, in Unix seconds
 
 	mu     sync.Mutex // guards the rest; never held across I/O
@@ -102,6 +103,13 @@ func (p *Pool) take() (conn *sqlite.Conn, file fs.FileInfo, err error) {
 	p.mu.Lock()
 	if file != nil && (p.file == nil || !os.SameFile(file, p.file)) {
 		p.file, p.idle, stale = file, nil, p.idle
+		p.reached.raise(position{}) // another file is judged by its mark alone
+	} else if file != nil && !unchanged(p.file, file) {
+		// SQLite does not notice that the file is overwritten, and would mix its pages with those that it has cached.
+		p.file = file
+		for _, conn := range p.idle {
+			conn.Shrink()
+		}
 	}
 	if last := len(p.idle) - 1; last >= 0 {
 		conn, p.idle = p.idle[last], p.idle[:last]
@@ -121,7 +129,11 @@ func (p *Pool) take() (conn *sqlite.Conn, file fs.FileInfo, err error) {
 
 func (p *Pool) give(conn *sqlite.Conn, file fs.FileInfo) {
 	p.mu.Lock()
-	keep := !p.closed && file == p.file && len(p.idle) < maxReaders && !conn.InTransaction()
+	sameFile := file == p.file || file != nil && os.SameFile(file, p.file)
+	if file != p.file {
+		conn.Shrink()
+	}
+	keep := !p.closed && sameFile && len(p.idle) < maxReaders && !conn.InTransaction()
 	if keep {
 		p.idle = append(p.idle, conn)
 	}
@@ -161,7 +173,12 @@ func (p *Pool) view(withheld *Withholding, fn func(*View) error) error {
 	}
 	defer p.give(conn, file)
 	v := View{Conn: conn, withheld: withheld}
+	// A stream acts on rows as it reads them. For any other read, the check afterwards is enough.
+	if withheld == nil {
+		p.reached.check(&v, p.path)
+	}
 	err = fn(&v)
+	p.reached.check(&v, p.path)
 	p.logFailure(v.Err)
 	err = cmp.Or(v.Err, err)
 	if p.owner != nil {

@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 
 	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
 	"github.com/sandmesh/sandmesh/catalog/internal/vector"
@@ -19,6 +20,9 @@ import (
 //   - cp overwrites the main file, where the WAL and the cache hide it. So whenever that
 //     file changes it is read by itself: checkpoints only ever move it forwards.
 //   - While no engine runs, either leaves the file behind the mark that the last one left.
+//
+// Readers cannot wait for an engine to notice, as none may be running. Each pool keeps
+// the furthest position that it knows of, and takes a file that is behind it for not ready.
 const (
 	// RestoredSuffix names a restored file, which is set aside.
 	RestoredSuffix = ".restored"
@@ -71,14 +75,81 @@ func (e *Engine) saveMark() {
 	}
 }
 
-// checkMark fails if the file that was just loaded is behind its mark. A node
-// that never had a peer has nothing better than that file, and keeps it.
-func (e *Engine) checkMark(v *View) error {
-	var m mark
-	text, _ := os.ReadFile(e.Path + markSuffix) // without one, nothing is known
-	_, err := fmt.Sscanf(string(text), markFormat, &m.feed, &m.cursor, &m.clock, &m.shared)
-	switch at := e.position(); {
-	case err != nil || m.feed != at.feed || at.cursor >= m.cursor && at.clock >= m.clock:
+// readMark returns the zero mark if there is none, as for a file that has just taken another's place by right.
+func readMark(path string) (m mark) {
+	text, _ := os.ReadFile(path + markSuffix)
+	if _, err := fmt.Sscanf(string(text), markFormat, &m.feed, &m.cursor, &m.clock, &m.shared); err != nil {
+		return mark{}
+	}
+	return m
+}
+
+// disowns reports whether a file at p is an older copy: of the marked file, or of another altogether.
+func (m mark) disowns(p position) bool { return p.behind(m.position) || m.shared && p.feed != m.feed }
+
+func (p position) behind(q position) bool {
+	return p.feed == q.feed && (p.cursor < q.cursor || p.clock < q.clock)
+}
+
+// A highWater is the furthest position that a pool knows its file to have had.
+type highWater struct {
+	mu sync.Mutex
+	at position
+}
+
+func (h *highWater) get() position {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.at
+}
+
+// raise takes a position of another feed as it is.
+func (h *highWater) raise(to position) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if !to.behind(h.at) {
+		h.at = to
+	}
+}
+
+// check fails the view with [ErrNotReady] if its file is an older copy. The view must be in no transaction.
+func (h *highWater) check(v *View, path string) {
+	known := h.get() // first, or a commit that another reader has seen meanwhile would pass for lost
+	at := readPosition(v)
+	older := at.behind(known)
+	if at.feed != known.feed {
+		m := readMark(path)
+		at = readPosition(v) // again, so that it is no older than the mark
+		older = m.disowns(at)
+	}
+	switch {
+	case v.Err != nil:
+	case older:
+		v.Err = ErrNotReady
+	default:
+		h.raise(at)
+	}
+}
+
+// checkBeforeOpening fails if the file is an older copy, and there is a mesh to refill from. It comes
+// before all else, since a backup cannot even be put into WAL mode while an edge has the file open.
+func checkBeforeOpening(conn *sqlite.Conn, path string) error {
+	m, v := readMark(path), View{Conn: conn}
+	if !m.shared {
+		return nil
+	}
+	v.Fail(conn.Script(`PRAGMA busy_timeout = 2000`))
+	if at := readPosition(&v); v.Err == nil && m.disowns(at) { // opening reports what matters of an error
+		return errRestored
+	}
+	return nil
+}
+
+// keepOlderCopy follows the loading of a file. A node that never had a peer has nothing better than an older copy, and goes on with it.
+func (e *Engine) keepOlderCopy(v *View) error {
+	m := readMark(e.Path)
+	switch {
+	case !m.disowns(e.position()):
 		return nil
 	case m.shared:
 		return errRestored
