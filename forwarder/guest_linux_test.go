@@ -88,14 +88,6 @@ func testOverKernelWireGuard(t *testing.T) {
 		must(p.app.Write([]byte("and after")))
 		wantRead(t, p.edge, "and after")
 	})
-	t.Run("only the worker knows that its link is narrow", func(t *testing.T) {
-		stopNear()
-		check(netlink.LinkSetMTU(must(netlink.LinkByName("cable")), 1280)) // larger packets from the edge vanish
-		w.runBackhaul(newBackhaul(w.worker, w.seen), home)
-		p := l.openPipe(t, "")
-		transfer(p.edge, p.app, 256<<10)
-		transfer(p.app, p.edge, 256<<10)
-	})
 	t.Run("a stream outlives a lack of descriptors", func(t *testing.T) {
 		p := l.openPipe(t, "")
 		var limit syscall.Rlimit
@@ -111,6 +103,15 @@ func testOverKernelWireGuard(t *testing.T) {
 			wantRead(t, p.edge, "pong")
 			return l.counted("ktls_copied_bytes_total", "") == before+8
 		})
+	})
+	// This is the last to use the cable, which it leaves narrow.
+	t.Run("only the worker knows that its link is narrow", func(t *testing.T) {
+		stopNear()
+		check(netlink.LinkSetMTU(must(netlink.LinkByName("cable")), 1280)) // larger packets from the edge vanish
+		w.runBackhaul(newBackhaul(w.worker, w.seen), home)
+		p := l.openPipe(t, "")
+		transfer(p.edge, p.app, 256<<10)
+		transfer(p.app, p.edge, 256<<10)
 	})
 	t.Run("userspace WireGuard is understood", func(t *testing.T) {
 		self := w.enrol("laptop", identity.Edge)

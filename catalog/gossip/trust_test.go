@@ -117,7 +117,7 @@ func TestRemovalRotatesTheKeyWithNoOutage(t *testing.T) {
 		ctx := context.Background()
 		w.check(control.db.RemoveKey(ctx, "gone", gone.self.Key))
 		w.check(control.RotateKey(gone.self.Key))
-		time.Sleep(2 * oneWay)
+		time.Sleep(oneWay - time.Millisecond) // its write arrives after the removal, and is made before it can know
 		gone.publish("refused")
 		for passed := time.Duration(0); passed < keyring.SpreadTime+keyring.OverlapTime+5*time.Second; passed += time.Second {
 			id := "s" + passed.String()
