@@ -138,11 +138,9 @@ func (st *stream) encodeHead() {
 // encode adds a field to the session's next block. A session is shared by many visitors, so credentials
 // stay out of its table, where one could guess at another's by how well its own compress.
 func (st *stream) encode(name, value string) {
-	if st.x.Request.Proto != httpmsg.HTTP2 {
-		// These are slices of a head, which each entry of the table would keep alive as a whole.
-		name, value = strings.Clone(name), strings.Clone(value)
-	}
-	name = strings.ToLower(name)
+	// Both may be slices of a large head, which an entry of the table would keep alive. One copy serves the two.
+	line := strings.ToLower(name) + ":" + value
+	name, value = line[:len(name)], line[len(name)+1:]
 	field := hpack.HeaderField{Name: name, Value: value, Sensitive: name == "authorization" || name == "cookie"}
 	_ = st.session.encoder.WriteField(field) // a bytes.Buffer takes all
 }
