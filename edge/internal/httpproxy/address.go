@@ -182,5 +182,9 @@ func (c *exchange) mayShareCookies(b *gate.Backend, domain string) bool {
 	if !c.isPublicName(domain) && (behindProxy || c.isInsideName(b, domain)) {
 		return false
 	}
+	// A custom host may lie under a name that is another sandbox's, or could become so.
+	if _, _, err := dialect.Resolve(c.proxy.gate, domain, nil); (err == nil || err.Code != gate.BadHost) && !c.sameSandbox(domain) {
+		return false
+	}
 	return !c.proxy.gate.ServesOthersUnder(domain, &c.query.Target)
 }
