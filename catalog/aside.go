@@ -136,6 +136,8 @@ func rowName(r *row.Row) string {
 		return "sandbox " + r.Key
 	case Domains:
 		return "domain " + r.Key
+	case Projects:
+		return "project " + r.Key
 	case Hosts:
 		return "host " + r.Key
 	case Links:

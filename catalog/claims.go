@@ -193,6 +193,9 @@ func displaceRivals(t txn, was *row.Row, c *SandboxRow, named []string) (anew bo
 		if !anew {
 			ports = slices.DeleteFunc(ports, sandboxOf(was).hasClaimed)
 		}
+		if len(ports) > 0 && rival.Project != c.Project {
+			return false, errHeld("target")
+		}
 		if len(ports) > 0 {
 			if err := displace(t, rival.Sandbox, ports, c.ID); err != nil {
 				return false, err

@@ -15,12 +15,14 @@ type Domain struct {
 	Name    string
 	Dialect string   // native, e2b, daytona, tensorlake or fly
 	Origins []string // sites that may embed or call its sandboxes
+	Project string   // the only one whose sandboxes it serves; empty for a shared domain
 }
 
 var domainCodec = newCodec("domains", nil,
 	col("name", keySlot, text, check.Host, func(d *Domain) *string { return &d.Name }),
 	col("dialect", slot{0, 0}, textOr("native"), check.Dialect, func(d *Domain) *string { return &d.Dialect }),
 	col("origins", slot{0, 1}, lines("[]"), checkOrigins, func(d *Domain) *[]string { return &d.Origins }),
+	col("project", slot{0, 2}, domainOwner, optional(check.ID), func(d *Domain) *string { return &d.Project }),
 )
 
 var domainsTable = &descriptor{
@@ -44,11 +46,15 @@ func checkOrigins(origins []string) string {
 func domainOf(r *row.Row) Domain { return *domainCodec.decode(r) }
 
 func putDomain(t txn, d Domain) error {
+	if d.Project == ownerAsItWas {
+		old, _ := t.tables.naming.domain(d.Name)
+		d.Project = old.Project
+	}
 	domainCodec.normalize(&d)
 	if err := domainCodec.check(&d); err != nil {
 		return err
 	}
-	if err := checkDialect(t, d); err != nil {
+	if err := cmp.Or(checkDialect(t, d), checkDomainProject(t, &d)); err != nil {
 		return err
 	}
 	return putChecked(t, Domains, d.Name, domainCodec, &d)

@@ -15,6 +15,7 @@ var (
 	ErrNotReady          = engine.ErrNotReady
 	ErrReadOnly          = errors.New("this node or key is read-only for that write; use another (`sandmesh nodes` marks the read-only nodes)")
 	ErrGenerationLowered = errors.New("generation may be raised, but never lowered; read the row again")
+	ErrQuota             = errors.New("the project has its limit of sandboxes")
 	ErrLocked            = engine.ErrLocked
 	ErrBusy              = engine.ErrBusy
 	ErrDiskFull          = engine.ErrDiskFull
@@ -68,7 +69,7 @@ func statementError(err error) error {
 	case e.TooBig():
 		return fmt.Errorf("%w: a value in SQL may have %d bytes", ErrTooLarge, maxSQLValue)
 	case e.BadStatement() && (strings.Contains(e.Message, "not authorized") || strings.HasSuffix(e.Message, "is prohibited")):
-		return &SQLError{e.Message + ": SQL may read the public tables, and write sandboxes, domains, hosts and links; each request is one transaction"}
+		return &SQLError{e.Message + ": SQL may read the public tables, and write sandboxes, domains, hosts, links and projects; each request is one transaction"}
 	case e.BadStatement():
 		return &SQLError{e.Message}
 	}

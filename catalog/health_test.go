@@ -49,6 +49,7 @@ func TestADroppedTriggerIsPutBackAndWhatItMissedIsReplicated(t *testing.T) {
 		ams.ok(conn.Script(`DROP TRIGGER _sandboxes_update; DROP TRIGGER _sandboxes_delete; DROP VIEW _check_sandbox;
 			UPDATE sandboxes SET access = 'private'; DELETE FROM sandboxes WHERE id = 'gone'`))
 		time.Sleep(2 * schemaInterval)
+		synctest.Wait() // for the node's own commit at this instant
 		ams.wantIDs("web")
 		ams.wantLinks(1)
 

@@ -21,6 +21,8 @@ type Host struct {
 	// Domain is the only one whose rows the host leads to. It is filled in from the sandbox,
 	// or the app's oldest replica, and is empty until there is one.
 	Domain string
+	// Project is likewise the only one. It is filled in when the host is written.
+	Project string
 }
 
 // A host's domain is a part of its own, so that filling it in cannot undo a user's write elsewhere.
@@ -36,6 +38,7 @@ var hostCodec = newCodec("hosts", checkHostTarget,
 	col("app", slot{0, 1}, text, optional(check.ID), func(h *Host) *string { return &h.App }),
 	col("port", slot{0, 2}, portNumber, between[uint16](1, math.MaxUint16), func(h *Host) *uint16 { return &h.Port }),
 	col("domain", slot{hostDomainPart, 0}, text, optional(check.Host), func(h *Host) *string { return &h.Domain }),
+	col("project", slot{0, 3}, projectName, optional(check.ID), func(h *Host) *string { return &h.Project }),
 )
 
 var hostsTable = &descriptor{
@@ -73,12 +76,12 @@ func withDomain(v *engine.View, h Host) Host {
 	}
 	var oldest *row.Row
 	if h.App == "" {
-		if stored := v.Load(Sandboxes, h.Sandbox); stored.Served() {
+		if stored := v.Load(Sandboxes, h.Sandbox); stored.Served() && projectOfRow(stored.Row) == h.Project {
 			oldest = stored.Row
 		}
 	} else {
 		v.Each(`SELECT data FROM _rows INDEXED BY _rows_by_tag WHERE tbl = 1 AND tag = ?`, func(s *sqlite.Stmt) {
-			if r := v.Parse(s.Text(0)); r != nil && (oldest == nil || oldest.Life.After(r.Life)) {
+			if r := v.Parse(s.Text(0)); r != nil && projectOfRow(r) == h.Project && (oldest == nil || oldest.Life.After(r.Life)) {
 				oldest = r
 			}
 		}, h.App)
@@ -96,6 +99,9 @@ func putHost(t txn, h Host) error {
 	var old Host
 	if e.was.Served() {
 		old = hostOf(e.was.Row)
+	}
+	if err := settleHostProject(t, &old, &h); err != nil {
+		return err
 	}
 	switch _, known := t.tables.naming.domain(h.Domain); {
 	case h.Domain != "" && h.Domain != old.Domain:

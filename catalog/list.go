@@ -17,11 +17,12 @@ const (
 
 // A Query selects sandboxes. Empty fields select all.
 type Query struct {
-	Worker string
-	Label  string // a key, or key=value
-	Search string // part of the id
-	After  string // the Next of the page before
-	Limit  int    // 0 is 100; at most 10,000
+	Project string
+	Worker  string
+	Label   string // a key, or key=value
+	Search  string // part of the id
+	After   string // the Next of the page before
+	Limit   int    // 0 is 100; at most 10,000
 }
 
 // A Page is part of a listing, by id.
@@ -43,6 +44,7 @@ func (r *Reader) List(q Query) (Page, error) {
 			switch {
 			case r == nil:
 				return false
+			case q.Project != "" && projectOfRow(r) != q.Project, q.Worker != "" && r.Fields(placementPart).At[fieldWorker] != q.Worker:
 			case q.Label != "" && !hasLabel(r.Fields(settingsPart).At[fieldLabels], q.Label):
 			case len(page.Rows) == min(q.Limit, maxPage) || size >= maxPageBytes:
 				page.Next = page.Rows[len(page.Rows)-1].ID
@@ -51,9 +53,13 @@ func (r *Reader) List(q Query) (Page, error) {
 			}
 			return page.Next == ""
 		}
-		if q.Worker == "" {
+		switch {
+		case q.Project != "" && q.Project != DefaultProject:
+			v.While(`SELECT data FROM sandboxes CROSS JOIN _rows ON tbl = 1 AND key = id
+				WHERE project = ? AND project <> 'default' AND id > ? AND _rows.state = 0 AND instr(id, ?) ORDER BY id`, visit, q.Project, q.After, q.Search)
+		case q.Worker == "":
 			v.While(`SELECT data FROM _rows WHERE tbl = 1 AND key > ? AND state = 0 AND instr(key, ?) ORDER BY key`, visit, q.After, q.Search)
-		} else {
+		default:
 			v.While(`SELECT data FROM _rows WHERE tbl = 1 AND key IN (
 				SELECT key FROM _rows INDEXED BY _rows_by_owner WHERE tbl = 1 AND owner >= ? AND owner < ? AND key > ? AND instr(key, ?)
 			) ORDER BY key`, visit, q.Worker+" ", q.Worker+"!", q.After, q.Search)

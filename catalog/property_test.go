@@ -236,7 +236,7 @@ func (h *history) checkOutcome() {
 			continue
 		}
 		ids = append(ids, id)
-		want := Sandbox{ID: id, Life: model.life, Placement: model.placement.Placement, Access: model.access.Access, Settings: model.settings.Settings}
+		want := Sandbox{ID: id, Life: model.life, Project: DefaultProject, Placement: model.placement.Placement, Access: model.access.Access, Settings: model.settings.Settings}
 		want.Losses = h.nodes[0].sandbox(id).Losses
 		for _, n := range h.nodes {
 			if got := n.sandbox(id); fmt.Sprint(*got) != fmt.Sprint(want) {

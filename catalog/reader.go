@@ -41,10 +41,10 @@ func readOne[T any](r *Reader, table Table, key string, decode func(*row.Row) T)
 	return read(r.pool, func(v *engine.View) (T, error) { return get(v, table, key, decode) })
 }
 
-// selectSandboxes also says of each row whether an app has its id as a name, and whether another row claims its address.
+// selectSandboxes also says of each row whether an app has its id as a name, whether another row claims its address, and whose prefix its id has.
 const selectSandboxes = `SELECT data,
 	EXISTS (SELECT 1 FROM _rows INDEXED BY _rows_by_tag WHERE tbl = 1 AND tag = r.key),
-	EXISTS (SELECT 1 FROM _rows INDEXED BY _rows_by_owner WHERE tbl = 1 AND owner = r.owner AND key <> r.key) FROM _rows r `
+	EXISTS (SELECT 1 FROM _rows INDEXED BY _rows_by_owner WHERE tbl = 1 AND owner = r.owner AND key <> r.key), ` + ownerOfKey + ` FROM _rows r `
 
 const sandboxByID = selectSandboxes + `WHERE tbl = 1 AND key = ? AND state = 0`
 
@@ -57,6 +57,8 @@ func readSandboxes(v *engine.View, query string, args ...any) (sandboxes []*Sand
 		}
 		s := sandboxOf(r)
 		s.Shadowed = st.Bool(1) && s.Access.App != s.ID
+		owner := st.Text(3)
+		s.Misnamed = owner != "" && owner != s.Project
 		if st.Bool(2) {
 			s.readContests(v)
 		}
@@ -78,9 +80,11 @@ func (r *Reader) Sandbox(id string) (*Sandbox, error) {
 	return found[0], nil
 }
 
-// Replicas lists the sandboxes of an app, by id.
+// Replicas lists the sandboxes of an app, by id. They are all in one project.
 func (r *Reader) Replicas(app string) ([]*Sandbox, error) {
-	return r.sandboxes(selectSandboxes+`INDEXED BY _rows_by_tag WHERE tbl = 1 AND tag = ? ORDER BY key`, app)
+	return read(r.pool, func(v *engine.View) ([]*Sandbox, error) {
+		return rightfulReplicas(v, app, readSandboxes(v, selectSandboxes+`INDEXED BY _rows_by_tag WHERE tbl = 1 AND tag = ? ORDER BY key`, app)), nil
+	})
 }
 
 // ByToken lists the sandboxes that have an SSH port and the given token, by id.

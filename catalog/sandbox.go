@@ -15,6 +15,7 @@ import (
 type Sandbox struct {
 	ID        string
 	Life      Stamp // the insert that began this life of the id
+	Project   string
 	Placement Placement
 	Access    Access
 	Settings  Settings
@@ -22,6 +23,8 @@ type Sandbox struct {
 	Losses []Loss // see [Sandbox.Lost]
 	// Shadowed means that the id is also the name of an app which the sandbox is not in. Only a race leads to that, and the app keeps the name.
 	Shadowed bool
+	// Misnamed means that the id has another project's prefix. Only a race leads to that, and the sandbox is not served.
+	Misnamed bool
 }
 
 // Placement says where a sandbox runs. It merges as a whole.
@@ -103,8 +106,9 @@ func sandboxOf(r *row.Row) *Sandbox {
 	stamp := func(part int) Stamp { return r.Parts[min(part, len(r.Parts)-1)].Stamp }
 	target, _ := netip.ParseAddr(c.Target) // empty gives the invalid address
 	s := &Sandbox{
-		ID:   c.ID,
-		Life: r.Life,
+		ID:      c.ID,
+		Life:    r.Life,
+		Project: c.Project,
 		Placement: Placement{
 			Version: Version{Generation: uint64(c.Generation), Stamp: stamp(placementPart)},
 			Worker:  c.Worker, Target: target, Paused: c.State == "paused", Claimed: r.Life,

@@ -31,6 +31,7 @@ type SandboxRow struct {
 	Wake           bool
 	MaxConnections int64
 	Labels         string // JSON
+	Project        string // empty keeps the row's
 	ETag           string // changes with every write of the row; ignored when writing
 }
 
@@ -51,6 +52,7 @@ const (
 	fieldClaimed    // the write that last changed worker or target; empty for the life's first
 	fieldLastWorker // the worker that was named last, while none is
 	fieldDisplaces  // the claim displaced its rivals, at a level at which every writer does
+	fieldProject    // the same in every version of a life
 )
 
 const (
@@ -91,6 +93,8 @@ var sandboxCodec = newCodec("sandboxes", checkPlaced,
 	col("wake", slot{settingsPart, fieldWake}, boolean, nil, func(c *SandboxRow) *bool { return &c.Wake }),
 	col("max_connections", slot{settingsPart, fieldMaxConnections}, integer, between[int64](0, check.MaxConnection), func(c *SandboxRow) *int64 { return &c.MaxConnections }),
 	col("labels", slot{settingsPart, fieldLabels}, document("{}", asWritten, check.StoredLabels), check.Labels, func(c *SandboxRow) *string { return &c.Labels }),
+
+	col("project", slot{placementPart, fieldProject}, projectName, check.ID, func(c *SandboxRow) *string { return &c.Project }),
 )
 
 var sandboxesTable = &descriptor{
@@ -206,7 +210,7 @@ func sandboxChanged(t txn, id string, was, now engine.Stored) {
 		noteHolder(t, was.Row, now.Row)
 	}
 	if was.Served() && !sameLife {
-		feed(t, Change{Table: Sandboxes, Key: id, Deleted: true})
+		feed(t, Change{Table: Sandboxes, Key: id, Deleted: true, Payload: endOfLife(was.Row)})
 		lifeEnded(t, id, was.Life)
 	}
 	if now.Served() {
@@ -214,6 +218,7 @@ func sandboxChanged(t txn, id string, was, now engine.Stored) {
 	}
 	claimsChanged(t, id, was, now)
 	appChanged(t, was, now)
+	leftApp(t, was, now)
 	if !sameLife {
 		relistLinks(t, id)
 	} else if was.Parts[placementPart].Stamp != now.Parts[placementPart].Stamp {
@@ -236,6 +241,7 @@ func drainSandbox(t txn, c SandboxRow) error {
 // putSandbox writes the parts that have changed, and those of the named columns.
 func putSandbox(t txn, c SandboxRow, named []string) (*row.Row, error) {
 	e := beginEdit(t, Sandboxes, c.ID)
+	keepUnnamed(t, e.was.LiveRow(), &c)
 	sandboxCodec.normalize(&c)
 	if first, ok := t.tables.naming.domain(""); ok && c.Domain == "" {
 		c.Domain = first.Name
@@ -245,6 +251,9 @@ func putSandbox(t txn, c SandboxRow, named []string) (*row.Row, error) {
 		return nil, err
 	}
 	if err := sandboxCodec.check(&c); err != nil {
+		return nil, err
+	}
+	if err := checkSandboxProject(t, e.was.LiveRow(), &c); err != nil {
 		return nil, err
 	}
 	if err := checkAtPublish(t, e.was, &c); err != nil {

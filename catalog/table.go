@@ -28,6 +28,8 @@ const (
 	Records   Table = 6 // keyed by kind, a slash, and the record's key
 	Events    Table = 7 // no rows: things that happened, keyed by a sandbox's id or a node's name
 
+	Projects Table = 10 // keyed by name
+
 	// The feed shows these as Nodes.
 	drains   Table = 8 // keyed by name
 	removals Table = 9 // keyed by node key
@@ -72,7 +74,7 @@ type signing struct {
 }
 
 // descriptors lists the tables, each after those that its rows may name.
-var descriptors = []*descriptor{domainsTable, sandboxesTable, hostsTable, linksTable, nodesTable, drainsTable, removalsTable, recordsTable}
+var descriptors = []*descriptor{projectsTable, domainsTable, sandboxesTable, hostsTable, linksTable, nodesTable, drainsTable, removalsTable, recordsTable}
 
 // tables is the engine's view of the descriptors, and what they keep in memory.
 type tables struct {

@@ -25,7 +25,7 @@ func (w *Writer) Update(ctx context.Context, fn func(*Tx) error) (Result, error)
 	return new(journal).run(ctx, w.tables, false, func(t txn) error { return fn(&Tx{t}) })
 }
 
-// A Tx reads and writes the four public tables. It lasts as long as the call that it was passed to.
+// A Tx reads and writes the public tables. It lasts as long as the call that it was passed to.
 type Tx struct{ t txn }
 
 // Sandbox reads a sandbox.

@@ -65,6 +65,8 @@ func closes(was engine.Stored, now *row.Row) bool {
 	switch {
 	case now.Table == removals:
 		return true
+	case now.Table == Projects && !was.Served():
+		return now.Key == DefaultProject && now.Live() && !projectOf(now).AllowPublic
 	case !was.Served() || now.Table == Nodes || now.Table == drains:
 		return false
 	case !now.Live():
@@ -73,7 +75,8 @@ func closes(was engine.Stored, now *row.Row) bool {
 		return false
 	case now.Table == Domains:
 		kept := domainOf(now).Origins
-		return slices.ContainsFunc(domainOf(was.Row).Origins, func(origin string) bool { return !slices.Contains(kept, origin) })
+		return domainOf(now).Project != domainOf(was.Row).Project ||
+			slices.ContainsFunc(domainOf(was.Row).Origins, func(origin string) bool { return !slices.Contains(kept, origin) })
 	case now.Table == Sandboxes && now.Life == was.Life: // the worker refuses a placement that is out of date
 		return now.Fields(accessPart) != was.Fields(accessPart)
 	}

@@ -51,6 +51,9 @@ func readInputs(dir datadir.Dir, roles identity.Roles, c *config.Config, service
 		in.apiCert, err = loadAPICert(dir, c.Advertise)
 		note("api.listen", err)
 	}
+	if node && c.API.AuditLog != "" && c.API.AuditLog != "-" {
+		note("api.audit_log", mayAppend(dir.Resolve(c.API.AuditLog)))
+	}
 	if edge && c.Edge.AccessLog != "" && c.Edge.AccessLog != "-" {
 		note("edge.access_log", mayAppend(dir.Resolve(c.Edge.AccessLog)))
 	}

@@ -21,6 +21,7 @@ type InviteOptions struct {
 	Uses      int           // 0 is no limit
 	ReadOnly  bool          // the node may write no route
 	Writer    bool          // a worker may write every route, and is not confined to its own sandboxes
+	Project   string        // confines a worker to one project, in which it may also name apps
 	Ephemeral time.Duration // remove the node once it has been dead this long; 0 is never
 }
 
@@ -48,6 +49,9 @@ func Invite(options InviteOptions) (token string, err error) {
 	if addr.Port() == 0 {
 		return "", errors.New("gossip.peer_port is 0, so it is not known yet: start the node first")
 	}
+	if err := checkInvitedProject(reader, options.Project); err != nil {
+		return "", &OptionError{"project", err}
+	}
 	made, err := enrol.Store{Dir: dir}.Add(terms, self.Mesh.ID, addr)
 	if err != nil {
 		return "", fmt.Errorf("store the invite: %w", err)
@@ -55,9 +59,27 @@ func Invite(options InviteOptions) (token string, err error) {
 	return made.String(), nil
 }
 
+// checkInvitedProject wants a prefix, without which the worker could take any free name.
+func checkInvitedProject(reader *catalog.Reader, name string) error {
+	if name == "" {
+		return nil
+	}
+	if err := reader.RequireLevel(catalog.Level2, "a project's worker"); err != nil {
+		return err
+	}
+	project, err := reader.Project(name)
+	switch {
+	case errors.Is(err, catalog.ErrNotFound):
+		return fmt.Errorf("%q is not in the projects table: add it there first", name)
+	case err == nil && project.Prefix == "" && name != catalog.DefaultProject:
+		return fmt.Errorf("%s has no prefix: give it one first", name)
+	}
+	return err
+}
+
 func (o InviteOptions) terms() (enrol.Terms, error) {
 	roles, err := identity.ParseRoles(o.Roles)
-	terms := enrol.Terms{Roles: roles, ReadOnly: o.ReadOnly, Ephemeral: o.Ephemeral, Uses: o.Uses, Created: time.Now()}
+	terms := enrol.Terms{Roles: roles, ReadOnly: o.ReadOnly, Project: o.Project, Ephemeral: o.Ephemeral, Uses: o.Uses, Created: time.Now()}
 	if roles == identity.Worker && !o.Writer && !o.ReadOnly {
 		terms.ReadOnly, terms.Confined = true, true
 	}
@@ -74,6 +96,8 @@ func (o InviteOptions) terms() (enrol.Terms, error) {
 		return terms, &OptionError{"uses", negative}
 	case o.Ephemeral < 0:
 		return terms, &OptionError{"ephemeral", negative}
+	case o.Project != "" && !terms.Confined:
+		return terms, &OptionError{"project", errors.New("only a confined worker has one: give --roles worker, without --writer or --read-only")}
 	case o.ReadOnly && o.Writer:
 		return terms, &OptionError{"writer", errors.New("a node cannot be both a writer and read-only")}
 	case o.ReadOnly && roles.Has(identity.Control):
@@ -96,6 +120,7 @@ type Invitation struct {
 	Expires   int64    `json:"expires"` // Unix milliseconds; 0 is never
 	ReadOnly  bool     `json:"read_only"`
 	Confined  bool     `json:"confined"`
+	Project   string   `json:"project,omitempty"`
 	Ephemeral float64  `json:"ephemeral"` // seconds
 }
 
@@ -110,7 +135,7 @@ func Invitations(dir string) ([]Invitation, error) {
 	for i, invite := range invites {
 		list[i] = Invitation{
 			ID: invite.ID(), Roles: invite.Roles.Names(), State: "open", Used: invite.Used, Uses: invite.Uses,
-			ReadOnly: invite.ReadOnly, Confined: invite.Confined, Ephemeral: invite.Ephemeral.Seconds(),
+			ReadOnly: invite.ReadOnly, Confined: invite.Confined, Project: invite.Project, Ephemeral: invite.Ephemeral.Seconds(),
 		}
 		if !invite.Expires.IsZero() {
 			list[i].Expires = invite.Expires.UnixMilli()

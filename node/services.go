@@ -3,7 +3,6 @@ package node
 import (
 	"cmp"
 	"context"
-	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
@@ -98,11 +97,12 @@ func (p *process) openNode(ctx context.Context, s *service) (err error) {
 		return err
 	}
 	if c.API != nil {
-		config, err := p.apiTLS(s.log)
-		if err != nil {
+		if c.APITLS, err = p.apiTLS(s.log); err != nil {
 			return fmt.Errorf("api.listen: %w", err)
 		}
-		c.API = tls.NewListener(c.API, config)
+	}
+	if c.AuditLog, err = p.openLog(s, p.config.API.AuditLog); err != nil {
+		return fmt.Errorf("api.audit_log: %w", err)
 	}
 	d, err := daemon.New(c)
 	if err != nil {
@@ -291,7 +291,7 @@ func (p *process) openEdge(ctx context.Context, s *service) error {
 			return err
 		}
 	}
-	if ec.AccessLog, err = p.openAccessLog(s); err != nil {
+	if ec.AccessLog, err = p.openLog(s, c.AccessLog); err != nil {
 		return fmt.Errorf("edge.access_log: %w", err)
 	}
 	e, err := edge.New(ec)
@@ -330,8 +330,9 @@ func (p *process) addHealth(s *service, ln net.Listener) {
 	}
 }
 
-func (p *process) openAccessLog(s *service) (io.Writer, error) {
-	switch name := p.config.Edge.AccessLog; name {
+// openLog opens a file of lines, or stdout for "-". It returns nil for a log that is off.
+func (p *process) openLog(s *service, name string) (io.Writer, error) {
+	switch name {
 	case "":
 		return nil, nil
 	case "-":

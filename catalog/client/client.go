@@ -28,6 +28,10 @@ const (
 	maxErrorBody    = 1 << 20 // an error may carry a row
 )
 
+// ServerName asks the api.listen of any edge or control node for a certificate from the mesh's CA, which
+// is in ca.pem. With a node's name and a dot in front, it asks that node, of whatever role.
+const ServerName = "api.sandmesh.internal"
+
 // Config says how to reach a node. Set either Socket or URL.
 type Config struct {
 	Socket string      // path of api.sock

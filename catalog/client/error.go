@@ -19,6 +19,7 @@ const (
 	CodeUnauthorized       = "unauthorized"        // 401: no API key, or a wrong one
 	CodeReadOnly           = "read_only"           // 403: the node or the API key may not write
 	CodeForbidden          = "forbidden"           // 403: needs another role, or the socket
+	CodeQuotaExceeded      = "quota_exceeded"      // 403: the project has its max_sandboxes
 	CodeNotFound           = "not_found"           // 404
 	CodeMethodNotAllowed   = "method_not_allowed"  // 405
 	CodeConflict           = "conflict"            // 409: a lowered generation, or a name in use

@@ -33,7 +33,8 @@ type Event struct {
 	Cursor  string `json:"cursor"` // good on this node only
 	Type    string `json:"type"`
 	Sandbox string `json:"sandbox,omitempty"`
-	Node    string `json:"node,omitempty"` // of a node event
+	Node    string `json:"node,omitempty"`    // of a node event
+	Project string `json:"project,omitempty"` // of the sandbox
 
 	// Row is the sandbox as it is when a put, idle or wake event is sent, which
 	// may be newer than the event. It is nil if the sandbox has gone since.

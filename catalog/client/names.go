@@ -10,6 +10,8 @@ type Domain struct {
 	Name    string   `json:"name"`
 	Dialect string   `json:"dialect,omitempty"` // native (the default), e2b, daytona, tensorlake or fly
 	Origins []string `json:"origins"`           // sites that may embed or call its sandboxes
+	// Project is the only one whose sandboxes the domain serves. It is empty for a shared domain, and a write that names none keeps it.
+	Project string `json:"project,omitempty"`
 }
 
 // A Host is a custom host name for one port of a sandbox or an app.
@@ -20,6 +22,8 @@ type Host struct {
 	Port    int    `json:"port"`
 	// Domain is the only one whose sandboxes the host leads to. If it is empty, the node fills it in.
 	Domain string `json:"domain,omitempty"`
+	// Project is likewise the only one, and likewise filled in.
+	Project string `json:"project,omitempty"`
 }
 
 // Domains lists the domains, the mesh's first one first.

@@ -35,6 +35,9 @@ func (c *Client) Touch(ctx context.Context, id string) error {
 // List reads one page of sandboxes.
 func (c *Client) List(ctx context.Context, f Filter) (Page, error) {
 	query := url.Values{}
+	if f.Project != "" {
+		query.Set("project", f.Project)
+	}
 	if f.Label != "" {
 		query.Set("label", f.Label)
 	}

@@ -18,8 +18,9 @@ const (
 // A Sandbox is one row of the sandboxes table. In a write, a zero field takes its default.
 type Sandbox struct {
 	ID         string `json:"id"`
-	Worker     string `json:"worker,omitempty"` // required unless paused
-	Target     string `json:"target,omitempty"` // an IP address that the worker can dial; required unless paused
+	Project    string `json:"project,omitempty"` // written once; a write that names none keeps it
+	Worker     string `json:"worker,omitempty"`  // required unless paused
+	Target     string `json:"target,omitempty"`  // an IP address that the worker can dial; required unless paused
 	State      string `json:"state,omitempty"`
 	Generation uint64 `json:"generation,omitempty"` // rises by itself when Worker changes
 
@@ -166,10 +167,11 @@ type Written struct {
 
 // A Filter selects sandboxes. Its zero value selects the first page of all.
 type Filter struct {
-	Worker string
-	Label  string // "key" or "key=value"
-	After  string // the Next of the page before
-	Limit  int    // per page; 0 takes the node's default
+	Project string
+	Worker  string
+	Label   string // "key" or "key=value"
+	After   string // the Next of the page before
+	Limit   int    // per page; 0 takes the node's default
 }
 
 // A Page is some sandboxes, in order of id.

@@ -1,6 +1,13 @@
 package main
 
-import "github.com/spf13/cobra"
+import (
+	"cmp"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/sandmesh/sandmesh/catalog/client"
+)
 
 func (c *cli) apikeyCommand() *cobra.Command {
 	cmd := &cobra.Command{
@@ -23,9 +30,25 @@ func (c *cli) apikeyCommand() *cobra.Command {
 func (c *cli) apikeyCreateCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "create NAME", Aliases: []string{"add"}, Short: "Make a key, and print it once", Args: cobra.ExactArgs(1)}
 	readOnly := cmd.Flags().Bool("read-only", false, "allow only reads, events and SELECT")
+	project := cmd.Flags().String("project", "", "the only project that the key sees")
+	names := cmd.Flags().StringSlice("scopes", nil, "any of read, share and place (default read,share in a project, and else every route)")
+	ttl := cmd.Flags().Duration("ttl", 0, "how long the key is good (default for ever)")
 	asJSON := jsonFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		key, err := c.client().CreateAPIKey(cmd.Context(), args[0], *readOnly)
+		scopes, err := client.ParseScopes(*names...)
+		switch {
+		case err != nil:
+			return usagef("--scopes: %v", err)
+		case cmd.Flags().Changed("scopes") && scopes == 0, cmd.Flags().Changed("project") && *project == "":
+			return usagef("--project or --scopes is empty, which would make a key that may do more: name one, or leave the flag out")
+		case *ttl < 0:
+			return usagef("--ttl cannot be negative")
+		}
+		key := client.APIKey{Name: args[0], ReadOnly: *readOnly, Project: *project, Scopes: scopes}
+		if *ttl > 0 {
+			key.Expires = time.Now().Add(*ttl).UnixMilli()
+		}
+		key, err = c.client().CreateScopedAPIKey(cmd.Context(), key)
 		if err != nil {
 			return err
 		}
@@ -50,13 +73,17 @@ func (c *cli) apikeyListCommand() *cobra.Command {
 		if *asJSON {
 			return printJSON(cmd, keys)
 		}
-		t := newTable(cmd, "NAME", "ACCESS", "CREATED")
+		t := newTable(cmd, "NAME", "ACCESS", "CREATED", "PROJECT", "EXPIRES")
 		for _, key := range keys {
 			access := "read-write"
 			if key.ReadOnly {
 				access = "read-only"
 			}
-			t.row(printable(key.Name), access, formatMillis(key.Created))
+			expires := "never"
+			if key.Expires != 0 {
+				expires = formatMillis(key.Expires)
+			}
+			t.row(printable(key.Name), cmp.Or(key.Scopes.String(), access), formatMillis(key.Created), cmp.Or(key.Project, "-"), expires)
 		}
 		return t.flush()
 	}

@@ -28,6 +28,7 @@ func (c *cli) inviteCommand() *cobra.Command {
 	flags.IntVar(&options.Uses, "uses", 1, "how many nodes it admits; 0 is any number")
 	flags.BoolVar(&options.ReadOnly, "read-only", false, "the node may write no route at all")
 	flags.BoolVar(&options.Writer, "writer", false, "a worker may write every route, and not only its own sandboxes")
+	flags.StringVar(&options.Project, "project", "", "a confined worker writes in this project alone, and may name its apps")
 	flags.DurationVar(&options.Ephemeral, "ephemeral", 0, "remove the node once it has been dead this long")
 	require(cmd, "roles")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
@@ -73,6 +74,8 @@ func (c *cli) inviteListCommand() *cobra.Command {
 			}
 			var terms []string
 			switch {
+			case invite.Project != "":
+				terms = append(terms, "confined to "+invite.Project)
 			case invite.Confined:
 				terms = append(terms, "confined")
 			case invite.ReadOnly:

@@ -48,6 +48,7 @@ func (c *cli) publishCommand() *cobra.Command {
 	flags.BoolVar(&f.public, "public", false, "admit everyone, with no token")
 	flags.BoolVar(&f.sandbox.AllPorts, "all-ports", false, "also serve every port that is not listed")
 	flags.StringVar(&f.sandbox.Domain, "domain", "", "base domain (default the mesh's first)")
+	flags.StringVar(&f.sandbox.Project, "project", "", "the project of a new sandbox, which it stays in")
 	flags.StringVar(&f.sandbox.App, "app", "", "name that it shares with its replicas")
 	flags.DurationVar(&f.idleTimeout, "idle-timeout", 0, "report it idle after this long without a byte (default never)")
 	flags.BoolVar(&f.sandbox.Wake, "wake", false, "while it is paused, hold requests and ask for a wake")

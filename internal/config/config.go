@@ -47,7 +47,7 @@ type Config struct {
 	}
 	ACME  struct{ Directory, Email, CAFile, EABKeyID, EABKeyFile string }
 	Admin struct{ Listen string }
-	API   struct{ Listen string }
+	API   struct{ Listen, AuditLog string }
 	Stop  struct{ DrainTimeout, HandoverTimeout time.Duration }
 	Log   struct{ Level, Format string }
 }
@@ -105,6 +105,7 @@ func (c *Config) settings() []setting {
 
 		{"admin.listen", text(&c.Admin.Listen, parseListen), "127.0.0.1:7900"},
 		{"api.listen", text(&c.API.Listen, parseListen), ""},
+		{"api.audit_log", text(&c.API.AuditLog, parsePath), ""},
 
 		{"stop.drain_timeout", text(&c.Stop.DrainTimeout, parseDuration), "30s"},
 		{"stop.handover_timeout", text(&c.Stop.HandoverTimeout, parseDuration), "24h"},

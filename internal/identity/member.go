@@ -16,6 +16,7 @@ type Grant struct {
 	Roles     Roles
 	ReadOnly  bool          // may not write routes
 	Confined  bool          // is ReadOnly, but a writer makes the writes of its own sandboxes for it
+	Project   string        // the only one that a confined worker writes in; may be empty
 	Ephemeral time.Duration // removed once dead this long; 0 is never
 }
 
@@ -46,6 +47,9 @@ func (g Grant) uri() *url.URL {
 	if g.Confined {
 		terms.Set("confined", "true")
 	}
+	if g.Project != "" {
+		terms.Set("project", g.Project)
+	}
 	return &url.URL{Scheme: grantScheme, Opaque: grantVersion, RawQuery: terms.Encode()}
 }
 
@@ -65,7 +69,7 @@ func grantOf(cert *x509.Certificate) (Grant, error) {
 		return Grant{}, err
 	}
 	confined := readOnly && terms.Get("confined") == "true"
-	return Grant{Name: cert.Subject.CommonName, Roles: roles, ReadOnly: readOnly, Confined: confined, Ephemeral: ephemeral}, nil
+	return Grant{Name: cert.Subject.CommonName, Roles: roles, ReadOnly: readOnly, Confined: confined, Project: terms.Get("project"), Ephemeral: ephemeral}, nil
 }
 
 // IsConfined reads that one term from a certificate that has been checked before, without the cost of parsing it.

@@ -85,7 +85,7 @@ func Migrate(conn *sqlite.Conn, from int64) error {
 
 // Writable reports whether users may write a table.
 func Writable(table string) bool {
-	return table == "sandboxes" || table == "domains" || table == "hosts" || table == "links"
+	return table == "sandboxes" || table == "domains" || table == "hosts" || table == "links" || table == "projects"
 }
 
 // Allow is the fence around users' SQL. A user can name a WITH clause like any

@@ -69,7 +69,7 @@ func (as *apps) get(name string) (*app, error) {
 	return as.memo.Get(name)
 }
 
-// sample returns the first replica of an app that counts. What counts may depend only on a row's domain.
+// sample returns the first replica of an app that counts. What counts may depend only on a row's domain and project.
 func (as *apps) sample(name string, counts func(*catalog.Sandbox) bool) (*catalog.Sandbox, error) {
 	for reread := false; ; reread = true {
 		a, err := as.get(name)
@@ -84,7 +84,7 @@ func (as *apps) sample(name string, counts func(*catalog.Sandbox) bool) (*catalo
 		if err != nil && !errors.Is(err, catalog.ErrNotFound) {
 			return nil, err
 		}
-		if reread || (err == nil && row.Access.App == name) {
+		if reread || (err == nil && row.Access.App == name && row.Project == a.samples[i].Project) {
 			return a.samples[i], nil
 		}
 		as.memo.Forget(name)
@@ -102,7 +102,7 @@ func (as *apps) apply(changes []catalog.Change) {
 			written = append(written, change.Key)
 		}
 	}
-	if len(written) > maxReadBack || touches(changes, catalog.Domains) {
+	if len(written) > maxReadBack || touches(changes, catalog.Domains) || touches(changes, catalog.Projects) {
 		as.memo.Clear()
 		return
 	}

@@ -128,6 +128,11 @@ func (g *Gate) admit(q *Query, row *catalog.Sandbox) (Backend, *Error) {
 		return Backend{}, errUnknown
 	}
 
+	project, refusal := g.projectOf(&q.Target, &b)
+	if refusal != nil {
+		return Backend{}, refusal
+	}
+
 	number := q.portOf(row)
 	port, published := row.Port(number)
 	published = published && number != 0
@@ -138,9 +143,10 @@ func (g *Gate) admit(q *Query, row *catalog.Sandbox) (Backend, *Error) {
 		b.Port.Port = catalog.Port{Port: number, Public: row.Access.Public}
 	}
 
+	b.Port.Public = b.Port.Public && project.AllowPublic
+
 	listed := slices.ContainsFunc(q.Credentials, func(c Credential) bool { return c.isListedBy(row) })
 	public := b.Port.Public && !q.Private && q.Mode != SSH
-	var refusal *Error
 	switch {
 	case q.Mode == Probe:
 	case q.Target.ByLink:

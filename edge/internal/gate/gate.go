@@ -115,7 +115,7 @@ func (g *Gate) Apply(changes []catalog.Change) {
 	if touches(changes, catalog.Nodes) {
 		g.cfg.Tunnels.NodesChanged()
 	}
-	if touches(changes, catalog.Domains) {
+	if touches(changes, catalog.Domains) || touches(changes, catalog.Projects) {
 		g.revalidateAll(g.leases.all())
 		return
 	}

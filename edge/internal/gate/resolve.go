@@ -52,6 +52,7 @@ type Target struct {
 	Sandbox, App string // exactly one is set
 	Port         uint16 // 0 leaves the choice to the row
 	Scope        Scope
+	Project      string        // of an app or a custom host: the only one whose rows may answer
 	Host         *catalog.Host // the custom host that led here, if one did
 
 	// ByLink means that the address was a link's token. That link alone then decides, even where the port is public.
@@ -101,7 +102,7 @@ func (g *Gate) resolveName(a Address) (Target, error) {
 
 	switch replica, err := g.apps.sample(a.Name, inScope); {
 	case err == nil:
-		t.App = replica.Access.App
+		t.App, t.Project = replica.Access.App, replica.Project
 		return t, nil
 	case !errors.Is(err, catalog.ErrNotFound):
 		return t, err
@@ -122,8 +123,10 @@ func (g *Gate) resolveHost(name string) (Target, *Error) {
 	if err != nil {
 		return Target{}, lookupError(err)
 	}
-	t := Target{Sandbox: host.Sandbox, App: host.App, Port: host.Port, Host: host}
-	inDomain := func(row *catalog.Sandbox) bool { return host.Domain == "" || row.Access.Domain == host.Domain }
+	t := Target{Sandbox: host.Sandbox, App: host.App, Port: host.Port, Project: host.Project, Host: host}
+	inDomain := func(row *catalog.Sandbox) bool {
+		return row.Project == host.Project && (host.Domain == "" || row.Access.Domain == host.Domain)
+	}
 	var row *catalog.Sandbox
 	if t.App != "" {
 		row, err = g.apps.sample(t.App, inDomain)

@@ -18,7 +18,7 @@ import (
 
 const (
 	maxSandboxes = 1 << 16
-	maxOthers    = 1 << 14 // each of links, hosts and nodes
+	maxOthers    = 1 << 14 // each of links, hosts, nodes and projects
 
 	// MaxKey is the length of the longest host name, and no row has a longer key.
 	// Strangers choose keys, and a Host header may have 64 KiB.
@@ -49,6 +49,7 @@ type Cache struct {
 	links     *Memo[Digest, catalog.Link]
 	hosts     *Memo[string, *catalog.Host]
 	nodes     *Memo[string, catalog.Node]
+	projects  *Memo[string, *catalog.Project]
 	domains   *Memo[struct{}, *Domains]
 	owners    *Memo[struct{}, HostOwners]
 }
@@ -70,6 +71,10 @@ func New(reader *catalog.Reader, missed func()) *Cache {
 	c.hosts = NewMemo(maxOthers, strings.Clone, whileReady(c, func(name string) (*catalog.Host, error) {
 		host, err := reader.Host(name)
 		return &host, err
+	}))
+	c.projects = NewMemo(maxOthers, strings.Clone, whileReady(c, func(name string) (*catalog.Project, error) {
+		project, err := reader.Project(name)
+		return &project, err
 	}))
 	c.domains = NewMemo(1, nil, whileReady(c, func(struct{}) (*Domains, error) {
 		rows, err := reader.Domains()
@@ -152,6 +157,9 @@ func (c *Cache) Host(name string) (*catalog.Host, error) {
 	return c.hosts.Get(name)
 }
 
+// Project returns a project by name.
+func (c *Cache) Project(name string) (*catalog.Project, error) { return c.projects.Get(name) }
+
 // Node returns a current member by name.
 func (c *Cache) Node(name string) (catalog.Node, error) { return c.nodes.Get(name) }
 
@@ -196,6 +204,7 @@ func (c *Cache) Apply(changes []catalog.Change) {
 			c.hosts.Clear()
 			c.owners.Clear()
 			c.nodes.Clear()
+			c.projects.Clear()
 			c.domains.Clear()
 		case catalog.Sandboxes:
 			c.sandboxes.Forget(change.Key)
@@ -205,6 +214,8 @@ func (c *Cache) Apply(changes []catalog.Change) {
 		case catalog.Hosts:
 			c.hosts.Forget(change.Key)
 			c.owners.Clear()
+		case catalog.Projects:
+			c.projects.Forget(change.Key)
 		case catalog.Nodes:
 			c.nodes.Forget(change.Key)
 		case catalog.Domains:

@@ -1,5 +1,5 @@
 // Package api serves the routes that an orchestrator uses: sandboxes, SQL,
-// events, domains, hosts, links and API keys. It translates between HTTP and the
+// events, domains, hosts, links, projects and API keys. It translates between HTTP and the
 // catalog, which alone judges rows. openapi.json describes every route.
 package api
 
@@ -58,6 +58,7 @@ type Server struct {
 	reader          *catalog.Reader
 	mux             *http.ServeMux
 	streams         chan struct{} // holds one token for each open event stream
+	projectStreams  streamCounts
 	makingKey       chan struct{} // holds a token from the check of a key's name until it is stored
 	pages, largeSQL turns
 
@@ -76,7 +77,7 @@ type route struct {
 func (s *Server) routes() []route {
 	wait := []string{"wait"}
 	return []route{
-		{"GET", "/v1/sandboxes", paged(s.pages, s.listSandboxes), []string{"worker", "label", "after", "limit"}},
+		{"GET", "/v1/sandboxes", paged(s.pages, s.listSandboxes), []string{"project", "worker", "label", "after", "limit"}},
 		{"GET", "/v1/sandboxes/{id}", s.getSandbox, nil},
 		{"PUT", "/v1/sandboxes/{id}", s.putSandbox, wait},
 		{"PATCH", "/v1/sandboxes/{id}", s.patchSandbox, wait},
@@ -84,7 +85,7 @@ func (s *Server) routes() []route {
 		{"POST", "/v1/sandboxes/{id}/touch", s.touchSandbox, nil},
 
 		{"POST", sqlPath, s.runSQL, wait},
-		{"GET", "/v1/events", s.streamEvents, []string{"after"}},
+		{"GET", "/v1/events", s.streamEvents, []string{"after", "project"}},
 
 		{"GET", "/v1/domains", s.listDomains, nil},
 		{"GET", "/v1/domains/{name}", s.getDomain, nil},
@@ -92,17 +93,23 @@ func (s *Server) routes() []route {
 		{"PATCH", "/v1/domains/{name}", s.writeDomain, wait},
 		{"DELETE", "/v1/domains/{name}", s.deleteDomain, []string{"wait", "force"}},
 
-		{"GET", "/v1/hosts", paged(s.pages, s.listHosts), []string{"after", "limit"}},
+		{"GET", "/v1/hosts", paged(s.pages, s.listHosts), []string{"project", "after", "limit"}},
 		{"GET", "/v1/hosts/{name}", s.getHost, nil},
 		{"PUT", "/v1/hosts/{name}", s.writeHost, wait},
 		{"PATCH", "/v1/hosts/{name}", s.writeHost, wait},
 		{"DELETE", "/v1/hosts/{name}", s.deleteHost, wait},
 
-		{"GET", "/v1/links", paged(s.pages, s.listLinks), []string{"sandbox", "after", "limit"}},
+		{"GET", "/v1/links", paged(s.pages, s.listLinks), []string{"project", "sandbox", "after", "limit"}},
 		{"POST", "/v1/links", s.createLink, wait},
 		{"GET", "/v1/links/{token_sha256}", s.getLink, nil},
 		{"PATCH", "/v1/links/{token_sha256}", s.extendLink, wait},
 		{"DELETE", "/v1/links/{token_sha256}", s.deleteLink, wait},
+
+		{"GET", "/v1/projects", paged(s.pages, s.listProjects), []string{"after", "limit"}},
+		{"GET", "/v1/projects/{name}", s.getProject, nil},
+		{"PUT", "/v1/projects/{name}", s.writeProject, wait},
+		{"PATCH", "/v1/projects/{name}", s.writeProject, wait},
+		{"DELETE", "/v1/projects/{name}", s.deleteProject, wait},
 
 		{"GET", "/v1/apikeys", s.listKeys, nil},
 		{"POST", "/v1/apikeys", s.createKey, nil},

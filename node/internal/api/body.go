@@ -120,6 +120,9 @@ func readObject(w http.ResponseWriter, r *http.Request) (object, error) {
 	if err := json.Unmarshal(body, &fields); err != nil {
 		return nil, notJSON(err)
 	}
+	if auditOf(r) != nil {
+		audit(r, "fields", strings.Join(slices.Sorted(maps.Keys(fields)), ","))
+	}
 	return fields, nil
 }
 

@@ -18,6 +18,7 @@ var statusOf = map[string]int{
 	client.CodeUnauthorized:       http.StatusUnauthorized,
 	client.CodeReadOnly:           http.StatusForbidden,
 	client.CodeForbidden:          http.StatusForbidden,
+	client.CodeQuotaExceeded:      http.StatusForbidden,
 	client.CodeNotFound:           http.StatusNotFound,
 	client.CodeMethodNotAllowed:   http.StatusMethodNotAllowed,
 	client.CodeConflict:           http.StatusConflict,
@@ -44,6 +45,7 @@ var catalogCodes = []struct {
 }{
 	{catalog.ErrNotFound, client.CodeNotFound},
 	{catalog.ErrGenerationLowered, client.CodeConflict},
+	{catalog.ErrQuota, client.CodeQuotaExceeded},
 	{catalog.ErrReadOnly, client.CodeReadOnly},
 	{catalog.ErrNotReady, client.CodeNotReady},
 	{catalog.ErrLocked, client.CodeLocked},

@@ -2,6 +2,7 @@ package api
 
 import (
 	"bytes"
+	"encoding/json"
 	"errors"
 	"net/http"
 	"os"
@@ -40,13 +41,20 @@ func cursorGone(why string) error {
 // streamEvents reads the feed at the client's pace. Nothing is queued for a
 // stream, so a slow one holds up no writer: it stalls, or falls off the feed's end.
 func (s *Server) streamEvents(w http.ResponseWriter, r *http.Request) error {
+	filter, err := filterOf(r)
+	if err != nil {
+		return err
+	}
 	position := s.Store.Cursor()
 	if after := r.URL.Query().Get("after"); after != "" {
-		var err error
 		if position, err = s.parseCursor(after); err != nil {
 			return err
 		}
 	}
+	if err := s.projectStreams.enter(filter.who.project); err != nil {
+		return err
+	}
+	defer s.projectStreams.leave(filter.who.project)
 	select {
 	case s.streams <- struct{}{}:
 		defer func() { <-s.streams }()
@@ -67,7 +75,7 @@ func (s *Server) streamEvents(w http.ResponseWriter, r *http.Request) error {
 		return nil
 	}
 	for err == nil {
-		if err = s.sendEvents(w, events); err != nil {
+		if err = s.sendEvents(w, filter, events); err != nil {
 			break
 		}
 		s.Store.Wait(r.Context(), position)
@@ -129,14 +137,16 @@ func (s *Server) eventsAfter(position int64) ([]catalog.Change, int64, error) {
 	}
 }
 
-func (s *Server) sendEvents(w http.ResponseWriter, events []catalog.Change) error {
+func (s *Server) sendEvents(w http.ResponseWriter, filter eventFilter, events []catalog.Change) error {
 	control := http.NewResponseController(w)
 	// Over HTTP/2, a deadline that passes ends the stream even when nothing is being written.
 	defer control.SetWriteDeadline(time.Time{}) //nolint:errcheck // the next write fails too
 	for _, change := range events {
-		line, err := s.eventLine(change)
+		line, err := s.eventLine(filter, change)
 		if err != nil {
 			return err
+		} else if line == nil {
+			continue
 		}
 		_ = control.SetWriteDeadline(time.Now().Add(stallTimeout)) // as above
 		if _, err := w.Write(line); err != nil {
@@ -146,16 +156,18 @@ func (s *Server) sendEvents(w http.ResponseWriter, events []catalog.Change) erro
 	return control.Flush()
 }
 
-// eventJSON is a [client.Event] without the fields of its payload.
+// eventJSON is a [client.Event] without the fields that only its payload has.
 type eventJSON struct {
 	Cursor  string       `json:"cursor"`
 	Type    string       `json:"type"`
 	Sandbox string       `json:"sandbox,omitempty"`
 	Node    string       `json:"node,omitempty"`
+	Project string       `json:"project,omitempty"`
 	Row     *sandboxJSON `json:"row,omitempty"`
 }
 
-func (s *Server) eventLine(change catalog.Change) ([]byte, error) {
+// eventLine returns nil for an event that the filter does not pass.
+func (s *Server) eventLine(filter eventFilter, change catalog.Change) ([]byte, error) {
 	event := eventJSON{Cursor: s.formatCursor(change.Cursor), Type: change.Event, Sandbox: change.Key}
 	if change.Table == catalog.Sandboxes {
 		event.Type = client.EventPut
@@ -171,6 +183,17 @@ func (s *Server) eventLine(change catalog.Change) ([]byte, error) {
 		if event.Row, err = s.read(change.Key); err != nil && !errors.Is(err, catalog.ErrNotFound) {
 			return nil, err
 		}
+	}
+	var payload struct{ Project string }
+	_ = json.Unmarshal([]byte(change.Payload), &payload) // most events have none
+	if event.Project = payload.Project; event.Row != nil {
+		event.Project = filter.who.redact(event.Row).Project
+	}
+	if !filter.passes(&event) {
+		return nil, nil
+	}
+	if payload.Project != "" {
+		event.Project = "" // the payload brings it
 	}
 	var line bytes.Buffer
 	if err := newEncoder(&line).Encode(event); err != nil {

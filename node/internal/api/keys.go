@@ -21,6 +21,8 @@ import (
 const (
 	keyPrefix = "smk_"
 	keyFormat = 1
+	// scopedKeyFormat has a project, scopes or an expiry. A build that would ignore those refuses the key.
+	scopedKeyFormat = 2
 )
 
 var keyName = regexp.MustCompile(`^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$`)
@@ -32,18 +34,22 @@ type apiKey struct {
 	SHA256   string `json:"sha256"` // of the whole key
 	ReadOnly bool   `json:"read_only"`
 	Created  int64  `json:"created"`
+
+	Project string        `json:"project,omitempty"` // the catalog reads this, to keep the project from being deleted
+	Scopes  client.Scopes `json:"scopes,omitempty"`
+	Expires int64         `json:"expires,omitempty"`
 }
 
 func parseKey(record catalog.Record) (apiKey, error) {
 	key := apiKey{Name: record.Key}
-	if json.Unmarshal(record.Value, &key) != nil || key.Format != keyFormat {
-		return key, fmt.Errorf("API key %q has format %d and this build reads %d: upgrade sandmesh", key.Name, key.Format, keyFormat)
+	if json.Unmarshal(record.Value, &key) != nil || key.Format != keyFormat && key.Format != scopedKeyFormat {
+		return key, fmt.Errorf("API key %q has format %d and this build reads %d: upgrade sandmesh", key.Name, key.Format, scopedKeyFormat)
 	}
 	return key, nil
 }
 
 func (k apiKey) render() client.APIKey {
-	return client.APIKey{Name: k.Name, ReadOnly: k.ReadOnly, Created: k.Created}
+	return client.APIKey{Name: k.Name, ReadOnly: k.ReadOnly, Created: k.Created, Project: k.Project, Scopes: k.Scopes, Expires: k.Expires}
 }
 
 func (k apiKey) refuseWrite() error {
@@ -58,7 +64,8 @@ func keyOf(r *http.Request) (key apiKey, remote bool) {
 	return key, remote
 }
 
-// RequireKey passes on only the requests that bear an API key, and from a read-only key only reads.
+// RequireKey passes on only the requests that bear an API key, from a read-only key only reads,
+// and from a key with scopes only the routes of this server that those open.
 func (s *Server) RequireKey(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		key, err := s.authenticate(r)
@@ -66,6 +73,16 @@ func (s *Server) RequireKey(next http.Handler) http.Handler {
 			w.Header().Set("WWW-Authenticate", "Bearer")
 			s.fail(w, r, err)
 			return
+		}
+		if e := auditOf(r); e != nil {
+			e.key = &key
+		}
+		if key.Scopes != 0 {
+			_, pattern := s.mux.Handler(r)
+			if err := (caller{scopes: key.Scopes}).need(scopesOf[pattern]); err != nil {
+				s.fail(w, r, err)
+				return
+			}
 		}
 		if key.ReadOnly && !isRead(r) && r.URL.Path != sqlPath { // runSQL tells reads from writes itself
 			s.fail(w, r, key.refuseWrite())
@@ -96,6 +113,9 @@ func (s *Server) authenticate(r *http.Request) (apiKey, error) {
 	if err == nil && subtle.ConstantTimeCompare([]byte(sha256Hex(secret)), []byte(key.SHA256)) != 1 {
 		err = wrong
 	}
+	if err == nil && key.Expires != 0 && s.Now().UnixMilli() >= key.Expires {
+		err = refuse(client.CodeUnauthorized, "the API key has expired: make another with `sandmesh apikey create`")
+	}
 	return key, err
 }
 
@@ -124,14 +144,25 @@ func (s *Server) createKey(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	var req struct {
-		Name     string `json:"name"`
-		ReadOnly bool   `json:"read_only"`
+		Name     string   `json:"name"`
+		ReadOnly bool     `json:"read_only"`
+		Project  string   `json:"project"`
+		Scopes   []string `json:"scopes"`
+		Expires  int64    `json:"expires"`
 	}
 	if err := ReadJSON(w, r, &req); err != nil {
 		return err
 	}
 	if !keyName.MatchString(req.Name) {
 		return invalid("name", "must be 1 to 63 of a-z, 0-9 and inner hyphens")
+	}
+	audit(r, "name", req.Name)
+	scopes, err := client.ParseScopes(req.Scopes...)
+	if err != nil {
+		return invalid("scopes", "%v", err)
+	}
+	if req.Scopes != nil && scopes == 0 {
+		return invalid("scopes", "is empty: name some, or leave it out")
 	}
 	select {
 	case s.makingKey <- struct{}{}:
@@ -147,6 +178,10 @@ func (s *Server) createKey(w http.ResponseWriter, r *http.Request) error {
 
 	secret := keyPrefix + req.Name + "_" + strings.ToLower(rand.Text())
 	key := apiKey{Format: keyFormat, Name: req.Name, SHA256: sha256Hex(secret), ReadOnly: req.ReadOnly, Created: s.Now().UnixMilli()}
+	key.Project, key.Scopes, key.Expires = req.Project, scopes, req.Expires
+	if err := s.checkKeyTerms(&key); err != nil {
+		return err
+	}
 	value, _ := json.Marshal(key) // strings and numbers always marshal
 	if err := s.Store.PutRecord(r.Context(), catalog.Record{Kind: catalog.APIKeyRecord, Key: key.Name, Value: value}); err != nil {
 		return err

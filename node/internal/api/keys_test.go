@@ -94,7 +94,7 @@ func TestKeysAreManagedOnAControlNodesSocket(t *testing.T) {
 
 func TestKeyOfANewerFormatAdmitsNobody(t *testing.T) {
 	story(t, func(t *testing.T, n *node) {
-		value := `{"format": 2, "sha256": "` + sha256Hex("smk_next_secret") + `"}`
+		value := `{"format": 3, "sha256": "` + sha256Hex("smk_next_secret") + `"}`
 		check(t, n.Store.PutRecord(n.ctx, catalog.Record{Kind: catalog.APIKeyRecord, Key: "next", Value: []byte(value)}))
 		equal(t, strings.Contains(n.want(500, "GET /v1/sandboxes", "", bearer("smk_next_secret")).text("error.message"), "upgrade"), true)
 		check(t, n.DeleteAPIKey(n.ctx, "next"))

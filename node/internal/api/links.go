@@ -3,6 +3,7 @@ package api
 import (
 	"crypto/rand"
 	"encoding/json"
+	"errors"
 	"net/http"
 	"slices"
 	"strings"
@@ -89,8 +90,11 @@ func renderLink(l catalog.Link) client.Link {
 }
 
 // sandboxAndDomain finds what a link leads to.
-func (s *Server) sandboxAndDomain(id string) (*catalog.Sandbox, catalog.Domain, error) {
+func (s *Server) sandboxAndDomain(who caller, id string) (*catalog.Sandbox, catalog.Domain, error) {
 	sandbox, err := s.reader.Sandbox(id)
+	if err == nil && !who.sees(sandbox.Project) {
+		err = catalog.ErrNotFound
+	}
 	if err != nil {
 		return nil, catalog.Domain{}, named(err, "sandbox", id)
 	}
@@ -108,7 +112,9 @@ func (s *Server) createLink(w http.ResponseWriter, r *http.Request) error {
 	case req.port == 0:
 		return invalid("port", "must be a number from 1 to 65535")
 	}
-	sandbox, domain, err := s.sandboxAndDomain(req.sandbox)
+	audit(r, "sandbox", req.sandbox)
+	who := callerOf(r)
+	sandbox, domain, err := s.sandboxAndDomain(who, req.sandbox)
 	if err != nil {
 		return err
 	}
@@ -134,7 +140,12 @@ func (s *Server) createLink(w http.ResponseWriter, r *http.Request) error {
 	if answer.HostURL, err = s.reader.URL(domain, token, req.port); err != nil {
 		return err
 	}
-	write, err := s.Writer.Update(r.Context(), func(tx *catalog.Tx) error { return tx.PutLink(link) })
+	write, err := s.Writer.Update(r.Context(), func(tx *catalog.Tx) error {
+		if _, err := who.visible(tx.Sandbox(link.Sandbox)); errors.Is(err, catalog.ErrNotFound) { // the id may have changed hands meanwhile
+			return err
+		}
+		return tx.PutLink(link)
+	})
 	if err != nil {
 		return named(err, "sandbox", sandbox.ID)
 	}
@@ -150,11 +161,12 @@ func (s *Server) extendLink(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	hash := r.PathValue("token_sha256")
-	link, err := s.reader.Link(hash)
+	who := callerOf(r)
+	link, err := s.readLink(who, hash)
 	if err != nil {
 		return named(err, "link", hash)
 	}
-	_, domain, err := s.sandboxAndDomain(link.Sandbox)
+	_, domain, err := s.sandboxAndDomain(who, link.Sandbox)
 	if err != nil {
 		return err
 	}
@@ -164,7 +176,7 @@ func (s *Server) extendLink(w http.ResponseWriter, r *http.Request) error {
 	}
 	write, err := s.Writer.Update(r.Context(), func(tx *catalog.Tx) (err error) {
 		// Read again, so that a link revoked meanwhile is not brought back.
-		if link, err = tx.Link(hash); err != nil {
+		if link, err = who.visibleLink(tx, hash); err != nil {
 			return err
 		}
 		link.Expires = expires
@@ -179,12 +191,25 @@ func (s *Server) extendLink(w http.ResponseWriter, r *http.Request) error {
 }
 
 func (s *Server) deleteLink(w http.ResponseWriter, r *http.Request) error {
-	return s.remove(w, r, "link", r.PathValue("token_sha256"), (*catalog.Tx).DeleteLink)
+	return s.remove(w, r, "link", r.PathValue("token_sha256"), callerOf(r).deleteLink)
+}
+
+// readLink reads a link, unless it leads to another project's sandbox.
+func (s *Server) readLink(who caller, hash string) (catalog.Link, error) {
+	link, err := s.reader.Link(hash)
+	if err != nil || who.project == "" {
+		return link, err
+	}
+	sandbox, err := s.reader.Sandbox(link.Sandbox)
+	if err == nil && (sandbox.Life != link.Life || !who.sees(sandbox.Project)) {
+		err = catalog.ErrNotFound
+	}
+	return link, err
 }
 
 func (s *Server) getLink(w http.ResponseWriter, r *http.Request) error {
 	hash := r.PathValue("token_sha256")
-	link, err := s.reader.Link(hash)
+	link, err := s.readLink(callerOf(r), hash)
 	if err != nil {
 		return named(err, "link", hash)
 	}
@@ -198,9 +223,16 @@ type linkPage struct {
 }
 
 func (s *Server) listLinks(r *http.Request) (linkPage, error) {
-	filter, args := "", []any{}
+	project, err := callerOf(r).narrow(r)
+	if err != nil {
+		return linkPage{}, err
+	}
+	filter, args := inProject(project)
+	if project != "" {
+		filter = "sandbox IN (SELECT id FROM sandboxes WHERE " + filter + "true) AND "
+	}
 	if sandbox := r.URL.Query().Get("sandbox"); sandbox != "" {
-		filter, args = "sandbox = ? AND", []any{sandbox}
+		filter, args = filter+"sandbox = ? AND", append(args, sandbox)
 	}
 	rows, next, err := s.selectPage(r, `SELECT token_sha256, sandbox, port, expires FROM links
 		WHERE `+filter+` token_sha256 > ? ORDER BY token_sha256 LIMIT ?`, args...)

@@ -13,6 +13,7 @@ var domainSchema = schema[catalog.Domain]{
 	"name":    func(d *catalog.Domain, v json.RawMessage) error { return sameKey(d.Name, v) },
 	"dialect": func(d *catalog.Domain, v json.RawMessage) error { return text(&d.Dialect, v) },
 	"origins": func(d *catalog.Domain, v json.RawMessage) error { return texts(&d.Origins, v) },
+	"project": func(d *catalog.Domain, v json.RawMessage) error { return text(&d.Project, v) },
 	"pending": ignore[catalog.Domain], "unreachable": ignore[catalog.Domain],
 }
 
@@ -22,6 +23,7 @@ var hostSchema = schema[catalog.Host]{
 	"app":     func(h *catalog.Host, v json.RawMessage) error { return text(&h.App, v) },
 	"port":    func(h *catalog.Host, v json.RawMessage) error { return port(&h.Port, v) },
 	"domain":  func(h *catalog.Host, v json.RawMessage) error { return text(&h.Domain, v) },
+	"project": func(h *catalog.Host, v json.RawMessage) error { return text(&h.Project, v) },
 	"pending": ignore[catalog.Host], "unreachable": ignore[catalog.Host],
 }
 
@@ -36,11 +38,11 @@ type hostJSON struct {
 }
 
 func renderDomain(d catalog.Domain) client.Domain {
-	return client.Domain{Name: d.Name, Dialect: d.Dialect, Origins: orEmpty(d.Origins)}
+	return client.Domain{Name: d.Name, Dialect: d.Dialect, Origins: orEmpty(d.Origins), Project: d.Project}
 }
 
 func renderHost(h catalog.Host) client.Host {
-	return client.Host{Name: h.Name, Sandbox: h.Sandbox, App: h.App, Port: int(h.Port), Domain: h.Domain}
+	return client.Host{Name: h.Name, Sandbox: h.Sandbox, App: h.App, Port: int(h.Port), Domain: h.Domain, Project: h.Project}
 }
 
 // dnsName is the name in the path, spelled as the catalog and the edges do.
@@ -48,9 +50,9 @@ func dnsName(r *http.Request) string {
 	return strings.ToLower(strings.TrimSuffix(r.PathValue("name"), "."))
 }
 
-// rewrite serves the writing half of a PUT, which starts from blank, or a PATCH,
+// rewrite serves the writing half of a PUT, which starts from what fresh returns, or a PATCH,
 // which starts from the stored row. It returns the row as it was stored.
-func rewrite[T any](s *Server, w http.ResponseWriter, r *http.Request, blank T, columns schema[T],
+func rewrite[T any](s *Server, w http.ResponseWriter, r *http.Request, fresh func(*catalog.Tx) T, columns schema[T],
 	get func(*catalog.Tx, string) (T, error), put func(*catalog.Tx, T) error,
 ) (stored T, write catalog.Result, err error) {
 	fields, err := readObject(w, r)
@@ -58,7 +60,7 @@ func rewrite[T any](s *Server, w http.ResponseWriter, r *http.Request, blank T, 
 		return stored, write, err
 	}
 	write, err = s.Writer.Update(r.Context(), func(tx *catalog.Tx) (err error) {
-		next := blank
+		next := fresh(tx)
 		if r.Method == http.MethodPatch {
 			if next, err = get(tx, dnsName(r)); err != nil {
 				return err
@@ -75,6 +77,9 @@ func rewrite[T any](s *Server, w http.ResponseWriter, r *http.Request, blank T, 
 	})
 	return stored, write, err
 }
+
+// blank is the start of a PUT that keeps nothing.
+func blank[T any](row T) func(*catalog.Tx) T { return func(*catalog.Tx) T { return row } }
 
 func (s *Server) listDomains(w http.ResponseWriter, _ *http.Request) error {
 	stored, err := s.reader.Domains()
@@ -113,7 +118,11 @@ func (s *Server) getDomain(w http.ResponseWriter, r *http.Request) error {
 }
 
 func (s *Server) writeDomain(w http.ResponseWriter, r *http.Request) error {
-	d, write, err := rewrite(s, w, r, catalog.Domain{Name: dnsName(r)}, domainSchema, (*catalog.Tx).Domain, (*catalog.Tx).PutDomain)
+	keepingProject := func(tx *catalog.Tx) catalog.Domain {
+		old, _ := tx.Domain(dnsName(r)) // a new domain is shared
+		return catalog.Domain{Name: dnsName(r), Project: old.Project}
+	}
+	d, write, err := rewrite(s, w, r, keepingProject, domainSchema, (*catalog.Tx).Domain, (*catalog.Tx).PutDomain)
 	if err != nil {
 		return named(err, "domain", dnsName(r))
 	}
@@ -138,16 +147,24 @@ type hostPage struct {
 }
 
 func (s *Server) listHosts(r *http.Request) (hostPage, error) {
-	rows, next, err := s.selectPage(r, `SELECT name, sandbox, app, port, domain FROM hosts WHERE name > ? ORDER BY name LIMIT ?`)
+	project, err := callerOf(r).narrow(r)
+	if err != nil {
+		return hostPage{}, err
+	}
+	filter, args := inProject(project)
+	rows, next, err := s.selectPage(r, `SELECT name, sandbox, app, port, domain, project FROM hosts WHERE `+filter+`name > ? ORDER BY name LIMIT ?`, args...)
 	hosts := []client.Host{}
 	for _, c := range rows {
-		hosts = append(hosts, client.Host{Name: c.text(0), Sandbox: c.text(1), App: c.text(2), Port: int(c.integer(3)), Domain: c.text(4)})
+		hosts = append(hosts, client.Host{Name: c.text(0), Sandbox: c.text(1), App: c.text(2), Port: int(c.integer(3)), Domain: c.text(4), Project: c.text(5)})
 	}
 	return hostPage{hosts, next}, err
 }
 
 func (s *Server) getHost(w http.ResponseWriter, r *http.Request) error {
 	h, err := s.reader.Host(dnsName(r))
+	if err == nil && !callerOf(r).sees(h.Project) {
+		err = catalog.ErrNotFound
+	}
 	if err != nil {
 		return named(err, "host", dnsName(r))
 	}
@@ -156,7 +173,8 @@ func (s *Server) getHost(w http.ResponseWriter, r *http.Request) error {
 }
 
 func (s *Server) writeHost(w http.ResponseWriter, r *http.Request) error {
-	h, write, err := rewrite(s, w, r, catalog.Host{Name: dnsName(r)}, hostSchema, (*catalog.Tx).Host, (*catalog.Tx).PutHost)
+	who := callerOf(r)
+	h, write, err := rewrite(s, w, r, blank(catalog.Host{Name: dnsName(r)}), hostSchema, who.host, who.putHost)
 	if err != nil {
 		return named(err, "host", dnsName(r))
 	}
@@ -166,5 +184,5 @@ func (s *Server) writeHost(w http.ResponseWriter, r *http.Request) error {
 }
 
 func (s *Server) deleteHost(w http.ResponseWriter, r *http.Request) error {
-	return s.remove(w, r, "host", dnsName(r), (*catalog.Tx).DeleteHost)
+	return s.remove(w, r, "host", dnsName(r), callerOf(r).deleteHost)
 }

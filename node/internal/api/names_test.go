@@ -15,7 +15,7 @@ func TestDomains(t *testing.T) {
 		equal(t, got.text("dialect")+got.at("origins"), `e2b["https://ide.example.com"]`)
 		domains, err := n.Domains(n.ctx)
 		check(t, err)
-		equal(t, fmt.Sprint(domains), "[{mesh.test native []} {boxes.test e2b [https://ide.example.com]}]")
+		equal(t, fmt.Sprint(domains), "[{mesh.test native [] } {boxes.test e2b [https://ide.example.com] }]")
 
 		equal(t, n.want(400, "PUT /v1/domains/boxes.test", `{"dialect": "heroku"}`).text("error.field"), "dialect")
 		equal(t, n.want(400, "PUT /v1/domains/boxes.test", `{"origins": "*"}`).text("error.field"), "origins")
@@ -41,7 +41,7 @@ func TestHosts(t *testing.T) {
 		equal(t, n.want(200, "GET /v1/hosts/A.example.com", "").at("port"), "3001")
 		hosts, err := n.Hosts(n.ctx)
 		check(t, err)
-		equal(t, fmt.Sprint(hosts), "[{a.example.com web  3001 } {b.example.com  shop 80 }]")
+		equal(t, fmt.Sprint(hosts), "[{a.example.com web  3001  default} {b.example.com  shop 80  default}]")
 		equal(t, n.want(200, "GET /v1/hosts?limit=1", "").text("next"), "a.example.com")
 		equal(t, n.want(200, "GET /v1/hosts?limit=1&after=a.example.com", "").text("next"), "")
 

@@ -18,10 +18,11 @@ import (
 type row = catalog.SandboxRow
 
 var sandboxSchema = schema[row]{
-	"id":     func(r *row, v json.RawMessage) error { return sameKey(r.ID, v) },
-	"worker": func(r *row, v json.RawMessage) error { return text(&r.Worker, v) },
-	"target": func(r *row, v json.RawMessage) error { return text(&r.Target, v) },
-	"state":  func(r *row, v json.RawMessage) error { return text(&r.State, v) },
+	"id":      func(r *row, v json.RawMessage) error { return sameKey(r.ID, v) },
+	"project": func(r *row, v json.RawMessage) error { return text(&r.Project, v) },
+	"worker":  func(r *row, v json.RawMessage) error { return text(&r.Worker, v) },
+	"target":  func(r *row, v json.RawMessage) error { return text(&r.Target, v) },
+	"state":   func(r *row, v json.RawMessage) error { return text(&r.State, v) },
 	"generation": func(r *row, v json.RawMessage) error {
 		if string(v) == "0" { // to the catalog, 0 means that none was named
 			return errors.New("starts at 1; leave it out to keep the current one")
@@ -81,6 +82,7 @@ func sha256Hex(secret string) string {
 // there, null if need be, and JSON columns pass through undecoded.
 type sandboxJSON struct {
 	ID             string            `json:"id"`
+	Project        string            `json:"project"`
 	Worker         *string           `json:"worker"`
 	Target         *string           `json:"target"`
 	State          string            `json:"state"`
@@ -88,7 +90,7 @@ type sandboxJSON struct {
 	Ports          json.RawMessage   `json:"ports"`
 	AllPorts       bool              `json:"all_ports"`
 	Access         string            `json:"access"`
-	TokenSHA256    *string           `json:"token_sha256"`
+	TokenSHA256    json.RawMessage   `json:"token_sha256,omitempty"` // left out for a key with scopes
 	SSHKeys        []string          `json:"ssh_keys"`
 	Domain         *string           `json:"domain"`
 	App            *string           `json:"app"`
@@ -111,10 +113,11 @@ func (s *Server) render(r row) (*sandboxJSON, error) {
 	for _, route := range routes {
 		urls[route.Port] = route.URL
 	}
+	hash, _ := json.Marshal(orNull(&r.TokenSHA256)) // a string always marshals
 	return &sandboxJSON{
-		ID: r.ID, Worker: orNull(&r.Worker), Target: orNull(&r.Target), State: r.State, Generation: r.Generation,
+		ID: r.ID, Project: r.Project, Worker: orNull(&r.Worker), Target: orNull(&r.Target), State: r.State, Generation: r.Generation,
 		Ports: withBooleans(cmp.Or(r.Ports, "[]")), AllPorts: r.AllPorts, Access: r.Access,
-		TokenSHA256: orNull(&r.TokenSHA256), SSHKeys: orEmpty(r.SSHKeys), Domain: orNull(&r.Domain), App: orNull(&r.App),
+		TokenSHA256: hash, SSHKeys: orEmpty(r.SSHKeys), Domain: orNull(&r.Domain), App: orNull(&r.App),
 		IdleTimeout: r.IdleTimeout, Wake: r.Wake, MaxConnections: r.MaxConnections, Labels: json.RawMessage(cmp.Or(r.Labels, "{}")),
 		URLs: urls, Version: r.ETag,
 	}, nil

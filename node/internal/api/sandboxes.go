@@ -39,7 +39,10 @@ func (s *Server) putSandbox(w http.ResponseWriter, r *http.Request) error {
 	}
 	_, namesToken := fields["token_sha256"]
 	return s.writeSandbox(w, r, func(tx *catalog.Tx) (row, error) {
-		current, err := guardedRead(tx, next.ID, r.Header)
+		if held, err := tx.Sandbox(next.ID); err == nil && !callerOf(r).sees(held.Project) {
+			return row{}, errHeld("id")
+		}
+		current, err := guardedRead(tx, next.ID, r)
 		if err != nil && !errors.Is(err, catalog.ErrNotFound) {
 			return row{}, err
 		}
@@ -49,6 +52,9 @@ func (s *Server) putSandbox(w http.ResponseWriter, r *http.Request) error {
 		}
 		if !namesToken {
 			next.TokenSHA256 = current.TokenSHA256
+		}
+		if err := callerOf(r).mayWriteSandbox(tx, current, &next, nil); err != nil {
+			return row{}, err
 		}
 		return tx.PutSandbox(next)
 	})
@@ -76,12 +82,16 @@ func (s *Server) patchSandbox(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	return s.writeSandbox(w, r, func(tx *catalog.Tx) (row, error) {
-		next, err := guardedRead(tx, patch.ID, r.Header)
+		next, err := guardedRead(tx, patch.ID, r)
 		if err != nil {
 			return row{}, named(err, "sandbox", patch.ID)
 		}
+		old := next
 		next.Generation = 0 // not named, unless by the patch
 		if err := sandboxSchema.apply(&next, fields); err != nil {
+			return row{}, err
+		}
+		if err := callerOf(r).mayWriteSandbox(tx, old, &next, fields); err != nil {
 			return row{}, err
 		}
 		return tx.PutSandbox(next, slices.Collect(maps.Keys(fields))...)
@@ -107,13 +117,17 @@ func (s *Server) writeSandbox(w http.ResponseWriter, r *http.Request, change fun
 		return err
 	}
 	w.Header().Set("Etag", `"`+stored.ETag+`"`)
-	WriteJSON(w, status, answer)
+	WriteJSON(w, status, callerOf(r).redact(answer))
 	return nil
 }
 
 func (s *Server) deleteSandbox(w http.ResponseWriter, r *http.Request) error {
 	return s.remove(w, r, "sandbox", r.PathValue("id"), func(tx *catalog.Tx, id string) error {
-		if _, err := guardedRead(tx, id, r.Header); err != nil {
+		old, err := guardedRead(tx, id, r)
+		if err == nil {
+			err = callerOf(r).mayPlace(tx, old.Worker)
+		}
+		if err != nil {
 			return err
 		}
 		return tx.DeleteSandbox(id)
@@ -121,8 +135,9 @@ func (s *Server) deleteSandbox(w http.ResponseWriter, r *http.Request) error {
 }
 
 // guardedRead returns the row that a write is about to change, if the request's preconditions hold.
-func guardedRead(tx *catalog.Tx, id string, h http.Header) (row, error) {
-	current, err := tx.Sandbox(id)
+func guardedRead(tx *catalog.Tx, id string, r *http.Request) (row, error) {
+	h := r.Header
+	current, err := callerOf(r).visible(tx.Sandbox(id))
 	if err != nil && !errors.Is(err, catalog.ErrNotFound) {
 		return row{}, err
 	}
@@ -150,7 +165,11 @@ func matches(header []string, version string) bool {
 
 func (s *Server) touchSandbox(w http.ResponseWriter, r *http.Request) error {
 	id := r.PathValue("id")
-	if stored, err := s.reader.Row(id); err == nil && s.Self.Confined && stored.Worker != s.Self.Name {
+	stored, err := callerOf(r).visible(s.reader.Row(id))
+	if err != nil {
+		return named(err, "sandbox", id)
+	}
+	if s.Self.Confined && stored.Worker != s.Self.Name {
 		return refuse(client.CodeForbidden, "%s is a confined worker, and sandbox %q is not placed on it: touch it through an edge or a control node", s.Self.Name, id)
 	}
 	if err := s.Touch(r.Context(), id); err != nil {
@@ -163,11 +182,14 @@ func (s *Server) touchSandbox(w http.ResponseWriter, r *http.Request) error {
 func (s *Server) getSandbox(w http.ResponseWriter, r *http.Request) error {
 	id := r.PathValue("id")
 	answer, err := s.read(id)
+	if err == nil && !callerOf(r).sees(answer.Project) {
+		err = catalog.ErrNotFound
+	}
 	if err != nil {
 		return named(err, "sandbox", id)
 	}
 	w.Header().Set("Etag", `"`+answer.Version+`"`)
-	WriteJSON(w, http.StatusOK, answer)
+	WriteJSON(w, http.StatusOK, callerOf(r).redact(answer))
 	return nil
 }
 
@@ -183,7 +205,12 @@ func (s *Server) listSandboxes(r *http.Request) (sandboxPage, error) {
 	if err != nil {
 		return sandboxPage{}, err
 	}
-	stored, err := s.reader.List(catalog.Query{Worker: query.Get("worker"), Label: query.Get("label"), After: query.Get("after"), Limit: limit})
+	who := callerOf(r)
+	project, err := who.narrow(r)
+	if err != nil {
+		return sandboxPage{}, err
+	}
+	stored, err := s.reader.List(catalog.Query{Project: project, Worker: query.Get("worker"), Label: query.Get("label"), After: query.Get("after"), Limit: limit})
 	if err != nil {
 		return sandboxPage{}, err
 	}
@@ -198,7 +225,7 @@ func (s *Server) listSandboxes(r *http.Request) (sandboxPage, error) {
 			return sandboxPage{}, err
 		}
 		var text bytes.Buffer
-		if err := newEncoder(&text).Encode(answer); err != nil {
+		if err := newEncoder(&text).Encode(who.redact(answer)); err != nil {
 			return sandboxPage{}, fmt.Errorf("encode %s: %w", r.ID, err)
 		}
 		page.Sandboxes, size = append(page.Sandboxes, text.Bytes()), size+text.Len()

@@ -45,7 +45,7 @@ func TestPutFillsInDefaultsAndURLs(t *testing.T) {
 func TestEveryFieldSurvivesTheClient(t *testing.T) {
 	story(t, func(t *testing.T, n *node) {
 		want := client.Sandbox{
-			ID: "web", Worker: "w1", Target: "fd00::2", State: client.Paused, Generation: 7,
+			ID: "web", Project: "default", Worker: "w1", Target: "fd00::2", State: client.Paused, Generation: 7,
 			Ports: []client.Port{
 				{Port: 80},
 				{Port: 22, TargetPort: 2222, Protocol: "ssh", User: "dev", Access: client.Private, Wake: new(false), KeepsAwake: new(false)},

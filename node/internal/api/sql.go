@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math"
 	"net/http"
+	"strconv"
 	"strings"
 
 	"github.com/sandmesh/sandmesh/catalog"
@@ -106,6 +107,8 @@ func (s *Server) execute(w http.ResponseWriter, r *http.Request) (catalog.Result
 	if err != nil {
 		return catalog.Result{}, err
 	}
+	audit(r, "sql", statements[0].SQL)
+	audit(r, "statements", strconv.Itoa(len(statements)))
 	key, remote := keyOf(r)
 	if !remote || !key.ReadOnly {
 		return s.Writer.Exec(r.Context(), statements...)

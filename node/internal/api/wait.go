@@ -53,9 +53,13 @@ func (s *Server) spreadSandboxes(r *http.Request, write catalog.Result) (int, cl
 	if cause == nil {
 		return status, spread, nil
 	}
+	who := callerOf(r)
+	if who.project != "" && cause.Code == client.CodeTargetTaken { // the cause names the rival, which may be another project's
+		cause = refuse(cause.Code, "another sandbox has its target")
+	}
 	answer := &unservedError{Code: cause.Code, Message: fmt.Sprintf("sandbox %q is stored, but cannot be served: %s", id, cause.Message)}
-	if row, err := s.read(id); err == nil { // it may have been deleted since
-		row.Activity, row.Spread, answer.Row = nil, spread, row
+	if row, err := s.read(id); err == nil && who.sees(row.Project) { // it may have been deleted since
+		row.Activity, row.Spread, answer.Row = nil, spread, who.redact(row)
 	}
 	return 0, spread, answer
 }

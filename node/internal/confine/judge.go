@@ -1,6 +1,7 @@
 package confine
 
 import (
+	"cmp"
 	"fmt"
 
 	"github.com/sandmesh/sandmesh/catalog"
@@ -10,6 +11,7 @@ import (
 // A sandboxWrite is all that decides whether a worker may write a sandbox.
 type sandboxWrite struct {
 	id        string
+	project   string              // the worker's own, if it has one
 	old, next *catalog.SandboxRow // nil before an insert, and after a delete
 	rivals
 }
@@ -17,14 +19,18 @@ type sandboxWrite struct {
 // judgeSandbox refuses every write but these: a new row on the worker itself, under an id that
 // names nothing else, and a change or the delete of a row that is placed on it. The columns that
 // say whose a row is, and whose visitors it shares, stay as a writer set them.
+// But a project's worker, which writes in that project alone, may name its apps.
 func judgeSandbox(worker string, w sandboxWrite) error {
 	if w.old != nil && w.old.Worker != worker {
 		return forbidden(worker, "sandbox %q is not placed on it", w.id)
 	}
+	if w.old != nil && w.project != "" && w.old.Project != w.project {
+		return forbidden(worker, "sandbox %q is not in its project, %s", w.id, w.project)
+	}
 	if w.next == nil {
 		return nil
 	}
-	old := catalog.SandboxRow{Worker: worker, Generation: 1}
+	old := catalog.SandboxRow{Worker: worker, Generation: 1, Project: cmp.Or(w.project, catalog.DefaultProject)}
 	if w.old != nil {
 		old = *w.old
 	}
@@ -33,7 +39,11 @@ func judgeSandbox(worker string, w sandboxWrite) error {
 		return forbidden(worker, "it cannot place sandbox %q anywhere but on itself", w.id)
 	case w.next.Generation != old.Generation:
 		return forbidden(worker, "it cannot set the generation of sandbox %q", w.id)
-	case w.next.App != old.App:
+	case w.next.Project != "" && w.next.Project != old.Project:
+		return forbidden(worker, "it cannot set the project of sandbox %q", w.id)
+	case w.next.App != old.App && w.project != "" && w.appShadowed != "":
+		return forbidden(worker, "the app %q would take the visitors of %s", w.next.App, w.appShadowed)
+	case w.next.App != old.App && w.project == "":
 		return forbidden(worker, "it cannot set the app of sandbox %q", w.id)
 	case w.shadowed != "" && (w.old == nil || w.next.Domain != old.Domain):
 		return forbidden(worker, "the id %q would take the visitors of %s", w.id, w.shadowed)
@@ -47,6 +57,7 @@ func judgeSandbox(worker string, w sandboxWrite) error {
 
 // A linkWrite is all that decides whether a worker may write a link.
 type linkWrite struct {
+	project   string               // the worker's own, if it has one
 	sandboxes []catalog.SandboxRow // to which the link leads, before the write and after it
 	shadowed  string               // a custom host whose visitors a link with this token would get, or ""
 }
@@ -54,6 +65,9 @@ type linkWrite struct {
 // judgeLink lets a worker write only the links of its own sandboxes.
 func judgeLink(worker string, w linkWrite) error {
 	for _, s := range w.sandboxes {
+		if w.project != "" && s.Project != w.project {
+			return forbidden(worker, "the link leads to sandbox %q, which is not in its project", s.ID)
+		}
 		if s.Worker != worker {
 			return forbidden(worker, "the link leads to sandbox %q, which is not placed on it", s.ID)
 		}

@@ -18,9 +18,10 @@ import (
 // An edge reads a name as a sandbox's id first, then as an app, then as a link's token, and last as
 // part of a custom host. So a new row can divert visitors without touching the row that they meant.
 type rivals struct {
-	shadowed   string // an app, link or custom host that the edited row's name would come before
-	inherited  string // a custom host that leads to this id, and was set up for an earlier sandbox
-	tokenOwner string // what else an SSH visitor means by the sandbox's token
+	shadowed    string // an app, link or custom host that the edited row's name would come before
+	inherited   string // a custom host that leads to this id, and was set up for an earlier sandbox
+	appShadowed string // a link or custom host that the row's app would come before
+	tokenOwner  string // what else an SSH visitor means by the sandbox's token
 }
 
 // findRivals returns the rivals of each edit. It reads before the transaction, in which all other writes would wait for it.
@@ -67,6 +68,14 @@ func (f finder) ofSandbox(e edit) (r rivals, err error) {
 		if r.tokenOwner, err = f.tokenOwner(next.TokenSHA256); err != nil {
 			return r, err
 		}
+	}
+	if next.App != "" && (next.App != old.App || e.Base != old.ETag) {
+		hosts, errHosts := f.hosts()
+		link, errLink := f.linkOwner(hash(next.App))
+		if err := errors.Join(errHosts, errLink); err != nil {
+			return r, err
+		}
+		r.appShadowed = cmp.Or(link, hosts.shadowing[hash(next.App)])
 	}
 	// Only an edit of the very version that is here is sure to keep its name. Any other
 	// may meet another row by the time of the transaction, such as none at all.

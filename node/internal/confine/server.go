@@ -2,6 +2,7 @@ package confine
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -94,7 +95,7 @@ func (s *Server) serve(ctx context.Context, from identity.Member, request []byte
 		return outcome{}, err
 	}
 	if slices.ContainsFunc(p.Edits, func(e edit) bool { return e.Table != catalog.Sandboxes && e.Table != catalog.Links }) {
-		return outcome{}, forbidden(from.Name, "it cannot write hosts or domains")
+		return outcome{}, forbidden(from.Name, "it cannot write hosts or domains, nor projects")
 	}
 	if !s.changesOnlyState(p) {
 		if err := s.CatchUp(ctx, p.refs()); err != nil {
@@ -107,7 +108,7 @@ func (s *Server) serve(ctx context.Context, from identity.Member, request []byte
 	}
 	result, err := s.Store.Update(ctx, func(tx *catalog.Tx) error {
 		for i, e := range p.Edits {
-			if err := apply(tx, from.Name, e, rivals[i]); err != nil {
+			if err := apply(tx, from.Grant, e, rivals[i]); err != nil {
 				return err
 			}
 		}
@@ -204,10 +205,11 @@ func (s *Server) changesOnlyState(p proposal) bool {
 }
 
 // apply judges one edit and makes it.
-func apply(tx *catalog.Tx, worker string, e edit, r rivals) error {
+func apply(tx *catalog.Tx, from identity.Grant, e edit, r rivals) error {
 	if e.Table == catalog.Links {
-		return applyLink(tx, worker, e, r)
+		return applyLink(tx, from, e, r)
 	}
+	worker := from.Name
 	old, err := tx.Sandbox(e.Key)
 	if err != nil && !errors.Is(err, catalog.ErrNotFound) {
 		return err
@@ -215,7 +217,7 @@ func apply(tx *catalog.Tx, worker string, e edit, r rivals) error {
 	if old.ETag != e.Base || err != nil && e.Sandbox == nil {
 		return errStale
 	}
-	write := sandboxWrite{id: e.Key, rivals: r}
+	write := sandboxWrite{id: e.Key, project: from.Project, rivals: r}
 	if err == nil {
 		write.old = &old
 	}
@@ -229,6 +231,7 @@ func apply(tx *catalog.Tx, worker string, e edit, r rivals) error {
 	if err != nil {
 		return err
 	}
+	next.Project = cmp.Or(next.Project, old.Project, from.Project)
 	write.next = &next
 	if err := judgeSandbox(worker, write); err != nil {
 		return err
@@ -240,7 +243,7 @@ func apply(tx *catalog.Tx, worker string, e edit, r rivals) error {
 	return judgeSandbox(worker, write)
 }
 
-func applyLink(tx *catalog.Tx, worker string, e edit, r rivals) error {
+func applyLink(tx *catalog.Tx, from identity.Grant, e edit, r rivals) error {
 	old, err := tx.Link(e.Key)
 	if err != nil && !errors.Is(err, catalog.ErrNotFound) {
 		return err
@@ -250,7 +253,7 @@ func applyLink(tx *catalog.Tx, worker string, e edit, r rivals) error {
 		return errStale
 	}
 	var ids []string
-	var write linkWrite
+	write := linkWrite{project: from.Project}
 	if existed {
 		ids = append(ids, old.Sandbox)
 	} else {
@@ -268,7 +271,7 @@ func applyLink(tx *catalog.Tx, worker string, e edit, r rivals) error {
 		}
 		write.sandboxes = append(write.sandboxes, sandbox)
 	}
-	if err := judgeLink(worker, write); err != nil {
+	if err := judgeLink(from.Name, write); err != nil {
 		return err
 	}
 	if e.Link == nil {

@@ -4,7 +4,9 @@ package daemon
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
+	"io"
 	"log/slog"
 	"net"
 	"net/http"
@@ -23,6 +25,7 @@ import (
 	"github.com/sandmesh/sandmesh/internal/network"
 	"github.com/sandmesh/sandmesh/node/internal/activity"
 	"github.com/sandmesh/sandmesh/node/internal/api"
+	"github.com/sandmesh/sandmesh/node/internal/apicert"
 	"github.com/sandmesh/sandmesh/node/internal/enrol"
 	"github.com/sandmesh/sandmesh/node/internal/explain"
 	"github.com/sandmesh/sandmesh/node/internal/ipc"
@@ -38,8 +41,10 @@ type Config struct {
 	Settings *config.Config
 
 	Socket     net.Listener // api.sock
-	Admin, API net.Listener // nil is off; API does its own TLS
+	Admin, API net.Listener // nil is off
+	APITLS     *tls.Config  // has api.pem
 	Hook       string       // the path of worker.hook
+	AuditLog   io.Writer    // nil is off
 
 	// For the status.
 	Listeners   map[string]string
@@ -65,6 +70,7 @@ type Daemon struct {
 	mesh     *gossip.Node
 	api      *api.Server
 	lookup   *lookup.Service
+	apiCert  *apicert.Source
 	explain  *explain.Explainer
 	vault    *vault.Rotator  // nil unless the node is a control node
 	watch    *activity.Watch // nil unless the node is a worker
@@ -113,6 +119,7 @@ func (d *Daemon) wire() (err error) {
 		return err
 	}
 	d.wireWrites()
+	d.apiCert = apicert.New(apicert.Config{Self: d.Self, Reader: d.reader, Gossip: d.mesh, Now: d.Now})
 	d.explain = explain.New(explain.Config{Self: d.Self, Reader: d.reader, Calls: d.mesh.Calls, Members: d.mesh.Members, Prober: d.prober})
 	if d.Self.Roles.Has(identity.Worker) {
 		d.watch = activity.New(activity.Config{
@@ -146,14 +153,18 @@ func (d *Daemon) runOnStore(ctx context.Context, info catalog.NodeInfo) error {
 	serveOn := func(ln net.Listener, handler http.Handler) {
 		group.Go(func() error { return serve.HTTP(ctx, ln, handler, d.Log) })
 	}
-	serveOn(d.Socket, d.socketRoutes())
+	audit, flush := d.queueAuditLog()
+	defer flush()
+	serveOn(d.Socket, d.auditSocket(audit, d.socketRoutes()))
 	if d.Admin != nil {
 		board := d.newDashboard()
 		group.Go(func() error { return board.Run(ctx) })
 		serveOn(d.Admin, d.adminRoutes(board))
 	}
 	if d.API != nil {
-		serveOn(d.API, d.api.RequireKey(d.publicRoutes()))
+		config := d.APITLS.Clone()
+		config.GetCertificate = d.apiCert.Certificate
+		serveOn(tls.NewListener(d.API, config), d.api.Audit(audit, true, d.api.RequireKey(d.publicRoutes())))
 	}
 	if d.watch != nil {
 		group.Go(func() error { return d.watch.Run(ctx) })

@@ -121,7 +121,7 @@ func (s *Server) admit(ctx context.Context, req request) (*Welcome, error) {
 	if welcome.CAPEM, welcome.Seeds, err = s.Extras(); err != nil {
 		return nil, err
 	}
-	grant := identity.Grant{Name: req.Name, Roles: invite.Roles, ReadOnly: invite.ReadOnly, Confined: invite.Confined, Ephemeral: invite.Ephemeral}
+	grant := identity.Grant{Name: req.Name, Roles: invite.Roles, ReadOnly: invite.ReadOnly, Confined: invite.Confined, Project: invite.Project, Ephemeral: invite.Ephemeral}
 	if welcome.Credentials, err = s.Self.Authority.Admit(key, grant); err != nil {
 		return nil, err
 	}

@@ -45,6 +45,7 @@ type Terms struct {
 	Roles     identity.Roles `json:"roles"`
 	ReadOnly  bool           `json:"read_only"`
 	Confined  bool           `json:"confined,omitzero"` // with ReadOnly, which is all that the first release would grant
+	Project   string         `json:"project,omitzero"`  // of a confined worker
 	Ephemeral time.Duration  `json:"ephemeral"`
 	Created   time.Time      `json:"created"`
 	Expires   time.Time      `json:"expires,omitzero"` // zero is never

@@ -1,0 +1,236 @@
+package catalog
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/sandmesh/sandmesh/catalog/internal/check"
+	"github.com/sandmesh/sandmesh/catalog/internal/engine"
+	"github.com/sandmesh/sandmesh/catalog/internal/row"
+	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
+)
+
+// DefaultProject holds all that names no project. It needs no row.
+const DefaultProject = "default"
+
+// A Project is a customer or a team. Readers share it, so it must not be changed.
+type Project struct {
+	Name         string
+	Prefix       string   // its ids and apps begin with this, and no other project's may
+	Workers      []string // on which its keys may place; a final * stands for any ending
+	Hosts        []string // the suffixes under which its keys may write custom hosts
+	MaxSandboxes int64    // 0 is no limit
+	AllowPublic  bool     // false makes all its ports private
+}
+
+// NewProject returns a project with every default.
+func NewProject(name string) Project { return Project{Name: name, AllowPublic: true} }
+
+// HasWorker reports whether the project's keys may place on a worker.
+func (p *Project) HasWorker(name string) bool { return p.has(workerStems, workerStem(name)) }
+
+// HasHost reports whether the project's keys may write a custom host.
+func (p *Project) HasHost(name string) bool { return p.has(hostStems, hostStem(name)) }
+
+const (
+	maxQuota = 1_000_000_000
+	// maxProjectList bounds each of a project's lists.
+	maxProjectList = 256
+)
+
+// projectName is the project of a sandbox or a host. The default one is stored as no field, so a
+// row of the first release is in it. An empty value, which is NULL in SQL, asks for the catalog's choice.
+var projectName = kind[string]{
+	encode: func(name string) string {
+		if name == DefaultProject {
+			return ""
+		}
+		return name
+	},
+	decode: func(field string) string { return cmp.Or(field, DefaultProject) },
+	bind:   text.bind,
+	scan:   text.scan,
+}
+
+// ownerAsItWas is the Project of a domain that SQL has written without naming that column.
+const ownerAsItWas = "\x00"
+
+// domainOwner is NULL for a shared domain. So its default in SQL is the empty string.
+var domainOwner = kind[string]{
+	encode: asWritten,
+	decode: asWritten,
+	bind:   text.bind,
+	scan: func(s *sqlite.Stmt, column int) string {
+		if s.Value(column) == "" {
+			return ownerAsItWas
+		}
+		return s.Text(column)
+	},
+}
+
+var projectCodec = newCodec("projects", checkProjectRow,
+	col("name", keySlot, text, check.ID, func(p *Project) *string { return &p.Name }),
+	col("prefix", slot{0, 0}, text, optional(checkPrefix), func(p *Project) *string { return &p.Prefix }),
+	col("workers", slot{0, 1}, lines(""), eachLine(checkWorkerPattern), func(p *Project) *[]string { return &p.Workers }),
+	col("hosts", slot{0, 2}, lines(""), eachLine(check.Host), func(p *Project) *[]string { return &p.Hosts }),
+	col("max_sandboxes", slot{0, 3}, integer, between[int64](0, maxQuota), func(p *Project) *int64 { return &p.MaxSandboxes }),
+	col("allow_public", slot{0, 4}, boolean, nil, func(p *Project) *bool { return &p.AllowPublic }),
+)
+
+// projectsTable indexes a project under its prefix, so that readers find a name's owner in _rows alone.
+var projectsTable = &descriptor{
+	id: Projects,
+	materialize: func(t txn, r *row.Row) (engine.Index, error) {
+		p := projectCodec.decode(r)
+		return engine.Index{Owner: sqlite.Nullable(p.Prefix)}, projectCodec.materialize(t, p)
+	},
+	retract:  projectCodec.deleteSQL,
+	relog:    projectCodec.relogSQL,
+	drain:    projectCodec.drainBy(putProject),
+	deleting: checkProjectUnused,
+	changed:  projectChanged,
+}
+
+func checkPrefix(prefix string) string {
+	if check.ID(prefix+"a") != "" {
+		return "must be the start of an id: up to 56 of a-z, 0-9 and hyphens, such as acme-"
+	}
+	return ""
+}
+
+func checkWorkerPattern(pattern string) string {
+	if pattern != "*" && check.Worker(strings.TrimSuffix(pattern, "*")) != "" {
+		return "must be a node's name, or the start of one and then *"
+	}
+	return ""
+}
+
+// eachLine makes the check of a list from that of its entries.
+func eachLine(good func(string) string) func([]string) string {
+	return func(lines []string) string {
+		if len(lines) > maxProjectList {
+			return fmt.Sprintf("may have %d entries", maxProjectList)
+		}
+		for i, line := range lines {
+			if reason := good(line); reason != "" {
+				return fmt.Sprintf("entry %d %s", i+1, reason)
+			}
+		}
+		return checkLines(lines)
+	}
+}
+
+func checkProjectRow(p *Project) error {
+	if p.Name == DefaultProject && (p.Prefix != "" || len(p.Workers)+len(p.Hosts) > 0) {
+		return &FieldError{"name", "the default project has no prefix, workers or hosts"}
+	}
+	for _, kind := range stemKinds {
+		stems := slices.Sorted(slices.Values(p.stems(kind)))
+		for i := 1; i < len(stems); i++ {
+			if strings.HasPrefix(stems[i], stems[i-1]) {
+				return &FieldError{string(kind), "has an entry that another covers; leave it out"}
+			}
+		}
+	}
+	return nil
+}
+
+func projectOf(r *row.Row) Project { return *projectCodec.decode(r) }
+
+// readProject reads a project, and the default one even if it has no row.
+func readProject(v *engine.View, name string) (Project, error) {
+	p, err := get(v, Projects, name, projectOf)
+	if err == nil || v.Err != nil || name != DefaultProject {
+		return p, err
+	}
+	// A row that is withheld or not served may forbid public ports, so its absence must not allow them.
+	hidden := v.Withholds(Projects, name, nil) || v.Number(`SELECT 1 FROM _rows WHERE tbl = 10 AND key = ? AND state <> 1`, name) != 0
+	return Project{Name: name, AllowPublic: !hidden}, v.Err
+}
+
+func putProject(t txn, p Project) error {
+	if err := projectCodec.check(&p); err != nil {
+		return err
+	}
+	if err := requireLevel(&t.View, Level2, "a project"); err != nil {
+		return err
+	}
+	old, _ := get(&t.View, Projects, p.Name, projectOf) // a new project has had nothing
+	if err := checkDivision(t, &old, &p); err != nil {
+		return err
+	}
+	return putChecked(t, Projects, p.Name, projectCodec, &p)
+}
+
+// checkProjectUnused keeps a later project of the same name from inheriting anything.
+func checkProjectUnused(t txn, was engine.Stored) error {
+	name := was.Key
+	if name == DefaultProject {
+		return nil
+	}
+	var users []string
+	t.Each(`SELECT * FROM (SELECT 'the sandbox ' || id FROM sandboxes WHERE project = ?1 AND project <> 'default' LIMIT 1)
+		UNION ALL SELECT * FROM (SELECT 'the host ' || name FROM hosts WHERE project = ?1 AND project <> 'default' LIMIT 1)
+		UNION ALL SELECT 'the domain ' || name FROM domains WHERE project = ?1`, func(s *sqlite.Stmt) { users = append(users, s.Text(0)) }, name)
+	keys := recordKey(APIKeyRecord, "")
+	for _, r := range t.Rows(`SELECT data FROM _rows WHERE tbl = 6 AND key >= ? AND key < ? AND state = 0 AND instr(data, CAST(? AS BLOB))`, keys, keys+"\xff", `"`+name+`"`) {
+		var key struct{ Project string }
+		if record := recordOf(r); json.Unmarshal(record.Value, &key) == nil && key.Project == name {
+			users = append(users, "the API key "+record.Key)
+		}
+	}
+	for _, n := range readNodes(&t.View) {
+		if !n.Confined {
+			continue
+		}
+		if member, err := t.tables.self.Mesh.Member(n.Cert); err == nil && member.Project == name {
+			users = append(users, "the worker "+n.Name)
+		}
+	}
+	if len(users) > 0 {
+		return &ConflictError{"name", users[0] + " is in this project; delete all that is in it first"}
+	}
+	return t.Err
+}
+
+// projectChanged keeps the stems in step, and feeds the sandboxes and apps that a prefix takes or gives back.
+func projectChanged(t txn, name string, was, now engine.Stored) {
+	var before, after Project
+	if was.Served() {
+		before = projectOf(was.Row)
+	}
+	if now.Served() {
+		after = projectOf(now.Row)
+	}
+	replaceStems(t, &before, &after)
+	feed(t, Change{Table: Projects, Key: name, Deleted: !now.Served()})
+	for _, prefix := range []string{before.Prefix, after.Prefix} {
+		if prefix != "" && before.Prefix != after.Prefix {
+			t.Each(selectTrespassers, func(s *sqlite.Stmt) { feed(t, Change{Table: Sandboxes, Key: s.Text(0)}) }, prefix, name)
+		}
+	}
+}
+
+// Project reads a project. The default one always exists.
+func (r *Reader) Project(name string) (Project, error) {
+	return read(r.pool, func(v *engine.View) (Project, error) { return readProject(v, name) })
+}
+
+// Projects lists up to limit projects whose names follow after, by name.
+func (r *Reader) Projects(after string, limit int) ([]Project, error) {
+	return read(r.pool, func(v *engine.View) ([]Project, error) {
+		return convert(v.Rows(`SELECT data FROM _rows WHERE tbl = 10 AND key > ? AND state = 0 ORDER BY key LIMIT ?`, after, limit), projectOf), nil
+	})
+}
+
+// Project reads a project. The default one always exists.
+func (tx *Tx) Project(name string) (Project, error) { return readProject(&tx.t.View, name) }
+
+// PutProject inserts or replaces a project.
+func (tx *Tx) PutProject(p Project) error { return putProject(tx.t, p) }
+
+// DeleteProject removes a project, unless anything names it.
+func (tx *Tx) DeleteProject(name string) error { return deleteRow(tx.t, Projects, name) }

@@ -1,0 +1,110 @@
+package api
+
+import (
+	"encoding/json"
+	"net/http"
+
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/client"
+)
+
+var projectSchema = schema[catalog.Project]{
+	"name":          func(p *catalog.Project, v json.RawMessage) error { return sameKey(p.Name, v) },
+	"prefix":        func(p *catalog.Project, v json.RawMessage) error { return text(&p.Prefix, v) },
+	"workers":       func(p *catalog.Project, v json.RawMessage) error { return texts(&p.Workers, v) },
+	"hosts":         func(p *catalog.Project, v json.RawMessage) error { return texts(&p.Hosts, v) },
+	"max_sandboxes": func(p *catalog.Project, v json.RawMessage) error { return integer(&p.MaxSandboxes, v) },
+	"allow_public": func(p *catalog.Project, v json.RawMessage) error {
+		if string(v) == "null" {
+			v = json.RawMessage("true")
+		}
+		return boolean(&p.AllowPublic, v)
+	},
+	"pending": ignore[catalog.Project], "unreachable": ignore[catalog.Project],
+}
+
+type projectJSON struct {
+	client.Project
+	client.Spread
+}
+
+func renderProject(p catalog.Project) client.Project {
+	return client.Project{
+		Name: p.Name, Prefix: p.Prefix, Workers: orEmpty(p.Workers), Hosts: orEmpty(p.Hosts),
+		MaxSandboxes: p.MaxSandboxes, AllowPublic: &p.AllowPublic,
+	}
+}
+
+type projectPage struct {
+	Projects []client.Project `json:"projects"`
+	Next     string           `json:"next"`
+}
+
+func (s *Server) listProjects(r *http.Request) (projectPage, error) {
+	page := projectPage{Projects: []client.Project{}}
+	limit, err := pageSize(r.URL.Query())
+	if err != nil {
+		return page, err
+	}
+	stored, err := s.reader.Projects(r.URL.Query().Get("after"), limit+1)
+	if len(stored) > limit {
+		stored, page.Next = stored[:limit], stored[limit-1].Name
+	}
+	for _, p := range stored {
+		page.Projects = append(page.Projects, renderProject(p))
+	}
+	return page, err
+}
+
+func (s *Server) getProject(w http.ResponseWriter, r *http.Request) error {
+	p, err := s.reader.Project(dnsName(r))
+	if err != nil {
+		return named(err, "project", dnsName(r))
+	}
+	WriteJSON(w, http.StatusOK, renderProject(p))
+	return nil
+}
+
+func (s *Server) writeProject(w http.ResponseWriter, r *http.Request) error {
+	p, write, err := rewrite(s, w, r, blank(catalog.NewProject(dnsName(r))), projectSchema, (*catalog.Tx).Project, (*catalog.Tx).PutProject)
+	if err != nil {
+		return named(err, "project", dnsName(r))
+	}
+	status, spread := s.spread(r, write)
+	WriteJSON(w, status, projectJSON{renderProject(p), spread})
+	return nil
+}
+
+func (s *Server) deleteProject(w http.ResponseWriter, r *http.Request) error {
+	return s.remove(w, r, "project", dnsName(r), (*catalog.Tx).DeleteProject)
+}
+
+// checkKeyTerms judges a new key's project, scopes and expiry, and fills in the default scopes.
+func (s *Server) checkKeyTerms(key *apiKey) error {
+	if key.Project == "" && key.Scopes == 0 && key.Expires == 0 {
+		return nil
+	}
+	key.Format = scopedKeyFormat
+	if err := s.reader.RequireLevel(catalog.Level2, "a key with a project, scopes or an expiry"); err != nil {
+		return err
+	}
+	switch {
+	case key.Expires != 0 && key.Expires <= key.Created:
+		return invalid("expires", "must be in Unix milliseconds, and after now (%d)", key.Created)
+	case key.ReadOnly && key.Scopes&^client.ScopeRead != 0:
+		return invalid("scopes", "a read-only key can have only read")
+	case key.Project == "":
+		return nil
+	case key.Project == catalog.DefaultProject:
+		return invalid("project", "default has no keys of its own")
+	case key.Scopes == 0 && key.ReadOnly:
+		key.Scopes = client.ScopeRead
+	case key.Scopes == 0:
+		key.Scopes = client.ScopeRead | client.ScopeShare
+	}
+	project, err := s.reader.Project(key.Project)
+	if err == nil && key.Scopes&client.ScopePlace != 0 && project.Prefix == "" {
+		return invalid("scopes", "place needs the project to have a prefix")
+	}
+	return named(err, "project", key.Project)
+}
