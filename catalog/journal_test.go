@@ -14,7 +14,7 @@ func TestADryRunReturnsItsEditsAndChangesNothing(t *testing.T) {
 	for _, id := range []string{"gone", "same", "web"} {
 		home.publish(id)
 	}
-	home.sql(`INSERT INTO links VALUES (?, 'gone', 3000, 1)`, strings.Repeat("a", 64))
+	home.sql(`INSERT INTO links (token_sha256, sandbox, port, expires) VALUES (?, 'gone', 3000, 1)`, strings.Repeat("a", 64))
 	worker := m.member(identity.Grant{Name: "w1", Roles: identity.Worker, Confined: true})
 	before := worker.row("web")
 

@@ -71,7 +71,7 @@ func TestRowsAreCountedWhileTheyAreWritten(t *testing.T) {
 func TestASandboxHasOnlySoManyLinks(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) { // where no time passes, however busy the machine
 		ams, _ := pair(t)
-		const insert = `REPLACE INTO links SELECT printf('%064x', i), 'web', 3000, 5 FROM n`
+		const insert = `REPLACE INTO links (token_sha256, sandbox, port, expires) SELECT printf('%064x', i), 'web', 3000, 5 FROM n`
 		ams.sql(counting(maxLinks) + insert)
 		ams.sql(`UPDATE links SET expires = 6 WHERE token_sha256 = printf('%064x', 1)`)
 		_, err := ams.Update(t.Context(), func(tx *Tx) error {

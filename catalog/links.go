@@ -5,7 +5,10 @@ import (
 	"context"
 	"fmt"
 	"math"
+	"strings"
 	"time"
+	"unicode"
+	"unicode/utf8"
 
 	"github.com/sandmesh/sandmesh/catalog/internal/check"
 	"github.com/sandmesh/sandmesh/catalog/internal/engine"
@@ -23,6 +26,7 @@ type Link struct {
 	Life        Stamp
 	Port        int64 // wide, so that a number out of range is never read as AllPorts
 	Expires     time.Time
+	Label       string // for its maker's own use
 }
 
 // linkLife is the field that holds the life which a link was made for. It is no column.
@@ -33,6 +37,7 @@ var linkCodec = newCodec("links", nil,
 	col("sandbox", slot{0, 0}, text, check.ID, func(l *Link) *string { return &l.Sandbox }),
 	col("port", slot{0, 2}, integer, between[int64](AllPorts, math.MaxUint16), func(l *Link) *int64 { return &l.Port }),
 	col("expires", slot{0, 3}, unixMillis, checkExpiry, func(l *Link) *time.Time { return &l.Expires }),
+	col("label", slot{0, 4}, text, checkLinkLabel, func(l *Link) *string { return &l.Label }),
 )
 
 var linksTable = &descriptor{
@@ -47,6 +52,15 @@ var linksTable = &descriptor{
 func checkExpiry(expires time.Time) string {
 	if check.Between(expires.UnixMilli(), 1, check.MaxExpiry) != "" {
 		return "must be a time in Unix milliseconds"
+	}
+	return ""
+}
+
+const maxLinkLabel = 256
+
+func checkLinkLabel(label string) string {
+	if len(label) > maxLinkLabel || !utf8.ValidString(label) || strings.ContainsFunc(label, unicode.IsControl) {
+		return "must be one line of at most 256 bytes"
 	}
 	return ""
 }

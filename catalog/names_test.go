@@ -68,7 +68,7 @@ func TestLinksEndWithTheirLifeUnderSQLToo(t *testing.T) {
 	ams.link(someHash, time.Hour)
 	ams.sql(`REPLACE INTO sandboxes (id, state) VALUES ('web', 'paused')`)
 	ams.wantLinks(1)
-	ams.sql(`DELETE FROM sandboxes;`+insert+`INSERT INTO links VALUES (?, 'web', 80, 5)`, someHash)
+	ams.sql(`DELETE FROM sandboxes;`+insert+`INSERT INTO links (token_sha256, sandbox, port, expires) VALUES (?, 'web', 80, 5)`, someHash)
 	ams.wantLinks(1)
 	ams.sql(`DELETE FROM sandboxes;` + insert)
 	ams.wantLinks(0)

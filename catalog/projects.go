@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
+	"net/url"
 	"slices"
 	"strings"
 
@@ -11,6 +12,7 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/internal/engine"
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
 	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
+	"github.com/sandmesh/sandmesh/internal/jwt"
 )
 
 // DefaultProject holds all that names no project. It needs no row.
@@ -24,6 +26,8 @@ type Project struct {
 	Hosts        []string // the suffixes under which its keys may write custom hosts
 	MaxSandboxes int64    // 0 is no limit
 	AllowPublic  bool     // false makes all its ports private
+	JWTKeys      string   // a JWK set, whose keys sign its visitors' tokens; empty for none
+	LoginURL     string   // where a browser gets such a token
 }
 
 // NewProject returns a project with every default.
@@ -78,6 +82,8 @@ var projectCodec = newCodec("projects", checkProjectRow,
 	col("hosts", slot{0, 2}, lines(""), eachLine(check.Host), func(p *Project) *[]string { return &p.Hosts }),
 	col("max_sandboxes", slot{0, 3}, integer, between[int64](0, maxQuota), func(p *Project) *int64 { return &p.MaxSandboxes }),
 	col("allow_public", slot{0, 4}, boolean, nil, func(p *Project) *bool { return &p.AllowPublic }),
+	col("jwt_keys", slot{0, 5}, textAs(check.Compact), optional(check.Labels), func(p *Project) *string { return &p.JWTKeys }),
+	col("login_url", slot{0, 6}, text, optional(checkLoginURL), func(p *Project) *string { return &p.LoginURL }),
 )
 
 // projectsTable indexes a project under its prefix, so that readers find a name's owner in _rows alone.
@@ -97,6 +103,16 @@ var projectsTable = &descriptor{
 func checkPrefix(prefix string) string {
 	if check.ID(prefix+"a") != "" {
 		return "must be the start of an id: up to 56 of a-z, 0-9 and hyphens, such as acme-"
+	}
+	return ""
+}
+
+const maxLoginURL = 2048
+
+func checkLoginURL(text string) string {
+	u, err := url.Parse(text)
+	if err != nil || len(text) > maxLoginURL || u.Host == "" || strings.ContainsAny(text, "# ") || u.Scheme != "https" && (u.Scheme != "http" || u.Hostname() != "localhost") {
+		return "must be an https:// URL, or http://localhost, with no fragment"
 	}
 	return ""
 }
@@ -152,6 +168,7 @@ func readProject(v *engine.View, name string) (Project, error) {
 }
 
 func putProject(t txn, p Project) error {
+	projectCodec.normalize(&p)
 	if err := projectCodec.check(&p); err != nil {
 		return err
 	}
@@ -159,6 +176,11 @@ func putProject(t txn, p Project) error {
 		return err
 	}
 	old, _ := get(&t.View, Projects, p.Name, projectOf) // a new project has had nothing
+	if p.JWTKeys != "" && p.JWTKeys != old.JWTKeys {
+		if _, err := jwt.ParseKeys(p.JWTKeys); err != nil {
+			return &FieldError{"jwt_keys", err.Error()}
+		}
+	}
 	if err := checkDivision(t, &old, &p); err != nil {
 		return err
 	}

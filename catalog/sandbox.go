@@ -48,6 +48,7 @@ type Access struct {
 	Others      *Port  // the options of every port not listed; nil unless all_ports is set
 	Domain      string
 	App         string
+	AllowFrom   []netip.Prefix // the visitors' networks; none admits all
 }
 
 // Settings is the rest of the row. It merges as a whole.
@@ -56,6 +57,7 @@ type Settings struct {
 	IdleTimeout    time.Duration // 0 is never
 	Wake           bool
 	MaxConnections int    // per edge; 0 takes the edge's default
+	RateLimit      int    // requests a second, per edge; 0 is no limit
 	Labels         string // a JSON object
 }
 
@@ -120,9 +122,10 @@ func sandboxOf(r *row.Row) *Sandbox {
 		Settings: Settings{
 			Stamp:       stamp(settingsPart),
 			IdleTimeout: time.Duration(c.IdleTimeout) * time.Second,
-			Wake:        c.Wake, MaxConnections: int(c.MaxConnections), Labels: c.Labels,
+			Wake:        c.Wake, MaxConnections: int(c.MaxConnections), RateLimit: int(c.RateLimit), Labels: c.Labels,
 		},
 	}
+	s.Access.AllowFrom, _ = parseNetworks(c.AllowFrom) // a row that fails this is not served
 	placement := r.Fields(placementPart)
 	s.Placement.displaces = placement.Bool(fieldDisplaces)
 	if claimed := placement.At[fieldClaimed]; claimed != "" {

@@ -32,6 +32,9 @@ type SandboxRow struct {
 	MaxConnections int64
 	Labels         string // JSON
 	Project        string // empty keeps the row's
+	AllowFrom      string // JSON; empty keeps the row's
+	RateLimit      int64
+	Life           string `json:"-"` // see [LifeName]; ignored when writing
 	ETag           string // changes with every write of the row; ignored when writing
 }
 
@@ -64,6 +67,7 @@ const (
 	fieldAllPorts
 	fieldSSHKeys
 	fieldPortClaims // target ports that were first published after the life began, each with its write
+	fieldAllowFrom
 )
 
 const (
@@ -71,6 +75,7 @@ const (
 	fieldIdleTimeout
 	fieldWake
 	fieldMaxConnections
+	fieldRateLimit
 )
 
 var sandboxCodec = newCodec("sandboxes", checkPlaced,
@@ -95,6 +100,8 @@ var sandboxCodec = newCodec("sandboxes", checkPlaced,
 	col("labels", slot{settingsPart, fieldLabels}, document("{}", asWritten, check.StoredLabels), check.Labels, func(c *SandboxRow) *string { return &c.Labels }),
 
 	col("project", slot{placementPart, fieldProject}, projectName, check.ID, func(c *SandboxRow) *string { return &c.Project }),
+	col("allow_from", slot{accessPart, fieldAllowFrom}, networkList, reasonOf(parseNetworks), func(c *SandboxRow) *string { return &c.AllowFrom }),
+	col("rate_limit", slot{settingsPart, fieldRateLimit}, rateLimit, between[int64](0, maxRateLimit), func(c *SandboxRow) *int64 { return &c.RateLimit }),
 )
 
 var sandboxesTable = &descriptor{
@@ -136,7 +143,7 @@ func columnsOf(r *row.Row) *SandboxRow {
 
 func sandboxRowOf(r *row.Row) SandboxRow {
 	c := columnsOf(r)
-	c.ETag = etagOf(r)
+	c.ETag, c.Life = etagOf(r), LifeName(r.Life)
 	return *c
 }
 
@@ -242,6 +249,7 @@ func drainSandbox(t txn, c SandboxRow) error {
 func putSandbox(t txn, c SandboxRow, named []string) (*row.Row, error) {
 	e := beginEdit(t, Sandboxes, c.ID)
 	keepUnnamed(t, e.was.LiveRow(), &c)
+	keepRestrictions(e.was.LiveRow(), &c)
 	sandboxCodec.normalize(&c)
 	if first, ok := t.tables.naming.domain(""); ok && c.Domain == "" {
 		c.Domain = first.Name
@@ -253,7 +261,7 @@ func putSandbox(t txn, c SandboxRow, named []string) (*row.Row, error) {
 	if err := sandboxCodec.check(&c); err != nil {
 		return nil, err
 	}
-	if err := checkSandboxProject(t, e.was.LiveRow(), &c); err != nil {
+	if err := cmp.Or(checkSandboxProject(t, e.was.LiveRow(), &c), checkRestrictionsKnown(t, &c)); err != nil {
 		return nil, err
 	}
 	if err := checkAtPublish(t, e.was, &c); err != nil {

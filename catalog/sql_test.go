@@ -75,16 +75,16 @@ func TestABadRowIsRefusedByItsFieldsNameEverywhere(t *testing.T) {
 		}
 	}
 	for sql, field := range map[string]string{
-		`INSERT INTO sandboxes (id, target) VALUES ('a', '::1')`:                                         "worker",
-		`INSERT INTO sandboxes (id, state) VALUES ('web', 'paused')`:                                     "id",
-		`INSERT INTO sandboxes (state) VALUES ('paused')`:                                                "id",
-		`UPDATE sandboxes SET domain = 'unknown.test'`:                                                   "domain",
-		`UPDATE sandboxes SET ssh_keys = '["not a key"]'`:                                                "ssh_keys",
-		`INSERT INTO domains (name, dialect) VALUES ('a.test', 'heroku')`:                                "dialect",
-		`UPDATE domains SET origins = '["https://a.test/"]'`:                                             "origins",
-		`INSERT INTO hosts (name, sandbox, app, port, domain) VALUES ('a.test', 'web', 'app', 80, NULL)`: "sandbox",
-		`INSERT INTO hosts (name, sandbox, app, port, domain) VALUES ('a.test', 'web', NULL, 0, NULL)`:   "port",
-		`INSERT INTO links VALUES (lower(hex(zeroblob(32))), 'missing', 80, 100000)`:                     "sandbox",
+		`INSERT INTO sandboxes (id, target) VALUES ('a', '::1')`:                                                            "worker",
+		`INSERT INTO sandboxes (id, state) VALUES ('web', 'paused')`:                                                        "id",
+		`INSERT INTO sandboxes (state) VALUES ('paused')`:                                                                   "id",
+		`UPDATE sandboxes SET domain = 'unknown.test'`:                                                                      "domain",
+		`UPDATE sandboxes SET ssh_keys = '["not a key"]'`:                                                                   "ssh_keys",
+		`INSERT INTO domains (name, dialect) VALUES ('a.test', 'heroku')`:                                                   "dialect",
+		`UPDATE domains SET origins = '["https://a.test/"]'`:                                                                "origins",
+		`INSERT INTO hosts (name, sandbox, app, port, domain) VALUES ('a.test', 'web', 'app', 80, NULL)`:                    "sandbox",
+		`INSERT INTO hosts (name, sandbox, app, port, domain) VALUES ('a.test', 'web', NULL, 0, NULL)`:                      "port",
+		`INSERT INTO links (token_sha256, sandbox, port, expires) VALUES (lower(hex(zeroblob(32))), 'missing', 80, 100000)`: "sandbox",
 	} {
 		_, err := ams.trySQL(`UPDATE sandboxes SET wake = 1; ` + sql)
 		wantField(t, err, field)

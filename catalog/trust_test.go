@@ -148,7 +148,7 @@ func writeEveryTable(m *testMesh) *testNode {
 	ams := m.writer("ams")
 	ams.ok(ams.SetNodeInfo(m.t.Context(), NodeInfo{}))
 	ams.sql(`INSERT INTO sandboxes (id, worker, target, ports, app) VALUES ('web', 'w1', '::1', '[{"port":80}]', 'app');
-		INSERT INTO hosts (name, sandbox, app, port, domain) VALUES ('a.test', 'web', NULL, 80, NULL); INSERT INTO links VALUES (?, 'web', 80, 5);
+		INSERT INTO hosts (name, sandbox, app, port, domain) VALUES ('a.test', 'web', NULL, 80, NULL); INSERT INTO links (token_sha256, sandbox, port, expires) VALUES (?, 'web', 80, 5);
 		INSERT INTO domains (name, dialect, origins) VALUES ('b.test', 'fly', '["https://a.test"]')`, someHash)
 	ams.edit("web", func(c *SandboxRow) { c.Worker, c.Ports = "w2", "[81]" })
 	ams.sql(`DELETE FROM hosts`)

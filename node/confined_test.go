@@ -86,7 +86,7 @@ func TestAConfinedWorkerWritesItsOwnSandboxesAndReadsItsWrites(t *testing.T) {
 		const insert = `INSERT INTO sandboxes (id, worker, state) VALUES ('db', 'worker', 'paused');`
 		_, err = worker.trySQL(insert + `INSERT INTO hosts (name, sandbox, app, port) VALUES ('db.example.com', 'db', NULL, 80)`)
 		wantCode(t, err, client.CodeForbidden, "cannot write hosts or domains")
-		wantText(t, worker.query(insert+`INSERT INTO links VALUES (?, 'db', 80, 99999999999999);
+		wantText(t, worker.query(insert+`INSERT INTO links (token_sha256, sandbox, port, expires) VALUES (?, 'db', 80, 99999999999999);
 			DELETE FROM sandboxes WHERE id = 'web'; INSERT INTO sandboxes (id, worker, state) VALUES ('web', 'worker', 'paused');
 			SELECT count(*) FROM sandboxes`, hashOf("secret")), "[[2]]")
 		for _, n := range []*member{worker, home} {
@@ -242,7 +242,7 @@ func TestAWorkersKeysChangeNothingOfAnotherWorkersSandbox(t *testing.T) {
 		thief.publish("own")
 		home.query(`UPDATE sandboxes SET app = 'shop', token_sha256 = ?, ports = json_insert(ports, '$[#]', json('{"port": 22, "protocol": "ssh"}')) WHERE id = 'web';
 			INSERT INTO hosts (name, sandbox, app, port) VALUES ('shop.example.com', 'web', NULL, 80), ('80-www.mesh.test', 'web', NULL, 80), ('old.example.com', 'gone', NULL, 80);
-			INSERT INTO links VALUES (?, 'web', 80, 99999999999999)`, hashOf("token"), hashOf("link"))
+			INSERT INTO links (token_sha256, sandbox, port, expires) VALUES (?, 'web', 80, 99999999999999)`, hashOf("token"), hashOf("link"))
 		names := []string{"web", "shop", "www", "link"}
 		for _, name := range names {
 			wantText(t, home.visit(name), "200 web")
@@ -281,7 +281,7 @@ func TestAWorkersKeysChangeNothingOfAnotherWorkersSandbox(t *testing.T) {
 			`UPDATE sandboxes SET labels = '{"a": 1}'`, `DELETE FROM sandboxes`, `UPDATE links SET sandbox = 'own'`,
 			`UPDATE hosts SET sandbox = 'own'`, `DELETE FROM domains`,
 			`DELETE FROM sandboxes WHERE id = 'web'; INSERT INTO sandboxes (id, worker, state) VALUES ('web', 'thief', 'paused')`,
-			`INSERT INTO links VALUES ('` + hashOf("www") + `', 'own', 80, 99999999999999)`,
+			`INSERT INTO links (token_sha256, sandbox, port, expires) VALUES ('` + hashOf("www") + `', 'own', 80, 99999999999999)`,
 		} {
 			if _, err := thief.trySQL(sql); err == nil {
 				t.Errorf("%s was taken", sql)

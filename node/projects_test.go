@@ -61,6 +61,8 @@ func TestBesideTheFirstReleaseProjectsAreRefusedByItsName(t *testing.T) {
 		_, errs["a domain in one"] = home.PutDomain(ctx, client.Domain{Name: "own.test", Project: "default"})
 		_, errs["scopes"] = home.CreateScopedAPIKey(ctx, client.APIKey{Name: "new", Scopes: client.ScopeRead})
 		_, errs["an expiry"] = home.CreateScopedAPIKey(ctx, client.APIKey{Name: "new", Expires: time.Now().Add(time.Hour).UnixMilli()})
+		_, errs["allow_from"] = home.trySQL(`INSERT INTO sandboxes (id, state, allow_from) VALUES ('new', 'paused', '["192.0.2.0/24"]')`)
+		_, errs["rate_limit"] = home.trySQL(`INSERT INTO sandboxes (id, state, rate_limit) VALUES ('new', 'paused', 5)`)
 		for what, err := range errs {
 			if !client.HasCode(err, client.CodeUpgradeRequired) || !strings.Contains(err.Error(), "absent") {
 				t.Errorf("%s: %v", what, err)

@@ -11,8 +11,9 @@ import (
 type Link struct {
 	TokenSHA256 string `json:"token_sha256"` // names the link
 	Sandbox     string `json:"sandbox"`
-	Port        int    `json:"port"`
+	Port        int    `json:"port"`    // 0 is all
 	Expires     int64  `json:"expires"` // Unix milliseconds
+	Label       string `json:"label,omitempty"`
 }
 
 // A NewLink is a link with its secret, which the node does not keep.
@@ -42,6 +43,15 @@ func seconds(ttl time.Duration) int64 {
 // CreateLink makes a link that lasts for ttl, or for the node's default if ttl is 0.
 func (c *Client) CreateLink(ctx context.Context, sandbox string, port int, ttl time.Duration, opts ...Option) (NewLink, error) {
 	return call[NewLink](ctx, c, http.MethodPost, "/v1/links", linkRequest{sandbox, port, seconds(ttl)}, opts...)
+}
+
+// CreateLabelledLink is like [Client.CreateLink], but the link has a label, which may be empty, and port 0 opens all ports.
+func (c *Client) CreateLabelledLink(ctx context.Context, sandbox string, port int, label string, ttl time.Duration, opts ...Option) (NewLink, error) {
+	return call[NewLink](ctx, c, http.MethodPost, "/v1/links", struct {
+		linkRequest
+		Port  int    `json:"port"`
+		Label string `json:"label,omitempty"`
+	}{linkRequest{Sandbox: sandbox, TTL: seconds(ttl)}, port, label}, opts...)
 }
 
 // ExtendLink makes a link expire ttl from now.

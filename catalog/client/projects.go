@@ -17,6 +17,9 @@ type Project struct {
 	Hosts        []string `json:"hosts"`            // the suffixes under which its keys may write custom hosts
 	MaxSandboxes int64    `json:"max_sandboxes"`    // 0 is no limit
 	AllowPublic  *bool    `json:"allow_public"`     // false makes all its ports private; nil is true
+
+	JWTKeys  json.RawMessage `json:"jwt_keys,omitempty"`  // a JWK set of the public keys that sign its visitors' tokens
+	LoginURL string          `json:"login_url,omitempty"` // where a browser gets such a token
 }
 
 // Projects lists the projects that have a row.

@@ -40,7 +40,12 @@ type Sandbox struct {
 	MaxConnections int64  `json:"max_connections"`
 	Labels         Labels `json:"labels"`
 
+	// A write keeps these two if they are nil and 0. An empty AllowFrom admits all, and a [Patch] lifts either.
+	AllowFrom []string `json:"allow_from,omitzero"`  // the visitors' networks
+	RateLimit int64    `json:"rate_limit,omitempty"` // requests a second, on each edge
+
 	// The rest is filled in by the node, and ignored in a write.
+	Life     string         `json:"life,omitempty"`    // new each time that the id is used again
 	URLs     map[int]string `json:"urls"`              // by listed port
 	Version  string         `json:"version,omitempty"` // for [IfMatch]
 	Activity Activity       `json:"activity,omitzero"` // zero in the answer to a write
@@ -151,6 +156,9 @@ type Patch struct {
 	Wake           *bool   `json:"wake,omitempty"`
 	MaxConnections *int64  `json:"max_connections,omitempty"`
 	Labels         *Labels `json:"labels,omitempty"` // replaces them all
+
+	AllowFrom *[]string `json:"allow_from,omitempty"`
+	RateLimit *int64    `json:"rate_limit,omitempty"`
 }
 
 // A Spread says how far a write had come when the node answered. It is empty without [Wait].

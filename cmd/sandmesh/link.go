@@ -4,33 +4,36 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"net/url"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
+	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/internal/typed"
 )
 
 func (c *cli) linkCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "link ID PORT",
-		Short: "Print an expiring, revocable URL for one port",
+		Short: "Print an expiring, revocable URL for one port, or for all",
 		Args:  cobra.ExactArgs(2),
 	}
 	ttl, wait, asJSON := ttlFlag(cmd), waitFlag(cmd), jsonFlag(cmd)
+	label := cmd.Flags().String("label", "", "a note that link ls shows, such as whom it is for")
 	inHost := cmd.Flags().Bool("host", false, "print the URL that has the token in its host name, not in its query")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		port, ok := portNumber(args[1])
-		if !ok {
-			return usagef("port %q is not a number from 1 to 65535", args[1])
+		if !ok && args[1] != "all" {
+			return usagef("port %q is not a number from 1 to 65535, nor all", args[1])
 		}
 		lifetime, err := ttl()
 		if err != nil {
 			return err
 		}
-		link, err := c.client().CreateLink(cmd.Context(), args[0], port, lifetime, wait()...)
+		link, err := c.client().CreateLabelledLink(cmd.Context(), args[0], port, *label, lifetime, wait()...)
 		if err != nil {
 			return err
 		}
@@ -74,9 +77,14 @@ func (c *cli) linkListCommand() *cobra.Command {
 		if *asJSON {
 			return printJSON(cmd, links)
 		}
-		t := newTable(cmd, "SANDBOX", "PORT", "EXPIRES", "HASH")
+		heads := []string{"SANDBOX", "PORT", "EXPIRES", "HASH", "LABEL"}
+		if !slices.ContainsFunc(links, func(l client.Link) bool { return l.Label != "" }) {
+			heads = heads[:4]
+		}
+		t := newTable(cmd, heads...)
 		for _, link := range links {
-			t.row(link.Sandbox, strconv.Itoa(link.Port), formatMillis(link.Expires), link.TokenSHA256)
+			cells := []string{link.Sandbox, strconv.Itoa(link.Port), formatMillis(link.Expires), link.TokenSHA256, printable(link.Label)}
+			t.row(cells[:len(heads)]...)
 		}
 		return t.flush()
 	}

@@ -57,6 +57,8 @@ func (c *cli) publishCommand() *cobra.Command {
 	flags.StringVar(&f.sshKeys, "ssh-keys", "", "admit the keys in this authorized_keys `file` over SSH")
 	flags.StringArrayVar(&f.labels, "label", nil, "a label, as `KEY=VALUE`; repeat for more")
 	flags.Int64Var(&f.sandbox.MaxConnections, "max-connections", 0, "limit on each edge (default the edge's)")
+	flags.StringSliceVar(&f.sandbox.AllowFrom, "allow-from", nil, "admit visitors only from this `network`; repeat for more, or give \"\" for all (default as it was)")
+	flags.Int64Var(&f.sandbox.RateLimit, "rate-limit", 0, "requests a second on each edge; 0 is no limit (default as it was)")
 	flags.StringVar(&f.sandbox.Token, "token", "", "use this access token")
 	flags.BoolVar(&f.replaceToken, "new-token", false, "replace the access token, and print the new one")
 	cmd.MarkFlagsMutuallyExclusive("token", "new-token")
@@ -269,6 +271,9 @@ func (p *publisher) put(s client.Sandbox) (client.Written, error) {
 			next.Token = p.madeToken
 		}
 		written, err := p.api.Put(ctx, next, append(slices.Clip(p.wait), guard)...)
+		if err == nil && s.RateLimit == 0 && written.RateLimit != 0 && p.cmd.Flags().Changed("rate-limit") { // to Put, 0 means that it stays
+			return p.api.Patch(ctx, s.ID, client.Patch{RateLimit: &s.RateLimit}, p.wait...)
+		}
 		if !client.HasCode(err, client.CodePreconditionFailed) {
 			return written, err
 		}

@@ -155,8 +155,20 @@ func listedPorts(row *catalog.Sandbox) (ports []uint16) {
 	return ports
 }
 
-// access checks a token only if the URL holds one, since operators have just the hashes.
-func (w *walk) access(context.Context) (string, *gate.Error) {
+// access also names the limits that depend on the visitor, which no URL shows.
+func (w *walk) access(ctx context.Context) (string, *gate.Error) {
+	detail, err := w.credentials(ctx)
+	if networks := w.backend.Row.Access.AllowFrom; len(networks) > 0 {
+		detail += fmt.Sprintf("; only from %v", networks)
+	}
+	if limit := w.backend.Row.Settings.RateLimit; limit > 0 {
+		detail += fmt.Sprintf("; at most %d requests a second", limit)
+	}
+	return detail, err
+}
+
+// credentials checks a token only if the URL holds one, since operators have just the hashes.
+func (w *walk) credentials(context.Context) (string, *gate.Error) {
 	b := &w.backend
 	if w.addr.Domain.Blocks(b.Number(), w.request) {
 		return "the domain's dialect blocks the path", gate.PathReserved.At(gate.Edge, "this path is reserved for the orchestrator")
@@ -166,13 +178,13 @@ func (w *walk) access(context.Context) (string, *gate.Error) {
 	}
 	r := w.edge.Gate.NewRequest(gate.HTTP)
 	defer r.Close()
-	r.Target, r.Private = w.target, w.addr.Private
+	r.Target, r.Private, r.FromAnywhere = w.target, w.addr.Private, true
 	if w.addr.Tunnel || !b.Port.SpeaksHTTP() {
 		r.Mode = gate.Tunnel
 	}
 	tokens := access.Take(nil, w.request, w.addr.Domain.Tokens(w.addr.Port))
 	for _, token := range tokens {
-		r.Credentials = append(r.Credentials, gate.Token(token.Text))
+		r.Credentials = append(r.Credentials, w.edge.Gate.Credential(token.Text))
 	}
 	switch {
 	case len(tokens) > 0 || w.target.ByLink:

@@ -3,6 +3,7 @@ package gate
 import (
 	"errors"
 	"math"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -39,6 +40,9 @@ type Query struct {
 	NoWake      bool // a paused sandbox is to say so, whatever its row
 	Credentials []Credential
 	Extension   Extension // of the link that the target was named by
+
+	Client       netip.Addr // the visitor, behind any trusted proxies
+	FromAnywhere bool       // passes over allow_from, for a question that admits nobody
 }
 
 // An Extension lets a link admit one client beyond its end. The adapter vouches for it.
@@ -63,7 +67,8 @@ type Backend struct {
 	Port   PortPolicy
 	Domain *catalog.Domain
 
-	grant grant
+	project *routes.Project
+	grant   grant
 }
 
 // Number returns the port's public number.
@@ -76,6 +81,7 @@ func (b *Backend) answers() bool { return !b.Row.Placement.Paused || b.Port.Wake
 type grant struct {
 	link    string // its key in the catalog
 	expires time.Time
+	user    string // the sub of a JWT
 }
 
 // Authorize finds the backends that admit a request, and fails unless there is one. The adapter
@@ -133,6 +139,11 @@ func (g *Gate) admit(q *Query, row *catalog.Sandbox) (Backend, *Error) {
 		return Backend{}, refusal
 	}
 
+	if !q.comesFromAllowed(row) {
+		return Backend{}, errAddressNotAllowed
+	}
+	b.project = project
+
 	number := q.portOf(row)
 	port, published := row.Port(number)
 	published = published && number != 0
@@ -153,6 +164,9 @@ func (g *Gate) admit(q *Query, row *catalog.Sandbox) (Backend, *Error) {
 		b.grant, refusal = g.checkLink(q.Target.link, &b, q.Extension)
 	case !public && !listed:
 		b.grant, refusal = g.checkLinks(q.Credentials, &b)
+	}
+	if project.Keys != nil && !q.Target.ByLink {
+		refusal = g.withLogin(q.Credentials, &b, refusal)
 	}
 	if refusal == nil {
 		refusal = checkMode(q.Mode, &b.Port, published, listed)
@@ -256,15 +270,18 @@ func (g *Gate) OpensUntil(r *Request, c Credential) (until time.Time) {
 		if found, _ := g.checkLink(c.digest, b, Extension{}); found.expires.After(until) {
 			until = found.expires
 		}
+		if found, _ := g.checkLogins([]Credential{c}, b); found.expires.After(until) {
+			until = found.expires
+		}
 	}
 	return until
 }
 
 // Owns reports whether a token is that of an authorized request's sandbox, of a replica of its app,
-// or of any link. Such a token is none of the app's business. One that cannot be checked counts too.
+// of any link, or a JWT for it. Such a token is none of the app's business. One that cannot be checked counts too.
 func (g *Gate) Owns(r *Request, c Credential) bool {
 	for i := range r.backends {
-		if c.isListedBy(r.backends[i].Row) {
+		if c.isListedBy(r.backends[i].Row) || c.addressedTo(&r.backends[i]) != nil {
 			return true
 		}
 	}

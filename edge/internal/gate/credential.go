@@ -14,7 +14,7 @@ import (
 )
 
 // shortToken is the length up to which a token is hashed without an allocation.
-const shortToken = 256
+const shortToken = 1024
 
 type credentialKind uint8
 
@@ -23,10 +23,11 @@ const (
 	sshKey
 )
 
-// A Credential is one proof of access that a client has shown. It holds only a digest.
+// A Credential is one proof of access that a client has shown. It holds only a digest, unless it may be a JWT.
 type Credential struct {
 	kind   credentialKind
 	digest routes.Digest
+	login  *login // nil unless it resembles a JWT
 }
 
 // Token returns the credential for a token, which may be a sandbox's, a link's, or nobody's.

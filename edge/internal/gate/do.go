@@ -75,7 +75,7 @@ func (g *Gate) acquire(r *Request, failure *Error) (last bool, refusal *Error) {
 		r.authorized = false
 		last, refusal = g.acquireBest(r, failure)
 		// The replicas that were drawn from a large app had room then. Others may still have.
-		if refusal == nil || refusal.Code != TooManyConnections || !r.partial {
+		if refusal == nil || refusal.Code != TooManyConnections && refusal.Code != RateLimited || !r.partial {
 			break
 		}
 	}
@@ -98,6 +98,10 @@ func (g *Gate) acquireBest(r *Request, failure *Error) (last bool, _ *Error) {
 		}
 		if !b.answers() {
 			break
+		}
+		if !g.limiters.charge(r, b.Row) {
+			failure = errRateLimited
+			continue
 		}
 		limit := g.limitOf(b.Row)
 		if !r.lease.hold(b, limit) {

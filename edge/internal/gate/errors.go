@@ -19,6 +19,8 @@ const (
 	TokenRequired      Code = "token_required"
 	TokenInvalid       Code = "token_invalid"
 	LinkExpired        Code = "link_expired"
+	AddressNotAllowed  Code = "address_not_allowed"
+	RateLimited        Code = "rate_limited"
 	UnknownSandbox     Code = "unknown_sandbox"
 	PortNotPublished   Code = "port_not_published"
 	PathReserved       Code = "path_reserved"
@@ -69,6 +71,9 @@ var ErrClientGone = ClientGone.At(Edge, "the client went away")
 // ErrPaused refuses a request to a sandbox that would not be woken.
 var ErrPaused = Paused.At(Edge, "the sandbox is paused: resume it, or publish it with wake")
 
+// ErrLoginExpired refuses a JWT that was good until its exp.
+var ErrLoginExpired = TokenInvalid.At(Edge, "the JWT has expired: sign in again")
+
 // What an [Attempt] wraps when its tunnel ended before any answer.
 var (
 	// ErrReset is a reset, such as a pause causes.
@@ -78,15 +83,17 @@ var (
 )
 
 var (
-	errUnknown       = UnknownSandbox.At(Edge, "no sandbox, app or link has this name: check the URL, or publish the sandbox")
-	errNotSynced     = NotReady.At(Edge, "this edge has not synced its catalog yet: try again")
-	errUnreadable    = NotReady.At(Edge, "this edge cannot read its catalog: try again")
-	errTokenRequired = TokenRequired.At(Edge, "this port is private: send its token as X-Sandmesh-Token, or open a link to it")
-	errTokenInvalid  = TokenInvalid.At(Edge, "the token does not open this port: ask for the current token or a new link")
-	errLinkExpired   = LinkExpired.At(Edge, "the link has expired: ask for a new one")
-	errTargetTaken   = TargetTaken.At(Edge, "another sandbox has claimed this one's target: unpublish one of them, or write the target anew")
-	errMoved         = Moved.At(Edge, "the sandbox has moved: try again")
-	errEvicted       = TooManyConnections.At(Edge, "the edge ran short of memory or connections: try again")
+	errUnknown           = UnknownSandbox.At(Edge, "no sandbox, app or link has this name: check the URL, or publish the sandbox")
+	errNotSynced         = NotReady.At(Edge, "this edge has not synced its catalog yet: try again")
+	errUnreadable        = NotReady.At(Edge, "this edge cannot read its catalog: try again")
+	errTokenRequired     = TokenRequired.At(Edge, "this port is private: send its token as X-Sandmesh-Token, or open a link to it")
+	errTokenInvalid      = TokenInvalid.At(Edge, "the token does not open this port: ask for the current token or a new link")
+	errLinkExpired       = LinkExpired.At(Edge, "the link has expired: ask for a new one")
+	errTargetTaken       = TargetTaken.At(Edge, "another sandbox has claimed this one's target: unpublish one of them, or write the target anew")
+	errMoved             = Moved.At(Edge, "the sandbox has moved: try again")
+	errAddressNotAllowed = AddressNotAllowed.At(Edge, "the sandbox admits only some networks, and yours is not among them")
+	errRateLimited       = RateLimited.At(Edge, "the sandbox has its limit of requests a second through this edge: try again, or raise rate_limit")
+	errEvicted           = TooManyConnections.At(Edge, "the edge ran short of memory or connections: try again")
 )
 
 func errNotPublished(hop Hop, port uint16) *Error {

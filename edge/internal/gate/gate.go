@@ -65,19 +65,22 @@ type Node interface {
 
 // A Gate is safe for concurrent use.
 type Gate struct {
-	cfg      Config
-	routes   *routes.Cache
-	apps     *apps
-	ranker   *ranker
-	waker    *waker
-	leases   registry
-	requests sync.Pool
-	retries  *prometheus.CounterVec
+	cfg        Config
+	routes     *routes.Cache
+	apps       *apps
+	ranker     *ranker
+	waker      *waker
+	leases     registry
+	logins     *logins
+	limiters   limiters
+	requests   sync.Pool
+	retries    *prometheus.CounterVec
+	signatures prometheus.Counter
 }
 
 // New returns a Gate. It needs Run, and Apply for every batch of the change feed.
 func New(cfg Config) *Gate {
-	g := &Gate{cfg: cfg, routes: cfg.Routes}
+	g := &Gate{cfg: cfg, routes: cfg.Routes, logins: newLogins()}
 	g.apps = newApps(g)
 	g.ranker = &ranker{cfg: &g.cfg, leases: &g.leases}
 	g.waker = newWaker(&g.cfg, &g.leases)
@@ -87,6 +90,9 @@ func New(cfg Config) *Gate {
 	g.retries = metrics.NewCounterVec(prometheus.CounterOpts{
 		Name: "sandmesh_edge_retries_total", Help: "Attempts that failed and were made again, by error code.",
 	}, []string{"code"})
+	g.signatures = metrics.NewCounter(prometheus.CounterOpts{
+		Name: "sandmesh_edge_jwt_checks_total", Help: "Times that the signature of a JWT was checked.",
+	})
 	metrics.NewGaugeFunc(prometheus.GaugeOpts{
 		Name: "sandmesh_edge_streams", Help: "Requests and raw streams under way.",
 	}, func() float64 { return float64(g.Leases()) })

@@ -83,8 +83,10 @@ func (g *Gate) considerApp(r *Request, a *app) (outdated bool) {
 	r.refuser = nil
 	outdated = g.considerPool(r, a, key)
 	for _, c := range r.Credentials {
-		key.token = c
+		key.token = Credential{kind: c.kind, digest: c.digest}
 		switch holders := a.byToken[c.digest]; {
+		case c.login != nil && len(holders) == 0:
+			outdated = g.considerLogin(r, a, key, c) || outdated
 		case len(holders) > maxConsidered:
 			outdated = g.considerPool(r, a, key) || outdated
 		case len(holders) > 0:
@@ -158,7 +160,7 @@ func (g *Gate) draw(r *Request, o *order) (outdated bool) {
 }
 
 func (g *Gate) newPool(a *app, key poolKey) (*pool, error) {
-	q, rows := Query{Target: key.target, Mode: key.mode, Private: key.private}, a.replicas
+	q, rows := Query{Target: key.target, Mode: key.mode, Private: key.private, FromAnywhere: true}, a.replicas
 	if key.token != (Credential{}) {
 		q.Credentials, rows = []Credential{key.token}, a.byToken[key.token.digest]
 	}

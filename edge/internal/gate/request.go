@@ -36,6 +36,7 @@ type progress struct {
 	latest    Backend
 	failed    []string // replicas not to try again
 	retries   int
+	charged   catalog.Stamp // the life whose rate_limit has counted the request
 	wasReset  bool
 	heldSince time.Time // zero unless it has waited for a wake
 	waited    time.Duration

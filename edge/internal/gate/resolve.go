@@ -5,6 +5,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/edge/internal/routes"
+	"github.com/sandmesh/sandmesh/internal/jwt"
 )
 
 // An AddressKind says what the name in an [Address] may stand for.
@@ -18,7 +19,7 @@ const (
 	ByHost
 	// ByID is a sandbox's id and nothing else.
 	ByID
-	// ByToken is the token of a sandbox that has an SSH port, else a link's.
+	// ByToken is the token of a sandbox that has an SSH port, else a link's, else a JWT.
 	ByToken
 )
 
@@ -75,7 +76,11 @@ func (g *Gate) Resolve(a Address) (Target, *Error) {
 		}
 		return Target{Sandbox: row.ID, Port: a.Port, Scope: a.Scope}, nil
 	case ByToken:
-		return g.resolveToken(a)
+		t, err := g.resolveToken(a)
+		if err == errUnknown && jwt.Resembles(a.Name) {
+			return g.resolveLogin(a)
+		}
+		return t, err
 	}
 	t, err := g.resolveName(a)
 	return t, lookupError(err)

@@ -62,6 +62,7 @@ func spellWebSocket(h httpmsg.Header) {
 func (c *exchange) Try(l *gate.Lease) error {
 	c.lease = l
 	c.addressTo(&l.Backend)
+	c.nameUser(&l.Backend)
 	c.app.Rearm()
 	l.Watch(&c.app)
 	return errorFor(c.proxy.cfg.Upstream.Do(&c.app, &upstream.Dest{Route: l.Route, Protocol: l.Backend.Port.Protocol}))

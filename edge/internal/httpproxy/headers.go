@@ -41,7 +41,7 @@ func isForwarding(name string, fromProxy bool) bool {
 	}
 	name = strings.ReplaceAll(name, "_", "-")
 	is := func(other string) bool { return httpmsg.EqualFold(name, other) }
-	if is(headerRequestID) || is(headerEdge) || is("X-Forwarded-For") || is("X-Forwarded-Proto") || is("X-Forwarded-Host") {
+	if namesCaller(name) || is(headerRequestID) || is(headerEdge) || is("X-Forwarded-For") || is("X-Forwarded-Proto") || is("X-Forwarded-Host") {
 		return true
 	}
 	return !fromProxy && (is("Forwarded") || is("X-Real-IP") || httpmsg.HasPrefixFold(name, "X-Forwarded-"))

@@ -43,7 +43,9 @@ func wordsFor(code gate.Code) (heading, advice string) {
 		return "This app is paused", "Its owner can resume it."
 	case gate.WakeTimeout:
 		return "This app is taking long to wake up", "Try again in a moment."
-	case gate.TooManyConnections:
+	case gate.AddressNotAllowed:
+		return "This page is closed to your network", "Connect from one that its owner has allowed."
+	case gate.TooManyConnections, gate.RateLimited:
 		return "This app is busy", "Try again in a moment."
 	case gate.PortClosed:
 		return "This app is not running", "It may still be starting. Try again in a moment."

@@ -78,6 +78,7 @@ type state struct {
 	lease  *gate.Lease // of the latest attempt
 	cookie string      // the Set-Cookie that the request has earned
 
+	namedUser bool // an attempt has added X-Sandmesh-User
 	continued bool // the client has had its "100 Continue"
 	guarded   bool // a cut of the lease aborts w
 	complete  bool // the response lacks only its end
@@ -94,7 +95,7 @@ func (p *Proxy) Serve(w httpmsg.ResponseWriter, r *httpmsg.Request) {
 		Protocol: r.Proto.String(), Method: r.Method, Path: unescapePath(r.Path()),
 	}
 	c.query = p.gate.NewRequest(gate.HTTP)
-	c.query.Hold = r.Hold
+	c.query.Hold, c.query.Client = r.Hold, c.forwarded.client
 	r.Watch(c.query)
 	defer c.finish()
 	if err := c.serve(); err != nil {
@@ -129,6 +130,9 @@ func (c *exchange) serve() (err *gate.Error) {
 	}
 
 	if err := g.Authorize(q); err != nil {
+		if c.sendToLogin(err) {
+			return nil
+		}
 		return err
 	}
 	for i := range q.Backends() {

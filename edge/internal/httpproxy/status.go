@@ -13,6 +13,8 @@ var statuses = map[gate.Code]int{
 	gate.TokenRequired:      http.StatusUnauthorized,
 	gate.TokenInvalid:       http.StatusForbidden,
 	gate.LinkExpired:        http.StatusForbidden,
+	gate.AddressNotAllowed:  http.StatusForbidden,
+	gate.RateLimited:        http.StatusTooManyRequests,
 	gate.UnknownSandbox:     http.StatusNotFound,
 	gate.PortNotPublished:   http.StatusNotFound,
 	gate.PathReserved:       http.StatusNotFound,

@@ -8,6 +8,7 @@ import (
 	"github.com/sandmesh/sandmesh/edge/internal/access"
 	"github.com/sandmesh/sandmesh/edge/internal/dialect"
 	"github.com/sandmesh/sandmesh/edge/internal/gate"
+	"github.com/sandmesh/sandmesh/internal/jwt"
 )
 
 // takeTokens moves the mesh's tokens out of the request, and shows the gate those that count.
@@ -22,7 +23,7 @@ func (c *exchange) takeTokens() {
 			judged, ambientCounts = true, c.ambientCounts()
 		}
 		if !token.Source.IsAmbient() || ambientCounts && (token.Source != access.Cookie || !c.addr.Shared) {
-			c.query.Credentials = append(c.query.Credentials, gate.Token(token.Text))
+			c.query.Credentials = append(c.query.Credentials, c.proxy.gate.Credential(token.Text))
 		}
 	}
 }
@@ -92,7 +93,7 @@ func (c *exchange) preflightIsOurs() bool {
 func (c *exchange) refusesStranger(mode gate.Mode) bool {
 	stranger := c.proxy.gate.NewRequest(mode)
 	defer stranger.Close()
-	stranger.Target, stranger.Private = c.query.Target, c.query.Private
+	stranger.Target, stranger.Private, stranger.Client = c.query.Target, c.query.Private, c.query.Client
 	return c.proxy.gate.Authorize(stranger) != nil
 }
 
@@ -106,7 +107,7 @@ func (c *exchange) settleTokens() (redirected bool) {
 	for _, token := range c.tokens {
 		switch token.Source {
 		case access.Bearer, access.Basic:
-			if c.proxy.gate.Owns(c.query, gate.Token(token.Text)) {
+			if c.proxy.gate.Owns(c.query, c.proxy.gate.Credential(token.Text)) {
 				access.DropAuthorization(&c.r.Header, token)
 			}
 		case access.Query:
@@ -128,11 +129,14 @@ func (c *exchange) settleTokens() (redirected bool) {
 }
 
 // outlastsCookie reports whether a token opens the port, for no less long than the cookie that it would replace.
+// One JWT always replaces another, since it may name another user.
 func (c *exchange) outlastsCookie(token access.Token) bool {
-	until := func(t access.Token) time.Time { return c.proxy.gate.OpensUntil(c.query, gate.Token(t.Text)) }
+	until := func(t access.Token) time.Time {
+		return c.proxy.gate.OpensUntil(c.query, c.proxy.gate.Credential(t.Text))
+	}
 	end := until(token)
 	for _, other := range c.tokens {
-		if other.Source == access.Cookie && until(other).After(end) {
+		if other.Source == access.Cookie && until(other).After(end) && (!jwt.Resembles(token.Text) || !jwt.Resembles(other.Text)) {
 			return false
 		}
 	}

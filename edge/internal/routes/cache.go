@@ -49,7 +49,7 @@ type Cache struct {
 	links     *Memo[Digest, catalog.Link]
 	hosts     *Memo[string, *catalog.Host]
 	nodes     *Memo[string, catalog.Node]
-	projects  *Memo[string, *catalog.Project]
+	projects  *Memo[string, *Project]
 	domains   *Memo[struct{}, *Domains]
 	owners    *Memo[struct{}, HostOwners]
 }
@@ -72,9 +72,9 @@ func New(reader *catalog.Reader, missed func()) *Cache {
 		host, err := reader.Host(name)
 		return &host, err
 	}))
-	c.projects = NewMemo(maxOthers, strings.Clone, whileReady(c, func(name string) (*catalog.Project, error) {
+	c.projects = NewMemo(maxOthers, strings.Clone, whileReady(c, func(name string) (*Project, error) {
 		project, err := reader.Project(name)
-		return &project, err
+		return newProject(project), err
 	}))
 	c.domains = NewMemo(1, nil, whileReady(c, func(struct{}) (*Domains, error) {
 		rows, err := reader.Domains()
@@ -158,7 +158,7 @@ func (c *Cache) Host(name string) (*catalog.Host, error) {
 }
 
 // Project returns a project by name.
-func (c *Cache) Project(name string) (*catalog.Project, error) { return c.projects.Get(name) }
+func (c *Cache) Project(name string) (*Project, error) { return c.projects.Get(name) }
 
 // Node returns a current member by name.
 func (c *Cache) Node(name string) (catalog.Node, error) { return c.nodes.Get(name) }

@@ -67,7 +67,8 @@ func (g *Gateway) logIn(raw net.Conn, hold *budget.Holder) (peer, *login, error)
 	if err != nil {
 		return peer{}, nil, err
 	}
-	hold.SetClient(addrOf(conn.RemoteAddr()))
+	from := addrOf(conn.RemoteAddr())
+	hold.SetClient(from)
 	hostKeys, err := g.signers(HostKey)
 	if err != nil {
 		return peer{}, nil, err
@@ -77,12 +78,12 @@ func (g *Gateway) logIn(raw net.Conn, hold *budget.Holder) (peer, *login, error)
 		MaxAuthTries:  maxAuthTries,
 		NoClientAuth:  true, // subject to the callback
 		NoClientAuthCallback: func(c ssh.ConnMetadata) (*ssh.Permissions, error) {
-			return permit(g.byToken(c.User()))
+			return permit(g.byToken(from, c.User()))
 		},
 		PublicKeyCallback: func(c ssh.ConnMetadata, key ssh.PublicKey) (*ssh.Permissions, error) {
-			admitted, err := g.byKey(c.User(), key)
+			admitted, err := g.byKey(from, c.User(), key)
 			if errors.Is(err, errDenied) { // some libraries offer a key at once, and never try the method "none"
-				admitted, err = g.byToken(c.User())
+				admitted, err = g.byToken(from, c.User())
 			}
 			return permit(admitted, err)
 		},
@@ -108,30 +109,30 @@ func tell(message string) error {
 	return &ssh.BannerError{Err: errors.New(message), Message: "sandmesh: " + message + "\n"}
 }
 
-func (g *Gateway) byKey(id string, key ssh.PublicKey) (*login, error) {
-	return g.authorize(gate.Address{Kind: gate.ByID, Name: id}, gate.SSHKey(key.Marshal()), ssh.FingerprintSHA256(key))
+func (g *Gateway) byKey(from netip.Addr, id string, key ssh.PublicKey) (*login, error) {
+	return g.authorize(from, gate.Address{Kind: gate.ByID, Name: id}, gate.SSHKey(key.Marshal()), ssh.FingerprintSHA256(key))
 }
 
 // byToken reads a user name as a sandbox's token, as a link's, or as ID+TOKEN. A sandbox's id is none
 // of these, or a tenant who made that id its own token would get the other sandbox's visitors.
-func (g *Gateway) byToken(user string) (*login, error) {
+func (g *Gateway) byToken(from netip.Addr, user string) (*login, error) {
 	if _, err := g.cfg.Gate.Resolve(gate.Address{Kind: gate.ByID, Name: user}); err == nil {
 		return nil, errDenied
 	}
-	admitted, err := g.authorize(gate.Address{Kind: gate.ByToken, Name: user}, gate.Token(user), "token")
+	admitted, err := g.authorize(from, gate.Address{Kind: gate.ByToken, Name: user}, g.cfg.Gate.Credential(user), "token")
 	if id, token, ok := strings.Cut(user, "+"); ok && errors.Is(err, errDenied) {
-		return g.authorize(gate.Address{Kind: gate.ByID, Name: id}, gate.Token(token), "token")
+		return g.authorize(from, gate.Address{Kind: gate.ByID, Name: id}, g.cfg.Gate.Credential(token), "token")
 	}
 	return admitted, err
 }
 
-func (g *Gateway) authorize(address gate.Address, credential gate.Credential, by string) (*login, error) {
+func (g *Gateway) authorize(from netip.Addr, address gate.Address, credential gate.Credential, by string) (*login, error) {
 	target, err := g.cfg.Gate.Resolve(address)
-	admitted := &login{query: gate.Query{Target: target, Mode: gate.SSH, Credentials: []gate.Credential{credential}}, by: by}
+	admitted := &login{query: gate.Query{Target: target, Mode: gate.SSH, Client: from, Credentials: []gate.Credential{credential}}, by: by}
 	if err == nil {
 		r := g.cfg.Gate.NewRequest(gate.SSH)
 		defer r.Close()
-		r.Target, r.Credentials = target, append(r.Credentials, credential)
+		r.Target, r.Client, r.Credentials = target, from, append(r.Credentials, credential)
 		err = g.cfg.Gate.Authorize(r)
 	}
 	switch {

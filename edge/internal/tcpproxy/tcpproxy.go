@@ -28,6 +28,7 @@ func New(g *gate.Gate, log *accesslog.Log) *Proxy { return &Proxy{gate: g, log: 
 func (p *Proxy) Serves(serverName string) bool {
 	r := p.gate.NewRequest(gate.TCP)
 	defer r.Close()
+	r.FromAnywhere = true // Serve judges the address
 	return p.authorize(r, serverName) == nil
 }
 
@@ -42,7 +43,7 @@ func (p *Proxy) authorize(r *gate.Request, serverName string) (err *gate.Error) 
 func (p *Proxy) Serve(ctx context.Context, client *httpmsg.Client, hold *budget.Holder, conn pipe.Conn) {
 	r := p.gate.NewRequest(gate.TCP)
 	defer r.Close()
-	r.Hold = hold
+	r.Hold, r.Client = hold, client.Addr
 	r.Bind(ctx)
 	entry := accesslog.Entry{Began: time.Now(), RequestID: accesslog.NewRequestID(), Client: client.Text, Protocol: "tcp"}
 	defer p.log.Record(&entry, r)

@@ -30,7 +30,8 @@ func rulesOf(d catalog.Domain) linkRules {
 // A linkRequest makes a link, or with only its lifetime, extends one.
 type linkRequest struct {
 	sandbox string
-	port    uint16
+	port    *uint16 // 0 is all
+	label   string
 	ttl     *int64 // seconds
 	expires *int64 // Unix milliseconds
 }
@@ -48,7 +49,10 @@ var (
 	newLinkSchema    = schema[linkRequest]{
 		"ttl": setTTL, "expires": setExpires,
 		"sandbox": func(l *linkRequest, v json.RawMessage) error { return text(&l.sandbox, v) },
-		"port":    func(l *linkRequest, v json.RawMessage) error { return port(&l.port, v) },
+		"port": func(l *linkRequest, v json.RawMessage) error {
+			return decode(&l.port, v, "a number from 1 to 65535, or 0 for all")
+		},
+		"label": func(l *linkRequest, v json.RawMessage) error { return text(&l.label, v) },
 	}
 )
 
@@ -86,7 +90,7 @@ type linkJSON struct {
 }
 
 func renderLink(l catalog.Link) client.Link {
-	return client.Link{TokenSHA256: l.TokenSHA256, Sandbox: l.Sandbox, Port: int(l.Port), Expires: l.Expires.UnixMilli()}
+	return client.Link{TokenSHA256: l.TokenSHA256, Sandbox: l.Sandbox, Port: int(l.Port), Expires: l.Expires.UnixMilli(), Label: l.Label}
 }
 
 // sandboxAndDomain finds what a link leads to.
@@ -102,6 +106,14 @@ func (s *Server) sandboxAndDomain(who caller, id string) (*catalog.Sandbox, cata
 	return sandbox, domain, err
 }
 
+// firstPort is the one that the URLs of a link to all ports name. A sandbox that lists none may still have all_ports.
+func firstPort(sandbox *catalog.Sandbox) uint16 {
+	if len(sandbox.Access.Ports) == 0 {
+		return 80
+	}
+	return sandbox.Access.Ports[0].Port
+}
+
 func (s *Server) createLink(w http.ResponseWriter, r *http.Request) error {
 	req, err := readLinkRequest(w, r, newLinkSchema)
 	switch {
@@ -109,8 +121,8 @@ func (s *Server) createLink(w http.ResponseWriter, r *http.Request) error {
 		return err
 	case req.sandbox == "":
 		return invalid("sandbox", "is required")
-	case req.port == 0:
-		return invalid("port", "must be a number from 1 to 65535")
+	case req.port == nil:
+		return invalid("port", "must be a number from 1 to 65535, or 0 for all")
 	}
 	audit(r, "sandbox", req.sandbox)
 	who := callerOf(r)
@@ -119,11 +131,15 @@ func (s *Server) createLink(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	rules := rulesOf(domain)
-	if _, ok := sandbox.Port(req.port); !ok {
-		return invalid("port", "sandbox %q does not publish %d: add it to its ports first", sandbox.ID, req.port)
+	shown := *req.port // in the URLs
+	if shown == catalog.AllPorts {
+		shown = firstPort(sandbox)
 	}
-	if slices.Contains(rules.reserved, req.port) {
-		return invalid("port", "%d takes no link in the %s dialect: use the sandbox's token", req.port, domain.Dialect)
+	if _, ok := sandbox.Port(shown); !ok {
+		return invalid("port", "sandbox %q does not publish %d: add it to its ports first", sandbox.ID, shown)
+	}
+	if slices.Contains(rules.reserved, *req.port) {
+		return invalid("port", "%d takes no link in the %s dialect: use the sandbox's token", shown, domain.Dialect)
 	}
 	expires, err := req.expiry(s.Now(), rules)
 	if err != nil {
@@ -131,13 +147,13 @@ func (s *Server) createLink(w http.ResponseWriter, r *http.Request) error {
 	}
 
 	token := strings.ToLower(rand.Text()[:rules.tokenLength]) // it goes into host names
-	link := catalog.Link{TokenSHA256: sha256Hex(token), Sandbox: sandbox.ID, Port: int64(req.port), Expires: expires}
+	link := catalog.Link{TokenSHA256: sha256Hex(token), Sandbox: sandbox.ID, Port: int64(*req.port), Label: req.label, Expires: expires}
 	answer := client.NewLink{Link: renderLink(link), Token: token}
-	if answer.URL, err = s.reader.URL(domain, sandbox.ID, req.port); err != nil {
+	if answer.URL, err = s.reader.URL(domain, sandbox.ID, shown); err != nil {
 		return err
 	}
 	answer.URL += "/?sandmesh_token=" + token
-	if answer.HostURL, err = s.reader.URL(domain, token, req.port); err != nil {
+	if answer.HostURL, err = s.reader.URL(domain, token, shown); err != nil {
 		return err
 	}
 	write, err := s.Writer.Update(r.Context(), func(tx *catalog.Tx) error {
@@ -234,11 +250,11 @@ func (s *Server) listLinks(r *http.Request) (linkPage, error) {
 	if sandbox := r.URL.Query().Get("sandbox"); sandbox != "" {
 		filter, args = filter+"sandbox = ? AND", append(args, sandbox)
 	}
-	rows, next, err := s.selectPage(r, `SELECT token_sha256, sandbox, port, expires FROM links
+	rows, next, err := s.selectPage(r, `SELECT token_sha256, sandbox, port, expires, label FROM links
 		WHERE `+filter+` token_sha256 > ? ORDER BY token_sha256 LIMIT ?`, args...)
 	links := []client.Link{}
 	for _, c := range rows {
-		links = append(links, client.Link{TokenSHA256: c.text(0), Sandbox: c.text(1), Port: int(c.integer(2)), Expires: c.integer(3)})
+		links = append(links, client.Link{TokenSHA256: c.text(0), Sandbox: c.text(1), Port: int(c.integer(2)), Expires: c.integer(3), Label: c.text(4)})
 	}
 	return linkPage{links, next}, err
 }

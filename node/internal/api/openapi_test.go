@@ -167,7 +167,7 @@ func TestOpenAPIMatchesTheHandlersAndTheClient(t *testing.T) {
 		{"Sandbox", namesIn(sandboxSchema)},
 		{"Sandbox", append(jsonFields[sandboxJSON](), "token")},
 		{"Sandbox", jsonFields[client.Written]()},
-		{"Sandbox", append(jsonFields[client.Patch](), "id", "project", "urls", "version", "activity", "pending", "unreachable")},
+		{"Sandbox", append(jsonFields[client.Patch](), "id", "life", "project", "urls", "version", "activity", "pending", "unreachable")},
 		{"Port", jsonFields[client.Port]()},
 		{"Activity", jsonFields[client.Activity]()},
 		{"Page", jsonFields[client.Page]()},

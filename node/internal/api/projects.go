@@ -20,7 +20,9 @@ var projectSchema = schema[catalog.Project]{
 		}
 		return boolean(&p.AllowPublic, v)
 	},
-	"pending": ignore[catalog.Project], "unreachable": ignore[catalog.Project],
+	"jwt_keys":  func(p *catalog.Project, v json.RawMessage) error { return document(&p.JWTKeys, v, '{', "a JWK set") },
+	"login_url": func(p *catalog.Project, v json.RawMessage) error { return text(&p.LoginURL, v) },
+	"pending":   ignore[catalog.Project], "unreachable": ignore[catalog.Project],
 }
 
 type projectJSON struct {
@@ -31,7 +33,7 @@ type projectJSON struct {
 func renderProject(p catalog.Project) client.Project {
 	return client.Project{
 		Name: p.Name, Prefix: p.Prefix, Workers: orEmpty(p.Workers), Hosts: orEmpty(p.Hosts),
-		MaxSandboxes: p.MaxSandboxes, AllowPublic: &p.AllowPublic,
+		MaxSandboxes: p.MaxSandboxes, AllowPublic: &p.AllowPublic, JWTKeys: json.RawMessage(p.JWTKeys), LoginURL: p.LoginURL,
 	}
 }
 

@@ -46,7 +46,15 @@ var sandboxSchema = schema[row]{
 	"max_connections": func(r *row, v json.RawMessage) error { return integer(&r.MaxConnections, v) },
 	"labels":          func(r *row, v json.RawMessage) error { return document(&r.Labels, v, '{', "an object") },
 
-	"urls": ignore[row], "version": ignore[row], "activity": ignore[row], "pending": ignore[row], "unreachable": ignore[row],
+	"allow_from": func(r *row, v json.RawMessage) error {
+		if string(v) == "null" { // to the catalog, none means that it stays
+			v = json.RawMessage("[]")
+		}
+		return document(&r.AllowFrom, v, '[', `an array such as ["198.51.100.0/24"]`)
+	},
+	"rate_limit": func(r *row, v json.RawMessage) error { return integer(&r.RateLimit, v) },
+
+	"life": ignore[row], "urls": ignore[row], "version": ignore[row], "activity": ignore[row], "pending": ignore[row], "unreachable": ignore[row],
 }
 
 // hashToken replaces the field token by token_sha256.
@@ -98,6 +106,9 @@ type sandboxJSON struct {
 	Wake           bool              `json:"wake"`
 	MaxConnections int64             `json:"max_connections"`
 	Labels         json.RawMessage   `json:"labels"`
+	AllowFrom      json.RawMessage   `json:"allow_from"`
+	RateLimit      int64             `json:"rate_limit"`
+	Life           string            `json:"life"`
 	URLs           map[uint16]string `json:"urls"`
 	Version        string            `json:"version"`
 	Activity       *client.Activity  `json:"activity,omitempty"`
@@ -119,7 +130,7 @@ func (s *Server) render(r row) (*sandboxJSON, error) {
 		Ports: withBooleans(cmp.Or(r.Ports, "[]")), AllPorts: r.AllPorts, Access: r.Access,
 		TokenSHA256: hash, SSHKeys: orEmpty(r.SSHKeys), Domain: orNull(&r.Domain), App: orNull(&r.App),
 		IdleTimeout: r.IdleTimeout, Wake: r.Wake, MaxConnections: r.MaxConnections, Labels: json.RawMessage(cmp.Or(r.Labels, "{}")),
-		URLs: urls, Version: r.ETag,
+		AllowFrom: json.RawMessage(r.AllowFrom), RateLimit: r.RateLimit, Life: r.Life, URLs: urls, Version: r.ETag,
 	}, nil
 }
 

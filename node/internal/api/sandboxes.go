@@ -50,6 +50,9 @@ func (s *Server) putSandbox(w http.ResponseWriter, r *http.Request) error {
 		if s.Self.Confined { // it may set neither, so leaving them out keeps them
 			next.Worker, next.App = cmp.Or(next.Worker, current.Worker), cmp.Or(next.App, current.App)
 		}
+		if _, named := fields["rate_limit"]; !named {
+			next.RateLimit = current.RateLimit
+		}
 		if !namesToken {
 			next.TokenSHA256 = current.TokenSHA256
 		}
@@ -108,6 +111,10 @@ func (s *Server) writeSandbox(w http.ResponseWriter, r *http.Request, change fun
 		return err
 	}
 	stored.ETag = write.Versions[stored.ID] // on a confined worker, change saw that of a dry run
+	if s.Self.Confined {
+		written, _ := s.reader.Row(stored.ID) // one that has gone again has no life
+		stored.Life = written.Life
+	}
 	answer, err := s.render(stored)
 	if err != nil {
 		return err

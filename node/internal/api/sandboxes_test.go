@@ -60,7 +60,7 @@ func TestEveryFieldSurvivesTheClient(t *testing.T) {
 		check(t, err)
 		got, err := n.Get(n.ctx, "web")
 		check(t, err)
-		want.URLs, want.Version = got.URLs, got.Version
+		want.URLs, want.Version, want.Life, want.AllowFrom = got.URLs, got.Version, got.Life, []string{}
 		if !reflect.DeepEqual(got, want) {
 			t.Errorf("got  %+v\nwant %+v", got, want)
 		}

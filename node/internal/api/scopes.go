@@ -41,7 +41,7 @@ var scopesOf = map[string]client.Scopes{
 }
 
 // sharedFields are those that a PATCH may name with the scope share.
-var sharedFields = []string{"access", "token_sha256", "ssh_keys", "labels"}
+var sharedFields = []string{"access", "token_sha256", "ssh_keys", "allow_from", "labels"}
 
 // reservedLabels begins the labels that a project's key cannot write.
 const reservedLabels = "sandmesh."

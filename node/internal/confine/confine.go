@@ -54,6 +54,7 @@ type link struct {
 	Sandbox string `json:"sandbox"`
 	Port    int64  `json:"port"`
 	Expires int64  `json:"expires"` // Unix milliseconds
+	Label   string `json:"label,omitempty"`
 }
 
 // An outcome is a writer's answer. With neither Error nor Stale, the edits are on its disk.

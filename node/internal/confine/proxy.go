@@ -134,7 +134,7 @@ func encodeProposal(edits []catalog.Edit) ([]byte, error) {
 			next.Sandbox, _ = json.Marshal(e.Sandbox) // strings and numbers always marshal
 		}
 		if l := e.Link; l != nil {
-			next.Link = &link{l.Sandbox, l.Port, l.Expires.UnixMilli()}
+			next.Link = &link{l.Sandbox, l.Port, l.Expires.UnixMilli(), l.Label}
 		}
 		p.Edits = append(p.Edits, next)
 	}

@@ -277,5 +277,5 @@ func applyLink(tx *catalog.Tx, from identity.Grant, e edit, r rivals) error {
 	if e.Link == nil {
 		return tx.DeleteLink(e.Key)
 	}
-	return tx.PutLink(catalog.Link{TokenSHA256: e.Key, Sandbox: e.Link.Sandbox, Port: e.Link.Port, Expires: time.UnixMilli(e.Link.Expires)})
+	return tx.PutLink(catalog.Link{TokenSHA256: e.Key, Sandbox: e.Link.Sandbox, Port: e.Link.Port, Expires: time.UnixMilli(e.Link.Expires), Label: e.Link.Label})
 }

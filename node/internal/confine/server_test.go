@@ -37,7 +37,7 @@ func newWriter(t testing.TB) *writer {
 		return nil
 	}})
 	w.query(`INSERT INTO sandboxes (id, worker, target, labels) VALUES ('own', 'w1', '10.8.0.2', '{"a":1}'), ('theirs', 'w2', '10.8.0.2', '{}');
-		INSERT INTO links VALUES ('` + hash("link") + `', 'theirs', 80, 1)`)
+		INSERT INTO links (token_sha256, sandbox, port, expires) VALUES ('` + hash("link") + `', 'theirs', 80, 1)`)
 	return w
 }
 

@@ -268,8 +268,8 @@ func (r *rehearsal) expect(path string, e *Expect) {
 
 // errorCodes are what an edge can answer in X-Sandmesh-Error. A test holds them to docs/errors.md.
 var errorCodes = []string{
-	"app_failed", "bad_host", "bad_request", "headers_too_large", "link_expired", "moved", "not_ready", "path_reserved",
-	"paused", "port_closed", "port_not_published", "request_timeout", "target_not_allowed", "target_taken", "target_timeout",
+	"address_not_allowed", "app_failed", "bad_host", "bad_request", "headers_too_large", "link_expired", "moved", "not_ready", "path_reserved",
+	"paused", "port_closed", "port_not_published", "rate_limited", "request_timeout", "target_not_allowed", "target_taken", "target_timeout",
 	"token_invalid", "token_required", "too_many_connections", "unknown_sandbox", "wake_timeout", "worker_unreachable",
 }
 

@@ -10,7 +10,10 @@ CREATE TABLE projects (
   hosts TEXT NOT NULL DEFAULT '[]' CONSTRAINT "hosts: must be a JSON array of at most 16 KiB"
     CHECK (length(CAST(hosts AS BLOB)) <= 16384 AND iif(json_valid(hosts), json_type(hosts) = 'array', 0)),
   max_sandboxes INTEGER NOT NULL DEFAULT 0 CONSTRAINT "max_sandboxes: must be from 0 to 1000000000" CHECK (max_sandboxes BETWEEN 0 AND 1000000000),
-  allow_public INTEGER NOT NULL DEFAULT 1 CONSTRAINT "allow_public: must be 0 or 1" CHECK (allow_public IN (0, 1))
+  allow_public INTEGER NOT NULL DEFAULT 1 CONSTRAINT "allow_public: must be 0 or 1" CHECK (allow_public IN (0, 1)),
+  jwt_keys TEXT CONSTRAINT "jwt_keys: must be a JSON object of at most 16 KiB"
+    CHECK (length(CAST(jwt_keys AS BLOB)) <= 16384 AND (jwt_keys IS NULL OR iif(json_valid(jwt_keys), json_type(jwt_keys) = 'object', 0))),
+  login_url TEXT
 ) STRICT, WITHOUT ROWID;
 
 CREATE TRIGGER _projects_insert AFTER INSERT ON projects BEGIN
@@ -34,11 +37,21 @@ CREATE TABLE _stems (
 
 -- The default of each of these columns means "as it was", so a REPLACE that does not know the column keeps its value.
 ALTER TABLE sandboxes ADD COLUMN project TEXT;
+ALTER TABLE sandboxes ADD COLUMN allow_from TEXT CONSTRAINT "allow_from: must be a JSON array of at most 16 KiB"
+  CHECK (length(CAST(allow_from AS BLOB)) <= 16384 AND (allow_from IS NULL OR iif(json_valid(allow_from), json_type(allow_from) = 'array', 0)));
+ALTER TABLE sandboxes ADD COLUMN rate_limit INTEGER CONSTRAINT "rate_limit: must be from 0 to 1000000" CHECK (rate_limit BETWEEN 0 AND 1000000);
 ALTER TABLE hosts ADD COLUMN project TEXT;
 ALTER TABLE domains ADD COLUMN project TEXT DEFAULT '';
-UPDATE sandboxes SET project = 'default';
+UPDATE sandboxes SET project = 'default', allow_from = '[]', rate_limit = 0;
 UPDATE hosts SET project = 'default';
 UPDATE domains SET project = NULL;
+
+CREATE TRIGGER _sandboxes_update_limits BEFORE UPDATE OF allow_from, rate_limit ON sandboxes BEGIN
+  SELECT RAISE(ABORT, 'allow_from: cannot be NULL; an empty array admits all') WHERE new.allow_from IS NULL AND old.allow_from IS NOT NULL;
+  SELECT RAISE(ABORT, 'rate_limit: cannot be NULL; 0 is no limit') WHERE new.rate_limit IS NULL AND old.rate_limit IS NOT NULL;
+END;
+
+ALTER TABLE links ADD COLUMN label TEXT CONSTRAINT "label: must be one line of at most 256 bytes" CHECK (length(CAST(label AS BLOB)) <= 256);
 
 CREATE INDEX _sandboxes_by_project ON sandboxes (project, id) WHERE project <> 'default';
 CREATE INDEX _sandboxes_by_app_project ON sandboxes (app, project) WHERE app IS NOT NULL;
