@@ -3,6 +3,8 @@ package catalog
 import (
 	"context"
 	"errors"
+	"fmt"
+	"strconv"
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog/internal/activity"
@@ -15,7 +17,7 @@ import (
 const (
 	IdleEvent  = activity.Idle
 	WakeEvent  = activity.Wake
-	UsageEvent = activity.Usage // its payload has life, bytes_in and bytes_out
+	UsageEvent = activity.Usage // its payload has life, bytes_in and bytes_out, and project if that is known
 	TouchEvent = activity.Touch // on the sandbox's worker only, and not for the API
 )
 
@@ -257,6 +259,15 @@ func (b bookView) Ended(id string, life Stamp) (bool, error) {
 func (b bookView) Emit(event, id, payload string) error {
 	b.t.Feed(Change{Table: Events, Key: id, Event: event, Payload: payload})
 	return b.t.Err
+}
+
+// EmitMark gives the event an id that every node derives alike from the mark.
+func (b bookView) EmitMark(event, id string, life row.Stamp, m activity.Mark) error {
+	name := event + "-" + LifeName(m.Placement)
+	if event == IdleEvent { // a placement may fall idle many times, but is woken once
+		name += "-" + strconv.FormatInt(m.At, 10)
+	}
+	return b.Emit(event, id, fmt.Sprintf(`{"id":%q,"life":%q}`, name, LifeName(life)))
 }
 
 func placementOf(s *Sandbox) activity.Placement {

@@ -31,6 +31,7 @@ type SetAside struct {
 // asides is what a store knows of the restored files beside it.
 type asides struct {
 	engine *engine.Engine
+	tables *tables
 
 	mu    sync.Mutex
 	files []asideFile
@@ -94,13 +95,16 @@ func (a *asides) review(ctx context.Context) {
 	for _, path := range paths {
 		file := asideFile{path: path}
 		err := a.engine.Readers.Stream(func(v *engine.View) error {
-			return scanAside(path, `SELECT data FROM _rows WHERE state <> 1 AND tbl NOT IN (5, 9)`, func(old remoteRow) bool {
+			return scanAside(path, `SELECT data FROM _rows WHERE state <> 1 AND tbl NOT IN (5, 9, 11)`, func(old remoteRow) bool {
 				if lacks(v, a.seen, old.Row) {
 					file.rows = append(file.rows, old.Row)
 				}
 				return len(file.rows) < maxAsideRows && ctx.Err() == nil
 			})
 		})
+		if err == nil {
+			err = recallUsage(ctx, a.tables, path)
+		}
 		if ctx.Err() != nil {
 			return
 		}

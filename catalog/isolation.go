@@ -187,4 +187,6 @@ func checkDomainProject(t txn, d *Domain) error {
 }
 
 // endOfLife is the payload of a sandbox's delete in the feed, since its row can no longer say whose it was.
-func endOfLife(was *row.Row) string { return fmt.Sprintf(`{"project":%q}`, projectOfRow(was)) }
+func endOfLife(was *row.Row) string {
+	return fmt.Sprintf(`{"project":%q,"life":%q}`, projectOfRow(was), LifeName(was.Life))
+}

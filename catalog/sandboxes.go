@@ -208,6 +208,9 @@ func deletingSandbox(t txn, was engine.Stored) error {
 	if err := keepLosersDead(t, was.Row); err != nil {
 		return err
 	}
+	if err := writeEpitaph(t, was); err != nil {
+		return err
+	}
 	return deleteLinksOf(t, was)
 }
 
@@ -218,10 +221,14 @@ func sandboxChanged(t txn, id string, was, now engine.Stored) {
 	}
 	if was.Served() && !sameLife {
 		feed(t, Change{Table: Sandboxes, Key: id, Deleted: true, Payload: endOfLife(was.Row)})
+		usageEnded(t, was.Row, now.Row)
 		lifeEnded(t, id, was.Life)
 	}
 	if now.Served() {
 		feed(t, Change{Table: Sandboxes, Key: id})
+	}
+	if now.Served() && !sameLife {
+		usageBegan(t, now.Row)
 	}
 	claimsChanged(t, id, was, now)
 	appChanged(t, was, now)

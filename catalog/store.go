@@ -39,6 +39,8 @@ type Config struct {
 	Volatile bool
 	// Proofs lets the stores of one process share their checks of signatures.
 	Proofs *ProofCache
+	// UsageRetention is how long the usage table keeps a life that has ended. With 0 it is empty.
+	UsageRetention time.Duration
 
 	Now     func() time.Time
 	Log     *slog.Logger
@@ -76,12 +78,13 @@ func Open(cfg Config) (*Store, error) {
 	ts := newTables(engine.Config{
 		Path: cfg.Path, Self: cfg.Self, Volatile: cfg.Volatile, Now: cfg.Now, Log: cmp.Or(cfg.Log, slog.New(slog.DiscardHandler)),
 	})
+	ts.retention = cfg.UsageRetention
 	e := ts.engine
 	reader := &Reader{pool: e.Readers, owner: ts}
 	s := &Store{
 		Writer: &Writer{ts}, SQL: newSQL(ts), Feed: &Feed{e}, Membership: &Membership{tables: ts},
 		RecordWriter: &RecordWriter{ts}, ActivityLog: &ActivityLog{book: ts.activity, reader: reader},
-		engine: e, tables: ts, reader: reader, asides: &asides{engine: e},
+		engine: e, tables: ts, reader: reader, asides: &asides{engine: e, tables: ts},
 	}
 	s.replica = newReplica(ts, s.Membership, cfg.Proofs)
 	if err := e.Open(cfg.Founder); err != nil {

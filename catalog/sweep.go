@@ -16,11 +16,15 @@ const (
 
 // sweep makes the writes that no user asks for, until ctx ends. Faults are logged by the engine, and the next round tries again.
 func sweep(ctx context.Context, ts *tables) {
+	aligned := false
 	for running := true; running; running = wait.Sleep(ctx, sweepInterval) {
 		_ = ts.activity.ClampTimes(ctx)
+		aligned = aligned || alignUsage(ctx, ts) == nil
+		_ = deleteOldUsage(ctx, ts)
 		if ts.engine.State().Ready && !ts.self.ReadOnly {
 			_ = deleteExpiredLinks(ctx, ts)
 			_ = bindHosts(ctx, ts)
+			_ = deleteOldEpitaphs(ctx, ts)
 		}
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/sandmesh/sandmesh/catalog/internal/activity"
 	"github.com/sandmesh/sandmesh/catalog/internal/engine"
@@ -29,6 +30,7 @@ const (
 	Events    Table = 7 // no rows: things that happened, keyed by a sandbox's id or a node's name
 
 	Projects Table = 10 // keyed by name
+	epitaphs Table = 11 // keyed by the name of a life; not in the feed
 
 	// The feed shows these as Nodes.
 	drains   Table = 8 // keyed by name
@@ -74,14 +76,15 @@ type signing struct {
 }
 
 // descriptors lists the tables, each after those that its rows may name.
-var descriptors = []*descriptor{projectsTable, domainsTable, sandboxesTable, hostsTable, linksTable, nodesTable, drainsTable, removalsTable, recordsTable}
+var descriptors = []*descriptor{projectsTable, domainsTable, sandboxesTable, hostsTable, linksTable, epitaphsTable, nodesTable, drainsTable, removalsTable, recordsTable}
 
 // tables is the engine's view of the descriptors, and what they keep in memory.
 type tables struct {
-	engine   *engine.Engine
-	self     *identity.Self
-	ordered  []*descriptor
-	activity *activity.Book
+	engine    *engine.Engine
+	self      *identity.Self
+	ordered   []*descriptor
+	activity  *activity.Book
+	retention time.Duration // of usage
 
 	sums            guardedSums
 	hasLinks        atomic.Bool // false spares every new sandbox a search for its links

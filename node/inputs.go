@@ -19,7 +19,9 @@ import (
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/typed"
+	"github.com/sandmesh/sandmesh/node/internal/api"
 	"github.com/sandmesh/sandmesh/node/internal/ipc"
+	"github.com/sandmesh/sandmesh/node/internal/webhook"
 )
 
 // inputs is what the services need of the operator's files, beside the config.
@@ -28,10 +30,11 @@ import (
 // successor meet a bad file before the old process has given anything up, and a
 // process that restarts a service does not depend on what has been edited since.
 type inputs struct {
-	hook      string           // a path
-	apiCert   *tls.Certificate // nil until the node service has made one
-	acmeRoots []byte           // PEM
-	eabKey    string           // in unpadded base64url
+	hook          string           // a path
+	apiCert       *tls.Certificate // nil until the node service has made one
+	webhookSecret []byte
+	acmeRoots     []byte // PEM
+	eabKey        string // in unpadded base64url
 }
 
 // readInputs changes nothing, and reports every error under its config key.
@@ -53,6 +56,11 @@ func readInputs(dir datadir.Dir, roles identity.Roles, c *config.Config, service
 	}
 	if node && c.API.AuditLog != "" && c.API.AuditLog != "-" {
 		note("api.audit_log", mayAppend(dir.Resolve(c.API.AuditLog)))
+	}
+	if node && c.Webhook.URL != "" {
+		in.webhookSecret, err = readWebhookSecret(dir.Resolve(c.Webhook.SecretFile))
+		note("webhook.secret_file", err)
+		note("webhook.types", api.CheckEventTypes(c.Webhook.Types))
 	}
 	if edge && c.Edge.AccessLog != "" && c.Edge.AccessLog != "-" {
 		note("edge.access_log", mayAppend(dir.Resolve(c.Edge.AccessLog)))
@@ -95,6 +103,14 @@ func mayAppend(path string) error {
 		return fmt.Errorf("cannot write to %s: %w", path, err)
 	}
 	return nil
+}
+
+func readWebhookSecret(path string) ([]byte, error) {
+	file, err := os.ReadFile(path)
+	if err != nil {
+		return nil, err
+	}
+	return webhook.ParseSecret(string(typed.Text(file)))
 }
 
 func readRoots(path string) ([]byte, error) {

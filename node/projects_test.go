@@ -135,7 +135,7 @@ func (x *tenancy) call(me, other *tenant) {
 		}
 	case 9:
 		if byKey { // a worker holds the whole catalog
-			method, path, body = "GET", oneOf(x, path, "/v1/sandboxes", "/v1/links", "/v1/hosts", "/v1/hosts/"+x.host(me)), nil
+			method, path, body = "GET", oneOf(x, path, "/v1/sandboxes", "/v1/links", "/v1/usage", "/v1/hosts", "/v1/hosts/"+x.host(me)), nil
 		}
 	}
 	var answer json.RawMessage

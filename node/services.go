@@ -84,7 +84,7 @@ func (p *process) openFollower(ctx context.Context, s *service) (err error) {
 func (p *process) openNode(ctx context.Context, s *service) (err error) {
 	c := daemon.Config{
 		Dir: p.dir, Self: p.self, Settings: p.config, Network: p.Network, Now: p.Now, Log: s.log, Metrics: s.metrics,
-		Hook: p.inputs.hook, Listeners: s.bound, ReloadError: p.reloadError,
+		Hook: p.inputs.hook, WebhookSecret: p.inputs.webhookSecret, Listeners: s.bound, ReloadError: p.reloadError,
 		Pending: p.Pending, Opened: p.Opened, Volatile: p.Volatile, Proofs: p.Proofs,
 	}
 	if c.Socket, err = p.listenUnix(ctx, s); err != nil {

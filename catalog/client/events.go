@@ -7,6 +7,7 @@ import (
 	"io"
 	"net/http"
 	"net/url"
+	"strings"
 	"time"
 )
 
@@ -20,6 +21,7 @@ const (
 	EventNodeUp      = "node_up"
 	EventNodeDown    = "node_down"
 	EventNodeRemoved = "node_removed"
+	EventHeartbeat   = "heartbeat" // only moves the cursor; [Events.Next] returns none
 )
 
 // The pause before a broken stream is opened again doubles between these bounds.
@@ -35,13 +37,13 @@ type Event struct {
 	Sandbox string `json:"sandbox,omitempty"`
 	Node    string `json:"node,omitempty"`    // of a node event
 	Project string `json:"project,omitempty"` // of the sandbox
+	ID      string `json:"id,omitempty"`      // of idle, wake, delete and usage: the same on every node
 
 	// Row is the sandbox as it is when a put, idle or wake event is sent, which
 	// may be newer than the event. It is nil if the sandbox has gone since.
 	Row *Sandbox `json:"row,omitempty"`
 
-	// The rest is of a usage event. Life is the same on every node and when late
-	// counts repeat the event, and differs between sandboxes that had one id.
+	// Life is the same on every node, and differs between sandboxes that had one id. The rest is of a usage event.
 	Life     string `json:"life,omitempty"`
 	BytesIn  uint64 `json:"bytes_in,omitempty"`
 	BytesOut uint64 `json:"bytes_out,omitempty"`
@@ -55,13 +57,28 @@ type Events struct {
 	body   io.Closer
 	lines  *json.Decoder
 	cursor string
+	filter EventFilter
+}
+
+// An EventFilter selects events. Its zero value selects all.
+type EventFilter struct {
+	Types            []string
+	Sandbox, Project string
+	// Heartbeat has the node speak at least this often. That keeps the cursor of a quiet
+	// stream from expiring, and a connection that is silent for three times as long is replaced.
+	Heartbeat time.Duration
 }
 
 // Events follows the node's events after a cursor, or from now if it is empty,
 // until ctx ends or the stream is closed. When this or [Events.Next] fails with
 // [CodeCursorGone], list the sandboxes again and go on from that list's cursor.
 func (c *Client) Events(ctx context.Context, after string) (*Events, error) {
-	e := &Events{client: c, cursor: after}
+	return c.FilteredEvents(ctx, after, EventFilter{})
+}
+
+// FilteredEvents is like [Client.Events], for some of them.
+func (c *Client) FilteredEvents(ctx context.Context, after string, filter EventFilter) (*Events, error) {
+	e := &Events{client: c, cursor: after, filter: filter}
 	e.ctx, e.cancel = context.WithCancel(ctx)
 	if err := e.open(); err != nil {
 		e.cancel()
@@ -71,7 +88,16 @@ func (c *Client) Events(ctx context.Context, after string) (*Events, error) {
 }
 
 func (e *Events) open() error {
-	resp, err := e.client.send(e.ctx, http.MethodGet, "/v1/events?after="+url.QueryEscape(e.cursor), nil)
+	query := url.Values{"after": {e.cursor}}
+	for name, value := range map[string]string{"type": strings.Join(e.filter.Types, ","), "sandbox": e.filter.Sandbox, "project": e.filter.Project} {
+		if value != "" {
+			query.Set(name, value)
+		}
+	}
+	if e.filter.Heartbeat != 0 {
+		query.Set("heartbeat", e.filter.Heartbeat.String())
+	}
+	resp, err := e.client.send(e.ctx, http.MethodGet, "/v1/events?"+query.Encode(), nil)
 	if err != nil {
 		return err
 	}
@@ -83,10 +109,8 @@ func (e *Events) open() error {
 // node refuses to go on, or the stream has ended.
 func (e *Events) Next() (Event, error) {
 	for pause := minResumePause; ; pause = min(2*pause, maxResumePause) {
-		var event Event
-		err := e.lines.Decode(&event)
+		event, err := e.read()
 		if err == nil {
-			e.cursor = event.Cursor
 			return event, nil
 		}
 		if wrong := new(json.UnmarshalTypeError); errors.As(err, &wrong) {
@@ -101,6 +125,26 @@ func (e *Events) Next() (Event, error) {
 		// If this fails, the old decoder repeats its error.
 		if refusal := new(Error); errors.As(e.open(), &refusal) && refusal.Status < http.StatusInternalServerError {
 			return Event{}, refusal
+		}
+	}
+}
+
+// read returns the connection's next event that is no heartbeat.
+func (e *Events) read() (Event, error) {
+	body := e.body
+	for {
+		stop := func() bool { return true }
+		if e.filter.Heartbeat > 0 {
+			stop = time.AfterFunc(3*e.filter.Heartbeat, func() { body.Close() }).Stop
+		}
+		var event Event
+		err := e.lines.Decode(&event)
+		stop()
+		if err != nil {
+			return Event{}, err
+		}
+		if e.cursor = event.Cursor; event.Type != EventHeartbeat {
+			return event, nil
 		}
 	}
 }

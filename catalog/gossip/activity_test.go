@@ -39,6 +39,9 @@ func (w *world) wantEvents(want string) {
 		var events []string
 		for _, c := range must(n.db.Changes(0, 0)) {
 			if c.Event == catalog.IdleEvent || c.Event == catalog.WakeEvent || c.Event == catalog.UsageEvent {
+				if c.Event != catalog.UsageEvent {
+					c.Payload = ""
+				}
 				events = append(events, c.Event+lifeField.ReplaceAllString(c.Payload, ""))
 			}
 		}

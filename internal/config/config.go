@@ -45,9 +45,14 @@ type Config struct {
 		Hook        string
 		HookTimeout time.Duration
 	}
-	ACME  struct{ Directory, Email, CAFile, EABKeyID, EABKeyFile string }
-	Admin struct{ Listen string }
-	API   struct{ Listen, AuditLog string }
+	ACME    struct{ Directory, Email, CAFile, EABKeyID, EABKeyFile string }
+	Admin   struct{ Listen string }
+	API     struct{ Listen, AuditLog string }
+	Webhook struct {
+		URL, SecretFile string
+		Types           []string
+	}
+	Usage struct{ Retention *time.Duration } // nil leaves it to the roles
 	Stop  struct{ DrainTimeout, HandoverTimeout time.Duration }
 	Log   struct{ Level, Format string }
 }
@@ -107,6 +112,12 @@ func (c *Config) settings() []setting {
 		{"api.listen", text(&c.API.Listen, parseListen), ""},
 		{"api.audit_log", text(&c.API.AuditLog, parsePath), ""},
 
+		{"webhook.url", text(&c.Webhook.URL, parseWebURL), ""},
+		{"webhook.secret_file", text(&c.Webhook.SecretFile, parsePath), ""},
+		{"webhook.types", list(&c.Webhook.Types, parsePath), ""},
+
+		{"usage.retention", text(&c.Usage.Retention, parseRetention), ""},
+
 		{"stop.drain_timeout", text(&c.Stop.DrainTimeout, parseDuration), "30s"},
 		{"stop.handover_timeout", text(&c.Stop.HandoverTimeout, parseDuration), "24h"},
 
@@ -137,6 +148,8 @@ func (c *Config) complete() error {
 		return errors.New(`advertise is not set: add a line such as advertise = "192.0.2.1" above the first [section]`)
 	case (c.ACME.EABKeyID == "") != (c.ACME.EABKeyFile == ""):
 		return errors.New("only one of acme.eab_key_id and acme.eab_key_file is set: set both, or neither")
+	case c.Webhook.URL != "" && c.Webhook.SecretFile == "":
+		return errors.New("webhook.url is set and webhook.secret_file is not: name a file that holds the output of `openssl rand -base64 32`")
 	case c.Gossip.Port != 0 && c.Gossip.Port == c.Gossip.PeerPort:
 		return errors.New("gossip.port and gossip.peer_port are the same: change one")
 	case c.Bind.IsValid() && !c.Bind.IsUnspecified() && c.Bind.Is4() != c.Advertise.Is4():

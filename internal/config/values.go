@@ -233,6 +233,28 @@ func parseHTTPSURL(s string) (string, error) {
 	return s, nil
 }
 
+func parseWebURL(s string) (string, error) {
+	if isOff(s) {
+		return "", nil
+	}
+	if u, err := url.Parse(s); err != nil || u.Scheme != "https" && u.Scheme != "http" || u.Host == "" || !utf8.ValidString(s) {
+		return "", fmt.Errorf("%q is not an https:// or http:// URL", s)
+	}
+	return s, nil
+}
+
+// parseRetention is [parseDuration] for a setting that may be "0s", or be left out.
+func parseRetention(s string) (*time.Duration, error) {
+	switch s {
+	case "":
+		return nil, nil
+	case "0s":
+		return new(time.Duration), nil
+	}
+	d, err := parseDuration(s)
+	return &d, err
+}
+
 func parseEmail(s string) (string, error) {
 	if isOff(s) {
 		return "", nil

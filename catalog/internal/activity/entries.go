@@ -103,8 +103,8 @@ func (tx *Tx) settle(id string, p Placement) {
 			continue
 		}
 		tx.exec(`REPLACE INTO _activity_marks VALUES (?, ?, ?, iif(?, ?, NULL), 0)`, id, event, sqlite.Blob(m.encode()), p.holds(event, m), m.At)
-		if p.newsworthy(event, m, tx.Now) {
-			tx.emit(event, id, "")
+		if p.newsworthy(event, m, tx.Now) && tx.err == nil {
+			tx.err = tx.catalog.EmitMark(event, id, p.Life, m)
 		}
 	}
 }

@@ -1,7 +1,6 @@
 package activity
 
 import (
-	"fmt"
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
@@ -104,8 +103,8 @@ func (tx *Tx) reviewEnded(r review) {
 		in, out, changed = min(in+s.Int(0), maxValue), min(out+s.Int(1), maxValue), max(changed, s.Int(2))
 	}, r.id, lifeKey(r.life))
 	expiry := time.UnixMilli(changed).Add(afterlife)
-	if in+out > r.told {
-		tx.emit(Usage, r.id, fmt.Sprintf(`{"life":"%x-%d","bytes_in":%d,"bytes_out":%d}`, r.life.Origin[:], r.life.Number, in, out))
+	if in+out > r.told && tx.err == nil {
+		tx.err = tx.catalog.Settled(r.id, r.life, in, out)
 		r.told = in + out
 	}
 	if expiry.After(tx.Now) {

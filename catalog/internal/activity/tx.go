@@ -15,6 +15,10 @@ type Catalog interface {
 	Ended(id string, life row.Stamp) (bool, error)
 	// Emit adds an event to the change feed.
 	Emit(event, id, payload string) error
+	// EmitMark adds the event of a new idle or wake mark.
+	EmitMark(event, id string, life row.Stamp, m Mark) error
+	// Settled takes the totals of a life that has ended, and adds its usage event.
+	Settled(id string, life row.Stamp, in, out int64) error
 }
 
 // A Tx reads and writes activity within one of the catalog's transactions.

@@ -95,7 +95,7 @@ func Allow(table string, write bool, via string) bool {
 	switch {
 	case write:
 		return Writable(table) || (table == "_log" || table == "_check_sandbox") && via != ""
-	case table == "_meta" || table == "_log" || table == "_check_sandbox" || strings.HasPrefix(table, "_activity"):
+	case table == "_meta" || table == "_log" || table == "_check_sandbox" || table == "_usage" || strings.HasPrefix(table, "_activity"):
 		return via != ""
 	case table == "sqlite_master" || table == "sqlite_schema":
 		return true

@@ -85,7 +85,8 @@ func (s *Server) routes() []route {
 		{"POST", "/v1/sandboxes/{id}/touch", s.touchSandbox, nil},
 
 		{"POST", sqlPath, s.runSQL, wait},
-		{"GET", "/v1/events", s.streamEvents, []string{"after", "project"}},
+		{"GET", "/v1/events", s.streamEvents, []string{"after", "project", "sandbox", "type", "heartbeat"}},
+		{"GET", "/v1/usage", paged(s.pages, s.listUsage), []string{"project", "ended_after", "after", "limit"}},
 
 		{"GET", "/v1/domains", s.listDomains, nil},
 		{"GET", "/v1/domains/{name}", s.getDomain, nil},

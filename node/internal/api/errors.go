@@ -46,6 +46,7 @@ var catalogCodes = []struct {
 	{catalog.ErrNotFound, client.CodeNotFound},
 	{catalog.ErrGenerationLowered, client.CodeConflict},
 	{catalog.ErrQuota, client.CodeQuotaExceeded},
+	{catalog.ErrNoUsage, client.CodeConflict},
 	{catalog.ErrReadOnly, client.CodeReadOnly},
 	{catalog.ErrNotReady, client.CodeNotReady},
 	{catalog.ErrLocked, client.CodeLocked},

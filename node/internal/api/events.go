@@ -1,9 +1,11 @@
 package api
 
 import (
-	"bytes"
+	"cmp"
+	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"net/http"
 	"os"
 	"strconv"
@@ -45,6 +47,10 @@ func (s *Server) streamEvents(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
+	to := &stream{w: w, filter: filter}
+	if to.heartbeat, err = heartbeatOf(r); err != nil {
+		return err
+	}
 	position := s.Store.Cursor()
 	if after := r.URL.Query().Get("after"); after != "" {
 		if position, err = s.parseCursor(after); err != nil {
@@ -75,10 +81,10 @@ func (s *Server) streamEvents(w http.ResponseWriter, r *http.Request) error {
 		return nil
 	}
 	for err == nil {
-		if err = s.sendEvents(w, filter, events); err != nil {
+		if err = s.sendEvents(to, events, position); err != nil {
 			break
 		}
-		s.Store.Wait(r.Context(), position)
+		s.awaitChange(r.Context(), position, to.beatAt)
 		if r.Context().Err() != nil {
 			return nil
 		}
@@ -137,71 +143,133 @@ func (s *Server) eventsAfter(position int64) ([]catalog.Change, int64, error) {
 	}
 }
 
-func (s *Server) sendEvents(w http.ResponseWriter, filter eventFilter, events []catalog.Change) error {
-	control := http.NewResponseController(w)
+// awaitChange returns when the feed is beyond a position, or at the given time unless that is zero.
+func (s *Server) awaitChange(ctx context.Context, position int64, until time.Time) {
+	if !until.IsZero() {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithDeadline(ctx, until)
+		defer cancel()
+	}
+	s.Store.Wait(ctx, position)
+}
+
+// A stream is the writing end of one request for events.
+type stream struct {
+	w         http.ResponseWriter
+	filter    eventFilter
+	heartbeat time.Duration
+	beatAt    time.Time // zero without heartbeats
+}
+
+// sendEvents sends the changes that pass the filter, and then a heartbeat at the position if one is due.
+func (s *Server) sendEvents(to *stream, changes []catalog.Change, position int64) error {
+	control := http.NewResponseController(to.w)
 	// Over HTTP/2, a deadline that passes ends the stream even when nothing is being written.
 	defer control.SetWriteDeadline(time.Time{}) //nolint:errcheck // the next write fails too
-	for _, change := range events {
-		line, err := s.eventLine(filter, change)
-		if err != nil {
-			return err
-		} else if line == nil {
-			continue
+	send := func(event *eventJSON) error {
+		if to.heartbeat > 0 {
+			to.beatAt = time.Now().Add(to.heartbeat)
 		}
 		_ = control.SetWriteDeadline(time.Now().Add(stallTimeout)) // as above
-		if _, err := w.Write(line); err != nil {
+		return newEncoder(to.w).Encode(event)
+	}
+	for _, change := range changes {
+		event, err := s.eventOf(to.filter, change)
+		if event != nil {
+			err = send(event)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	if to.heartbeat > 0 && !time.Now().Before(to.beatAt) {
+		if err := send(&eventJSON{Cursor: s.formatCursor(position), Type: client.EventHeartbeat}); err != nil {
 			return err
 		}
 	}
 	return control.Flush()
 }
 
-// eventJSON is a [client.Event] without the fields that only its payload has.
+// eventJSON is a [client.Event] as the node sends it. A change's payload holds some of its fields.
 type eventJSON struct {
-	Cursor  string       `json:"cursor"`
-	Type    string       `json:"type"`
-	Sandbox string       `json:"sandbox,omitempty"`
-	Node    string       `json:"node,omitempty"`
-	Project string       `json:"project,omitempty"`
-	Row     *sandboxJSON `json:"row,omitempty"`
+	Cursor   string       `json:"cursor"`
+	Type     string       `json:"type"`
+	Sandbox  string       `json:"sandbox,omitempty"`
+	Node     string       `json:"node,omitempty"`
+	Project  string       `json:"project,omitempty"`
+	ID       string       `json:"id,omitempty"`
+	Life     string       `json:"life,omitempty"`
+	Row      *sandboxJSON `json:"row,omitempty"`
+	BytesIn  *uint64      `json:"bytes_in,omitempty"`
+	BytesOut *uint64      `json:"bytes_out,omitempty"`
 }
 
-// eventLine returns nil for an event that the filter does not pass.
-func (s *Server) eventLine(filter eventFilter, change catalog.Change) ([]byte, error) {
-	event := eventJSON{Cursor: s.formatCursor(change.Cursor), Type: change.Event, Sandbox: change.Key}
-	if change.Table == catalog.Sandboxes {
+// eventOf returns nil for an event that the filter does not pass.
+func (s *Server) eventOf(filter eventFilter, change catalog.Change) (*eventJSON, error) {
+	event := &eventJSON{Cursor: s.formatCursor(change.Cursor), Type: change.Event, Sandbox: change.Key}
+	switch {
+	case change.Table == catalog.Sandboxes && change.Deleted:
+		event.Type = client.EventDelete
+	case change.Table == catalog.Sandboxes:
 		event.Type = client.EventPut
-		if change.Deleted {
-			event.Type = client.EventDelete
-		}
-	}
-	switch event.Type {
-	case client.EventNodeUp, client.EventNodeDown, client.EventNodeRemoved:
+	case event.Type == client.EventNodeUp, event.Type == client.EventNodeDown, event.Type == client.EventNodeRemoved:
 		event.Sandbox, event.Node = "", change.Key
-	case client.EventPut, client.EventIdle, client.EventWake:
-		var err error
-		if event.Row, err = s.read(change.Key); err != nil && !errors.Is(err, catalog.ErrNotFound) {
-			return nil, err
-		}
 	}
-	var payload struct{ Project string }
-	_ = json.Unmarshal([]byte(change.Payload), &payload) // most events have none
-	if event.Project = payload.Project; event.Row != nil {
-		event.Project = filter.who.redact(event.Row).Project
-	}
-	if !filter.passes(&event) {
+	if !filter.mayPass(event) {
 		return nil, nil
 	}
-	if payload.Project != "" {
-		event.Project = "" // the payload brings it
+	_ = json.Unmarshal([]byte(change.Payload), event) // many have none
+	switch event.Type {
+	case client.EventPut, client.EventIdle, client.EventWake:
+		row, err := s.read(change.Key)
+		if err != nil && !errors.Is(err, catalog.ErrNotFound) {
+			return nil, err
+		}
+		// The id may be another project's by now, which must not hear of the life before.
+		if event.Row = filter.who.redact(row); row != nil && cmp.Or(event.Life, row.Life) == row.Life {
+			event.Project, event.Life = row.Project, row.Life
+		}
+	case client.EventDelete:
+		if event.Life != "" {
+			event.ID = event.Type + "-" + event.Life
+		}
+	case client.EventUsage:
+		if event.Life != "" && event.BytesIn != nil && event.BytesOut != nil {
+			event.ID = fmt.Sprintf("%s-%s-%d-%d", event.Type, event.Life, *event.BytesIn, *event.BytesOut)
+		}
 	}
-	var line bytes.Buffer
-	if err := newEncoder(&line).Encode(event); err != nil {
-		return nil, err
+	if !filter.passes(event) {
+		return nil, nil
 	}
-	if len(change.Payload) > len("{}") { // an object, whose fields join the event's
-		line.Truncate(line.Len() - len("}\n"))
-		line.WriteString("," + change.Payload[1:] + "\n")
+	return event, nil
+}
+
+// Cursor returns the head of the feed.
+func (s *Server) Cursor() string { return s.formatCursor(s.Store.Cursor()) }
+
+// NextEvents waits for the events after a cursor, and visits a batch of them, each as its line of JSON. With types,
+// it visits only those. It returns the cursor up to which all have been visited, also with an error. An event
+// that has no id of its own gets its cursor for one. A cursor that is gone gives [client.CodeCursorGone].
+func (s *Server) NextEvents(ctx context.Context, after string, types []string, visit func(id string, line []byte) error) (string, error) {
+	position, err := s.parseCursor(after)
+	if err != nil {
+		return after, err
 	}
-	return line.Bytes(), nil
+	s.Store.Wait(ctx, position)
+	changes, position, err := s.eventsAfter(position)
+	if err != nil {
+		return after, Refusal(err)
+	}
+	for _, change := range changes {
+		event, err := s.eventOf(eventFilter{types: types}, change)
+		if event != nil {
+			line, _ := json.Marshal(event) // its documents are valid JSON
+			err = visit(cmp.Or(event.ID, event.Cursor), line)
+		}
+		if err != nil {
+			return after, err
+		}
+		after = s.formatCursor(change.Cursor)
+	}
+	return s.formatCursor(position), nil
 }

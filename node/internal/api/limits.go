@@ -36,6 +36,8 @@ const (
 	maxStreams = 256
 	// maxProjectStreams keeps the keys of one project from taking them all.
 	maxProjectStreams = 16
+	minHeartbeat      = time.Second
+	maxHeartbeat      = time.Hour
 	// eventBatch is how many changes a stream reads at once, and all that it ever holds.
 	eventBatch = 256
 	// stallTimeout is how long a stream's reader may take over one event before it is dropped.

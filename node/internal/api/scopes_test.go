@@ -1,6 +1,7 @@
 package api
 
 import (
+	"encoding/json"
 	"io"
 	"net/http"
 	"net/http/httptest"
@@ -134,5 +135,20 @@ func TestAProjectsStreamHasItsOwnEventsUntilItsKeyExpires(t *testing.T) {
 		if got := string(<-read); !regexp.MustCompile(`"put".*\n.*"delete"`).MatchString(got) || regexp.MustCompile(`zed-|acme-late|token`).MatchString(got) {
 			t.Errorf("the stream has %s", got)
 		}
+	})
+}
+
+func TestAQuietStreamsHeartbeatsMoveItsCursor(t *testing.T) {
+	story(t, func(t *testing.T, n *node) {
+		n.want(400, "GET /v1/events?type=delet", "")
+		stream := n.open("GET /v1/events?type=delete&heartbeat=15s", "")
+		defer stream.Body.Close()
+		lines, began := json.NewDecoder(stream.Body), time.Now()
+		var beat client.Event
+		check(t, lines.Decode(&beat))
+		n.want(200, "PUT /v1/sandboxes/web", web)
+		check(t, lines.Decode(&beat))
+		equal(t, beat, client.Event{Type: client.EventHeartbeat, Cursor: n.Server.Cursor()})
+		equal(t, time.Since(began), 15*time.Second)
 	})
 }

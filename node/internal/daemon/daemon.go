@@ -32,6 +32,7 @@ import (
 	"github.com/sandmesh/sandmesh/node/internal/lookup"
 	"github.com/sandmesh/sandmesh/node/internal/probe"
 	"github.com/sandmesh/sandmesh/node/internal/serve"
+	"github.com/sandmesh/sandmesh/node/internal/webhook"
 )
 
 // Config is what a [Daemon] needs. Its caller holds the service's lock.
@@ -40,11 +41,12 @@ type Config struct {
 	Self     *identity.Self
 	Settings *config.Config
 
-	Socket     net.Listener // api.sock
-	Admin, API net.Listener // nil is off
-	APITLS     *tls.Config  // has api.pem
-	Hook       string       // the path of worker.hook
-	AuditLog   io.Writer    // nil is off
+	Socket        net.Listener // api.sock
+	Admin, API    net.Listener // nil is off
+	APITLS        *tls.Config  // has api.pem
+	Hook          string       // the path of worker.hook
+	AuditLog      io.Writer    // nil is off
+	WebhookSecret []byte
 
 	// For the status.
 	Listeners   map[string]string
@@ -71,6 +73,7 @@ type Daemon struct {
 	api      *api.Server
 	lookup   *lookup.Service
 	apiCert  *apicert.Source
+	webhook  *webhook.Sender // nil is off
 	explain  *explain.Explainer
 	vault    *vault.Rotator  // nil unless the node is a control node
 	watch    *activity.Watch // nil unless the node is a worker
@@ -120,6 +123,9 @@ func (d *Daemon) wire() (err error) {
 	}
 	d.wireWrites()
 	d.apiCert = apicert.New(apicert.Config{Self: d.Self, Reader: d.reader, Gossip: d.mesh, Now: d.Now})
+	if err := d.wireWebhook(); err != nil {
+		return err
+	}
 	d.explain = explain.New(explain.Config{Self: d.Self, Reader: d.reader, Calls: d.mesh.Calls, Members: d.mesh.Members, Prober: d.prober})
 	if d.Self.Roles.Has(identity.Worker) {
 		d.watch = activity.New(activity.Config{
@@ -165,6 +171,12 @@ func (d *Daemon) runOnStore(ctx context.Context, info catalog.NodeInfo) error {
 		config := d.APITLS.Clone()
 		config.GetCertificate = d.apiCert.Certificate
 		serveOn(tls.NewListener(d.API, config), d.api.Audit(audit, true, d.api.RequireKey(d.publicRoutes())))
+	}
+	if d.webhook != nil {
+		group.Go(func() error {
+			d.webhook.Run(ctx)
+			return nil
+		})
 	}
 	if d.watch != nil {
 		group.Go(func() error { return d.watch.Run(ctx) })

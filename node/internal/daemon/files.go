@@ -25,7 +25,7 @@ func (d *Daemon) openStore() (err error) {
 		d.Log.Warn(d.lostCatalog, "file", path)
 	}
 	d.store, err = catalog.Open(catalog.Config{
-		Path: path, Self: d.Self, Now: d.Now, Log: d.Log, Metrics: d.Metrics, Volatile: d.Volatile, Proofs: d.Proofs,
+		Path: path, Self: d.Self, Now: d.Now, Log: d.Log, Metrics: d.Metrics, Volatile: d.Volatile, UsageRetention: d.usageRetention(), Proofs: d.Proofs,
 	})
 	if err != nil {
 		return err

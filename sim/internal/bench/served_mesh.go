@@ -55,7 +55,8 @@ func withWrittenMesh(ctx context.Context, measure func(*writtenMesh) error) (err
 }
 
 func (m *writtenMesh) start(ctx context.Context, role string) (*rig.Node, error) {
-	n, err := m.AddNode(ctx, rig.NodeSpec{Name: role, Region: role, Roles: role})
+	// The first node is a control node too, and would grow with each delete for as long as it keeps usage.
+	n, err := m.AddNode(ctx, rig.NodeSpec{Name: role, Region: role, Roles: role, Set: map[string]string{"usage.retention": "0s"}})
 	if err != nil {
 		return nil, err
 	}
