@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -58,7 +59,7 @@ func TestAStatementWithNoLoopMeetsTheTimeLimit(t *testing.T) {
 
 func TestRowsAreCountedWhileTheyAreWritten(t *testing.T) {
 	ams, _ := pair(t)
-	ams.maxWrites = 50
+	ams.maxWrites, ams.timeLimit = 50, time.Hour // a busy machine must not meet the time limit first
 	const insert = `INSERT INTO sandboxes (id, state) SELECT 's' || i, 'paused' FROM n`
 	for _, rows := range []int{51, 1 << 40} {
 		_, err := ams.trySQL(counting(rows) + insert)
@@ -132,14 +133,17 @@ func TestActivityForALifeThatNeverArrivesIsDropped(t *testing.T) {
 func TestLastActiveReturnsFromAClockThatWasAhead(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		ams, sjc := pair(t)
+		var skew atomic.Int64 // the running store reads it
+		sjc.cfg.Now = func() time.Time { return time.Now().Add(time.Duration(skew.Load())) }
+		sjc.restart()
 		ams.run()
 		sjc.run()
 		time.Sleep(time.Second)
-		sjc.skew = year
+		skew.Store(int64(year))
 		sjc.ok(sjc.Touch(t.Context(), "web"))
 		ams.hear(sjc)
 		synctest.Wait()
-		sjc.skew = 0
+		skew.Store(0)
 		time.Sleep(2 * time.Minute)
 		for _, n := range []*testNode{ams, sjc} {
 			if at := must(n.Reader().Activity("web")).LastActive; at.After(time.Now()) || time.Since(at) > 2*time.Minute {

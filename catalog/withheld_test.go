@@ -89,3 +89,17 @@ func TestPastTheLimitAWholeTableIsWithheld(t *testing.T) {
 	ams.edit("web", func(c *SandboxRow) { c.Wake = true })
 	must(edge.Sandbox("web"))
 }
+
+func TestADisplacementClosesTheRowThatLostItsTarget(t *testing.T) {
+	ams, _ := pair(t)
+	web := func() engine.Stored {
+		return must(read(ams.engine.Readers, func(v *engine.View) (engine.Stored, error) { return v.Load(Sandboxes, "web"), nil }))
+	}
+	ams.ok(ams.RaiseLevel(t.Context()))
+	was, rival := web(), ams.row("web")
+	rival.ID = "rival"
+	ams.ok(ams.tryPut(rival))
+	if !closes(was, web().Row) {
+		t.Error("the displaced row would be served on")
+	}
+}
