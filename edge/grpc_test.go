@@ -6,8 +6,10 @@ import (
 	"errors"
 	"io"
 	"net"
+	"net/http"
 	"net/http/httptest"
 	"testing"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -117,4 +119,28 @@ func callAllKinds(ctx context.Context, t *testing.T, m *mesh, client testpb.Test
 	if _, err := duplex.Recv(); status.Code(err) != codes.Aborted {
 		t.Errorf("the duplex call ended with %v", err)
 	}
+}
+
+// A gRPC server sends its headers with its first message, which may be the answer to the client's last.
+func TestAStreamingCallMayBeSilentBeforeItsAnswer(t *testing.T) {
+	simulate(t, func(t *testing.T, m *mesh) {
+		app := func(w http.ResponseWriter, r *http.Request) {
+			body, _ := io.ReadAll(r.Body)
+			_, _ = w.Write(body)
+		}
+		m.publish("h2c", 0, h2cPort(m.worker.serve(app)))
+		m.publish("http", m.worker.serve(app))
+		call := func(id, kind string) reply {
+			body, send := io.Pipe()
+			defer send.Close()
+			defer time.AfterFunc(ages, func() { _, _ = io.WriteString(send, "late"); send.Close() }).Stop()
+			return m.do(m.client2, m.request("POST", urlOf(id), body, "Content-Type", kind))
+		}
+		for _, kind := range []string{"application/grpc", "application/grpc+proto", "application/connect+json"} {
+			call("h2c", kind).wantBody("late")
+		}
+		call("h2c", "text/plain").wantError(408, "request_timeout")
+		call("http", "application/grpc").wantError(408, "request_timeout")
+		time.Sleep(time.Second) // for which net/http lingers over the app's broken connection
+	})
 }

@@ -145,7 +145,7 @@ func (b *body) Wait() error {
 
 func (b *body) await() error {
 	for st := b.stream; b.err == nil && b.first == nil && !b.ended; b.wake.Wait() {
-		if !st.response.fromApp && b.due.IsZero() {
+		if !st.response.fromApp && !st.request.Unhurried && b.due.IsZero() {
 			b.due = st.conn.dueIn(httpmsg.BodyTimeout)
 		}
 	}

@@ -50,6 +50,8 @@ type Request struct {
 	// Body is nil if the request is known to have none. An HTTP/2 request
 	// that declares a length of 0 has one only if it announces trailers.
 	Body Body
+	// Unhurried lifts BodyTimeout from an HTTP/2 request. It may be changed only while nobody reads Body.
+	Unhurried bool
 	// Trailer is set by the read of Body that returns io.EOF.
 	Trailer Header
 
@@ -137,5 +139,6 @@ func (r *Request) Reset() {
 	}
 	r.gone, r.watcher, r.ctx, r.cancel = nil, nil, nil, nil
 	r.Method, r.Target, r.Host, r.Length, r.Body, r.Trailer = "", "", "", 0, nil, nil
+	r.Unhurried = false
 	r.Header.Reset()
 }

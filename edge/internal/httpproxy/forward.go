@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/edge/internal/gate"
 	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
 	"github.com/sandmesh/sandmesh/edge/internal/pipe"
@@ -63,9 +64,20 @@ func (c *exchange) Try(l *gate.Lease) error {
 	c.lease = l
 	c.addressTo(&l.Backend)
 	c.nameUser(&l.Backend)
+	c.r.Unhurried = isStreamingCall(c.r, l.Backend.Port.Protocol)
 	c.app.Rearm()
 	l.Watch(&c.app)
 	return errorFor(c.proxy.cfg.Upstream.Do(&c.app, &upstream.Dest{Route: l.Route, Protocol: l.Backend.Port.Protocol}))
+}
+
+// isStreamingCall reports whether a request is an RPC whose body is a stream of messages. Its server
+// sends no headers before its first message, so both sides may rightly be silent for any time.
+func isStreamingCall(r *httpmsg.Request, to catalog.Protocol) bool {
+	if r.Length != httpmsg.UnknownLength || to != catalog.H2C && to != catalog.HTTPS {
+		return false
+	}
+	kind := r.Header.Get("Content-Type")
+	return httpmsg.HasPrefixFold(kind, "application/grpc") || httpmsg.HasPrefixFold(kind, "application/connect+")
 }
 
 // Repeatable implements [gate.Attempt].
