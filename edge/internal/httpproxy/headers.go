@@ -58,9 +58,10 @@ func (c *exchange) scrub(b *gate.Backend, h *httpmsg.Header) {
 			keep = false
 		case f.Is("Alt-Svc"): // it would send the browser to a port of the edge that only the app has
 			keep = false
+		case c.addr.Shared && outlastsResponse(f):
+			keep = false
 		case f.Is("Set-Cookie"):
-			// One host name for many sandboxes means one jar for all their cookies.
-			keep = !c.addr.Shared && !access.SetsMeshCookie(f.Value)
+			keep = !access.SetsMeshCookie(f.Value)
 			f.Value = access.DropCookieDomain(f.Value, func(domain string) bool { return c.mayShareCookies(b, domain) })
 		case f.Is("Clear-Site-Data"):
 			var cookies bool
@@ -79,9 +80,22 @@ func (c *exchange) scrub(b *gate.Backend, h *httpmsg.Header) {
 	}
 	clear((*h)[len(kept):])
 	*h = kept
-	if clearsCookies && !c.addr.Shared {
+	if clearsCookies {
 		*h = slices.Insert(*h, 0, access.ExpireCookies(c.r.Header, c.forwarded.scheme == "https")...)
 	}
+}
+
+// outlastsResponse reports whether a field acts on a browser's later requests to the same host name. Where one
+// name serves many sandboxes, a cookie would go to all of them, and a service worker or a report would see their tokens.
+func outlastsResponse(f httpmsg.Field) bool {
+	return f.Is("Set-Cookie") || f.Is("Clear-Site-Data") || f.Is("Service-Worker-Allowed") || f.Is("NEL") || f.Is("Report-To")
+}
+
+// isolate keeps a response on a shared host name from other sandboxes. No cache may give it out for another's
+// request, which can have the same URL. As a page it gets an origin of its own, so that it cannot read theirs.
+func isolate(h *httpmsg.Header) {
+	h.Set("Cache-Control", "no-store")
+	h.Add("Content-Security-Policy", "sandbox allow-downloads allow-forms allow-modals allow-popups allow-scripts")
 }
 
 // stamp adds what every response carries.
@@ -98,6 +112,9 @@ func (c *exchange) stamp(h *httpmsg.Header) {
 func (c *exchange) returnHeaders(b *gate.Backend, h *httpmsg.Header) {
 	c.scrub(b, h)
 	c.stamp(h)
+	if c.addr.Shared {
+		isolate(h)
+	}
 	if c.origin == "" {
 		return
 	}
