@@ -124,6 +124,7 @@ func TestTheCookieCountsOnlyForPagesThatMayUseTheSandbox(t *testing.T) {
 			{true, "POST", "Sec-Fetch-Site cross-site Origin https://ide.test"},
 			{true, "GET", "Sec-Fetch-Site cross-site Sec-Fetch-Mode navigate Sec-Fetch-Dest iframe Referer https://ide.test/project"},
 			{false, "GET", "Origin https://80-evil.mesh.test"},
+			{false, "GET", "Origin http://80-web.mesh.test"},
 			{false, "GET", "Origin null Referer https://ide.test/"},
 			{false, "GET", "Origin http://ide.test"},
 			{false, "GET", "Origin https://ide.test.evil.test"},

@@ -249,3 +249,40 @@ func TestALinkOpensAnHTTPPortOnlyAsHTTP(t *testing.T) {
 		}
 	})
 }
+
+func TestARequestThatWaitsIsNotRepeatedOnceItsCustomHostIsGone(t *testing.T) {
+	for _, state := range []string{"running", "paused"} {
+		simulate(t, func(t *testing.T, m *mesh) {
+			m.publish("web", m.worker.serve(func(_ http.ResponseWriter, r *http.Request) {
+				select {
+				case <-r.Context().Done():
+				case <-time.After(10 * time.Second):
+				}
+			}), row{"state": state, "wake": 1})
+			m.sql("INSERT INTO hosts (name, sandbox, port) VALUES ('www.example.test', 'web', 80)")
+			replies := make(chan reply)
+			go func() { replies <- m.get(urlOf("web"), "Host", "www.example.test") }()
+			time.Sleep(time.Second)
+			m.sql("DELETE FROM hosts")
+			time.Sleep(time.Second)
+			m.sql("UPDATE sandboxes SET state = 'running'")
+			(<-replies).wantError(404, "unknown_sandbox")
+		})
+	}
+}
+
+func TestAnOriginThatIsNoLongerListedLosesItsStreams(t *testing.T) {
+	simulate(t, func(t *testing.T, m *mesh) {
+		m.sql(`UPDATE domains SET origins = '["https://old.test", "https://kept.test"]'`)
+		m.publish("web", m.worker.serve(streams), private("secret"))
+		m.link("l1nk", "web", time.Hour)
+		from := func(origin, token string, headers ...string) *openStream {
+			return m.stream(m.client, urlOf("web"), append(headers, "Origin", origin, "Cookie", cookie+token)...)
+		}
+		revoked := []*openStream{from("https://old.test", "secret"), from("https://old.test", "l1nk")}
+		spared := []*openStream{from("https://kept.test", "secret"), from(urlOf("web"), "l1nk"), from("https://old.test", "l1nk", "X-Sandmesh-Token", "secret")}
+		m.sql(`UPDATE domains SET origins = '["https://kept.test"]'`)
+		m.wantCut(revoked...)
+		m.wantOpen(spared...)
+	})
+}

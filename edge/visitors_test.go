@@ -107,3 +107,35 @@ func TestAnErrorPageSpeaksToTheVisitor(t *testing.T) {
 		}
 	})
 }
+
+// Chromium marks a WebSocket's handshake with Origin alone.
+func TestTheCookieCountsForAPageThatAProxyHasRenamed(t *testing.T) {
+	simulate(t, func(t *testing.T, m *mesh) {
+		m.publish("web", m.worker.serve(says("hi")), private("secret"))
+		from := func(origin string) reply {
+			return m.get(urlOf("web"), "X-Forwarded-Host", "web.preview.test", "Origin", origin, "Cookie", cookie+"secret")
+		}
+		from("https://web.preview.test").wantBody("hi")
+		for _, other := range []string{"https://evil.preview.test", "https://web.preview.test:8443", "http://web.preview.test"} {
+			from(other).wantError(401, "token_required")
+		}
+	}, trusting("10.0.0.1/32"))
+}
+
+func TestOnlyAValidLinkLeadsAnotherSitesFrameOn(t *testing.T) {
+	simulate(t, func(t *testing.T, m *mesh) {
+		m.publish("web", m.worker.serve(showsTarget), private("secret"))
+		m.link("l1nk", "web", time.Hour)
+		frame := func(token, held string) reply {
+			return m.get(urlOf("web")+"/a?sandmesh_token="+token, "Cookie", cookie+held,
+				"Sec-Fetch-Mode", "navigate", "Sec-Fetch-Dest", "iframe", "Sec-Fetch-Site", "cross-site", "Referer", "https://elsewhere.test/")
+		}
+		frame("l1nk", "outdated").wantBody("<!doctype html>\n").wantHeader("Refresh", "0; url="+urlOf("web")+"/a")
+		frame("wrong", "secret").wantError(403, "token_invalid").wantHeader("Refresh")
+		// The owner's cookie would stay, and the frame must not come to use it.
+		frame("l1nk", "secret").wantHeader("Location", urlOf("web")+"/a").wantHeader("Refresh")
+		// A public port needs no cookie, and its app is told truly who has asked.
+		m.sql("UPDATE sandboxes SET access = 'public'")
+		frame("l1nk", "outdated").wantHeader("Location", urlOf("web")+"/a").wantHeader("Refresh")
+	})
+}

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"net/http"
 	"net/url"
-	"slices"
 	"strings"
 
 	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
@@ -15,17 +14,22 @@ const preflightAge = "600"
 
 // CookieCounts reports whether the mesh's cookie speaks for a request. A browser
 // sends it whichever page asks, so it counts only when the user or a page that
-// may use the sandbox did. sameSandbox says whether a host leads where the request does.
-func CookieCounts(r *httpmsg.Request, origins []string, sameSandbox func(host string) bool) bool {
+// may use the sandbox did. isOwn says whether an origin is one of the sandbox's own.
+// If it counts only because the page is among the domain's origins, entry is the one that says so.
+func CookieCounts(r *httpmsg.Request, origins []string, isOwn func(scheme, host string) bool) (counts bool, entry string) {
 	site := r.Header.Get("Sec-Fetch-Site")
 	if site == "same-origin" || !IsBrowser(r) || isNavigation(r, "document") || site == "none" && IsRelayedPageLoad(r) {
-		return true
+		return true, ""
 	}
 	page, err := url.Parse(cmp.Or(r.Header.Get("Origin"), r.Header.Get("Referer")))
 	if err != nil || page.Host == "" {
-		return false
+		return false, ""
 	}
-	return Listed(origins, page.Scheme+"://"+page.Host) || sameSandbox(page.Host)
+	if isOwn(page.Scheme, page.Host) {
+		return true, ""
+	}
+	entry = entryFor(origins, page.Scheme+"://"+page.Host)
+	return entry != "", entry
 }
 
 // IsBrowser reports whether a request bears a browser's marks, which no page can remove.
@@ -40,14 +44,17 @@ func isNavigation(r *httpmsg.Request, dest string) bool {
 	return r.Method == http.MethodGet && r.Header.Get("Sec-Fetch-Mode") == "navigate" && r.Header.Get("Sec-Fetch-Dest") == dest
 }
 
-// Listed reports whether an origin is among a domain's. A browser leaves out the default port.
-func Listed(origins []string, origin string) bool {
-	return origin != "" && slices.ContainsFunc(origins, func(entry string) bool {
-		if strings.HasPrefix(entry, "https:") {
-			entry = strings.TrimSuffix(entry, ":443")
+// Listed reports whether an origin is among a domain's.
+func Listed(origins []string, origin string) bool { return entryFor(origins, origin) != "" }
+
+// entryFor returns the entry that lists an origin, or "". A browser leaves out the default port.
+func entryFor(origins []string, origin string) string {
+	for _, entry := range origins {
+		if strings.EqualFold(entry, origin) || strings.HasPrefix(entry, "https:") && strings.EqualFold(strings.TrimSuffix(entry, ":443"), origin) {
+			return entry
 		}
-		return strings.EqualFold(entry, origin)
-	})
+	}
+	return ""
 }
 
 // IsPageLoad reports whether a browser asks for a page to show.

@@ -88,9 +88,12 @@ type grant struct {
 // may look at them, and at what they make of its credentials, before it goes on to [Gate.Do].
 func (g *Gate) Authorize(r *Request) *Error {
 	r.epoch, r.backends, r.refusal, r.partial = g.routes.Epoch(), r.backends[:0], errUnknown, false
-	if r.Target.App == "" {
+	switch refusal := g.checkHost(&r.Target); {
+	case refusal != nil:
+		r.refusal = refusal
+	case r.Target.App == "":
 		g.consider(r, r.Target.Sandbox)
-	} else {
+	default:
 		g.considerReplicas(r)
 	}
 	r.authorized = len(r.backends) > 0
@@ -101,6 +104,19 @@ func (g *Gate) Authorize(r *Request) *Error {
 		r.latest = r.backends[0]
 	}
 	return nil
+}
+
+// checkHost refuses a target whose custom host has changed since it was resolved. A name is
+// resolved once, and its request may be authorized many times, as after a cut or a wake.
+func (g *Gate) checkHost(t *Target) *Error {
+	if t.Host == nil {
+		return nil
+	}
+	now, err := g.routes.Host(t.Host.Name)
+	if err == nil && *now != *t.Host {
+		return errUnknown
+	}
+	return lookupError(err)
 }
 
 // consider adds a sandbox to the request's backends if it admits the request, or else notes why not.
@@ -156,7 +172,7 @@ func (g *Gate) admit(q *Query, row *catalog.Sandbox) (Backend, *Error) {
 
 	b.Port.Public = b.Port.Public && project.AllowPublic
 
-	listed := slices.ContainsFunc(q.Credentials, func(c Credential) bool { return c.isListedBy(row) })
+	listed := slices.ContainsFunc(q.Credentials, func(c Credential) bool { return c.countsUnder(b.Domain) && c.isListedBy(row) })
 	public := b.Port.Public && !q.Private && q.Mode != SSH
 	switch {
 	case q.Mode == Probe:
@@ -204,6 +220,9 @@ func (q *Query) portOf(row *catalog.Sandbox) uint16 {
 func (g *Gate) checkLinks(credentials []Credential, b *Backend) (best grant, refusal *Error) {
 	refusal = errTokenRequired
 	for _, c := range credentials {
+		if !c.countsUnder(b.Domain) {
+			continue
+		}
 		found, err := grant{}, errTokenInvalid
 		if c.kind == token {
 			found, err = g.checkLink(c.digest, b, Extension{})

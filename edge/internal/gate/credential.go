@@ -28,6 +28,18 @@ type Credential struct {
 	kind   credentialKind
 	digest routes.Digest
 	login  *login // nil unless it resembles a JWT
+	origin string // see [Credential.WhileListed]
+}
+
+// WhileListed returns a credential that counts only for as long as the sandbox's domain
+// has an entry among its origins. The empty entry sets no such condition.
+func (c Credential) WhileListed(entry string) Credential {
+	c.origin = entry
+	return c
+}
+
+func (c Credential) countsUnder(d *catalog.Domain) bool {
+	return c.origin == "" || slices.Contains(d.Origins, c.origin)
 }
 
 // Token returns the credential for a token, which may be a sandbox's, a link's, or nobody's.

@@ -107,7 +107,7 @@ func (g *Gate) checkLogins(credentials []Credential, b *Backend) (best grant, ex
 	judged := 0
 	for _, c := range credentials {
 		t := c.addressedTo(b)
-		if t == nil || t.Port != b.Number() && (t.Port != 0 || !b.Port.SpeaksHTTP() || b.Port.NoLinks) {
+		if t == nil || !c.countsUnder(b.Domain) || t.Port != b.Number() && (t.Port != 0 || !b.Port.SpeaksHTTP() || b.Port.NoLinks) {
 			continue
 		}
 		judged++

@@ -46,14 +46,8 @@ func (g *Gate) revalidate(l *Lease) {
 
 // readmit judges a query against the current version of the backend that it has reached.
 func (g *Gate) readmit(q *Query, was *Backend) (Backend, *Error) {
-	if host := q.Target.Host; host != nil {
-		now, err := g.routes.Host(host.Name)
-		if err != nil {
-			return Backend{}, lookupError(err)
-		}
-		if *now != *host {
-			return Backend{}, errUnknown
-		}
+	if refusal := g.checkHost(&q.Target); refusal != nil {
+		return Backend{}, refusal
 	}
 	row, err := g.routes.Sandbox(was.Row.ID)
 	if err != nil {

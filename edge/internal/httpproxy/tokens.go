@@ -2,6 +2,7 @@ package httpproxy
 
 import (
 	"net/http"
+	"slices"
 	"strings"
 	"time"
 
@@ -17,13 +18,17 @@ func (c *exchange) takeTokens() {
 	if c.linkStay() > 0 {
 		c.readPass()
 	}
-	var judged, ambientCounts bool
+	var ambientCounts bool
+	var listedAs string
+	if slices.ContainsFunc(c.tokens, func(t access.Token) bool { return t.Source.IsAmbient() }) {
+		ambientCounts, listedAs = c.judgeAmbient()
+	}
 	for _, token := range c.tokens {
-		if token.Source.IsAmbient() && !judged {
-			judged, ambientCounts = true, c.ambientCounts()
-		}
-		if !token.Source.IsAmbient() || ambientCounts && (token.Source != access.Cookie || !c.addr.Shared) {
+		switch {
+		case !token.Source.IsAmbient():
 			c.query.Credentials = append(c.query.Credentials, c.proxy.gate.Credential(token.Text))
+		case ambientCounts && (token.Source != access.Cookie || !c.addr.Shared):
+			c.query.Credentials = append(c.query.Credentials, c.proxy.gate.Credential(token.Text).WhileListed(listedAs))
 		}
 	}
 }
@@ -56,10 +61,22 @@ func (c *exchange) issuePass(stay time.Duration) {
 
 // ambientCounts reports whether what a browser sends by itself speaks for this request.
 func (c *exchange) ambientCounts() bool {
+	counts, _ := c.judgeAmbient()
+	return counts
+}
+
+// judgeAmbient is ambientCounts, with the entry among the domain's origins on which that rests, if it rests on one.
+func (c *exchange) judgeAmbient() (counts bool, listedAs string) {
 	if c.addr.Shared {
-		return !access.IsBrowser(c.r) // every sandbox's pages have this origin
+		return !access.IsBrowser(c.r), "" // every sandbox's pages have this origin
 	}
-	return access.CookieCounts(c.r, c.addr.Domain.Origins, c.sameSandbox)
+	return access.CookieCounts(c.r, c.addr.Domain.Origins, c.isOwnPage)
+}
+
+// isOwnPage reports whether an origin is the request's own, by whatever name a proxy has given it, or
+// another of its sandbox. A page that came without TLS may be anyone's, so it cannot speak for a request with it.
+func (c *exchange) isOwnPage(scheme, host string) bool {
+	return (scheme == "https" || scheme == c.forwarded.scheme) && (strings.EqualFold(host, c.forwarded.host) || c.sameSandbox(host))
 }
 
 // sameSandbox reports whether a page's host leads to the request's own sandbox or app.
@@ -120,11 +137,15 @@ func (c *exchange) settleTokens() (redirected bool) {
 	if !inQuery || !c.keepsCookies() || c.r.Method != http.MethodGet || !access.IsPageLoad(c.r) {
 		return false
 	}
-	// After a redirect only the cookie would speak for this page load.
-	if access.IsRelayedPageLoad(c.r) && !c.ambientCounts() {
+	// After a redirect only the cookie would speak for this page load, and for another site's frame it does not.
+	switch clean, counts := c.forwarded.origin()+c.r.Target, c.ambientCounts(); {
+	case !counts && access.IsRelayedPageLoad(c.r):
 		return false
+	case !counts && c.cookie != "" && c.refusesStranger(c.query.Mode): // the frame gets the cookie that its own link has earned, and no other
+		c.refreshTo(clean)
+	default:
+		c.redirect(http.StatusFound, clean)
 	}
-	c.redirect(http.StatusFound, c.forwarded.origin()+c.r.Target)
 	return true
 }
 
