@@ -9,6 +9,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog/internal/check"
 	"github.com/sandmesh/sandmesh/catalog/internal/engine"
+	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
 )
 
 // checkAtPublish makes the checks that only the writing node makes, on the values
@@ -41,6 +42,11 @@ func checkAtPublish(t txn, was engine.Stored, c *SandboxRow) error {
 	// The first release would not serve the row at all.
 	if t.tables.level < Level2 && c.Ports != old.Ports && slices.ContainsFunc(c.ports(), func(p check.Port) bool { return p.Origin != "" }) {
 		return requireLevel(&t.View, Level2, "a port's origin")
+	}
+	if domain.Dialect == "fly" && !committed && (c.Domain != old.Domain || c.App != old.App || c.Ports != old.Ports) {
+		if err := checkPortNames(&t.View, c); err != nil {
+			return err
+		}
 	}
 	if t.tables.source == fromGo && (old.ID == "" || c.App != old.App) { // for SQL, the triggers have done so
 		return checkNames(&t.View, c)
@@ -83,6 +89,33 @@ func checkNames(v *engine.View, c *SandboxRow) error {
 		return &ConflictError{"app", "is the id of a sandbox that is not in the app, whose URLs it would take; choose another"}
 	}
 	return nil
+}
+
+// checkPortNames keeps apart what only the fly dialect spells alike: the name 3000-web, and port 3000 of web.
+func checkPortNames(v *engine.View, c *SandboxRow) error {
+	for _, own := range []struct{ field, name string }{{"id", c.ID}, {"app", c.App}} {
+		if rest, ok := check.CutPort(own.name); ok && isServedUnder(v, rest, c.Domain) && !isServedUnder(v, own.name, c.Domain) {
+			return &ConflictError{own.field, fmt.Sprintf("spells a port of %s in the fly dialect, and would take that URL; choose another", rest)}
+		}
+	}
+	for i, p := range c.ports() {
+		if spelled := fmt.Sprintf("%d-%s", p.Port, c.ID); i > 0 && isServedUnder(v, spelled, c.Domain) { // the first port has the bare name
+			return &ConflictError{"ports", fmt.Sprintf("in the fly dialect the URL of port %d would lead to %s; choose another id or port", p.Port, spelled)}
+		}
+	}
+	return nil
+}
+
+// isServedUnder reports whether a name is an id or an app under a domain.
+func isServedUnder(v *engine.View, name, domain string) (found bool) {
+	if s := v.Load(Sandboxes, name); s.Served() && s.Fields(accessPart).At[fieldDomain] == domain {
+		return true
+	}
+	v.While(`SELECT data FROM _rows INDEXED BY _rows_by_tag WHERE tbl = 1 AND tag = ?`, func(s *sqlite.Stmt) bool {
+		found = v.Parse(s.Text(0)).Fields(accessPart).At[fieldDomain] == domain
+		return !found
+	}, name)
+	return found
 }
 
 // isShadowed reports whether an app would take the name of a sandbox.

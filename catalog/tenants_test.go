@@ -50,6 +50,25 @@ func TestAnIDAndAnAppCannotTakeEachOthersName(t *testing.T) {
 	}
 }
 
+func TestUnderFlyNoNameTakesTheURLOfAnothersPort(t *testing.T) {
+	ams := newMesh(t).writer("ams")
+	ams.sql(`INSERT INTO domains (name, dialect) VALUES ('fly.test', 'fly')`)
+	ams.ok(ams.tryPut(replica("web", "shop", "fly.test")))
+	wantConflict(t, ams.tryPut(replica("3000-web", "", "fly.test")), "id")
+	wantConflict(t, ams.tryPut(replica("3000-shop", "", "fly.test")), "id")
+	wantConflict(t, ams.tryPut(replica("x", "3000-web", "fly.test")), "app")
+	ams.ok(ams.tryPut(replica("3000-web", "", "")))
+	_, err := ams.trySQL(`UPDATE sandboxes SET domain = 'fly.test' WHERE id = '3000-web'`)
+	wantConflict(t, err, "id")
+
+	// The longer name may come first. It then stays, and only that one port is refused.
+	ams.ok(ams.tryPut(replica("2048-game", "", "fly.test")))
+	ams.sql(`INSERT INTO sandboxes (id, state, domain, ports) VALUES ('game', 'paused', 'fly.test', '[80, 81]')`)
+	ams.sql(`UPDATE sandboxes SET ports = '[80]' WHERE id = '2048-game'`)
+	_, err = ams.trySQL(`UPDATE sandboxes SET ports = '[80, 2048]' WHERE id = 'game'`)
+	wantConflict(t, err, "ports")
+}
+
 func TestAHostStaysWithItsDomain(t *testing.T) {
 	ams, _ := pair(t)
 	putHost := func(h Host) { ams.update(func(tx *Tx) error { return tx.PutHost(h) }) }

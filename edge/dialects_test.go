@@ -287,6 +287,17 @@ func TestFlyHostsAndHeaders(t *testing.T) {
 	})
 }
 
+func TestUnderFlyNoLinkTakesTheURLOfAnothersPort(t *testing.T) {
+	speakingDialects(t, func(t *testing.T, m *mesh) {
+		m.under("fly.test", "web", []int{80, 3000})
+		m.under("fly.test", "other", []int{80})
+		m.link("3000-web", "other", time.Hour)
+		m.link("3000-free", "other", time.Hour)
+		m.get("https://3000-web.fly.test").reaches("3000-web")
+		m.get("https://3000-free.fly.test").reaches("80-other")
+	})
+}
+
 func TestFlyHeadersChooseAReplica(t *testing.T) {
 	speakingDialects(t, func(t *testing.T, m *mesh) {
 		far := m.addWorker("w2", "sjc")

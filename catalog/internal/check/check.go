@@ -183,12 +183,18 @@ func Origins(origins []string) string {
 // Spelling checks that a dialect's host names can carry an id or an app's name.
 // It is applied at publish only, so a row's validity never hangs on its domain's row.
 func Spelling(dialect, name string) string {
-	start, _, hyphen := strings.Cut(name, "-")
-	switch _, port := portNumber(start); {
-	case dialect == "e2b" && hyphen:
+	switch _, port := CutPort(name); {
+	case dialect == "e2b" && strings.Contains(name, "-"):
 		return "cannot hold a hyphen: in the e2b dialect of its domain, a hyphen ends the name"
-	case dialect == "tensorlake" && hyphen && port:
+	case dialect == "tensorlake" && port:
 		return "cannot start with a number and a hyphen: the tensorlake dialect of its domain would read that as a port"
 	}
 	return ""
+}
+
+// CutPort returns the rest of a name that starts as <port>-<id> does, and reports whether it does.
+func CutPort(name string) (rest string, ok bool) {
+	start, rest, hyphen := strings.Cut(name, "-")
+	_, port := portNumber(start)
+	return rest, hyphen && port
 }

@@ -53,19 +53,20 @@ func Resolve(g *gate.Gate, host string, r *httpmsg.Request) (Address, gate.Targe
 	unknown, refusal := gate.Target{}, errBadHost
 	if spelled {
 		unknown, refusal = g.Resolve(a.forGate())
-		if refusal == nil || refusal.Code != gate.UnknownSandbox {
-			return a, unknown, refusal
+		// Whoever writes a link chooses its token, and only its hash is known. So no link comes before the second reading.
+		if a.Else != nil && (isUnknown(refusal) || unknown.ByLink) {
+			if t, err := g.Resolve(a.Else.forGate()); !isUnknown(err) {
+				return *a.Else, t, err
+			}
 		}
-	}
-	if spelled && a.Else != nil {
-		if t, err := g.Resolve(a.Else.forGate()); err == nil || err.Code != gate.UnknownSandbox {
-			return *a.Else, t, err
+		if !isUnknown(refusal) {
+			return a, unknown, refusal
 		}
 	}
 	// A custom host comes last, so that none can take over a sandbox's own name.
 	t, err := g.Resolve(gate.Address{Kind: gate.ByHost, Name: host})
 	switch {
-	case err != nil && err.Code == gate.UnknownSandbox && t.Host == nil:
+	case isUnknown(err) && t.Host == nil:
 		return a, unknown, refusal
 	case err != nil:
 		return a, t, err
@@ -76,6 +77,8 @@ func Resolve(g *gate.Gate, host string, r *httpmsg.Request) (Address, gate.Targe
 	}
 	return a, t, nil
 }
+
+func isUnknown(err *gate.Error) bool { return err != nil && err.Code == gate.UnknownSandbox }
 
 // forGate lets an address reach the rows under its domain or, when it names none, under any of that dialect.
 func (a *Address) forGate() gate.Address {
