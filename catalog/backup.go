@@ -1,9 +1,13 @@
 package catalog
 
 import (
+	"cmp"
+	"context"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
+	"iter"
 	"os"
 	"path/filepath"
 
@@ -46,6 +50,67 @@ func Restore(path, from string, self *identity.Self, alone bool) (replaced strin
 		return replaced, install(draft, path)
 	}
 	return replaced, refill(draft, path, self)
+}
+
+// Salvage is [Restore], alone, from the catalog of a member that may not write routes. When a mesh's
+// only writer has lost its file, those members hold the only current copies, and no sync takes routes from them.
+//
+// The operator vouches for the routes. But the member could have put anything else into its file, so that is not
+// installed: its rows are synced into a new one, which checks each signature. The drafts are made beside from.
+func Salvage(ctx context.Context, path, from string, self *identity.Self) (replaced string, err error) {
+	draft, err := copyCatalog(from, from)
+	if err != nil {
+		return "", fmt.Errorf("restore %s: %w", from, err)
+	}
+	defer engine.RemoveFile(draft)
+	checked := draft + ".checked"
+	defer engine.RemoveFile(checked)
+	// The member may also have left out a removal. A new catalog takes those from a restored file, so this node's own stands in for one.
+	if own, err := copyCatalog(path, from); err == nil && install(own, checked+engine.RestoredSuffix) == nil {
+		defer engine.RemoveFile(checked + engine.RestoredSuffix)
+	}
+	if err = adopt(draft, self); err == nil {
+		err = syncFiles(ctx, checked, draft, self)
+	}
+	if err != nil {
+		return "", fmt.Errorf("restore %s: %w", from, err)
+	}
+	return Restore(path, checked, self, true)
+}
+
+// syncFiles makes a catalog at to by a full copy from another.
+func syncFiles(ctx context.Context, to, from string, self *identity.Self) error {
+	sender, err := Open(Config{Path: from, Self: self, Volatile: true})
+	if err != nil {
+		return err
+	}
+	defer sender.Close()
+	receiver, err := Open(Config{Path: to, Self: self, Volatile: true})
+	if err != nil {
+		return err
+	}
+	defer receiver.Close()
+
+	var unsent error
+	next, stop := iter.Pull(func(yield func([]byte) bool) {
+		unsent = sender.replica.Send(ctx, receiver.replica.Request(), func(frame []byte) error {
+			if !yield(frame) {
+				return context.Canceled
+			}
+			return nil
+		})
+	})
+	defer stop()
+	_, err = receiver.replica.Receive(ctx, self.Member, func() ([]byte, error) {
+		if frame, ok := next(); ok {
+			return frame, nil
+		}
+		return nil, cmp.Or(unsent, io.ErrUnexpectedEOF)
+	})
+	if err == nil && !receiver.Ready() {
+		return errors.New("the file is damaged")
+	}
+	return err
 }
 
 // refill sets a backup aside, and puts an empty catalog at path.

@@ -10,6 +10,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/node"
 )
 
@@ -70,6 +71,33 @@ func TestLastSurvivorIsReadyOnlyWhenToldThatItIsAlone(t *testing.T) {
 		wantText(t, home.up().visit("web"), "200 web")
 		_, err := home.RemoveNode(t.Context(), "lost")
 		check(t, err)
+	})
+}
+
+func TestTheOnlyWriterGetsItsRowsBackFromAConfinedWorker(t *testing.T) {
+	inMesh(t, "control,edge", func(t *testing.T, _ *mesh, home *member) {
+		worker := home.admit("worker", "worker").up()
+		worker.publish("web")
+		worker.publish("deleted")
+		_, err := worker.Delete(t.Context(), "deleted")
+		check(t, err)
+		home.down()
+		check(t, os.Remove(home.path(datadir.CatalogFile)))
+		home.start()
+		wantText(t, home.status(10*time.Second), "a fresh backup of a worker")
+		home.down()
+
+		file := worker.backUp()
+		wantText(t, home.restore(file, false), "with --alone on the last writer")
+		check(t, home.restore(file, true))
+		wantText(t, home.up().visit("web"), "200 web")
+		wantText(t, home.visit("deleted"), "404")
+
+		// The two agree, so the worker can go on writing the rows that it had.
+		_, err = worker.Patch(t.Context(), "web", client.Patch{Access: new(client.Private)}, waiting)
+		check(t, err)
+		wantText(t, home.visit("web"), "401")
+		home.admit("newcomer", "worker").up().publish("newest")
 	})
 }
 

@@ -26,7 +26,7 @@ type RestoreOptions struct {
 	Dir    string
 	File   string
 	Stream io.Reader // is read in place of File, unless it is nil
-	Alone  bool      // no peer survives: be ready without a sync
+	Alone  bool      // no other writer survives: be ready without a sync
 }
 
 // Restored is what [Restore] did.
@@ -80,12 +80,23 @@ func Restore(ctx context.Context, options RestoreOptions) (done Restored, err er
 	if err := backup.Extract(string(staged), slices.Concat(backup.Extras, backedUp, []string{datadir.CatalogFile})); err != nil {
 		return done, fmt.Errorf("%s: %w", options.File, err)
 	}
-	self, files, err := planRestore(dir, staged, backup.Extras)
+	saved, err := identity.Load(string(staged))
+	if err != nil {
+		return done, fmt.Errorf("the backup's keys: %w", err)
+	}
+	self, files, err := planRestore(dir, staged, saved, backup.Extras)
 	if err != nil {
 		return done, err
 	}
 	done = Restored{Name: self.Name, Dir: string(dir), Taken: backup.Taken}
-	done.Replaced, err = catalog.Restore(dir.Path(datadir.CatalogFile), staged.Path(datadir.CatalogFile), self, options.Alone)
+	switch to, from := dir.Path(datadir.CatalogFile), staged.Path(datadir.CatalogFile); {
+	case !saved.ReadOnly || saved.Key == self.Key:
+		done.Replaced, err = catalog.Restore(to, from, self, options.Alone)
+	case options.Alone && !self.ReadOnly:
+		done.Replaced, err = catalog.Salvage(ctx, to, from, self)
+	default:
+		err = fmt.Errorf("the backup is of %s, which is no writer: use a writer's backup, or restore this one with --alone on the last writer", saved.Name)
+	}
 	if err != nil {
 		return done, err
 	}
@@ -132,17 +143,11 @@ func makeLogFolder(dir datadir.Dir) error {
 }
 
 // planRestore returns the node that dir will hold, and the files to put there beside the catalog.
-func planRestore(dir, staged datadir.Dir, extras []string) (self *identity.Self, files []string, err error) {
-	saved, err := identity.Load(string(staged))
-	if err != nil {
-		return nil, nil, fmt.Errorf("the backup's keys: %w", err)
-	}
+func planRestore(dir, staged datadir.Dir, saved *identity.Self, extras []string) (self *identity.Self, files []string, err error) {
 	present, err := identity.Load(string(dir))
 	switch {
 	case err == nil && present.Mesh.ID != saved.Mesh.ID:
 		return nil, nil, fmt.Errorf("%s holds %s, of another mesh than the backup of %s: name an empty directory with --dir", dir, present.Name, saved.Name)
-	case err == nil && present.Key != saved.Key && saved.ReadOnly:
-		return nil, nil, fmt.Errorf("the backup is of %s, which is read-only, and no other node takes routes from it: use a writer's backup", saved.Name)
 	case err == nil && present.Key != saved.Key:
 		return present, nil, nil
 	}

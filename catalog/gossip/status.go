@@ -57,7 +57,7 @@ func (n *Node) Status() Status {
 	case trouble != nil && alone:
 		s.Problem = "no other member answers: " + trouble.Error()
 	case !s.Ready && n.roster.Count(roster.Writers) == 0 && len(n.rejoiner.Remembered()) == 0:
-		s.Problem = "this node knows no peer to sync from; restore a backup, with --alone if it is the last that can write"
+		s.Problem = "this node knows no writer to sync from; if it is the last one, stop it and `sandmesh restore --alone` a fresh backup of a worker, or else its own"
 	case n.Removals.Unknown() && s.Live < s.Members:
 		s.Problem = antientropy.ErrRemovalsUnknown.Error()
 	}

@@ -47,7 +47,7 @@ func (c *cli) restoreCommand() *cobra.Command {
 			"One that holds a node of the same mesh gets the catalog, and its own is moved aside.",
 		Args: cobra.ExactArgs(1),
 	}
-	alone := cmd.Flags().Bool("alone", false, "no other node survives: serve the backup's rows without a sync")
+	alone := cmd.Flags().Bool("alone", false, "no other writer survives: serve the backup's rows without a sync; it may be a worker's")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		options := node.RestoreOptions{Dir: cmp.Or(c.namedDir(), string(datadir.System)), File: args[0], Alone: *alone}
 		if args[0] == "-" {
@@ -62,9 +62,9 @@ func (c *cli) restoreCommand() *cobra.Command {
 			cmd.PrintErrf("The catalog that was there is kept as %s.\n", restored.Replaced)
 		}
 		if *alone {
-			cmd.PrintErrf("Start it with `%s`, and remove the lost nodes with `sandmesh nodes rm`.\n", c.startLine(restored.Dir))
+			cmd.PrintErrf("Start it with `%s`, and remove any lost nodes with `sandmesh nodes rm`.\n", c.startLine(restored.Dir))
 		} else {
-			cmd.PrintErrf("Start it with `%s`. It is ready once it has synced; if it has no peer left, restore with --alone.\n", c.startLine(restored.Dir))
+			cmd.PrintErrf("Start it with `%s`. It is ready once it has synced; if no other writer is left, restore with --alone.\n", c.startLine(restored.Dir))
 		}
 		return nil
 	}
