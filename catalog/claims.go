@@ -139,6 +139,7 @@ func displace(t txn, loser *Sandbox, ports []uint16, rival string) error {
 	if !was.Served() {
 		return t.Err
 	}
+	t.tables.journal.noteDisplaced(was.Row)
 	now := *was.Row
 	now.Parts = slices.Clone(was.Parts)
 	if len(now.Parts) == lossesPart {

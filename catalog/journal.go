@@ -21,7 +21,7 @@ type Ref struct {
 type Edit struct {
 	Ref
 	Existed bool   // the row was there before
-	Base    string // the ETag that a sandbox had before
+	Base    string // the ETag that a sandbox had before the run
 
 	// With neither of these, the edit is a delete.
 	Sandbox *SandboxRow
@@ -38,7 +38,10 @@ type journal struct {
 
 	versions map[string]string
 	moved    bool
-	edits    []Edit // of a dry run
+
+	// Of a dry run:
+	edits     []Edit
+	displaced map[string]string // the ETag that each sandbox had before the run first displaced it
 }
 
 // errDryRun rolls a dry run back.
@@ -112,6 +115,17 @@ func (j *journal) note(t txn, was engine.Stored, now *row.Row, named []string) {
 	}
 }
 
+// noteDisplaced is called before a sandbox is displaced. That is no edit, since it follows from the one that takes its target.
+func (j *journal) noteDisplaced(was *row.Row) {
+	if j == nil || !j.dryRun || j.displaced[was.Key] != "" {
+		return
+	}
+	if j.displaced == nil {
+		j.displaced = map[string]string{}
+	}
+	j.displaced[was.Key] = etagOf(was)
+}
+
 // mayBeMove reports whether a write takes a sandbox from a worker, or may repeat one that did.
 // A client goes on waiting for a write by repeating it, so the repeat must wait for as many nodes.
 func mayBeMove(was, now *row.Row, named []string) bool {
@@ -129,10 +143,14 @@ func (j *journal) addEdit(t txn, was engine.Stored, now *row.Row, named []string
 	switch e.Table {
 	case Sandboxes:
 		if e.Existed {
-			e.Base = etagOf(was.Row)
+			e.Base = cmp.Or(j.displaced[e.Key], etagOf(was.Row))
 		}
 		if now != nil {
 			e.Sandbox = columnsOf(now)
+		}
+		// A resume by SQL claims no target, and must not pass for a whole row's, which may.
+		if e.Existed && now != nil && t.tables.source == fromSQL && e.Sandbox.State != was.Fields(placementPart).At[fieldState] {
+			e.Named = []string{"state"}
 		}
 	case Links:
 		e.Existed = e.Existed && opens(&t.View, linkOf(was.Row))

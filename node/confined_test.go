@@ -98,6 +98,45 @@ func TestAConfinedWorkerWritesItsOwnSandboxesAndReadsItsWrites(t *testing.T) {
 	})
 }
 
+func TestSQLOnAConfinedWorkerClaimsTargetsAsOnAWriter(t *testing.T) {
+	inMesh(t, "control,edge", func(t *testing.T, _ *mesh, home *member) {
+		worker := home.admit("worker", "worker").up()
+		worker.publish("a")
+		worker.publish("b")
+
+		// Each of these two edits displaces the row of the other.
+		portsOf := func(id string) string {
+			return strings.Trim(worker.query(`SELECT ports FROM sandboxes WHERE id = ?`, id), "[]")
+		}
+		a, b := "["+portsOf("a")+"]", "["+portsOf("b")+"]"
+		worker.query(`UPDATE sandboxes SET ports = iif(id = 'a', ?, ?)`, b, a)
+		wantText(t, home.visit("a")+home.visit("b"), "200 b200 a")
+
+		// A forgotten row that is resumed does not get back the target at which the next tenant may still run.
+		worker.query(`UPDATE sandboxes SET state = 'paused' WHERE id = 'a'`)
+		worker.query(`INSERT INTO sandboxes (id, worker, target, ports) VALUES ('next', 'worker', '127.0.0.1', ?)`, b)
+		worker.query(`DELETE FROM sandboxes WHERE id = 'next'`)
+		_, err := worker.trySQL(`UPDATE sandboxes SET state = 'running' WHERE id = 'a'`)
+		wantCode(t, err, client.CodeTargetTaken, "next took it later")
+		wantText(t, home.visit("a"), "502")
+	})
+}
+
+func TestAConfinedWorkerCannotTakeItsReplicaToAnotherDomainsApp(t *testing.T) {
+	inMesh(t, "control,edge", func(t *testing.T, _ *mesh, home *member) {
+		victim, thief := home.admit("victim", "worker").up(), home.admit("thief", "worker").up()
+		victim.publish("web")
+		thief.publish("own")
+		home.query(`INSERT INTO domains (name) VALUES ('other.test'); UPDATE sandboxes SET app = 'shop', domain = iif(id = 'own', 'other.test', domain)`)
+
+		_, err := thief.Patch(t.Context(), "own", client.Patch{Domain: new(domain)})
+		wantCode(t, err, client.CodeForbidden, "join the app shop")
+		written, err := thief.Put(t.Context(), client.Sandbox{ID: "own", State: client.Paused})
+		check(t, err)
+		wantText(t, written.Domain, "other.test")
+	})
+}
+
 func TestWritesThatContendOnAConfinedWorkerAreEachMadeOnce(t *testing.T) {
 	inMesh(t, "control,edge", func(t *testing.T, _ *mesh, home *member) {
 		worker := home.admit("worker", "worker").up()
@@ -262,7 +301,7 @@ func TestAWorkersKeysChangeNothingOfAnotherWorkersSandbox(t *testing.T) {
 			t.Helper()
 			wantCode(t, err, client.CodeForbidden, "thief is a confined worker")
 		}
-		for _, id := range []string{"web", "www", "link", "gone"} {
+		for _, id := range []string{"web", "www", "link", "gone", "token"} {
 			refused(thief.Put(ctx, mine(id, "")))
 			refused(thief.trySQL(`REPLACE INTO sandboxes (id, worker, target) VALUES (?, 'thief', '127.0.0.2')`, id))
 		}

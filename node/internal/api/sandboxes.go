@@ -49,6 +49,9 @@ func (s *Server) putSandbox(w http.ResponseWriter, r *http.Request) error {
 		next := next
 		if s.Self.Confined { // it may set neither, so leaving them out keeps them
 			next.Worker, next.App = cmp.Or(next.Worker, current.Worker), cmp.Or(next.App, current.App)
+			if current.App != "" { // nor the domain of a replica
+				next.Domain = cmp.Or(next.Domain, current.Domain)
+			}
 		}
 		if _, named := fields["rate_limit"]; !named {
 			next.RateLimit = current.RateLimit

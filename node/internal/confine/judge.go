@@ -45,6 +45,8 @@ func judgeSandbox(worker string, w sandboxWrite) error {
 		return forbidden(worker, "the app %q would take the visitors of %s", w.next.App, w.appShadowed)
 	case w.next.App != old.App && w.project == "":
 		return forbidden(worker, "it cannot set the app of sandbox %q", w.id)
+	case w.old != nil && w.next.App != "" && w.next.Domain != old.Domain && w.project == "":
+		return forbidden(worker, "it cannot set the domain of sandbox %q, which would then join the app %s there", w.id, old.App)
 	case w.shadowed != "" && (w.old == nil || w.next.Domain != old.Domain):
 		return forbidden(worker, "the id %q would take the visitors of %s", w.id, w.shadowed)
 	case w.inherited != "" && w.old == nil:

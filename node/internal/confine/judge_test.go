@@ -50,6 +50,7 @@ func TestAWorkerWritesOnlyItsOwnSandboxes(t *testing.T) {
 		"a high first generation": {sandboxWrite{next: with(fresh, func(r *row) { r.Generation = 9 })}, "generation"},
 		"a raised generation":     {sandboxWrite{old: replica, next: with(replica, func(r *row) { r.Generation++ })}, "generation"},
 		"a new replica":           {sandboxWrite{next: with(fresh, func(r *row) { r.App = "shop" })}, "the app"},
+		"its namesake elsewhere":  {sandboxWrite{old: replica, next: with(replica, func(r *row) { r.Domain = "b.test" })}, "join the app shop"},
 		"leaving an app":          {sandboxWrite{old: replica, next: with(replica, func(r *row) { r.App = "" })}, "the app"},
 
 		"an app's name":             {sandboxWrite{next: fresh, rivals: rivals{shadowed: "the app web"}}, "visitors of the app web"},

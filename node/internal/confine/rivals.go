@@ -18,7 +18,7 @@ import (
 // An edge reads a name as a sandbox's id first, then as an app, then as a link's token, and last as
 // part of a custom host. So a new row can divert visitors without touching the row that they meant.
 type rivals struct {
-	shadowed    string // an app, link or custom host that the edited row's name would come before
+	shadowed    string // an app, token or custom host that the edited row's name would come before
 	inherited   string // a custom host that leads to this id, and was set up for an earlier sandbox
 	appShadowed string // a link or custom host that the row's app would come before
 	tokenOwner  string // what else an SSH visitor means by the sandbox's token
@@ -84,12 +84,12 @@ func (f finder) ofSandbox(e edit) (r rivals, err error) {
 	}
 	hosts, errHosts := f.hosts()
 	replicas, errReplicas := f.reader.Replicas(e.Key)
-	link, errLink := f.linkOwner(hash(e.Key))
-	r.shadowed, r.inherited = cmp.Or(link, hosts.shadowing[hash(e.Key)]), hosts.targets[e.Key]
+	token, errToken := f.tokenOwner(hash(e.Key)) // the SSH gateway too reads an id before a token
+	r.shadowed, r.inherited = cmp.Or(token, hosts.shadowing[hash(e.Key)]), hosts.targets[e.Key]
 	if len(replicas) > 0 {
 		r.shadowed = "the app " + e.Key
 	}
-	return r, errors.Join(errHosts, errReplicas, errLink)
+	return r, errors.Join(errHosts, errReplicas, errToken)
 }
 
 // tokenOwner names another worker's sandbox, or a link, that has the token.

@@ -107,6 +107,9 @@ func (s *Server) serve(ctx context.Context, from identity.Member, request []byte
 		return outcome{}, err
 	}
 	result, err := s.Store.Update(ctx, func(tx *catalog.Tx) error {
+		if err := checkBases(tx, p); err != nil {
+			return err
+		}
 		for i, e := range p.Edits {
 			if err := apply(tx, from.Grant, e, rivals[i]); err != nil {
 				return err
@@ -204,6 +207,32 @@ func (s *Server) changesOnlyState(p proposal) bool {
 	return true
 }
 
+// checkBases fails unless each sandbox is at the version on which it was edited. It comes
+// before all the edits, since one that takes a target writes to the row that it displaces.
+//
+// A sandbox is edited once, or deleted and then created. Its rivals were found for just that.
+func checkBases(tx *catalog.Tx, p proposal) error {
+	deleted := map[string]bool{} // of those that are edited so far
+	for _, e := range p.Edits {
+		if e.Table != catalog.Sandboxes {
+			continue
+		}
+		wasDeleted, again := deleted[e.Key]
+		deleted[e.Key] = e.Sandbox == nil
+		if again && (!wasDeleted || e.Base != "") {
+			return &catalog.FieldError{Field: "edits", Reason: fmt.Sprintf("write sandbox %q twice", e.Key)}
+		}
+		old, err := tx.Sandbox(e.Key)
+		if err != nil && !errors.Is(err, catalog.ErrNotFound) {
+			return err
+		}
+		if !again && old.ETag != e.Base {
+			return errStale
+		}
+	}
+	return nil
+}
+
 // apply judges one edit and makes it.
 func apply(tx *catalog.Tx, from identity.Grant, e edit, r rivals) error {
 	if e.Table == catalog.Links {
@@ -214,7 +243,7 @@ func apply(tx *catalog.Tx, from identity.Grant, e edit, r rivals) error {
 	if err != nil && !errors.Is(err, catalog.ErrNotFound) {
 		return err
 	}
-	if old.ETag != e.Base || err != nil && e.Sandbox == nil {
+	if err != nil && e.Sandbox == nil {
 		return errStale
 	}
 	write := sandboxWrite{id: e.Key, project: from.Project, rivals: r}

@@ -107,6 +107,7 @@ func TestProposalsThatAreRefusedWhole(t *testing.T) {
 		edits, code string
 	}{
 		{readOnly, pause, client.CodeReadOnly},
+		{confined, pause + "," + pause, client.CodeInvalid},
 		{confined, pause + `, {"table": 1, "key": "theirs", "base": "@theirs"}`, client.CodeForbidden},
 		{confined, pause + `, {"table": 1, "key": "new", "sandbox": {"Worker": "w1", "Generation": 1, "Target": "nowhere"}}`, client.CodeInvalid},
 		{confined, pause + `, {"table": 1, "key": "new", "sandbox": {"LaterColumn": "deny"}}`, client.CodeNoWriter},
