@@ -168,6 +168,7 @@ func (n *Node) wire() (err error) {
 	tracking := membership.Config{
 		Self: self, Store: store, Network: n.cfg.Network, Roster: n.roster, Socket: n.socket, Port: n.port,
 		Tasks: &n.tasks, Now: n.cfg.Now, Metrics: n.metrics,
+		Held: func(digest [16]byte) bool { return digest == store.Replica().Digest() || history.Has(digest) },
 	}
 	if n.Members, err = membership.NewTracker(tracking); err != nil {
 		return err

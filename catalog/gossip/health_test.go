@@ -56,6 +56,24 @@ func TestABlockedPeerPortIsFoundThoughGossipWorks(t *testing.T) {
 	})
 }
 
+func TestANodeThatHoldsMoreWritesButNotItsPeersIsNotCurrent(t *testing.T) {
+	inWorld(t, "a edge", func(w *world) {
+		a, edge := w.node("a"), w.node("edge")
+		w.partition("a", "edge")
+		a.publish("theirs")
+		edge.publishMany("own", 5)
+		time.Sleep(11 * time.Second)
+		w.net.SetFilter(func(kind string, _, _ netip.AddrPort) bool { return kind == "udp" }) // so they hear each other, and cannot sync
+		w.net.Heal()
+		time.Sleep(5 * time.Second)
+		if lag := edge.Status().Lag; lag.Known && lag.Writes == 0 {
+			t.Errorf("it calls itself current: %+v", lag)
+		}
+		w.net.SetFilter(nil)
+		w.within(30*time.Second, "it is current", func() bool { lag := edge.Status().Lag; return lag.Known && lag.Writes == 0 })
+	})
+}
+
 func TestACutOffNodeKnowsNeitherItsLagNorOfABlockedPort(t *testing.T) {
 	inWorld(t, "a b edge", func(w *world) {
 		edge := w.node("edge")

@@ -58,7 +58,7 @@ func (n *Node) Status() Status {
 		s.Problem = "no other member answers: " + trouble.Error()
 	case !s.Ready && n.roster.Count(roster.Writers) == 0 && len(n.rejoiner.Remembered()) == 0:
 		s.Problem = "this node knows no writer to sync from; if it is the last one, stop it and `sandmesh restore --alone` a fresh backup of a worker, or else its own"
-	case n.Removals.Unknown() && s.Live < s.Members:
+	case n.Removals.Unknown() && (s.Live < s.Members || !s.Ready):
 		s.Problem = antientropy.ErrRemovalsUnknown.Error()
 	}
 	return s

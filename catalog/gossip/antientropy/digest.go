@@ -100,6 +100,9 @@ func (c *Comparer) onDigest(from roster.ID, theirs wire.Digest) {
 		datagram.Send(cfg.Socket, wire.KindDigest, ours, gossipAddr)
 	}
 	cfg.Members.Heard(from, theirs.Count)
+	if known {
+		cfg.Members.Compare(member, theirs.Hash, time.Now())
+	}
 	if theirs.Key.After(ours.Key) {
 		cfg.Rejoiner.Rejoin(peerAddr)
 	} else if known {
@@ -117,7 +120,7 @@ func (c *Comparer) onDigest(from roster.ID, theirs wire.Digest) {
 }
 
 func (c *Comparer) hasHeld(digest [16]byte) bool {
-	return digest == c.syncer.replica.Digest() || c.cfg.History.has(digest)
+	return digest == c.syncer.replica.Digest() || c.cfg.History.Has(digest)
 }
 
 func (c *Comparer) compare(from roster.ID, addr netip.AddrPort, theirs wire.Digest, unpushed bool) {

@@ -25,7 +25,7 @@ func TestHistoryWakesWaitersAndForgetsTheOldest(t *testing.T) {
 	for i := range historySize + 1 {
 		h.Record([16]byte{byte(i)})
 	}
-	if h.has([16]byte{0}) || !h.has([16]byte{1}) {
+	if h.Has([16]byte{0}) || !h.Has([16]byte{1}) {
 		t.Error("it does not hold exactly the latest digests")
 	}
 	select {

@@ -45,9 +45,9 @@ func (h *History) NotePush() {
 	h.pushedAt = time.Now()
 }
 
-// has reports whether the node has had a digest. It only ever gains writes, so
+// Has reports whether the node has had a digest. It only ever gains writes, so
 // it then holds all that the digest stands for.
-func (h *History) has(digest [16]byte) bool {
+func (h *History) Has(digest [16]byte) bool {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	return slices.Contains(h.digests, digest)

@@ -44,9 +44,10 @@ var ErrRemovalsUnknown = errors.New("this node takes no writes from others until
 // until it has fetched the removals of enough members that one of them is honest and
 // up to date. A node that runs is handed each new removal, and confirms it.
 type Removals struct {
-	cfg    Config
-	asking *task.Slots[netip.AddrPort]
-	known  chan struct{}
+	cfg     Config
+	asking  *task.Slots[netip.AddrPort]
+	known   chan struct{}
+	started time.Time
 
 	mu      sync.Mutex
 	sources map[netip.AddrPort]identity.Member // that have sent theirs; nil once known is closed
@@ -56,7 +57,7 @@ type Removals struct {
 func NewRemovals(cfg Config) *Removals {
 	r := &Removals{
 		cfg: cfg, asking: task.NewSlots[netip.AddrPort](cfg.Tasks, maxAsking),
-		known: make(chan struct{}), sources: map[netip.AddrPort]identity.Member{},
+		started: time.Now(), known: make(chan struct{}), sources: map[netip.AddrPort]identity.Member{},
 	}
 	cfg.Port.Handle(callSigned, maxSignedSends, func(ctx context.Context, _ identity.Member, request []byte, s wire.Stream) error {
 		return cfg.Store.Replica().SendSigned(ctx, request, s.Write)
@@ -163,7 +164,8 @@ func (r *Removals) judge() bool {
 	}
 	s := standing{
 		self: r.cfg.Self.Member, ready: r.cfg.Store.Ready(), others: r.cfg.Roster.Select(roster.Any),
-		remembered: r.cfg.Rejoiner.Remembered(), sources: map[netip.AddrPort]identity.Member{},
+		trustsSeeds: r.cfg.Rejoiner.Newcomer() && time.Since(r.started) >= peer.ConnectTimeout,
+		remembered:  r.cfg.Rejoiner.Remembered(), sources: map[netip.AddrPort]identity.Member{},
 	}
 	r.mu.Lock()
 	maps.Copy(s.sources, r.sources)
@@ -188,6 +190,10 @@ type standing struct {
 	others     []roster.Member
 	remembered []netip.AddrPort // all that it knows of the others, if it has no catalog
 	sources    map[netip.AddrPort]identity.Member
+
+	// trustsSeeds is for a node that has just joined, once its control node has had time to answer.
+	// That node vouched for the seeds when it admitted this one.
+	trustsSeeds bool
 }
 
 func (s standing) enough() bool {
@@ -208,6 +214,8 @@ func (s standing) enough() bool {
 		return false
 	case s.ready || len(s.others) > 0:
 		return !slices.ContainsFunc(s.others, func(m roster.Member) bool { return !answered[m.Key] })
+	case s.trustsSeeds:
+		return slices.ContainsFunc(s.remembered, func(addr netip.AddrPort) bool { return answered[s.sources[addr].Key] })
 	}
 	return !slices.ContainsFunc(s.remembered, func(addr netip.AddrPort) bool { return !answered[s.sources[addr].Key] })
 }

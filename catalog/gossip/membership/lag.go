@@ -22,10 +22,14 @@ const (
 
 // hearing is what this node has lately heard from writers. Only they can bring
 // it a route, so only their word says whether it is behind.
+//
+// A count can show that a node is behind, but never that it is not: after a partition each side
+// holds writes that the other lacks. That takes a digest which the node has had, or a sync.
 type hearing struct {
 	mu     sync.Mutex
 	heard  time.Time // a writer's datagram last arrived, or the node started
-	said   time.Time // a writer last told what it holds, by datagram or by sync
+	said   time.Time // a writer last told how many writes it holds
+	proved time.Time // this node holds all that a writer did then
 	synced time.Time // the last sync with a writer began
 	most   uint64    // the most writes that a writer said it holds
 	mostAt time.Time
@@ -44,8 +48,16 @@ func (h *hearing) noteSync(began time.Time) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.synced = began
-	if began.After(h.said) {
-		h.said = began
+	if began.After(h.proved) {
+		h.proved = began
+	}
+}
+
+func (h *hearing) noteProof(at time.Time) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if at.After(h.proved) {
+		h.proved = at
 	}
 }
 
@@ -65,18 +77,19 @@ func (h *hearing) deaf(now time.Time) bool {
 func (h *hearing) lag(own uint64, now time.Time) Lag {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	lag := Lag{Known: !h.said.IsZero() && now.Sub(h.said) <= lagKnownFor, At: h.said}
-	if now.Sub(h.mostAt) <= lagMemory {
-		lag.Writes = max(own, h.most) - own
+	lag := Lag{At: h.proved}
+	if now.Sub(h.mostAt) <= lagMemory && h.most > own {
+		lag = Lag{Writes: h.most - own, At: h.said}
 	}
+	lag.Known = !lag.At.IsZero() && now.Sub(lag.At) <= lagKnownFor
 	return lag
 }
 
 // Lag is how far a node is behind the writer that was furthest ahead lately.
 type Lag struct {
-	Known  bool      // a writer has said lately what it holds
+	Known  bool      // the evidence is recent
 	Writes uint64    // that the node is known to lack; without Known there may be any number more
-	At     time.Time // when a writer last said; zero if none has
+	At     time.Time // of the evidence; zero if there is none
 }
 
 // Lag returns this node's lag. A mesh's only writer has nobody to be behind.
@@ -93,6 +106,13 @@ func (t *Tracker) Heard(id roster.ID, count uint64) {
 	t.cfg.Roster.SetLag(id, max(t.count(), count)-count)
 	if member, ok := t.cfg.Roster.Get(id); ok && !member.ReadOnly {
 		t.hearing.noteCount(count, time.Now())
+	}
+}
+
+// Compare takes a digest that a member had at the given time as proof that this node is current, if it is one.
+func (t *Tracker) Compare(from roster.Member, digest [16]byte, at time.Time) {
+	if !from.ReadOnly && digest != [16]byte{} && t.cfg.Held(digest) {
+		t.hearing.noteProof(at)
 	}
 }
 

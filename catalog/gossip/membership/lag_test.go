@@ -18,6 +18,9 @@ func TestLagIsKnownOnlyOnAWritersRecentWord(t *testing.T) {
 	h.noteCount(8, start)
 	h.noteCount(6, start) // a writer that is itself behind hides nothing
 	want(time.Second, 5, true, 3)
+	want(time.Second, 9, false, 0) // it holds more writes, but perhaps not theirs
+	h.noteProof(start)
+	want(time.Second, 9, true, 0)
 	want(lagKnownFor+time.Second, 8, false, 0)
 	h.noteSync(start.Add(time.Minute))
 	want(time.Minute, 8, true, 0)

@@ -45,7 +45,8 @@ func (t *Tracker) Tick() {
 func (t *Tracker) count() uint64 { return t.cfg.Store.Replica().Count() }
 
 func (t *Tracker) ping(to roster.Member, hears bool) {
-	datagram.Send(t.cfg.Socket, wire.KindPing, wire.Ping{Sent: time.Since(t.started), Count: t.count(), Hears: hears}, to.GossipAddr())
+	ping := wire.Ping{Sent: time.Since(t.started), Count: t.count(), Hears: hears, Hash: t.cfg.Store.Replica().Digest()}
+	datagram.Send(t.cfg.Socket, wire.KindPing, ping, to.GossipAddr())
 }
 
 func (t *Tracker) onPing(from roster.Member, ping wire.Ping) {
@@ -53,7 +54,8 @@ func (t *Tracker) onPing(from roster.Member, ping wire.Ping) {
 		t.cfg.Roster.Answered(from.ID(), 0) // which spares this node a ping of its own
 	}
 	t.Heard(from.ID(), ping.Count)
-	pong := wire.Ping{Sent: ping.Sent, Count: t.count(), Clock: t.cfg.Now().UnixMilli()}
+	t.Compare(from, ping.Hash, time.Now())
+	pong := wire.Ping{Sent: ping.Sent, Count: t.count(), Clock: t.cfg.Now().UnixMilli(), Hash: t.cfg.Store.Replica().Digest()}
 	datagram.Send(t.cfg.Socket, wire.KindPong, pong, from.GossipAddr())
 }
 
@@ -64,6 +66,7 @@ func (t *Tracker) onPong(from roster.Member, pong wire.Ping) {
 	}
 	t.cfg.Roster.Answered(from.ID(), max(rtt, 1))
 	t.Heard(from.ID(), pong.Count)
+	t.Compare(from, pong.Hash, time.Now().Add(-rtt))
 	t.Join(from.ID(), from.GossipAddr())
 
 	t.mu.Lock()

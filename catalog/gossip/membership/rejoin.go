@@ -63,6 +63,9 @@ func (r *Rejoiner) Remembered() []netip.AddrPort {
 	return r.seeds
 }
 
+// Newcomer reports whether the node had never met a writer when it started, so that it remembers only its seeds.
+func (r *Rejoiner) Newcomer() bool { return len(r.known) == 0 }
+
 // Tick tries one address. A node that is alone or has never synced tries any
 // that it knows. Others try a random member if it is lost, so a mesh makes
 // about one attempt a second for each lost member, whatever its size.

@@ -41,6 +41,7 @@ type Config struct {
 	Self    *identity.Self
 	Store   *catalog.Store
 	Network network.Network
+	Held    func(digest [16]byte) bool // whether this node holds all that a digest stands for
 	Roster  *roster.Roster
 	Socket  *datagram.Socket
 	Port    *peer.Port
