@@ -14,6 +14,7 @@ func TestAdminListenerNamesSandboxesOnlyToThoseWhoSignedIn(t *testing.T) {
 	inMesh(t, "control,edge,worker", func(t *testing.T, _ *mesh, home *member) {
 		home.publish("tenant")
 		wantText(t, home.visit("tenant"), "200 tenant")
+		within(t, 10*time.Second, "the edge has read its own row", func() bool { return strings.HasPrefix(home.admin("/readyz"), "200 ") })
 		for _, path := range []string{"/", "/metrics", "/healthz", "/readyz"} {
 			if page := home.admin(path); !strings.HasPrefix(page, "200 ") || strings.Contains(page, "tenant") {
 				t.Errorf("%s, with no sign-in, is %s", path, page)

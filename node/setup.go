@@ -140,8 +140,8 @@ func (s *site) build(enrol func() (self *identity.Self, caPEM []byte, err error)
 
 // adoptAll gives what a setup or a restore may have made, and nothing else, to the directory's owner.
 func adoptAll(dir datadir.Dir) (err error) {
-	db := datadir.CatalogFile
-	for _, name := range append([]string{db, db + "-wal", db + "-shm", "setup.lock", "node.lock"}, backedUp...) {
+	catalogFiles, err := fs.Glob(os.DirFS(string(dir)), datadir.CatalogFile+"*") // with its WAL, its mark and what was set aside
+	for _, name := range slices.Concat(catalogFiles, []string{"setup.lock", "node.lock"}, backedUp) {
 		err = errors.Join(err, dir.Adopt(name))
 	}
 	return err

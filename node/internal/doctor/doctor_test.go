@@ -17,7 +17,7 @@ func TestVerdicts(t *testing.T) {
 	days := func(n int) int64 { return now.AddDate(0, 0, n).UnixMilli() }
 	cert := func(c certadmin.Certificate) []Finding { return []Finding{judgeCertificate(c, now)} }
 	clocks := func(offset time.Duration, status string) []Finding {
-		return judgeClocks([]client.Node{{Name: "a", Status: "up"}, {Name: "b", Status: status, ClockOffsetMillis: offset.Milliseconds()}})
+		return judgeClocks([]client.Node{{Name: "a", Status: "up", RTTMillis: 1}, {Name: "b", Status: status, RTTMillis: 1, ClockOffsetMillis: offset.Milliseconds()}})
 	}
 	silent := backhaul.Peer{Name: "w", Endpoint: netip.MustParseAddrPort("192.0.2.1:51820")}
 	connected := backhaul.Peer{Name: "w", LastHandshake: now.Add(-time.Second)}
