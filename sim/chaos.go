@@ -20,7 +20,7 @@ import (
 )
 
 // chaosTimeout bounds one run in real time. It takes about a second.
-const chaosTimeout = 10 * time.Minute
+const chaosTimeout = 3 * time.Minute
 
 // Chaos is a series of random scenarios.
 type Chaos struct {
