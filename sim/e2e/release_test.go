@@ -174,16 +174,38 @@ func (m *mesh) wantReleaseShutOut(n *member) {
 	})
 }
 
+// replaceWriter follows the changelog: it moves a released worker's sandboxes to a confined one, and removes it.
+// On loopback the apps keep their addresses.
+func (m *mesh) replaceWriter(control, worker *member) {
+	m.t.Helper()
+	wantNamed := func(want bool) {
+		report, _ := control.Sandmesh(m.t.Context(), "doctor") // other checks may fail on a test's host
+		if named := strings.Contains(report, "can write every route: "+worker.Name); named != want {
+			m.t.Errorf("doctor names %s: %t, want %t:\n%s", worker.Name, named, want, report)
+		}
+	}
+	wantNamed(true)
+	m.add(rig.NodeSpec{Name: "confined", Region: "ams", Roles: "worker", InviteFlags: []string{}})
+	m.sandmesh(control, "sql", "UPDATE sandboxes SET worker = 'confined'")
+	m.sandmesh(control, "nodes", "rm", worker.Name)
+	wantNamed(false)
+}
+
 // Each order passes through one of the two mixed meshes. The edge is the control node in both.
+// The mesh in namespaces is on WireGuard, and leaves forwarder.networks to its default, which differs between the releases.
 func TestUpgradeFromTheLastRelease(t *testing.T) {
 	released(t)
-	for name, story := range map[string]struct{ edgeFirst, split bool }{
-		"edge first, a process for each service":  {edgeFirst: true, split: true},
-		"worker first, one process for each node": {},
+	for name, story := range map[string]struct {
+		edgeFirst, split bool
+		mesh             func(*testing.T) *mesh
+	}{
+		"edge first, a process for each service":  {edgeFirst: true, split: true, mesh: onLoopback},
+		"worker first, one process for each node": {mesh: onLoopback},
+		"worker first, in namespaces":             {split: true, mesh: inNamespaces},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			m := onLoopback(t)
+			m := story.mesh(t)
 			run := func(name string) *member {
 				n, services := m.setUpReleased(name, name), []string{""}
 				if story.split {
@@ -225,6 +247,10 @@ func TestUpgradeFromTheLastRelease(t *testing.T) {
 			m.wantStatus(worker, "mesh level: 2")
 			m.wantAnswers(edge, visits...)
 			m.wantReleaseShutOut(worker)
+			if worker.Addr.IsLoopback() {
+				m.replaceWriter(edge, worker)
+				m.wantAnswers(edge, visits...)
+			}
 		})
 	}
 }
