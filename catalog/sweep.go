@@ -24,6 +24,7 @@ func sweep(ctx context.Context, ts *tables) {
 		if ts.engine.State().Ready && !ts.self.ReadOnly {
 			_ = deleteExpiredLinks(ctx, ts)
 			_ = bindHosts(ctx, ts)
+			_ = writeLateEpitaphs(ctx, ts)
 			_ = deleteOldEpitaphs(ctx, ts)
 		}
 	}

@@ -89,6 +89,7 @@ type tables struct {
 	sums            guardedSums
 	hasLinks        atomic.Bool // false spares every new sandbox a search for its links
 	committedNaming atomic.Pointer[naming]
+	superseded      chan *row.Row // sandboxes that still need an epitaph
 
 	// The rest belongs to the running transaction.
 	naming      *naming
@@ -118,7 +119,7 @@ type txn struct {
 }
 
 func newTables(cfg engine.Config) *tables {
-	ts := &tables{self: cfg.Self, ordered: descriptors, crowds: crowds{}}
+	ts := &tables{self: cfg.Self, ordered: descriptors, crowds: crowds{}, superseded: make(chan *row.Row, maxSuperseded)}
 	cfg.Tables = ts
 	ts.engine = engine.New(cfg)
 	ts.activity = newBook(ts)

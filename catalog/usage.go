@@ -5,6 +5,7 @@ package catalog
 //   - It holds the sandbox's row, and sees that begin and end.
 //   - It gets the life's epitaph. A node that was cut off may never hold the row, and if the id is used again not
 //     even its tombstone. So whoever deletes a sandbox also writes a replicated row that says whose the life was.
+//     Nobody deletes a life that loses a race for its id, so there the node that began it writes the epitaph.
 //   - The life's byte counts settle, which may happen more than once. They only rise.
 //
 // A sandbox in the default project with no labels needs no epitaph, since its counts say all there is.
@@ -25,6 +26,9 @@ import (
 
 // epitaphLife outlasts the time for which a deleted sandbox's byte counts spread.
 const epitaphLife = time.Hour
+
+// maxSuperseded bounds the lives that wait for a sweep to write their epitaphs.
+const maxSuperseded = 1024
 
 // ErrNoUsage means that the node's retention is 0.
 var ErrNoUsage = errors.New("this node keeps no usage: ask a control node, or set usage.retention")
@@ -51,7 +55,7 @@ var epitaphsTable = &descriptor{
 		if now.Served() && t.tables.retention > 0 {
 			f := now.Fields(0)
 			t.Exec(`INSERT INTO _usage (sandbox, life, project, labels, started, ended) VALUES (?, ?, ?3, ?4, ?5, ?6)
-				ON CONFLICT DO UPDATE SET project = ?3, labels = ?4, ended = iif(ended IS NULL, NULL, ?6)`,
+				ON CONFLICT DO UPDATE SET project = ?3, labels = ?4, ended = min(ended, ?6)`,
 				f.At[epitaphSandbox], life, f.At[epitaphProject], f.At[epitaphLabels], f.Int(epitaphStarted), millisOf(now.Life))
 		}
 	},
@@ -61,19 +65,66 @@ func millisOf(s Stamp) int64 { return int64(s.Clock >> 16) }
 
 // writeEpitaph precedes the delete of a sandbox. For a confined worker, its writer does that.
 func writeEpitaph(t txn, was engine.Stored) error {
-	if journal := t.tables.journal; !was.Served() || t.tables.level < Level2 || journal != nil && journal.dryRun {
+	if journal := t.tables.journal; !was.Served() || journal != nil && journal.dryRun || !needsEpitaph(t, was.Row) {
 		return nil
 	}
-	c := columnsOf(was.Row)
-	if c.Project == DefaultProject && c.Labels == "{}" {
-		return nil
-	}
+	return putEpitaph(t, was.Row)
+}
+
+func needsEpitaph(t txn, r *row.Row) bool {
+	return t.tables.level >= Level2 && (projectOfRow(r) != DefaultProject || columnsOf(r).Labels != "{}")
+}
+
+func putEpitaph(t txn, was *row.Row) error {
+	c := columnsOf(was)
 	var f row.Fields
 	f.At[epitaphSandbox], f.At[epitaphProject], f.At[epitaphLabels] = c.ID, c.Project, c.Labels
 	f.SetInt(epitaphStarted, millisOf(was.Life))
 	e := beginEdit(t, epitaphs, LifeName(was.Life))
 	e.fields = []row.Fields{f}
 	_, err := e.apply(t)
+	return err
+}
+
+// noteSuperseded leaves it to the next sweep to write the epitaph of a life that this node began and
+// that another has replaced. This transaction stores a peer's rows, and may yet be rolled back.
+func noteSuperseded(t txn, was, now *row.Row) {
+	if now == nil || now.Life == was.Life || !originOf(was.Life.Origin, t.tables.self.Key) || !needsEpitaph(t, was) || t.Load(epitaphs, LifeName(was.Life)).Served() {
+		return
+	}
+	select {
+	case t.tables.superseded <- was:
+	default:
+	}
+}
+
+// writeLateEpitaphs writes those that [noteSuperseded] has left. If it fails, they wait for the next call.
+func writeLateEpitaphs(ctx context.Context, ts *tables) error {
+	var due []*row.Row
+	for range len(ts.superseded) {
+		due = append(due, <-ts.superseded) // there is no other receiver
+	}
+	if len(due) == 0 {
+		return nil
+	}
+	_, err := ts.write(ctx, func(t txn) error {
+		for _, was := range due {
+			now := t.Load(Sandboxes, was.Key)
+			if now.Served() && now.Life == was.Life || t.Load(epitaphs, LifeName(was.Life)).Served() {
+				continue
+			}
+			if err := putEpitaph(t, was); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+	for i := 0; err != nil && i < len(due); i++ {
+		select {
+		case ts.superseded <- due[i]:
+		default:
+		}
+	}
 	return err
 }
 
@@ -87,6 +138,7 @@ func usageBegan(t txn, r *row.Row) {
 
 // usageEnded notes the end of a life, with what has been counted so far. Now is its tombstone, a later life, or nil.
 func usageEnded(t txn, was, now *row.Row) {
+	noteSuperseded(t, was, now)
 	if t.tables.retention == 0 {
 		return
 	}

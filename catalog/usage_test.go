@@ -47,3 +47,18 @@ func TestUsageOutlivesEpitaphsAndEndsWithItsRetention(t *testing.T) {
 		t.Errorf("after a day: %s", got)
 	}
 }
+
+func TestALifeThatLosesARaceIsBilledToItsProject(t *testing.T) {
+	m, ams := withProjects(t)
+	billing := withUsage(m.writer("billing"))
+	converge(ams, billing)
+	ams.ok(ams.tryPut(inProject("bare", "web", "")))
+	billing.skew = time.Second
+	billing.publish("web")
+	ams.pull(billing) // so the billing node never holds the first life
+	ams.ok(writeLateEpitaphs(t.Context(), ams.tables))
+	billing.pull(ams)
+	if got := fmt.Sprint(billing.sql(`SELECT project, ended IS NULL FROM usage ORDER BY project`)); got != "[[bare 0] [default 1]]" {
+		t.Errorf("the lives are %s", got)
+	}
+}
