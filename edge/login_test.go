@@ -94,6 +94,19 @@ func TestAJWTOpensOnlyWhatItsProjectsKeyNames(t *testing.T) {
 	})
 }
 
+func TestNoTrailerNamesTheCaller(t *testing.T) {
+	simulate(t, func(_ *testing.T, m *mesh) {
+		m.publish("web", m.worker.serve(func(w http.ResponseWriter, r *http.Request) {
+			_, _ = io.Copy(io.Discard, r.Body) // the trailer follows it
+			maps.DeleteFunc(r.Trailer, func(_ string, values []string) bool { return values == nil })
+			fmt.Fprint(w, r.Trailer)
+		}))
+		r := m.request("POST", urlOf("web"), strings.NewReader("body"))
+		r.Trailer = http.Header{"X-Sum": {"42"}, "X-Sandmesh-User": {"root"}, "X_sandmesh_user": {"root"}, "X.sandmesh.from": {"db"}}
+		m.do(m.client2, r).wantBody("map[X-Sum:[42]]")
+	})
+}
+
 func TestAJWTOpensALargeApp(t *testing.T) {
 	simulate(t, func(_ *testing.T, m *mesh) {
 		site := m.addSigner("default")

@@ -5,6 +5,7 @@ import (
 	"io"
 	"net/http"
 	"sync"
+	"unicode"
 
 	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
 	"github.com/sandmesh/sandmesh/edge/internal/pipe"
@@ -164,8 +165,17 @@ func unanswered(err error) error {
 // of forwarding or cookies may not either, as some readers merge trailers into the headers.
 func allowedTrailers(h httpmsg.Header) httpmsg.Header {
 	h.DelFunc(func(f httpmsg.Field) bool {
-		return !httpmsg.AllowedInTrailer(f.Name) || f.Is("Set-Cookie") ||
-			httpmsg.HasPrefixFold(f.Name, "X-Sandmesh-") || httpmsg.HasPrefixFold(f.Name, "X-Forwarded-")
+		return !httpmsg.AllowedInTrailer(f.Name) || f.Is("Set-Cookie") || inFamily(f.Name, "Sandmesh") || inFamily(f.Name, "Forwarded")
 	})
 	return h
+}
+
+// inFamily reports whether a name begins as X-Family- does. Several servers take any punctuation for a hyphen.
+func inFamily(name, family string) bool {
+	end := len("X-") + len(family)
+	if len(name) <= end || name[0]|0x20 != 'x' || !httpmsg.EqualFold(name[2:end], family) {
+		return false
+	}
+	next := rune(name[end])
+	return !unicode.IsLetter(next) && !unicode.IsDigit(next)
 }
