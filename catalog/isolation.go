@@ -53,6 +53,14 @@ func checkSandboxProject(t txn, was *row.Row, c *SandboxRow) error {
 		return &ConflictError{"domain", "belongs to another project; name one that is shared, or this project's own"}
 	}
 	newApp := c.App != "" && c.App != old.At[fieldApp]
+	newDomain := was == nil || old.At[fieldDomain] != c.Domain
+	switch {
+	case c.Project == DefaultProject: // it has no keys, and the writes of its workers are judged by their writer
+	case newDomain && hidesForeignHost(t, c, c.ID):
+		return errHeld("id")
+	case (newApp || newDomain && c.App != "") && hidesForeignHost(t, c, c.App):
+		return errHeld("app")
+	}
 	if was != nil && !newApp {
 		return nil
 	}
@@ -67,6 +75,15 @@ func checkSandboxProject(t txn, was *row.Row, c *SandboxRow) error {
 		return errHeld("app")
 	}
 	return err
+}
+
+// hidesForeignHost reports whether a row's id or app would get the visitors of another project's custom host.
+// An edge reads a host under a base domain as NAME, PORT-NAME or PORT-NAME-SUFFIX before it looks for a custom one.
+func hidesForeignHost(t txn, c *SandboxRow, name string) bool {
+	return t.Number(`SELECT 1 FROM hosts WHERE name = ?1 || '.' || ?2 AND project <> ?3
+		UNION ALL SELECT 1 FROM hosts WHERE name >= '0' AND name < ':' AND project <> ?3
+			AND (ltrim(name, '0123456789') = '-' || ?1 || '.' || ?2 OR NOT instr(?1, '-') AND ltrim(name, '0123456789') GLOB '-' || ?1 || '-*.' || ?2)
+		LIMIT 1`, name, c.Domain, c.Project) != 0
 }
 
 func errHeld(column string) error {
@@ -146,7 +163,7 @@ func settleHostProject(t txn, old, h *Host) error {
 		h.Project = old.Project
 		return nil
 	}
-	holder, suffixOwner := holderOf(t, h), stemOwner(t, hostStems, hostStem(h.Name))
+	holder, suffixOwner := holderOf(t, h), stemOwner(&t.View, hostStems, hostStem(h.Name))
 	h.Project = cmp.Or(h.Project, holder, suffixOwner, old.Project, DefaultProject)
 	_, err := requireProject(t, h.Project)
 	switch {

@@ -181,6 +181,11 @@ func putProject(t txn, p Project) error {
 			return &FieldError{"jwt_keys", err.Error()}
 		}
 	}
+	if old.Prefix != "" && p.Prefix == "" {
+		if worker := workerOf(t, p.Name); worker != "" {
+			return &ConflictError{"prefix", fmt.Sprintf("keeps the worker %s from taking any free name; keep one, or remove the worker first", worker)}
+		}
+	}
 	if err := checkDivision(t, &old, &p); err != nil {
 		return err
 	}
@@ -204,18 +209,26 @@ func checkProjectUnused(t txn, was engine.Stored) error {
 			users = append(users, "the API key "+record.Key)
 		}
 	}
-	for _, n := range readNodes(&t.View) {
-		if !n.Confined {
-			continue
-		}
-		if member, err := t.tables.self.Mesh.Member(n.Cert); err == nil && member.Project == name {
-			users = append(users, "the worker "+n.Name)
-		}
+	if worker := workerOf(t, name); worker != "" {
+		users = append(users, "the worker "+worker)
 	}
 	if len(users) > 0 {
 		return &ConflictError{"name", users[0] + " is in this project; delete all that is in it first"}
 	}
 	return t.Err
+}
+
+// workerOf returns a worker that was invited to a project, or "".
+func workerOf(t txn, project string) string {
+	for _, n := range readNodes(&t.View) {
+		if !n.Confined {
+			continue
+		}
+		if member, err := t.tables.self.Mesh.Member(n.Cert); err == nil && member.Project == project {
+			return n.Name
+		}
+	}
+	return ""
 }
 
 // projectChanged keeps the stems in step, and feeds the sandboxes and apps that a prefix takes or gives back.
@@ -239,6 +252,16 @@ func projectChanged(t txn, name string, was, now engine.Stored) {
 // Project reads a project. The default one always exists.
 func (r *Reader) Project(name string) (Project, error) {
 	return read(r.pool, func(v *engine.View) (Project, error) { return readProject(v, name) })
+}
+
+// WorkerIsForeign reports whether a project other than the given one has a worker's name among its workers, or sandboxes that name it.
+func (r *Reader) WorkerIsForeign(worker, project string) (bool, error) {
+	return read(r.pool, func(v *engine.View) (bool, error) {
+		if owner := stemOwner(v, workerStems, workerStem(worker)); owner != "" && owner != project {
+			return true, nil
+		}
+		return v.Number(`SELECT 1 FROM sandboxes WHERE worker = ? AND project <> ? LIMIT 1`, worker, project) != 0, nil
+	})
 }
 
 // Projects lists up to limit projects whose names follow after, by name.

@@ -123,3 +123,22 @@ func TestACeilingThatCannotBeStoredStillHolds(t *testing.T) {
 		}
 	})
 }
+
+func TestAProjectsNamesHideNoHostOfAnother(t *testing.T) {
+	_, ams := withProjects(t)
+	ams.publish("site")
+	ams.sql(`INSERT INTO domains (name) VALUES ('shared.test');
+		INSERT INTO hosts (name, sandbox, port) VALUES ('acme-docs.shared.test', 'site', 80), ('80-acme-help.shared.test', 'site', 80), ('80-shop-eu.shared.test', 'site', 80)`)
+	put := func(project, id, app string) error {
+		c := inProject(project, id, app)
+		c.Domain = "shared.test"
+		return ams.tryPut(c)
+	}
+	wantConflict(t, put("acme", "acme-docs", ""), "id")
+	wantConflict(t, put("acme", "acme-web", "acme-help"), "app")
+	wantConflict(t, put("bare", "shop", ""), "id")
+	ams.ok(put("acme", "acme-web", "acme-shop"))
+
+	ams.ok(ams.tryPut(inProject("acme", "acme-docs", ""))) // under another domain
+	wantConflict(t, put("acme", "acme-docs", ""), "id")
+}

@@ -75,8 +75,8 @@ func replaceStems(t txn, before, after *Project) {
 }
 
 // stemOwner returns the project whose stem covers s, or "".
-func stemOwner(t txn, kind stemKind, s string) (project string) {
-	t.Each(`SELECT stem, project FROM _stems WHERE kind = ? AND stem <= ? ORDER BY stem DESC LIMIT 1`, func(st *sqlite.Stmt) {
+func stemOwner(v *engine.View, kind stemKind, s string) (project string) {
+	v.Each(`SELECT stem, project FROM _stems WHERE kind = ? AND stem <= ? ORDER BY stem DESC LIMIT 1`, func(st *sqlite.Stmt) {
 		if strings.HasPrefix(s, st.Text(0)) {
 			project = st.Text(1)
 		}
@@ -86,7 +86,7 @@ func stemOwner(t txn, kind stemKind, s string) (project string) {
 
 // overlapping returns a project but the given one whose stem covers this one or is covered by it, or "".
 func overlapping(t txn, kind stemKind, stem, except string) (project string) {
-	if owner := stemOwner(t, kind, stem); owner != "" && owner != except {
+	if owner := stemOwner(&t.View, kind, stem); owner != "" && owner != except {
 		return owner
 	}
 	t.Each(`SELECT project FROM _stems WHERE kind = ?1 AND stem >= ?2 AND stem < ?2 || '~' AND project <> ?3 LIMIT 1`,

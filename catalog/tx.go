@@ -33,6 +33,11 @@ func (tx *Tx) Sandbox(id string) (SandboxRow, error) {
 	return get(&tx.t.View, Sandboxes, id, sandboxRowOf)
 }
 
+// LastWorker returns the worker that a sandbox named last, if it names none at present, or else "".
+func (tx *Tx) LastWorker(id string) string {
+	return tx.t.Load(Sandboxes, id).LiveRow().Fields(placementPart).At[fieldLastWorker]
+}
+
 // PutSandbox inserts or replaces a sandbox, and returns it as stored. A part
 // is written only if it changed, or if one of its columns is named.
 func (tx *Tx) PutSandbox(c SandboxRow, named ...string) (SandboxRow, error) {

@@ -73,6 +73,29 @@ func TestBesideTheFirstReleaseProjectsAreRefusedByItsName(t *testing.T) {
 	})
 }
 
+func TestAProjectsWorkerGetsNoNameOfAnotherAndKeepsItsPrefix(t *testing.T) {
+	inMesh(t, "control,edge", func(t *testing.T, m *mesh, home *member) {
+		home.query(`INSERT INTO projects (name, prefix, workers) VALUES ('acme', 'acme-', '[]'), ('zed', 'zed-', '["zed-*"]')`)
+		home.query(`INSERT INTO sandboxes (id, state, worker) VALUES ('web', 'paused', 'expected')`)
+		token := home.invite(node.InviteOptions{Roles: "worker", Project: "acme"})
+		for _, name := range []string{"zed-1", "expected"} {
+			wantText(t, m.newMember(name).join(token), "is another project's")
+		}
+		worker := m.newMember("acme-1")
+		check(t, worker.join(token))
+		worker.up()
+		within(t, 10*time.Second, "the worker is a member", func() bool {
+			return strings.Contains(home.query(`SELECT name FROM nodes`), "acme-1")
+		})
+		_, err := home.PutProject(t.Context(), client.Project{Name: "acme"})
+		wantCode(t, err, client.CodeConflict, "acme-1")
+
+		token = home.invite(node.InviteOptions{Roles: "worker", Project: "zed"})
+		home.query(`DELETE FROM projects WHERE name = 'zed'`)
+		wantText(t, m.newMember("zed-2").join(token), "has been deleted")
+	})
+}
+
 // A tenant is a project in the property test. All its names begin with its own, and all its apps answer with that.
 type tenant struct {
 	name   string

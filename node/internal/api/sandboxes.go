@@ -135,7 +135,7 @@ func (s *Server) deleteSandbox(w http.ResponseWriter, r *http.Request) error {
 	return s.remove(w, r, "sandbox", r.PathValue("id"), func(tx *catalog.Tx, id string) error {
 		old, err := guardedRead(tx, id, r)
 		if err == nil {
-			err = callerOf(r).mayPlace(tx, old.Worker)
+			err = callerOf(r).mayPlace(tx, old.Worker, tx.LastWorker(id))
 		}
 		if err != nil {
 			return err

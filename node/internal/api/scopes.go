@@ -152,7 +152,8 @@ func (c caller) mayWriteSandbox(tx *catalog.Tx, old row, next *row, patched obje
 		shares = shares && slices.Contains(sharedFields, name)
 	}
 	if !shares {
-		err = c.mayPlace(tx, old.Worker, next.Worker)
+		// A row that is between two shared workers would take its target and ports to the next.
+		err = c.mayPlace(tx, old.Worker, tx.LastWorker(next.ID), next.Worker)
 	}
 	if err == nil && c.project != "" {
 		next.Labels, err = keepReserved(old.Labels, next.Labels)

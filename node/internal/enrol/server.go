@@ -26,6 +26,8 @@ type Members interface {
 	Level() (catalog.Level, error)
 	Node(name string) (catalog.Node, error)
 	Removed(identity.Key) (bool, error)
+	Project(name string) (catalog.Project, error)
+	WorkerIsForeign(worker, project string) (bool, error)
 }
 
 // ServerConfig is what a control node's [Server] needs.
@@ -114,6 +116,9 @@ func (s *Server) admit(ctx context.Context, req request) (*Welcome, error) {
 	if err := s.checkName(req.Name, key); err != nil {
 		return nil, err
 	}
+	if err := s.checkProject(req.Name, invite.Project); err != nil {
+		return nil, err
+	}
 	if err := s.checkLevel(max(req.Level, catalog.Level1)); err != nil {
 		return nil, err
 	}
@@ -156,6 +161,26 @@ func (s *Server) checkLevel(build catalog.Level) error {
 	mesh, err := s.Members.Level()
 	if err == nil && build < mesh {
 		return &Refusal{"too_old", fmt.Sprintf("this sandmesh has level %d and the mesh %d: upgrade it, and join with the same invite", build, mesh)}
+	}
+	return err
+}
+
+// checkProject refuses an invite that has outlasted its project. It also keeps a project's worker,
+// which chooses its own name, from taking one by which it would get another project's sandboxes.
+func (s *Server) checkProject(name, project string) error {
+	if project == "" {
+		return nil
+	}
+	p, err := s.Members.Project(project)
+	if err != nil && !errors.Is(err, catalog.ErrNotFound) {
+		return err
+	}
+	if p.Prefix == "" && project != catalog.DefaultProject {
+		return &Refusal{"invite_unknown", fmt.Sprintf("the invite is to the project %s, which has been deleted or has lost its prefix", project)}
+	}
+	foreign, err := s.Members.WorkerIsForeign(name, project)
+	if foreign {
+		return &Refusal{"name_taken", fmt.Sprintf("the name %s is another project's, and the invite is to %s: choose another", name, project)}
 	}
 	return err
 }
