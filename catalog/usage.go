@@ -102,7 +102,11 @@ func noteSuperseded(t txn, was, now *row.Row) {
 func writeLateEpitaphs(ctx context.Context, ts *tables) error {
 	var due []*row.Row
 	for range len(ts.superseded) {
-		due = append(due, <-ts.superseded) // there is no other receiver
+		select {
+		case was := <-ts.superseded:
+			due = append(due, was)
+		default:
+		}
 	}
 	if len(due) == 0 {
 		return nil
