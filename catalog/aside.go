@@ -115,7 +115,7 @@ func (a *asides) review(ctx context.Context) {
 		}
 		a.engine.Log.Warn("a restored catalog held rows that the mesh does not have; they are not served", "file", path, "rows", convert(file.rows, rowName), "err", err)
 		a.mu.Lock()
-		a.files = append(a.files, file)
+		a.files = append(slices.DeleteFunc(a.files, func(f asideFile) bool { return f.path == path }), file)
 		a.mu.Unlock()
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/sandmesh/sandmesh/catalog/internal/activity"
 	"github.com/sandmesh/sandmesh/catalog/internal/engine"
@@ -27,6 +28,8 @@ type Replica struct {
 	proofs       *ProofCache
 	withheld     engine.Withholding
 	withheldMore wait.Broadcast
+	asides       *asides
+	setAside     atomic.Bool // a copy stands aside for the writes that are being given up
 	budget       spanBudget
 
 	mu       sync.Mutex // guards the rest; never held across I/O

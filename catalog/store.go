@@ -87,6 +87,7 @@ func Open(cfg Config) (*Store, error) {
 		engine: e, tables: ts, reader: reader, asides: &asides{engine: e, tables: ts},
 	}
 	s.replica = newReplica(ts, s.Membership, cfg.Proofs)
+	s.replica.asides = s.asides
 	if err := e.Open(cfg.Founder); err != nil {
 		return nil, fmt.Errorf("open %s: %w", cfg.Path, err)
 	}

@@ -242,11 +242,15 @@ func (out *sender) changesSince(has vector.Vector, self identity.Member) {
 // the end, so a sync that is cut skips nothing. The first full copy from a
 // ready writer makes the store ready.
 func (r *Replica) Receive(ctx context.Context, peer identity.Member, next func() ([]byte, error)) (Applied, error) {
+	return r.receiveSync(ctx, receiver{Replica: r, peer: peer, limit: syncCommit}, next)
+}
+
+func (r *Replica) receiveSync(ctx context.Context, in receiver, next func() ([]byte, error)) (Applied, error) {
+	peer := in.peer
 	frame, err := next()
 	if err != nil {
 		return Applied{}, err
 	}
-	in := receiver{Replica: r, peer: peer, limit: syncCommit}
 	if in.header, err = parseSyncHeader(frame); err != nil {
 		return Applied{}, err
 	}
@@ -255,6 +259,12 @@ func (r *Replica) Receive(ctx context.Context, peer identity.Member, next func()
 	}
 	if peer.ReadOnly {
 		in.header.keepOwn(peer.Key)
+	}
+	if in.stranded != nil {
+		if both := byte(flagFull | flagReady); in.header.flags&both != both {
+			return Applied{}, fmt.Errorf("%s gave no full copy of a ready catalog", peer.Name)
+		}
+		in.stranded = vector.Without(in.stranded, in.header.seen)
 	}
 	if r.engine.EscapeClaim(in.header.seen) {
 		r.engine.Metrics.Refused("false_vector")
@@ -317,6 +327,7 @@ func (r *Replica) setProgress(p Progress) {
 type receiver struct {
 	*Replica
 	peer     identity.Member
+	stranded vector.Vector // if set, the writes to give up
 	header   syncHeader
 	full     bool
 	limit    int
@@ -384,6 +395,9 @@ func (in *receiver) commit(ctx context.Context, end bool) error {
 			// The floor rises first, so that the writes under it need no index. Until the
 			// vector has caught up with it, this node both asks for and gives full copies.
 			t.RaiseFloor(in.header.floor)
+			if in.stranded != nil {
+				in.replaceStranded(t)
+			}
 			in.dropMissing(t)
 		}
 		for _, a := range in.pending {
@@ -435,6 +449,9 @@ func (in *receiver) dropMissing(t txn) {
 
 func (in *receiver) adopt(t txn) {
 	t.Observe(in.header.clock)
+	if in.stranded != nil {
+		t.Forget(in.stranded)
+	}
 	for o, spans := range in.header.seen {
 		t.See(o, spans)
 	}

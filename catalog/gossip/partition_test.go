@@ -2,6 +2,7 @@ package gossip
 
 import (
 	"context"
+	"fmt"
 	"net/netip"
 	"os"
 	"slices"
@@ -231,6 +232,37 @@ func TestRestoredNodeWritesAgainAndRevivesNothing(t *testing.T) {
 		w.within(time.Second, "its write spreads", w.everywhere("new"))
 		w.within(0, "its own later write came back", w.everywhere("later"))
 		w.wantAbsent("deleted")
+	})
+}
+
+func TestReadOnlyMemberGivesUpWritesThatEveryWriterHasLost(t *testing.T) {
+	inWorld(t, "a b c-ro", func(w *world) {
+		a, b, c := w.node("a"), w.node("b"), w.node("c-ro")
+		for i, id := range []string{"deleted", "updated"} {
+			a.exec("INSERT INTO sandboxes (id, worker, target) VALUES (?, 'c-ro', ?)", id, fmt.Sprint("10.8.1.", i+1))
+		}
+		w.converge(time.Second)
+		c.report(1, 100, c.sandbox("updated"))
+		w.partition("a", "b c-ro")
+		b.publish("inserted")
+		b.unpublish("deleted")
+		b.exec("UPDATE sandboxes SET access = 'public' WHERE id = 'updated'")
+		time.Sleep(time.Second)
+		b.stop()
+		w.net.Heal()
+		time.Sleep(time.Minute)
+		if c.sandbox("inserted") == nil {
+			t.Fatal("it gave up a write while a writer was away")
+		}
+		b.loseCatalog()
+		b.start()
+		w.converge(40 * time.Second)
+		if aside := c.db.Status().SetAside; len(aside) != 1 || fmt.Sprint(aside[0].Rows) != "[sandbox inserted sandbox updated]" {
+			t.Errorf("set aside: %+v", aside)
+		}
+		if got := c.query("SELECT sum(bytes_out) FROM activity"); got != "[[100]]" {
+			t.Errorf("its byte counts are %s", got)
+		}
 	})
 }
 

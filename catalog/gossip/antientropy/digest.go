@@ -114,6 +114,9 @@ func (c *Comparer) onDigest(from roster.ID, theirs wire.Digest) {
 	if known && !member.ReadOnly && signedDiffer {
 		c.syncer.pullSigned(peerAddr, func() bool { return c.syncer.replica.SignedSum() != theirs.Signed })
 	}
+	if known && !member.ReadOnly && cfg.Self.ReadOnly && theirs.Count < ours.Count {
+		c.syncer.checkStranded()
+	}
 	if !c.hasHeld(theirs.Hash) {
 		c.compare(from, peerAddr, theirs, theirs.News || !member.Live)
 	}

@@ -35,6 +35,13 @@ func (h *History) Record(digest [16]byte) {
 	h.digests = append(h.digests, digest)
 }
 
+// clear is for a node that has given up writes, and so does not hold what its past digests stand for.
+func (h *History) clear() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.digests = nil
+}
+
 // Grown returns a channel that the next Record closes.
 func (h *History) Grown() <-chan struct{} { return h.grown.Next() }
 

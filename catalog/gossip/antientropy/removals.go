@@ -259,7 +259,8 @@ func (r *Removals) deliver(ctx context.Context, to roster.Member, proof []byte, 
 	}
 	stored, err = peer.Ask[bool](conn, callRemoval, proof)
 	if errors.Is(err, peer.ErrUnknownCall) { // the first release gets it by push, and can only show its vector
-		return r.cfg.Collector.Holds(ctx, to, write)
+		theirs, _, err := r.cfg.Collector.VectorOf(ctx, to)
+		return theirs.Has(write.Origin, write.Number), err
 	}
 	return stored, err
 }

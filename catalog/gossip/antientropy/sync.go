@@ -63,6 +63,7 @@ type Syncer struct {
 	cfg      Config
 	replica  *catalog.Replica
 	removals *Removals
+	stranded *task.Slots[struct{}]
 	offers   *task.Slots[struct{}]
 	signed   *task.Slots[netip.AddrPort]
 	ticks    int // used only by Tick
@@ -82,6 +83,7 @@ func NewSyncer(cfg Config, removals *Removals) *Syncer {
 	s := &Syncer{
 		cfg: cfg, replica: cfg.Store.Replica(), turn: make(chan struct{}, 1), syncedAt: time.Now(),
 		attempts: task.NewSlots[netip.AddrPort](cfg.Tasks, maxPulls), polls: task.NewSlots[netip.AddrPort](cfg.Tasks, 1),
+		stranded: task.NewSlots[struct{}](cfg.Tasks, 1),
 		removals: removals, offers: task.NewSlots[struct{}](cfg.Tasks, 1), signed: task.NewSlots[netip.AddrPort](cfg.Tasks, maxPulls),
 	}
 	cfg.Port.Handle(callSync, maxSends, s.serve)
@@ -127,6 +129,9 @@ func (s *Syncer) Tick() {
 	s.ticks++
 	if known && s.ticks%signedPolls == 0 {
 		s.pullSigned(source.PeerAddr(), s.cfg.Members.OutOfTouch)
+		if s.cfg.Self.ReadOnly {
+			s.checkStranded()
+		}
 	}
 	if other, ok := s.cfg.Roster.Pick(func(p *roster.Peer, _ bool) bool { return !p.ReadOnly && p.ID() != id }); ok {
 		s.Pull(other.PeerAddr(), s.cfg.Members.OutOfTouch)

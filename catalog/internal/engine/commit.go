@@ -178,8 +178,11 @@ func (e *Engine) publish(t *Txn) {
 	for o, spans := range t.seen {
 		e.digest.Toggle(o, e.seen[o])
 		e.digest.Toggle(o, spans)
-		e.count += e.seen[o].Lacks(spans)
+		e.count += e.seen[o].Lacks(spans) - spans.Lacks(e.seen[o])
 		e.seen[o] = spans
+		if len(spans) == 0 {
+			delete(e.seen, o)
+		}
 	}
 	if t.state.Cursor != e.state.Cursor {
 		close(e.advanced)

@@ -118,6 +118,16 @@ func (t *Txn) See(o vector.Origin, spans vector.Spans) {
 	}
 }
 
+// Forget takes other nodes' writes out of the vector and the floor.
+func (t *Txn) Forget(writes vector.Vector) {
+	for o, spans := range writes {
+		if o != t.state.Head.Origin {
+			t.seen[o] = t.Spans(o).Without(spans)
+		}
+	}
+	t.floor = vector.Without(t.floor, writes) // persist writes the floor of each origin in seen
+}
+
 // UnderFloor reports whether a write lies under the floor.
 func (t *Txn) UnderFloor(write row.Stamp) bool { return t.floor.Has(write.Origin, write.Number) }
 

@@ -66,6 +66,17 @@ func Intersect(v, w Vector) Vector {
 	return both
 }
 
+// Without returns the writes that v holds and w does not.
+func Without(v, w Vector) Vector {
+	rest := Vector{}
+	for o, spans := range v {
+		if left := spans.Without(w[o]); len(left) > 0 {
+			rest[o] = left
+		}
+	}
+	return rest
+}
+
 // Append encodes v. Equal vectors give equal bytes.
 func (v Vector) Append(b []byte) []byte {
 	for _, o := range slices.SortedFunc(maps.Keys(v), func(a, b Origin) int { return bytes.Compare(a[:], b[:]) }) {
@@ -159,6 +170,18 @@ func (s Spans) Lacks(t Spans) (n uint64) {
 func (s Spans) Intersect(t Spans) (both Spans) {
 	s.overlaps(t, func(span Span) { both = append(both, span) })
 	return both
+}
+
+// Without returns the numbers that s holds and t does not.
+func (s Spans) Without(t Spans) Spans {
+	gaps, next := make(Spans, 0, len(t)+1), uint64(1)
+	for _, span := range t {
+		if span.First > next {
+			gaps = append(gaps, Span{next, span.First - 1})
+		}
+		next = span.Last + 1
+	}
+	return s.Intersect(append(gaps, Span{next, MaxNumber + 1}))
 }
 
 func (s Spans) overlaps(t Spans, visit func(Span)) {

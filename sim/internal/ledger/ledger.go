@@ -44,6 +44,9 @@ func violation(check Check, format string, args ...any) *Violation {
 
 // A Ledger is safe for concurrent use. Nodes are known by their index.
 type Ledger struct {
+	// ReadOnly has the nodes from which no other takes a route. Set it before the first call.
+	ReadOnly map[int]bool
+
 	names []string
 
 	mu      sync.Mutex
@@ -94,6 +97,10 @@ func (l *Ledger) See(at time.Duration, node int, id string, s State) *Violation 
 	if s == (State{}) {
 		// A collected tombstone leaves nothing, and so does a row that a full copy drops.
 		s = h.tombstoneOver(before)
+	}
+	if !s.covers(before) && l.stranded(h, node) {
+		h.forget(node)
+		before = State{}
 	}
 	wrong := cmp.Or(l.judge(node, id, before, s, h.merged), l.exposure(node, id, h, s))
 	if _, known := h.states[s]; !known {
@@ -178,11 +185,25 @@ func (l *Ledger) Forget(node int) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for _, h := range l.rows {
-		h.views[node], h.merged = nil, State{}
-		for other := range h.views {
-			h.merged = merge(h.merged, h.view(other))
+		h.forget(node)
+	}
+}
+
+func (h *history) forget(node int) {
+	h.views[node], h.merged = nil, State{}
+	for other := range h.views {
+		h.merged = merge(h.merged, h.view(other))
+	}
+}
+
+// stranded reports whether a read-only node holds what every writer has lost, and so may give it up.
+func (l *Ledger) stranded(h *history, node int) bool {
+	for other := range h.views {
+		if !l.ReadOnly[other] && h.view(other).covers(h.view(node)) {
+			return false
 		}
 	}
+	return l.ReadOnly[node]
 }
 
 // View returns what a node was last seen to hold for an id.

@@ -73,6 +73,10 @@ func Run(ctx context.Context, s *scenario.Scenario, world World, progress *Progr
 		rand: rand.New(rand.NewPCG(uint64(s.Seed), 1)), running: make([]*member, len(s.Nodes)), hears: listeners(s),
 		unanswered: map[chan struct{}]bool{}, auditor: newAuditor(),
 	}
+	p.ledger.ReadOnly = map[int]bool{}
+	for i, n := range s.Nodes {
+		p.ledger.ReadOnly[i] = n.Confined
+	}
 	p.apps = newApps(p)
 	ctx, cancel := context.WithCancel(ctx)
 	defer func() {

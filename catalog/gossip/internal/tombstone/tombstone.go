@@ -195,25 +195,26 @@ func (c *Collector) gather(ctx context.Context, r *round, member roster.Member, 
 	return nil
 }
 
-// Holds asks a member whether its vector has a write.
-func (c *Collector) Holds(ctx context.Context, member roster.Member, write catalog.Stamp) (bool, error) {
+// VectorOf asks a member for its vector, and whether it is ready. The first release never says that it is.
+func (c *Collector) VectorOf(ctx context.Context, member roster.Member) (_ vector.Vector, ready bool, _ error) {
 	conn, err := c.cfg.Port.DialMember(ctx, member.Peer)
 	if err != nil {
-		return false, err
+		return nil, false, err
 	}
 	reply, err := peer.Ask[wire.Vectors](conn, callVector, nil)
 	if err != nil {
-		return false, err
+		return nil, false, err
 	}
 	theirs, err := vector.Parse(reply.Vector)
-	return theirs.Has(write.Origin, write.Number), err
+	return theirs, reply.Ready, err
 }
 
 func (c *Collector) serveVector(_ context.Context, _ identity.Member, digest []byte, s wire.Stream) error {
 	if own := c.replica.Digest(); slices.Equal(own[:], digest) {
 		return s.Write(wire.Marshal(wire.Vectors{Same: true}))
 	}
-	return s.Write(wire.Marshal(wire.Vectors{Vector: c.replica.Vector().Append(nil)}))
+	ready := c.replica.Ready() // first, so that it holds for the vector
+	return s.Write(wire.Marshal(wire.Vectors{Vector: c.replica.Vector().Append(nil), Ready: ready}))
 }
 
 // serveFloor sends the node's vector as the writers' maximum, which it had to cover before it could collect.

@@ -57,6 +57,7 @@ type Vectors struct {
 	Same   bool // the vector has the digest that the caller sent, and is left out
 	Vector []byte
 	Floor  []byte
+	Ready  bool // the sender has finished its first sync
 }
 
 // Reached says which of the caller's TCP ports a member could call back.
