@@ -53,6 +53,7 @@ type Ledger struct {
 	rows    map[string]*history
 	writes  []*write       // in order of commit
 	allowed map[string]int // see AllowPublic
+	lostAt  map[int]int    // how many writes there were when a node's disk was last replaced
 }
 
 // A history is all that is known of one id.
@@ -78,7 +79,7 @@ const never = time.Duration(1<<63 - 1)
 
 // New returns an empty ledger for the named nodes.
 func New(names []string) *Ledger {
-	return &Ledger{names: names, rows: map[string]*history{}, allowed: map[string]int{}}
+	return &Ledger{names: names, rows: map[string]*history{}, allowed: map[string]int{}, lostAt: map[int]int{}}
 }
 
 // See notes that a node holds s for an id at a time. It returns what is wrong with that, if anything.
@@ -184,6 +185,7 @@ func (l *Ledger) noteWrites(at time.Duration, origin int, h *history, s State) {
 func (l *Ledger) Forget(node int) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	l.lostAt[node] = len(l.writes)
 	for _, h := range l.rows {
 		h.forget(node)
 	}
@@ -221,11 +223,12 @@ func (l *Ledger) Buried(node int, id string) bool {
 	return h != nil && h.merged.Ended && h.view(node) == h.merged
 }
 
-// Behind reports whether a node lacks a write that another has held since some time.
+// Behind reports whether a node lacks a write that another has held since some time. A write from
+// before the other lost its disk does not count, since it is not known when that came to hold it again.
 func (l *Ledger) Behind(node, other int, since time.Duration) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return slices.ContainsFunc(l.writes, func(w *write) bool {
+	return slices.ContainsFunc(l.writes[l.lostAt[other]:], func(w *write) bool {
 		held := w.row.view(node)
 		lacks := !held.covers(w.state) && (held.Live() || w.row.view(other).Live())
 		return lacks && w.arrived[other] <= since && w.row.view(other).covers(w.state)
