@@ -16,6 +16,9 @@ import (
 // lost their catalogs. No node takes a route from a read-only member, so it can never spread,
 // and its holders would differ from the rest for good. They give it up instead. Each takes a full
 // copy from a writer, puts that in place of every row which shows such a write, and forgets the write.
+//
+// The exception is a write that closes one of the worker's own sandboxes. The edges have never heard of it, so
+// the worker's row is all that keeps an old URL from a new tenant, or a private app from the public. That row stays.
 
 // Unshared returns the writes of other nodes that this one has seen and that a vector lacks.
 func (r *Replica) Unshared(theirs vector.Vector) vector.Vector {
@@ -51,6 +54,12 @@ func (in *receiver) showsStranded(r *row.Row) bool {
 	return slices.ContainsFunc(append(r.Stamps(), r.Life), func(s Stamp) bool { return in.stranded.Has(s.Origin, s.Number) })
 }
 
+// reopens reports whether a writer's row would have this worker serve what the row that it holds has closed.
+func (in *receiver) reopens(theirs, held *row.Row) bool {
+	own := theirs.Table == Sandboxes && theirs.Live() && theirs.Fields(placementPart).At[fieldWorker] == in.self.Name
+	return own && closes(engine.Stored{Row: theirs}, row.Merge(theirs, held))
+}
+
 // replaceStranded makes the stretch that pending spans like the peer's, wherever a stranded write may have made the difference.
 func (in *receiver) replaceStranded(t txn) {
 	held := t.Rows(`SELECT data FROM _rows WHERE (tbl, key) > (?, ?) AND (tbl, key) <= (?, ?)`, in.committed.table, in.committed.key, in.last.table, in.last.key)
@@ -58,12 +67,16 @@ func (in *receiver) replaceStranded(t txn) {
 		if guarded(r.Table, r.Key) || !in.showsStranded(r) {
 			continue
 		}
+		i, sent := slices.BinarySearchFunc(in.pending, placeOf(r), func(a remoteRow, p place) int { return placeOf(a.Row).compare(p) })
+		if sent && in.reopens(in.pending[i].Row, r) {
+			in.engine.Log.Error("every writer has lost a change that closed a sandbox of this worker; it stays closed here: delete it, and publish it again", "sandbox", r.Key)
+			continue
+		}
 		for _, s := range r.Stamps() { // a write that came after the peer's snapshot goes with the row, and must be fetched again
 			if !in.header.seen.Has(s.Origin, s.Number) && !in.stranded.Has(s.Origin, s.Number) {
 				t.Forget(vector.Vector{s.Origin: vector.One(s.Number)})
 			}
 		}
-		i, sent := slices.BinarySearchFunc(in.pending, placeOf(r), func(a remoteRow, p place) int { return placeOf(a.Row).compare(p) })
 		if was := t.Load(r.Table, r.Key); sent {
 			t.Save(was, in.pending[i].Row, in.pending[i].data)
 		} else if was.Row != nil {

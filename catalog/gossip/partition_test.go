@@ -239,10 +239,11 @@ func TestReadOnlyMemberGivesUpWritesThatEveryWriterHasLost(t *testing.T) {
 	inWorld(t, "a b c-ro", func(w *world) {
 		a, b, c := w.node("a"), w.node("b"), w.node("c-ro")
 		for i, id := range []string{"deleted", "updated"} {
-			a.exec("INSERT INTO sandboxes (id, worker, target) VALUES (?, 'c-ro', ?)", id, fmt.Sprint("10.8.1.", i+1))
+			a.exec("INSERT INTO sandboxes (id, worker, target) VALUES (?, 'a', ?)", id, fmt.Sprint("10.8.1.", i+1))
 		}
+		a.exec("INSERT INTO sandboxes (id, worker, target) VALUES ('own', 'c-ro', '10.8.1.9')")
 		w.converge(time.Second)
-		c.report(1, 100, c.sandbox("updated"))
+		c.report(1, 100, c.sandbox("own"))
 		w.partition("a", "b c-ro")
 		b.publish("inserted")
 		b.unpublish("deleted")
@@ -263,6 +264,27 @@ func TestReadOnlyMemberGivesUpWritesThatEveryWriterHasLost(t *testing.T) {
 		if got := c.query("SELECT sum(bytes_out) FROM activity"); got != "[[100]]" {
 			t.Errorf("its byte counts are %s", got)
 		}
+	})
+}
+
+func TestAWorkerKeepsItsOwnSandboxClosedThoughEveryWriterHasLostTheChange(t *testing.T) {
+	inWorld(t, "a b c-ro", func(w *world) {
+		b, c := w.node("b"), w.node("c-ro")
+		b.exec("INSERT INTO sandboxes (id, worker, target, access) VALUES ('own', 'c-ro', '10.8.1.9', 'public')")
+		w.converge(time.Second)
+		w.partition("a", "b c-ro")
+		b.exec("UPDATE sandboxes SET access = 'private'")
+		time.Sleep(time.Second)
+		b.stop()
+		b.loseCatalog()
+		w.net.Heal()
+		b.start()
+		w.within(time.Minute, "the write is forgotten", func() bool { return b.db.Ready() && c.replica.Digest() == b.replica.Digest() })
+		if c.sandbox("own").Access.Public {
+			t.Error("the worker would serve it openly")
+		}
+		b.unpublish("own")
+		w.converge(5 * time.Second)
 	})
 }
 

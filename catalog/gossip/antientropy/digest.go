@@ -100,9 +100,6 @@ func (c *Comparer) onDigest(from roster.ID, theirs wire.Digest) {
 		datagram.Send(cfg.Socket, wire.KindDigest, ours, gossipAddr)
 	}
 	cfg.Members.Heard(from, theirs.Count)
-	if known {
-		cfg.Members.Compare(member, theirs.Hash, time.Now())
-	}
 	if theirs.Key.After(ours.Key) {
 		cfg.Rejoiner.Rejoin(peerAddr)
 	} else if known {

@@ -8,7 +8,7 @@ import (
 )
 
 const (
-	// askAfter is how long a node may go without a datagram from a writer before it pings one.
+	// askAfter is how long a node may go without a writer's datagram, or without proof that it is current, before it pings one.
 	askAfter = 1500 * time.Millisecond
 	// pollAfter is how long before it stops relying on datagrams, and syncs by calls of its own.
 	pollAfter = 3300 * time.Millisecond
@@ -24,7 +24,8 @@ const (
 // it a route, so only their word says whether it is behind.
 //
 // A count can show that a node is behind, but never that it is not: after a partition each side
-// holds writes that the other lacks. That takes a digest which the node has had, or a sync.
+// holds writes that the other lacks. That takes a sync, or a pong with a digest that the node
+// has had. Any other datagram may have lain in the socket for as long as the node was stopped.
 type hearing struct {
 	mu     sync.Mutex
 	heard  time.Time // a writer's datagram last arrived, or the node started
@@ -67,6 +68,12 @@ func (h *hearing) silence(now time.Time) time.Duration {
 	return now.Sub(h.heard)
 }
 
+func (h *hearing) unproved(now time.Time) time.Duration {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return max(now.Sub(h.heard), now.Sub(h.proved))
+}
+
 // deaf tells a node that datagrams do not reach from one that is cut off: its own calls still get through.
 func (h *hearing) deaf(now time.Time) bool {
 	h.mu.Lock()
@@ -106,13 +113,6 @@ func (t *Tracker) Heard(id roster.ID, count uint64) {
 	t.cfg.Roster.SetLag(id, max(t.count(), count)-count)
 	if member, ok := t.cfg.Roster.Get(id); ok && !member.ReadOnly {
 		t.hearing.noteCount(count, time.Now())
-	}
-}
-
-// Compare takes a digest that a member had at the given time as proof that this node is current, if it is one.
-func (t *Tracker) Compare(from roster.Member, digest [16]byte, at time.Time) {
-	if !from.ReadOnly && digest != [16]byte{} && t.cfg.Held(digest) {
-		t.hearing.noteProof(at)
 	}
 }
 

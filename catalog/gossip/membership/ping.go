@@ -35,7 +35,7 @@ func (t *Tracker) Tick() {
 	for _, member := range members.Doubtful() {
 		t.ping(member, false)
 	}
-	if t.hearing.silence(now) >= askAfter {
+	if t.hearing.unproved(now) >= askAfter {
 		if writer, ok := members.Pick(roster.LiveWriters); ok {
 			t.ping(writer, false)
 		}
@@ -45,7 +45,7 @@ func (t *Tracker) Tick() {
 func (t *Tracker) count() uint64 { return t.cfg.Store.Replica().Count() }
 
 func (t *Tracker) ping(to roster.Member, hears bool) {
-	ping := wire.Ping{Sent: time.Since(t.started), Count: t.count(), Hears: hears, Hash: t.cfg.Store.Replica().Digest()}
+	ping := wire.Ping{Sent: time.Since(t.started), Count: t.count(), Hears: hears}
 	datagram.Send(t.cfg.Socket, wire.KindPing, ping, to.GossipAddr())
 }
 
@@ -54,7 +54,6 @@ func (t *Tracker) onPing(from roster.Member, ping wire.Ping) {
 		t.cfg.Roster.Answered(from.ID(), 0) // which spares this node a ping of its own
 	}
 	t.Heard(from.ID(), ping.Count)
-	t.Compare(from, ping.Hash, time.Now())
 	pong := wire.Ping{Sent: ping.Sent, Count: t.count(), Clock: t.cfg.Now().UnixMilli(), Hash: t.cfg.Store.Replica().Digest()}
 	datagram.Send(t.cfg.Socket, wire.KindPong, pong, from.GossipAddr())
 }
@@ -66,7 +65,9 @@ func (t *Tracker) onPong(from roster.Member, pong wire.Ping) {
 	}
 	t.cfg.Roster.Answered(from.ID(), max(rtt, 1))
 	t.Heard(from.ID(), pong.Count)
-	t.Compare(from, pong.Hash, time.Now().Add(-rtt))
+	if !from.ReadOnly && pong.Hash != [16]byte{} && t.cfg.Held(pong.Hash) {
+		t.hearing.noteProof(time.Now().Add(-rtt))
+	}
 	t.Join(from.ID(), from.GossipAddr())
 
 	t.mu.Lock()

@@ -116,7 +116,7 @@ type Ping struct {
 	Count uint64        // of the writes that the sender holds
 	Hears bool          // the sender has had an answer from the receiver lately
 	Clock int64         // in a pong, the sender's wall clock in Unix milliseconds
-	Hash  [16]byte      // of the sender's vector; zero from the first release
+	Hash  [16]byte      // in a pong, of the sender's vector; zero from the first release
 }
 
 // An Await asks for an [Acted] once the receiver's services act on some writes.
