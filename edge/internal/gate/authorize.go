@@ -84,11 +84,19 @@ type grant struct {
 	user    string // the sub of a JWT
 }
 
+// An authorizer judges one query against one row. It knows nothing of requests, replicas or
+// leases, so that the first admission and every later check of a lease cannot differ.
+type authorizer struct {
+	cfg    *Config
+	routes *routes.Cache
+	logins *logins
+}
+
 // Authorize finds the backends that admit a request, and fails unless there is one. The adapter
 // may look at them, and at what they make of its credentials, before it goes on to [Gate.Do].
 func (g *Gate) Authorize(r *Request) *Error {
 	r.epoch, r.backends, r.refusal, r.partial = g.routes.Epoch(), r.backends[:0], errUnknown, false
-	switch refusal := g.checkHost(&r.Target); {
+	switch refusal := g.authorizer.checkHost(&r.Target); {
 	case refusal != nil:
 		r.refusal = refusal
 	case r.Target.App == "":
@@ -108,11 +116,11 @@ func (g *Gate) Authorize(r *Request) *Error {
 
 // checkHost refuses a target whose custom host has changed since it was resolved. A name is
 // resolved once, and its request may be authorized many times, as after a cut or a wake.
-func (g *Gate) checkHost(t *Target) *Error {
+func (a *authorizer) checkHost(t *Target) *Error {
 	if t.Host == nil {
 		return nil
 	}
-	now, err := g.routes.Host(t.Host.Name)
+	now, err := a.routes.Host(t.Host.Name)
 	if err == nil && *now != *t.Host {
 		return errUnknown
 	}
@@ -130,7 +138,7 @@ func (g *Gate) consider(r *Request, id string) (gone bool) {
 		r.refuse(lookupError(err))
 		return errors.Is(err, catalog.ErrNotFound)
 	}
-	if b, refusal := g.admit(&r.Query, row); refusal != nil {
+	if b, refusal := g.authorizer.admit(&r.Query, row); refusal != nil {
 		r.refuse(refusal)
 	} else {
 		r.backends = append(r.backends, b)
@@ -140,8 +148,8 @@ func (g *Gate) consider(r *Request, id string) (gone bool) {
 
 // admit is the one rule of access: it judges a query against a row, at the start and after each
 // change. The credentials come before all that would tell a stranger about the sandbox.
-func (g *Gate) admit(q *Query, row *catalog.Sandbox) (Backend, *Error) {
-	domains, err := g.routes.Domains()
+func (a *authorizer) admit(q *Query, row *catalog.Sandbox) (Backend, *Error) {
+	domains, err := a.routes.Domains()
 	if err != nil {
 		return Backend{}, lookupError(err)
 	}
@@ -150,7 +158,7 @@ func (g *Gate) admit(q *Query, row *catalog.Sandbox) (Backend, *Error) {
 		return Backend{}, errUnknown
 	}
 
-	project, refusal := g.projectOf(&q.Target, &b)
+	project, refusal := a.projectOf(&q.Target, &b)
 	if refusal != nil {
 		return Backend{}, refusal
 	}
@@ -164,7 +172,7 @@ func (g *Gate) admit(q *Query, row *catalog.Sandbox) (Backend, *Error) {
 	port, published := row.Port(number)
 	published = published && number != 0
 	if published {
-		b.Port = g.cfg.PortPolicy(b.Domain, port)
+		b.Port = a.cfg.PortPolicy(b.Domain, port)
 		b.Port.Wake = b.Port.Wake && !q.NoWake
 	} else {
 		b.Port.Port = catalog.Port{Port: number, Public: row.Access.Public}
@@ -177,12 +185,12 @@ func (g *Gate) admit(q *Query, row *catalog.Sandbox) (Backend, *Error) {
 	switch {
 	case q.Mode == Probe:
 	case q.Target.ByLink:
-		b.grant, refusal = g.checkLink(q.Target.link, &b, q.Extension)
+		b.grant, refusal = a.checkLink(q.Target.link, &b, q.Extension)
 	case !public && !listed:
-		b.grant, refusal = g.checkLinks(q.Credentials, &b)
+		b.grant, refusal = a.checkLinks(q.Credentials, &b)
 	}
 	if project.Keys != nil && !q.Target.ByLink {
-		refusal = g.withLogin(q.Credentials, &b, refusal)
+		refusal = a.logins.withLogin(q.Credentials, &b, refusal)
 	}
 	if refusal == nil {
 		refusal = checkMode(q.Mode, &b.Port, published, listed)
@@ -217,7 +225,7 @@ func (q *Query) portOf(row *catalog.Sandbox) uint16 {
 // checkLinks looks among the credentials for the link to the backend that lasts longest.
 // If there is none, the refusal is the one that says most. A link that cannot be read outranks
 // all others, because it might have admitted the client.
-func (g *Gate) checkLinks(credentials []Credential, b *Backend) (best grant, refusal *Error) {
+func (a *authorizer) checkLinks(credentials []Credential, b *Backend) (best grant, refusal *Error) {
 	refusal = errTokenRequired
 	for _, c := range credentials {
 		if !c.countsUnder(b.Domain) {
@@ -225,7 +233,7 @@ func (g *Gate) checkLinks(credentials []Credential, b *Backend) (best grant, ref
 		}
 		found, err := grant{}, errTokenInvalid
 		if c.kind == token {
-			found, err = g.checkLink(c.digest, b, Extension{})
+			found, err = a.checkLink(c.digest, b, Extension{})
 		}
 		switch {
 		case err == nil && found.expires.After(best.expires):
@@ -240,8 +248,8 @@ func (g *Gate) checkLinks(credentials []Credential, b *Backend) (best grant, ref
 	return grant{}, refusal
 }
 
-func (g *Gate) checkLink(digest routes.Digest, b *Backend, e Extension) (grant, *Error) {
-	link, err := g.routes.Link(digest)
+func (a *authorizer) checkLink(digest routes.Digest, b *Backend, e Extension) (grant, *Error) {
+	link, err := a.routes.Link(digest)
 	if link.Expires.Equal(e.From) && e.To.After(e.From) {
 		link.Expires = e.To
 	}
@@ -250,7 +258,7 @@ func (g *Gate) checkLink(digest routes.Digest, b *Backend, e Extension) (grant, 
 		return grant{}, lookupError(err)
 	case err != nil, link.Sandbox != b.Row.ID, link.Life != b.Row.Life, link.Port != catalog.AllPorts && (link.Port != int64(b.Number()) || b.Port.NoLinks):
 		return grant{}, errTokenInvalid
-	case !g.cfg.Now().Before(link.Expires):
+	case !a.cfg.Now().Before(link.Expires):
 		return grant{}, errLinkExpired
 	}
 	return grant{link: link.TokenSHA256, expires: link.Expires}, nil
@@ -286,10 +294,10 @@ func (g *Gate) OpensUntil(r *Request, c Credential) (until time.Time) {
 		if c.isListedBy(b.Row) {
 			return time.UnixMilli(math.MaxInt64)
 		}
-		if found, _ := g.checkLink(c.digest, b, Extension{}); found.expires.After(until) {
+		if found, _ := g.authorizer.checkLink(c.digest, b, Extension{}); found.expires.After(until) {
 			until = found.expires
 		}
-		if found, _ := g.checkLogins([]Credential{c}, b); found.expires.After(until) {
+		if found, _ := g.logins.checkLogins([]Credential{c}, b); found.expires.After(until) {
 			until = found.expires
 		}
 	}

@@ -7,7 +7,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/edge/internal/tunnel"
 	"github.com/sandmesh/sandmesh/forwarder/preamble"
 )
@@ -103,7 +102,7 @@ func (g *Gate) acquireBest(r *Request, failure *Error) (last bool, _ *Error) {
 			failure = errRateLimited
 			continue
 		}
-		limit := g.limitOf(b.Row)
+		limit := g.ranker.limitOf(b.Row)
 		if !r.lease.hold(b, limit) {
 			failure = TooManyConnections.At(Edge, "the sandbox has its limit of %d connections through this edge: try again, or raise max_connections", limit)
 			continue
@@ -117,10 +116,6 @@ func (g *Gate) acquireBest(r *Request, failure *Error) (last bool, _ *Error) {
 		return !slices.ContainsFunc(ranked[i+1:], func(c candidate) bool { return c.fitness != asleep }), nil
 	}
 	return false, failure
-}
-
-func (g *Gate) limitOf(row *catalog.Sandbox) int {
-	return cmp.Or(row.Settings.MaxConnections, g.cfg.MaxSandboxConnections)
 }
 
 func (g *Gate) try(r *Request, a Attempt, last bool) error {

@@ -68,6 +68,8 @@ type Gate struct {
 	cfg        Config
 	routes     *routes.Cache
 	apps       *apps
+	resolver   *resolver
+	authorizer *authorizer
 	ranker     *ranker
 	waker      *waker
 	leases     registry
@@ -75,13 +77,15 @@ type Gate struct {
 	limiters   limiters
 	requests   sync.Pool
 	retries    *prometheus.CounterVec
-	signatures prometheus.Counter
 }
 
 // New returns a Gate. It needs Run, and Apply for every batch of the change feed.
 func New(cfg Config) *Gate {
-	g := &Gate{cfg: cfg, routes: cfg.Routes, logins: newLogins()}
+	g := &Gate{cfg: cfg, routes: cfg.Routes}
 	g.apps = newApps(g)
+	g.logins = newLogins(&g.cfg)
+	g.resolver = &resolver{routes: g.routes, apps: g.apps}
+	g.authorizer = &authorizer{cfg: &g.cfg, routes: g.routes, logins: g.logins}
 	g.ranker = &ranker{cfg: &g.cfg, leases: &g.leases}
 	g.waker = newWaker(&g.cfg, &g.leases)
 	g.requests.New = func() any { return newRequest(g) }
@@ -90,9 +94,6 @@ func New(cfg Config) *Gate {
 	g.retries = metrics.NewCounterVec(prometheus.CounterOpts{
 		Name: "sandmesh_edge_retries_total", Help: "Attempts that failed and were made again, by error code.",
 	}, []string{"code"})
-	g.signatures = metrics.NewCounter(prometheus.CounterOpts{
-		Name: "sandmesh_edge_jwt_checks_total", Help: "Times that the signature of a JWT was checked.",
-	})
 	metrics.NewGaugeFunc(prometheus.GaugeOpts{
 		Name: "sandmesh_edge_streams", Help: "Requests and raw streams under way.",
 	}, func() float64 { return float64(g.Leases()) })

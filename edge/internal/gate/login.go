@@ -8,6 +8,8 @@ import (
 	"time"
 
 	lru "github.com/hashicorp/golang-lru/v2"
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/edge/internal/routes"
@@ -38,11 +40,18 @@ type verdict struct {
 	signed bool
 }
 
-type logins = lru.Cache[routes.Digest, *login]
+// logins judges JWTs, and remembers those whose signatures have checked out.
+type logins struct {
+	cfg    *Config
+	signed *lru.Cache[routes.Digest, *login]
+	checks prometheus.Counter
+}
 
-func newLogins() *logins {
-	cache, _ := lru.New[routes.Digest, *login](maxLogins) // fails only for a size below 1
-	return cache
+func newLogins(cfg *Config) *logins {
+	signed, _ := lru.New[routes.Digest, *login](maxLogins) // fails only for a size below 1
+	return &logins{cfg: cfg, signed: signed, checks: promauto.With(cfg.Metrics).NewCounter(prometheus.CounterOpts{
+		Name: "sandmesh_edge_jwt_checks_total", Help: "Times that the signature of a JWT was checked.",
+	})}
 }
 
 // Credential is [Token] for one that may also be a JWT. It does not keep text.
@@ -51,7 +60,7 @@ func (g *Gate) Credential(text string) Credential {
 	if !jwt.Resembles(text) {
 		return c
 	}
-	if c.login, _ = g.logins.Get(c.digest); c.login == nil {
+	if c.login, _ = g.logins.signed.Get(c.digest); c.login == nil {
 		own := strings.Clone(text)
 		c.login = &login{token: sync.OnceValues(func() (*jwt.Token, error) { return jwt.Parse(own) })}
 	}
@@ -88,14 +97,14 @@ func (a audience) covers(row *catalog.Sandbox) bool {
 	return a.sandbox == row.ID && catalog.IsLifeName(a.life, row.Life)
 }
 
-func (g *Gate) isSigned(c Credential, t *jwt.Token, keys *jwt.Keys) bool {
+func (ls *logins) isSigned(c Credential, t *jwt.Token, keys *jwt.Keys) bool {
 	v := c.login.verdict.Load()
 	if v == nil || v.keys != keys {
 		v = &verdict{keys, t.SignedBy(keys)}
 		c.login.verdict.Store(v)
-		g.signatures.Inc()
+		ls.checks.Inc()
 		if v.signed {
-			g.logins.Add(c.digest, c.login)
+			ls.signed.Add(c.digest, c.login)
 		}
 	}
 	return v.signed
@@ -103,7 +112,7 @@ func (g *Gate) isSigned(c Credential, t *jwt.Token, keys *jwt.Keys) bool {
 
 // checkLogins looks among the credentials for the JWT to the backend that lasts longest.
 // If there is none, expired says whether one would have been good, had it come in time.
-func (g *Gate) checkLogins(credentials []Credential, b *Backend) (best grant, expired bool) {
+func (ls *logins) checkLogins(credentials []Credential, b *Backend) (best grant, expired bool) {
 	judged := 0
 	for _, c := range credentials {
 		t := c.addressedTo(b)
@@ -111,10 +120,10 @@ func (g *Gate) checkLogins(credentials []Credential, b *Backend) (best grant, ex
 			continue
 		}
 		judged++
-		if judged > maxLoginsJudged || !g.isSigned(c, t, b.project.Keys) {
+		if judged > maxLoginsJudged || !ls.isSigned(c, t, b.project.Keys) {
 			continue
 		}
-		switch now := g.cfg.Now(); {
+		switch now := ls.cfg.Now(); {
 		case !now.Before(t.Expires):
 			expired = true
 		case t.Expires.After(best.expires) && !now.Add(clockSlack).Before(t.NotBefore):
@@ -126,8 +135,8 @@ func (g *Gate) checkLogins(credentials []Credential, b *Backend) (best grant, ex
 
 // withLogin adds a JWT's say to the verdict of all other credentials. A client whom those admit
 // does not rely on the JWT, but the app is still told who it is.
-func (g *Gate) withLogin(credentials []Credential, b *Backend, refusal *Error) *Error {
-	found, expired := g.checkLogins(credentials, b)
+func (ls *logins) withLogin(credentials []Credential, b *Backend, refusal *Error) *Error {
+	found, expired := ls.checkLogins(credentials, b)
 	switch {
 	case found.expires.IsZero():
 		if expired && refusal == errTokenInvalid {
@@ -146,14 +155,14 @@ func (g *Gate) withLogin(credentials []Credential, b *Backend, refusal *Error) *
 func (b *Backend) User() string { return b.grant.user }
 
 // resolveLogin finds what a JWT is addressed to, for a client that gives no other name.
-func (g *Gate) resolveLogin(a Address) (Target, *Error) {
+func (rs *resolver) resolveLogin(a Address) (Target, *Error) {
 	t, err := jwt.Parse(a.Name)
 	if err != nil || len(t.Audiences) == 0 {
 		return Target{}, errUnknown
 	}
 	aud := parseAudience(t.Audiences[0])
 	if aud.app == "" {
-		return g.Resolve(Address{Kind: ByID, Name: aud.sandbox, Port: t.Port, Scope: a.Scope})
+		return rs.resolveID(Address{Name: aud.sandbox, Port: t.Port, Scope: a.Scope})
 	}
 	return Target{App: aud.app, Project: aud.project, Port: t.Port, Scope: a.Scope}, nil
 }

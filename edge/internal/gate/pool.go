@@ -127,7 +127,7 @@ func (g *Gate) considerPool(r *Request, a *app, key poolKey) (outdated bool) {
 		r.refuser = cmp.Or(p.refuser, r.refuser)
 		return false
 	}
-	ranked := g.rankingOf(p)
+	ranked := g.ranker.rankingOf(p)
 	if in := ranked.byRegion[cmp.Or(r.Choice.ForceRegion, r.Choice.PreferRegion)]; in != nil {
 		outdated = g.draw(r, in)
 	}
@@ -143,7 +143,7 @@ func (g *Gate) draw(r *Request, o *order) (outdated bool) {
 		if i < o.equals {
 			c = &o.candidates[(start+i)%o.equals]
 		}
-		if g.leases.count(c.row.ID) < g.limitOf(c.row) && !slices.Contains(r.failed, c.row.ID) && g.ranker.fitnessOf(c.replica) <= c.fitness {
+		if g.leases.count(c.row.ID) < g.ranker.limitOf(c.row) && !slices.Contains(r.failed, c.row.ID) && g.ranker.fitnessOf(c.replica) <= c.fitness {
 			found++
 			outdated = g.consider(r, c.row.ID) || outdated
 		}
@@ -166,7 +166,7 @@ func (g *Gate) newPool(a *app, key poolKey) (*pool, error) {
 	}
 	p := new(pool)
 	for _, row := range rows {
-		b, refusal := g.admit(&q, row)
+		b, refusal := g.authorizer.admit(&q, row)
 		switch {
 		case refusal == nil:
 			p.members = append(p.members, replicaOf(&b))
@@ -176,23 +176,23 @@ func (g *Gate) newPool(a *app, key poolKey) (*pool, error) {
 			p.refuser = row
 		}
 	}
-	p.ranking.Store(g.rankPool(p))
+	p.ranking.Store(g.ranker.rankPool(p))
 	return p, nil
 }
 
 // rankingOf has one request renew an old ranking, while the others go on with it.
-func (g *Gate) rankingOf(p *pool) *ranking {
+func (k *ranker) rankingOf(p *pool) *ranking {
 	if time.Since(p.ranking.Load().made) >= rerankEvery && p.reranking.CompareAndSwap(false, true) {
 		defer p.reranking.Store(false)
-		p.ranking.Store(g.rankPool(p))
+		p.ranking.Store(k.rankPool(p))
 	}
 	return p.ranking.Load()
 }
 
-func (g *Gate) rankPool(p *pool) *ranking {
+func (k *ranker) rankPool(p *pool) *ranking {
 	var roomy, full []candidate
 	for _, member := range p.members {
-		if c := g.ranker.describe(member); c.load < g.limitOf(c.row) && c.fitness != asleep {
+		if c := k.describe(member); c.load < k.limitOf(c.row) && c.fitness != asleep {
 			roomy = append(roomy, c)
 		} else {
 			full = append(full, c)

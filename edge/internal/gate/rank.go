@@ -173,3 +173,8 @@ func (f *failures) has(r replica) bool {
 	until, ok := f.until[failedPort{r.row.ID, r.port}]
 	return ok && time.Now().Before(until)
 }
+
+// limitOf returns how many leases a sandbox may hold on this edge.
+func (k *ranker) limitOf(row *catalog.Sandbox) int {
+	return cmp.Or(row.Settings.MaxConnections, k.cfg.MaxSandboxConnections)
+}

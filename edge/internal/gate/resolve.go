@@ -68,34 +68,44 @@ var ErrSharedToken = BadHost.At(Edge, "several sandboxes have this token")
 func (g *Gate) Resolve(a Address) (Target, *Error) {
 	switch a.Kind {
 	case ByHost:
-		return g.resolveHost(a.Name)
+		return g.resolver.resolveHost(a.Name)
 	case ByID:
-		row, err := g.routes.Sandbox(a.Name)
-		if err != nil {
-			return Target{}, lookupError(err)
-		}
-		return Target{Sandbox: row.ID, Port: a.Port, Scope: a.Scope}, nil
+		return g.resolver.resolveID(a)
 	case ByToken:
-		t, err := g.resolveToken(a)
+		t, err := g.resolver.resolveToken(a)
 		if err == errUnknown && jwt.Resembles(a.Name) {
-			return g.resolveLogin(a)
+			return g.resolver.resolveLogin(a)
 		}
 		return t, err
 	}
-	t, err := g.resolveName(a)
+	t, err := g.resolver.resolveName(a)
 	return t, lookupError(err)
 }
 
+// A resolver looks up each kind of address.
+type resolver struct {
+	routes *routes.Cache
+	apps   *apps
+}
+
+func (rs *resolver) resolveID(a Address) (Target, *Error) {
+	row, err := rs.routes.Sandbox(a.Name)
+	if err != nil {
+		return Target{}, lookupError(err)
+	}
+	return Target{Sandbox: row.ID, Port: a.Port, Scope: a.Scope}, nil
+}
+
 // resolveName passes over rows outside the scope, so that a name under one domain hides nothing under another.
-func (g *Gate) resolveName(a Address) (Target, error) {
+func (rs *resolver) resolveName(a Address) (Target, error) {
 	t := Target{Port: a.Port, Scope: a.Scope}
-	domains, err := g.routes.Domains()
+	domains, err := rs.routes.Domains()
 	if err != nil {
 		return t, err
 	}
 	inScope := func(row *catalog.Sandbox) bool { return a.Scope.Domain == nil || a.Scope.covers(domains.Of(row)) }
 
-	row, err := g.routes.Sandbox(a.Name)
+	row, err := rs.routes.Sandbox(a.Name)
 	if err != nil && !errors.Is(err, catalog.ErrNotFound) {
 		return t, err
 	}
@@ -105,7 +115,7 @@ func (g *Gate) resolveName(a Address) (Target, error) {
 		return t, nil
 	}
 
-	switch replica, err := g.apps.sample(a.Name, inScope); {
+	switch replica, err := rs.apps.sample(a.Name, inScope); {
 	case err == nil:
 		t.App, t.Project = replica.Access.App, replica.Project
 		return t, nil
@@ -117,14 +127,14 @@ func (g *Gate) resolveName(a Address) (Target, error) {
 	}
 
 	t.link = Token(a.Name).digest
-	link, err := g.routes.Link(t.link)
+	link, err := rs.routes.Link(t.link)
 	t.Sandbox, t.ByLink = link.Sandbox, err == nil
 	return t, err
 }
 
 // resolveHost confines a custom host to its domain. One that has none yet takes that of the row which it leads to.
-func (g *Gate) resolveHost(name string) (Target, *Error) {
-	host, err := g.routes.Host(name)
+func (rs *resolver) resolveHost(name string) (Target, *Error) {
+	host, err := rs.routes.Host(name)
 	if err != nil {
 		return Target{}, lookupError(err)
 	}
@@ -134,14 +144,14 @@ func (g *Gate) resolveHost(name string) (Target, *Error) {
 	}
 	var row *catalog.Sandbox
 	if t.App != "" {
-		row, err = g.apps.sample(t.App, inDomain)
+		row, err = rs.apps.sample(t.App, inDomain)
 	} else {
-		row, err = g.routes.Sandbox(t.Sandbox)
+		row, err = rs.routes.Sandbox(t.Sandbox)
 	}
 	if err != nil {
 		return t, lookupError(err)
 	}
-	domains, err := g.routes.Domains()
+	domains, err := rs.routes.Domains()
 	if err != nil {
 		return t, lookupError(err)
 	}
@@ -152,9 +162,9 @@ func (g *Gate) resolveHost(name string) (Target, *Error) {
 	return t, nil
 }
 
-func (g *Gate) resolveToken(a Address) (Target, *Error) {
+func (rs *resolver) resolveToken(a Address) (Target, *Error) {
 	token := Token(a.Name).digest
-	holders, err := g.routes.ReadByToken(token)
+	holders, err := rs.routes.ReadByToken(token)
 	switch {
 	case err != nil:
 		return Target{}, lookupError(err)
@@ -163,7 +173,7 @@ func (g *Gate) resolveToken(a Address) (Target, *Error) {
 	case len(holders) == 1:
 		return Target{Sandbox: holders[0].ID, Port: a.Port, Scope: a.Scope}, nil
 	}
-	link, err := g.routes.Link(token)
+	link, err := rs.routes.Link(token)
 	if err != nil {
 		return Target{}, lookupError(err)
 	}

@@ -30,7 +30,7 @@ func (g *Gate) revalidate(l *Lease) {
 		q.Credentials = slices.Clone(q.Credentials)
 		l.mu.Unlock()
 
-		now, refusal := g.readmit(&q, &was)
+		now, refusal := g.authorizer.readmit(&q, &was)
 
 		l.mu.Lock()
 		current := l.held && l.attempt == attempt
@@ -45,11 +45,11 @@ func (g *Gate) revalidate(l *Lease) {
 }
 
 // readmit judges a query against the current version of the backend that it has reached.
-func (g *Gate) readmit(q *Query, was *Backend) (Backend, *Error) {
-	if refusal := g.checkHost(&q.Target); refusal != nil {
+func (a *authorizer) readmit(q *Query, was *Backend) (Backend, *Error) {
+	if refusal := a.checkHost(&q.Target); refusal != nil {
 		return Backend{}, refusal
 	}
-	row, err := g.routes.Sandbox(was.Row.ID)
+	row, err := a.routes.Sandbox(was.Row.ID)
 	if err != nil {
 		return Backend{}, lookupError(err)
 	}
@@ -57,7 +57,7 @@ func (g *Gate) readmit(q *Query, was *Backend) (Backend, *Error) {
 		return Backend{}, errUnknown
 	}
 	q.Target.Port = was.Number() // also where the address left the port to the row
-	return g.admit(q, row)
+	return a.admit(q, row)
 }
 
 // enforce acts on the outcome of readmit. The lock is held.

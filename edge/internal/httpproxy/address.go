@@ -13,28 +13,37 @@ import (
 	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
 )
 
-// An app has its own idea of its address: localhost, its listening port, plain HTTP. This
-// file tells it the names that it expects, and keeps those that it utters from the visitor.
+// A urlMapper translates between a sandbox's public address and the app's own idea of it: localhost, its listening
+// port, plain HTTP. It tells the app the names that it expects, and keeps those that it utters from the visitor.
+type urlMapper struct {
+	r         *httpmsg.Request // as the app gets it
+	host      string           // the Host that the client sent
+	forwarded *forwarded
+	addr      *dialect.Address
+	app       string // the target's, if it is an app
+
+	sentOrigin string // what an attempt has made of the public origin, if one has
+}
 
 // addressTo gives the request the Host, and the Origin, that a backend's port asks for.
-func (c *exchange) addressTo(b *gate.Backend) {
-	c.r.Host = cmp.Or(expand(b.Port.Host, b), c.host)
-	if b.Port.Origin == "" && c.sentOrigin == "" {
+func (m *urlMapper) addressTo(b *gate.Backend) {
+	m.r.Host = cmp.Or(expand(b.Port.Host, b), m.host)
+	if b.Port.Origin == "" && m.sentOrigin == "" {
 		return
 	}
 	// Only the sandbox's own pages are renamed, so the app can still refuse all others.
-	public := c.forwarded.origin()
-	was, now := cmp.Or(c.sentOrigin, public), cmp.Or(expand(b.Port.Origin, b), public)
-	for i := range c.r.Header {
-		f := &c.r.Header[i]
-		if !f.Is("Origin") && !f.Is("Referer") || !httpmsg.HasPrefixFold(f.Value, was) || c.addr.Shared {
+	public := m.forwarded.origin()
+	was, now := cmp.Or(m.sentOrigin, public), cmp.Or(expand(b.Port.Origin, b), public)
+	for i := range m.r.Header {
+		f := &m.r.Header[i]
+		if !f.Is("Origin") && !f.Is("Referer") || !httpmsg.HasPrefixFold(f.Value, was) || m.addr.Shared {
 			continue
 		}
 		if path := f.Value[len(was):]; path == "" || path[0] == '/' {
 			f.Value = now + path
 		}
 	}
-	c.sentOrigin = now
+	m.sentOrigin = now
 }
 
 func expand(setting string, b *gate.Backend) string {
@@ -46,9 +55,9 @@ func expand(setting string, b *gate.Backend) string {
 
 // publicURL mends a URL that names the sandbox as only the inside knows it.
 // It also puts back what the dialect took off the path.
-func (c *exchange) publicURL(b *gate.Backend, location string) string {
+func (m *urlMapper) publicURL(b *gate.Backend, location string) string {
 	if strings.HasPrefix(location, "/") && !strings.HasPrefix(location, "//") {
-		return c.addr.Prefix + location
+		return m.addr.Prefix + location
 	}
 	// Only the start is parsed, so that the rest stays byte for byte, whatever its escapes.
 	scheme, rest, ok := strings.Cut(location, "//")
@@ -64,22 +73,22 @@ func (c *exchange) publicURL(b *gate.Backend, location string) string {
 	if err != nil || u.Host == "" || u.User != nil {
 		return location
 	}
-	switch port, ok := c.portNamedBy(b, u); {
+	switch port, ok := m.portNamedBy(b, u); {
 	case !ok:
 		return location
-	case port == b.Number() && strings.EqualFold(u.Host, c.forwarded.host) && cmp.Or(u.Scheme, c.forwarded.scheme) == c.forwarded.scheme:
+	case port == b.Number() && strings.EqualFold(u.Host, m.forwarded.host) && cmp.Or(u.Scheme, m.forwarded.scheme) == m.forwarded.scheme:
 		return location
 	case port == b.Number():
-		return c.forwarded.origin() + c.addr.Prefix + path
+		return m.forwarded.origin() + m.addr.Prefix + path
 	default:
-		return c.originOfPort(b, port) + path
+		return m.originOfPort(b, port) + path
 	}
 }
 
 // portNamedBy returns the published port of the backend's sandbox that an app means by a URL, if it means one.
-func (c *exchange) portNamedBy(b *gate.Backend, u *url.URL) (port uint16, ok bool) {
-	public := c.isPublicName(u.Hostname())
-	if !public && !c.isInsideName(b, u.Hostname()) {
+func (m *urlMapper) portNamedBy(b *gate.Backend, u *url.URL) (port uint16, ok bool) {
+	public := m.isPublicName(u.Hostname())
+	if !public && !m.isInsideName(b, u.Hostname()) {
 		return 0, false
 	}
 	number, explicit := uint64(80), u.Port() != ""
@@ -88,10 +97,10 @@ func (c *exchange) portNamedBy(b *gate.Backend, u *url.URL) (port uint16, ok boo
 	} else if u.Scheme == "https" {
 		number = 443
 	}
-	told := strings.EqualFold(u.Host, c.r.Host) || strings.EqualFold(u.Host, c.forwarded.host) ||
-		c.sentOrigin != "" && strings.EqualFold(u.Scheme+"://"+u.Host, c.sentOrigin)
+	told := strings.EqualFold(u.Host, m.r.Host) || strings.EqualFold(u.Host, m.forwarded.host) ||
+		m.sentOrigin != "" && strings.EqualFold(u.Scheme+"://"+u.Host, m.sentOrigin)
 	switch {
-	case public && u.Scheme == "https" && c.forwarded.scheme == "http" && b.Port.Protocol != catalog.HTTPS:
+	case public && u.Scheme == "https" && m.forwarded.scheme == "http" && b.Port.Protocol != catalog.HTTPS:
 		return 0, false // the app asks for TLS, and would ask again
 	case told, number == uint64(b.Port.TargetPort), public && (number == 80 || number == 443):
 		return b.Number(), true
@@ -99,7 +108,7 @@ func (c *exchange) portNamedBy(b *gate.Backend, u *url.URL) (port uint16, ok boo
 	if other, ok := publishedAt(b.Row, uint16(number)); ok {
 		return other, true
 	}
-	return b.Number(), !explicit && strings.EqualFold(u.Hostname(), dialect.HostName(c.r.Host))
+	return b.Number(), !explicit && strings.EqualFold(u.Hostname(), dialect.HostName(m.r.Host))
 }
 
 // publishedAt returns the HTTP port of a sandbox that leads to a port on its target.
@@ -115,36 +124,36 @@ func publishedAt(row *catalog.Sandbox, targetPort uint16) (uint16, bool) {
 }
 
 // originOfPort spells another port of the request's sandbox or app, in the way that every dialect reads.
-func (c *exchange) originOfPort(b *gate.Backend, port uint16) string {
-	host := strconv.Itoa(int(port)) + "-" + cmp.Or(c.query.Target.App, b.Row.ID) + "." + b.Domain.Name
-	if i := strings.LastIndexByte(c.host, ':'); i > strings.LastIndexByte(c.host, ']') {
-		host += c.host[i:]
+func (m *urlMapper) originOfPort(b *gate.Backend, port uint16) string {
+	host := strconv.Itoa(int(port)) + "-" + cmp.Or(m.app, b.Row.ID) + "." + b.Domain.Name
+	if i := strings.LastIndexByte(m.host, ':'); i > strings.LastIndexByte(m.host, ']') {
+		host += m.host[i:]
 	}
-	return c.forwarded.scheme + "://" + host
+	return m.forwarded.scheme + "://" + host
 }
 
 // isPublicName reports whether a host name is the one by which the visitor, or its proxy, has come.
-func (c *exchange) isPublicName(name string) bool {
+func (m *urlMapper) isPublicName(name string) bool {
 	name = dialect.HostName(name)
-	return name == dialect.HostName(c.forwarded.host) || name == dialect.HostName(c.host)
+	return name == dialect.HostName(m.forwarded.host) || name == dialect.HostName(m.host)
 }
 
 // isInsideName reports whether a host name or address means the sandbox itself, from within.
-func (c *exchange) isInsideName(b *gate.Backend, name string) bool {
+func (m *urlMapper) isInsideName(b *gate.Backend, name string) bool {
 	if addr, err := netip.ParseAddr(name); err == nil {
 		addr = addr.Unmap()
 		if addr.IsLoopback() || addr.IsUnspecified() || addr == b.Row.Placement.Target {
 			return true
 		}
 	}
-	_, origin, _ := strings.Cut(c.sentOrigin, "://")
+	_, origin, _ := strings.Cut(m.sentOrigin, "://")
 	return strings.EqualFold(name, "localhost") ||
-		b.Port.Host != "" && strings.EqualFold(name, dialect.HostName(c.r.Host)) ||
+		b.Port.Host != "" && strings.EqualFold(name, dialect.HostName(m.r.Host)) ||
 		b.Port.Origin != "" && strings.EqualFold(name, dialect.HostName(origin))
 }
 
 // publicRefresh mends the URL in a Refresh header, such as "5; url=http://localhost:3000/".
-func (c *exchange) publicRefresh(b *gate.Backend, value string) string {
+func (m *urlMapper) publicRefresh(b *gate.Backend, value string) string {
 	start := strings.IndexAny(value, ";,")
 	if start < 0 {
 		return value
@@ -155,11 +164,11 @@ func (c *exchange) publicRefresh(b *gate.Backend, value string) string {
 	}
 	rest = strings.TrimLeft(rest, `'"`)
 	location := strings.TrimRight(rest, `'"`)
-	return value[:len(value)-len(rest)] + c.publicURL(b, location) + rest[len(location):]
+	return value[:len(value)-len(rest)] + m.publicURL(b, location) + rest[len(location):]
 }
 
 // publicLinks mends the URLs in a Link header, which stand in angle brackets.
-func (c *exchange) publicLinks(b *gate.Backend, value string) string {
+func (m *urlMapper) publicLinks(b *gate.Backend, value string) string {
 	var mended strings.Builder
 	for {
 		before, rest, _ := strings.Cut(value, "<")
@@ -167,7 +176,7 @@ func (c *exchange) publicLinks(b *gate.Backend, value string) string {
 		if !ok {
 			return mended.String() + value
 		}
-		mended.WriteString(before + "<" + c.publicURL(b, location) + ">")
+		mended.WriteString(before + "<" + m.publicURL(b, location) + ">")
 		value = after
 	}
 }
@@ -179,7 +188,7 @@ func (c *exchange) publicLinks(b *gate.Backend, value string) string {
 func (c *exchange) mayShareCookies(b *gate.Backend, domain string) bool {
 	// What other names a proxy in front has for the sandboxes, the edge cannot know.
 	behindProxy := dialect.HostName(c.forwarded.host) != dialect.HostName(c.host)
-	if !c.isPublicName(domain) && (behindProxy || c.isInsideName(b, domain)) {
+	if !c.urls.isPublicName(domain) && (behindProxy || c.urls.isInsideName(b, domain)) {
 		return false
 	}
 	// A custom host may lie under a name that is another sandbox's, or could become so.

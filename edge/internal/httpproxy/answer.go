@@ -25,7 +25,7 @@ func (c *exchange) refuse(err *gate.Error) {
 	domain := c.addr.Domain
 	misdirected := c.isMisdirected(err)
 	// A script can read an error only of a request that its preflight let through.
-	if c.isPreflight() && domain.CORS(c.r) != dialect.CORSNever && !misdirected {
+	if isPreflight(c.r, c.origin) && domain.CORS(c.r) != dialect.CORSNever && !misdirected {
 		c.answerPreflight()
 		return
 	}

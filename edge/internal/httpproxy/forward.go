@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/edge/internal/budget"
 	"github.com/sandmesh/sandmesh/edge/internal/gate"
 	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
 	"github.com/sandmesh/sandmesh/edge/internal/pipe"
@@ -31,6 +32,7 @@ const (
 func (c *exchange) prepare() {
 	r := c.r
 	c.app.Request, c.app.Upgrade = r, upgradeOf(r)
+	c.urls = urlMapper{r: r, host: c.host, forwarded: &c.forwarded, addr: &c.addr, app: c.query.Target.App}
 	c.forwardHeaders()
 	if c.app.Upgrade != "" {
 		spellWebSocket(r.Header)
@@ -62,7 +64,7 @@ func spellWebSocket(h httpmsg.Header) {
 // Try implements [gate.Attempt].
 func (c *exchange) Try(l *gate.Lease) error {
 	c.lease = l
-	c.addressTo(&l.Backend)
+	c.urls.addressTo(&l.Backend)
 	c.nameUser(&l.Backend)
 	c.r.Unhurried = isStreamingCall(c.r, l.Backend.Port.Protocol)
 	c.app.Rearm()
@@ -112,7 +114,7 @@ func (c *exchange) interim() {
 	c.scrub(&c.lease.Backend, &res.Header)
 	// This write may block, and no error could follow half of it.
 	c.lease.Watch(c.w)
-	_ = c.writeHead(res) // the final response will meet the same failure
+	_ = writeHead(c.w, c.r.Hold, res) // the final response will meet the same failure
 	c.lease.Unwatch(c.w)
 }
 
@@ -146,16 +148,16 @@ func (c *exchange) respond() {
 
 func (c *exchange) begin(res *httpmsg.Response) error {
 	c.entry.Status, c.entry.Answered = res.Status, time.Now()
-	return c.writeHead(res)
+	return writeHead(c.w, c.r.Hold, res)
 }
 
 // writeHead charges a large head to the budget for as long as the client makes it wait.
-func (c *exchange) writeHead(res *httpmsg.Response) error {
+func writeHead(w httpmsg.ResponseWriter, hold *budget.Holder, res *httpmsg.Response) error {
 	if size := res.Header.Size(); size > usualHead {
-		c.r.Hold.Grow(size)
-		defer c.r.Hold.Shrink(size)
+		hold.Grow(size)
+		defer hold.Shrink(size)
 	}
-	return clientError(c.w.WriteHead(res))
+	return clientError(w.WriteHead(res))
 }
 
 // clientError names a failed write to the client.

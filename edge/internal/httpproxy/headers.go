@@ -68,11 +68,11 @@ func (c *exchange) scrub(b *gate.Backend, h *httpmsg.Header) {
 			f.Value, cookies = access.SpareCookies(f.Value)
 			keep, clearsCookies = f.Value != "", clearsCookies || cookies
 		case f.Is("Location"), f.Is("Content-Location"):
-			f.Value = c.publicURL(b, f.Value)
+			f.Value = c.urls.publicURL(b, f.Value)
 		case f.Is("Refresh"):
-			f.Value = c.publicRefresh(b, f.Value)
+			f.Value = c.urls.publicRefresh(b, f.Value)
 		case f.Is("Link"):
-			f.Value = c.publicLinks(b, f.Value)
+			f.Value = c.urls.publicLinks(b, f.Value)
 		}
 		if keep {
 			kept = append(kept, f)
@@ -120,7 +120,7 @@ func (c *exchange) returnHeaders(b *gate.Backend, h *httpmsg.Header) {
 	}
 	// An app that allows a page by the name that it knows it by means the page's public origin.
 	allowed, hasPolicy := h.Lookup("Access-Control-Allow-Origin")
-	if hasPolicy && allowed != c.origin && allowed != "*" && c.publicURL(b, allowed) == c.origin+"/" {
+	if hasPolicy && allowed != c.origin && allowed != "*" && c.urls.publicURL(b, allowed) == c.origin+"/" {
 		allowed = c.origin
 		h.Set("Access-Control-Allow-Origin", allowed)
 	}

@@ -65,16 +65,16 @@ type exchange struct {
 
 // state is the part of an exchange that each request starts afresh.
 type state struct {
-	w          httpmsg.ResponseWriter
-	r          *httpmsg.Request // which becomes, step by step, the request that the app gets
-	host       string           // the Host that the client sent
-	origin     string           // and its Origin
-	sentOrigin string           // what an attempt has made of the public origin, if one has
-	forwarded  forwarded
-	entry      accesslog.Entry
+	w         httpmsg.ResponseWriter
+	r         *httpmsg.Request // which becomes, step by step, the request that the app gets
+	host      string           // the Host that the client sent
+	origin    string           // and its Origin
+	forwarded forwarded
+	entry     accesslog.Entry
 
 	addr   dialect.Address
 	query  *gate.Request
+	urls   urlMapper   // set by prepare, before the first attempt
 	lease  *gate.Lease // of the latest attempt
 	cookie string      // the Set-Cookie that the request has earned
 
@@ -124,7 +124,7 @@ func (c *exchange) serve() (err *gate.Error) {
 	}
 	q.Private, q.Choice, q.NoWake = c.addr.Private, c.addr.Choice, c.addr.Domain.OnlyLooks(c.addr.Port, r)
 	c.takeTokens()
-	if c.isPreflight() && c.preflightIsOurs() {
+	if isPreflight(c.r, c.origin) && c.preflightIsOurs() {
 		c.answerPreflight()
 		return nil
 	}

@@ -9,6 +9,7 @@ import (
 	"github.com/sandmesh/sandmesh/edge/internal/access"
 	"github.com/sandmesh/sandmesh/edge/internal/dialect"
 	"github.com/sandmesh/sandmesh/edge/internal/gate"
+	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
 	"github.com/sandmesh/sandmesh/internal/jwt"
 )
 
@@ -91,8 +92,9 @@ func (c *exchange) isSiblingOrigin() bool {
 	return scheme == c.forwarded.scheme && !strings.EqualFold(host, c.forwarded.host) && !c.addr.Shared && c.sameSandbox(host)
 }
 
-func (c *exchange) isPreflight() bool {
-	return c.r.Method == http.MethodOptions && c.origin != "" && c.r.Header.Get("Access-Control-Request-Method") != ""
+// isPreflight takes the Origin that the client sent, since an attempt may have rewritten the request's.
+func isPreflight(r *httpmsg.Request, origin string) bool {
+	return r.Method == http.MethodOptions && origin != "" && r.Header.Get("Access-Control-Request-Method") != ""
 }
 
 // preflightIsOurs reports whether the edge answers a preflight, which carries no token, in the app's place.
