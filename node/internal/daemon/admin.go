@@ -19,9 +19,9 @@ import (
 )
 
 // adminRoutes is what admin.listen serves. It changes nothing, and all but the dashboard is open to anyone.
-func (d *Daemon) adminRoutes(board http.Handler) http.Handler {
+func (d *Daemon) adminRoutes(dash http.Handler) http.Handler {
 	mux := http.NewServeMux()
-	mux.Handle("/", board)
+	mux.Handle("/", dash)
 	health := probe.Health(d.services)
 	mux.Handle("GET /healthz", health)
 	mux.Handle("GET /readyz", health)

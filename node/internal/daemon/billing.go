@@ -11,11 +11,11 @@ import (
 // controlRetention covers a month's bill, and a few days in which to write it.
 const controlRetention = 35 * 24 * time.Hour
 
-func (d *Daemon) usageRetention() time.Duration {
-	switch set := d.Settings.Usage.Retention; {
+func usageRetention(set *time.Duration, roles identity.Roles) time.Duration {
+	switch {
 	case set != nil:
 		return *set
-	case d.Self.Roles.Has(identity.Control):
+	case roles.Has(identity.Control):
 		return controlRetention
 	}
 	return 0

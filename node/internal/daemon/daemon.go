@@ -10,7 +10,6 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
-	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -75,15 +74,17 @@ type Daemon struct {
 	apiCert  *apicert.Source
 	webhook  *webhook.Sender // nil is off
 	explain  *explain.Explainer
-	vault    *vault.Rotator  // nil unless the node is a control node
 	watch    *activity.Watch // nil unless the node is a worker
 	hub      ipc.Hub
 	prober   probe.Prober
 	siblings []string // the other services that the roles need
 
-	lostCatalog string      // what became of the file, if this run began without the old one
-	announced   atomic.Bool // the node's own row is up to date
-	outnumbered atomic.Bool // dead ephemeral nodes are due, but this node sees too few members to remove them
+	secrets   *secretKeeper
+	members   *memberWatcher
+	announcer *announcer
+	remover   *remover
+
+	lostCatalog string // what became of the file, if this run began without the old one
 }
 
 // New opens the catalog and binds the gossip ports.
@@ -109,18 +110,24 @@ func (d *Daemon) wire() (err error) {
 	gc := gossip.Config{
 		Self: d.Self, Store: d.store, Dir: string(d.Dir), Network: d.Network, Log: d.Log, Metrics: d.Metrics,
 		Bind: c.Bind, Advertise: c.Advertise, GossipPort: c.Gossip.Port, PeerPort: c.Gossip.PeerPort,
-		Seeds: append(d.loadSeeds(), c.Gossip.Seeds...), Acted: d.acted, Now: d.Now,
+		Seeds: append(loadSeeds(d.Dir, d.Log), c.Gossip.Seeds...), Acted: d.acted, Now: d.Now,
 	}
+	d.secrets = &secretKeeper{dir: d.Dir, store: d.store, reader: d.reader, now: d.Now, log: d.Log}
 	if d.Self.Authority != nil {
-		d.vault = vault.NewRotator(d.Self, d.store, d.Log)
+		d.secrets.vault = vault.NewRotator(d.Self, d.store, d.Log)
 		gc.Enrol = enrol.NewServer(enrol.ServerConfig{
-			Store: enrol.Store{Dir: d.Dir}, Self: d.Self, Members: d.reader, Extras: d.welcomeExtras, Admitted: d.giveVault,
+			Store: enrol.Store{Dir: d.Dir}, Self: d.Self, Members: d.reader, Extras: d.welcomeExtras, Admitted: d.secrets.giveVault,
 			Now: d.Now, Log: d.Log, Metrics: d.Metrics,
 		}).Serve
 	}
 	if d.mesh, err = gossip.New(gc); err != nil {
 		return err
 	}
+	d.members = &memberWatcher{self: d.Self, store: d.store, mesh: d.mesh, hub: &d.hub, log: d.Log}
+	d.announcer = &announcer{
+		self: d.Self, store: d.store, reader: d.reader, mesh: d.mesh, hub: &d.hub, prober: d.prober, siblings: d.siblings, log: d.Log,
+	}
+	d.remover = &remover{self: d.Self, dir: d.Dir, store: d.store, reader: d.reader, mesh: d.mesh, secrets: d.secrets, log: d.Log}
 	d.wireWrites()
 	d.apiCert = apicert.New(apicert.Config{Self: d.Self, Reader: d.reader, Gossip: d.mesh, Now: d.Now})
 	if err := d.wireWebhook(); err != nil {
@@ -163,9 +170,9 @@ func (d *Daemon) runOnStore(ctx context.Context, info catalog.NodeInfo) error {
 	defer flush()
 	serveOn(d.Socket, d.auditSocket(audit, d.socketRoutes()))
 	if d.Admin != nil {
-		board := d.newDashboard()
-		group.Go(func() error { return board.Run(ctx) })
-		serveOn(d.Admin, d.adminRoutes(board))
+		dash := d.newDashboard()
+		group.Go(func() error { return dash.Run(ctx) })
+		serveOn(d.Admin, d.adminRoutes(dash))
 	}
 	if d.API != nil {
 		config := d.APITLS.Clone()
@@ -184,8 +191,9 @@ func (d *Daemon) runOnStore(ctx context.Context, info catalog.NodeInfo) error {
 	info.GossipPort, info.PeerPort = d.mesh.Ports()
 	group.Go(func() error { return d.mesh.Run(ctx) })
 	for _, chore := range []func(context.Context){
-		d.lookup.Run, d.signalFeed, d.signalWithheld, d.watchMembers, d.removeEphemerals, d.keepSecrets, d.raiseLevel,
-		func(ctx context.Context) { d.keepOwnRow(ctx, info) },
+		d.lookup.Run, d.signalFeed, d.signalWithheld, d.raiseLevel,
+		d.members.watchMembers, d.remover.removeEphemerals, d.secrets.keepSecrets,
+		func(ctx context.Context) { d.announcer.keepOwnRow(ctx, info) },
 	} {
 		group.Go(func() error {
 			chore(ctx)

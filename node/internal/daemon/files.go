@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"io/fs"
+	"log/slog"
 	"math/rand/v2"
 	"net/netip"
 	"os"
@@ -25,7 +26,8 @@ func (d *Daemon) openStore() (err error) {
 		d.Log.Warn(d.lostCatalog, "file", path)
 	}
 	d.store, err = catalog.Open(catalog.Config{
-		Path: path, Self: d.Self, Now: d.Now, Log: d.Log, Metrics: d.Metrics, Volatile: d.Volatile, UsageRetention: d.usageRetention(), Proofs: d.Proofs,
+		Path: path, Self: d.Self, Now: d.Now, Log: d.Log, Metrics: d.Metrics, Volatile: d.Volatile, Proofs: d.Proofs,
+		UsageRetention: usageRetention(d.Settings.Usage.Retention, d.Self.Roles),
 	})
 	if err != nil {
 		return err
@@ -53,9 +55,9 @@ func SaveSeeds(dir datadir.Dir, seeds []netip.AddrPort) error {
 }
 
 // loadSeeds does without a file that cannot be read: only a node that has never met a member needs it.
-func (d *Daemon) loadSeeds() (seeds []netip.AddrPort) {
-	if err := datadir.ReadJSON(d.Dir.Path(SeedsFile), seedsVersion, &seeds); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		d.Log.Warn("ignoring the file of seeds; set gossip.seeds if this node finds no member", "err", err)
+func loadSeeds(dir datadir.Dir, log *slog.Logger) (seeds []netip.AddrPort) {
+	if err := datadir.ReadJSON(dir.Path(SeedsFile), seedsVersion, &seeds); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		log.Warn("ignoring the file of seeds; set gossip.seeds if this node finds no member", "err", err)
 		return nil
 	}
 	return seeds

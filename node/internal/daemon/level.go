@@ -19,8 +19,8 @@ const levelPoll = 2 * time.Second
 
 // firstLevel is what the node announces before it has heard from its services: what it
 // announced last. A node that has never run has no old service beside it.
-func (d *Daemon) firstLevel() catalog.Level {
-	if own, err := d.reader.Node(d.Self.Name); err == nil {
+func (a *announcer) firstLevel() catalog.Level {
+	if own, err := a.reader.Node(a.self.Name); err == nil {
 		return min(own.Level, catalog.TopLevel)
 	}
 	return catalog.TopLevel
@@ -31,13 +31,13 @@ func (d *Daemon) firstLevel() catalog.Level {
 // The level falls as soon as an old service opens a session. It rises only after
 // a pause, and once every service either has a session or is known not to run: one
 // that is silent may be an old one, which still serves from the file.
-func (d *Daemon) watchLevel(ctx context.Context, level catalog.Level, changes chan<- catalog.Level) {
+func (a *announcer) watchLevel(ctx context.Context, level catalog.Level, changes chan<- catalog.Level) {
 	for ctx.Err() == nil {
 		if level < catalog.TopLevel && !wait.Sleep(ctx, levelPoll) {
 			return
 		}
-		lowest, heard, next := d.hub.Level()
-		if lowest < level || lowest > level && d.othersAreStopped(ctx, heard) {
+		lowest, heard, next := a.hub.Level()
+		if lowest < level || lowest > level && a.othersAreStopped(ctx, heard) {
 			level = lowest
 			select {
 			case changes <- level:
@@ -54,14 +54,14 @@ func (d *Daemon) watchLevel(ctx context.Context, level catalog.Level, changes ch
 }
 
 // othersAreStopped reports whether no service runs but this one and those that were heard.
-func (d *Daemon) othersAreStopped(ctx context.Context, heard []string) bool {
+func (a *announcer) othersAreStopped(ctx context.Context, heard []string) bool {
 	ctx, cancel := context.WithTimeout(ctx, levelPoll)
 	defer cancel()
-	for _, service := range d.siblings {
+	for _, service := range a.siblings {
 		if slices.Contains(heard, service) {
 			continue
 		}
-		if err := d.prober.Ask(ctx, service, http.MethodGet, "/v1/status", nil, nil); !errors.Is(err, datadir.ErrNotRunning) {
+		if err := a.prober.Ask(ctx, service, http.MethodGet, "/v1/status", nil, nil); !errors.Is(err, datadir.ErrNotRunning) {
 			return false
 		}
 	}

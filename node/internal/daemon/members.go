@@ -2,12 +2,13 @@ package daemon
 
 import (
 	"context"
-	"errors"
+	"log/slog"
 	"sync"
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/catalog/gossip"
 	"github.com/sandmesh/sandmesh/catalog/gossip/membership"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/wait"
@@ -23,21 +24,30 @@ const (
 	retryWrite = time.Second // after the catalog refused a write of the node's own
 )
 
+// A memberWatcher passes on what gossip knows of the members.
+type memberWatcher struct {
+	self  *identity.Self
+	store *catalog.Store
+	mesh  *gossip.Node
+	hub   *ipc.Hub
+	log   *slog.Logger
+}
+
 // watchMembers tells the edge who is alive, and the feed who came and went.
-func (d *Daemon) watchMembers(ctx context.Context) {
-	isEdge, pause := d.Self.Roles.Has(identity.Edge), otherPausePerMember
+func (w *memberWatcher) watchMembers(ctx context.Context) {
+	isEdge, pause := w.self.Roles.Has(identity.Edge), otherPausePerMember
 	if isEdge {
 		pause = edgePausePerMember
 	}
 	unsent := make(chan []membership.Member, 1)
 	var emitting sync.WaitGroup
 	defer emitting.Wait()
-	emitting.Go(func() { d.emitMemberEvents(ctx, unsent) }) // apart, so that a slow write delays no routing
+	emitting.Go(func() { w.emitMemberEvents(ctx, unsent) }) // apart, so that a slow write delays no routing
 
 	for {
-		changed, members := d.mesh.Members.Changed(), d.mesh.Members.List()
+		changed, members := w.mesh.Members.Changed(), w.mesh.Members.List()
 		if isEdge {
-			d.hub.SetPeers(d.peers(members))
+			w.hub.SetPeers(w.peers(members))
 		}
 		select {
 		case <-unsent:
@@ -55,16 +65,16 @@ func (d *Daemon) watchMembers(ctx context.Context) {
 	}
 }
 
-func (d *Daemon) peers(members []membership.Member) map[string]ipc.Peer {
+func (w *memberWatcher) peers(members []membership.Member) map[string]ipc.Peer {
 	peers := make(map[string]ipc.Peer, len(members))
 	for _, m := range members {
 		peers[m.Name] = ipc.Peer{Live: m.Live, RTT: m.RTT}
 	}
-	peers[d.Self.Name] = ipc.Peer{Live: true, RTT: time.Nanosecond} // measured, and nearer than any other
+	peers[w.self.Name] = ipc.Peer{Live: true, RTT: time.Nanosecond} // measured, and nearer than any other
 	return peers
 }
 
-func (d *Daemon) emitMemberEvents(ctx context.Context, latest <-chan []membership.Member) {
+func (w *memberWatcher) emitMemberEvents(ctx context.Context, latest <-chan []membership.Member) {
 	told, logged := map[identity.Key]bool{}, map[identity.Key]bool{}
 	var members []membership.Member
 	for first, retry := true, (<-chan time.Time)(nil); ; first = false {
@@ -75,11 +85,11 @@ func (d *Daemon) emitMemberEvents(ctx context.Context, latest <-chan []membershi
 			return
 		}
 		retry = nil
-		logged = d.logLiveness(logged, members)
+		logged = w.logLiveness(logged, members)
 		// The members at the start are no news.
 		if events := memberEvents(told, members); len(events) > 0 && !first {
-			if err := d.store.Emit(ctx, events...); err != nil {
-				d.Log.Debug("cannot record node events yet", "err", err)
+			if err := w.store.Emit(ctx, events...); err != nil {
+				w.log.Debug("cannot record node events yet", "err", err)
 				retry = time.After(retryWrite)
 				continue
 			}
@@ -93,16 +103,16 @@ func (d *Daemon) emitMemberEvents(ctx context.Context, latest <-chan []membershi
 }
 
 // logLiveness logs each member that has died or returned since wasLive, and returns who is live.
-func (d *Daemon) logLiveness(wasLive map[identity.Key]bool, members []membership.Member) map[identity.Key]bool {
+func (w *memberWatcher) logLiveness(wasLive map[identity.Key]bool, members []membership.Member) map[identity.Key]bool {
 	live := make(map[identity.Key]bool, len(members))
 	for _, m := range members {
 		live[m.Key] = m.Live
 		was, known := wasLive[m.Key]
 		switch {
 		case was && !m.Live:
-			d.Log.Warn("a member is down", "name", m.Name)
+			w.log.Warn("a member is down", "name", m.Name)
 		case known && !was && m.Live:
-			d.Log.Info("a member is up again", "name", m.Name)
+			w.log.Info("a member is up again", "name", m.Name)
 		}
 	}
 	return live
@@ -119,81 +129,4 @@ func memberEvents(wasLive map[identity.Key]bool, now []membership.Member) (event
 		}
 	}
 	return events
-}
-
-const (
-	// edgeGrace is how long a restarted node keeps saying that its edge serves, while it waits to hear from it.
-	edgeGrace = 3 * time.Second
-	// edgeBlink is how long an edge may fall silent unnoticed, which covers a handover.
-	edgeBlink = 300 * time.Millisecond
-)
-
-// keepOwnRow keeps the node's row true to its config, to its services' level and to its edge's health.
-func (d *Daemon) keepOwnRow(ctx context.Context, info catalog.NodeInfo) {
-	if own, err := d.reader.Node(d.Self.Name); err == nil {
-		info.Serving = own.Serving
-	}
-	info.Level = d.firstLevel()
-	levels := make(chan catalog.Level)
-	ctx, cancel := context.WithCancel(ctx)
-	var watching sync.WaitGroup
-	defer watching.Wait()
-	defer cancel()
-	first := info.Level
-	watching.Go(func() { d.watchLevel(ctx, first, levels) })
-
-	select {
-	case <-d.mesh.CopyCheck.Alone():
-	case <-ctx.Done():
-		return
-	}
-	for grace := edgeGrace; ; grace = edgeBlink {
-		for warned := false; ; warned = true {
-			err := d.store.SetNodeInfo(ctx, info)
-			if err == nil {
-				break
-			}
-			if errors.Is(err, catalog.ErrRemoved) {
-				return
-			}
-			if !warned && ctx.Err() == nil {
-				d.Log.Warn("cannot write this node's own row yet", "err", err)
-			}
-			if !wait.Sleep(ctx, retryWrite) {
-				return
-			}
-		}
-		d.announced.Store(true)
-		if !d.awaitChange(ctx, &info, grace, levels) {
-			return
-		}
-	}
-}
-
-// awaitChange returns true once it has changed the level or the edge's health in info. Ill
-// health must last for the grace, or for edgeBlink after the edge has been heard from.
-func (d *Daemon) awaitChange(ctx context.Context, info *catalog.NodeInfo, grace time.Duration, levels <-chan catalog.Level) bool {
-	var lasted <-chan time.Time
-	for {
-		serving, next := d.hub.Serving()
-		switch {
-		case serving && !info.Serving:
-			info.Serving = true
-			return true
-		case serving:
-			lasted, grace = nil, edgeBlink
-		case info.Serving && lasted == nil:
-			lasted = time.After(grace)
-		}
-		select {
-		case <-next:
-		case info.Level = <-levels:
-			return true
-		case <-lasted:
-			info.Serving = false
-			return true
-		case <-ctx.Done():
-			return false
-		}
-	}
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/catalog/gossip"
 	"github.com/sandmesh/sandmesh/catalog/gossip/membership"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/typed"
@@ -65,7 +66,7 @@ func (d *Daemon) getNode(r *http.Request) (client.Node, error) {
 	if i := slices.IndexFunc(nodes, func(n client.Node) bool { return n.Name == name }); i >= 0 {
 		return nodes[i], nil
 	}
-	return client.Node{}, d.noSuchNode(name)
+	return client.Node{}, noSuchNode(d.store, d.mesh, name)
 }
 
 func (d *Daemon) patchNode(r *http.Request, patch client.NodePatch) (client.Spread, error) {
@@ -75,7 +76,7 @@ func (d *Daemon) patchNode(r *http.Request, patch client.NodePatch) (client.Spre
 	case patch.Draining == nil:
 		return client.Spread{}, &client.Error{Code: client.CodeInvalid, Field: "draining", Message: "draining: give true or false"}
 	case errors.Is(err, catalog.ErrNotFound):
-		return client.Spread{}, d.noSuchNode(name)
+		return client.Spread{}, noSuchNode(d.store, d.mesh, name)
 	case err != nil:
 		return client.Spread{}, err
 	case !n.Roles.Has(identity.Edge):
@@ -84,15 +85,15 @@ func (d *Daemon) patchNode(r *http.Request, patch client.NodePatch) (client.Spre
 	if err := d.store.SetDraining(r.Context(), name, *patch.Draining); err != nil {
 		return client.Spread{}, err
 	}
-	return d.awaitEdges(r.Context()), nil
+	return awaitEdges(r.Context(), d.store, d.mesh), nil
 }
 
-func (d *Daemon) noSuchNode(name string) error {
-	if !d.store.Ready() {
+func noSuchNode(store *catalog.Store, mesh *gossip.Node, name string) error {
+	if !store.Ready() {
 		return catalog.ErrNotReady
 	}
 	var names []string
-	for _, m := range d.mesh.Members.List() {
+	for _, m := range mesh.Members.List() {
 		names = append(names, m.Name)
 	}
 	if guess, edits := typed.Nearest(name, names); edits <= len(guess)/3 {

@@ -6,16 +6,20 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"log/slog"
 	"os"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/catalog/gossip"
 	"github.com/sandmesh/sandmesh/catalog/gossip/membership"
 	"github.com/sandmesh/sandmesh/internal/config"
+	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/durable"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/wait"
@@ -26,59 +30,72 @@ import (
 // member's removal commits until a gossip key that bars it is on disk.
 const removingPrefix = "removing-"
 
+// A remover takes members out of the mesh, at an operator's word or when an ephemeral one has died.
+type remover struct {
+	self    *identity.Self
+	dir     datadir.Dir
+	store   *catalog.Store
+	reader  *catalog.Reader
+	mesh    *gossip.Node
+	secrets *secretKeeper
+	log     *slog.Logger
+
+	outnumbered atomic.Bool // dead ephemeral nodes are due, but this node sees too few members to remove them
+}
+
 // removeByName is `sandmesh nodes rm`.
-func (d *Daemon) removeByName(ctx context.Context, name string) (client.Removal, error) {
+func (r *remover) removeByName(ctx context.Context, name string) (client.Removal, error) {
 	switch {
-	case d.Self.Authority == nil:
-		return client.Removal{}, refuse(client.CodeForbidden, "%s is not a control node: run this on one", d.Self.Name)
-	case name == d.Self.Name:
+	case r.self.Authority == nil:
+		return client.Removal{}, refuse(client.CodeForbidden, "%s is not a control node: run this on one", r.self.Name)
+	case name == r.self.Name:
 		return client.Removal{}, refuse(client.CodeConflict, "a control node cannot remove itself: run this on another")
 	}
-	key, err := d.keyOf(name)
+	key, err := r.keyOf(name)
 	if err != nil {
 		return client.Removal{}, err
 	}
 	// A client that hangs up must not leave the node removed and the gossip key as it was.
 	ctx = context.WithoutCancel(ctx)
-	if err := durable.WriteFile(d.Dir.Path(removingPrefix+key.String()), nil, 0o600); err != nil {
+	if err := durable.WriteFile(r.dir.Path(removingPrefix+key.String()), nil, 0o600); err != nil {
 		return client.Removal{}, fmt.Errorf("%s is not removed: %w", name, err)
 	}
-	heldVault := d.mayHoldVault(name)
-	paused, err := d.remove(ctx, name, key)
+	heldVault := r.secrets.mayHoldVault(name)
+	paused, err := r.remove(ctx, name, key)
 	if err != nil {
 		return client.Removal{}, err
 	}
-	if err := d.rotateAgainst(key); err != nil {
+	if err := r.rotateAgainst(key); err != nil {
 		return client.Removal{}, fmt.Errorf("%s is removed, but the gossip key's rotation did not finish: %w; mend that and restart this node", name, err)
 	}
-	vaultKey := d.rotateVault(ctx, heldVault)
+	vaultKey := r.secrets.rotateVault(ctx, heldVault)
 	removal := client.Removal{Paused: paused, VaultKey: vaultKey}
 	var spreading sync.WaitGroup
-	spreading.Go(func() { removal.Spread = d.awaitEdges(ctx) })
+	spreading.Go(func() { removal.Spread = awaitEdges(ctx, r.store, r.mesh) })
 	delivering, cancel := context.WithTimeout(ctx, maxSpread)
 	defer cancel()
-	removal.Unconfirmed, err = d.mesh.Removals.Deliver(delivering, key)
+	removal.Unconfirmed, err = r.mesh.Removals.Deliver(delivering, key)
 	spreading.Wait()
 	return removal, err
 }
 
 // rotateAgainst is the second half of a removal by name.
-func (d *Daemon) rotateAgainst(key identity.Key) error {
-	if err := d.mesh.RotateKey(key); err != nil {
+func (r *remover) rotateAgainst(key identity.Key) error {
+	if err := r.mesh.RotateKey(key); err != nil {
 		return err
 	}
-	_ = os.Remove(d.Dir.Path(removingPrefix + key.String())) // if it stays, the next start rotates once more
+	_ = os.Remove(r.dir.Path(removingPrefix + key.String())) // if it stays, the next start rotates once more
 	return nil
 }
 
 // finishRemovals rotates the gossip key for each removal that an earlier run left half done.
 // The file of one that has not committed stays, since a retry may be under way.
-func (d *Daemon) finishRemovals(ctx context.Context) error {
+func (r *remover) finishRemovals(ctx context.Context) error {
 	// A catalog that was lost or restored has yet to learn which of them committed.
-	for head := d.store.Cursor(); !d.store.Ready() && ctx.Err() == nil; head = d.store.Cursor() {
-		d.store.Wait(ctx, head)
+	for head := r.store.Cursor(); !r.store.Ready() && ctx.Err() == nil; head = r.store.Cursor() {
+		r.store.Wait(ctx, head)
 	}
-	files, failed := os.ReadDir(d.Dir.Path())
+	files, failed := os.ReadDir(r.dir.Path())
 	for _, file := range files {
 		text, marks := strings.CutPrefix(file.Name(), removingPrefix)
 		raw, err := hex.DecodeString(text)
@@ -86,10 +103,10 @@ func (d *Daemon) finishRemovals(ctx context.Context) error {
 			continue
 		}
 		key := identity.Key(raw)
-		removed, err := d.reader.Removed(key)
+		removed, err := r.reader.Removed(key)
 		if removed {
-			d.Log.Info("finishing an interrupted removal", "key", key)
-			err = d.rotateAgainst(key)
+			r.log.Info("finishing an interrupted removal", "key", key)
+			err = r.rotateAgainst(key)
 		}
 		failed = errors.Join(failed, err)
 	}
@@ -97,21 +114,21 @@ func (d *Daemon) finishRemovals(ctx context.Context) error {
 }
 
 // keyOf also knows a node that this one admitted and that never ran, which holds its name all the same.
-func (d *Daemon) keyOf(name string) (identity.Key, error) {
-	n, err := d.reader.Node(name)
+func (r *remover) keyOf(name string) (identity.Key, error) {
+	n, err := r.reader.Node(name)
 	if !errors.Is(err, catalog.ErrNotFound) {
 		return n.Key, err
 	}
 	if label, err := config.ParseLabel(name); err != nil || label != name {
-		return identity.Key{}, d.noSuchNode(name)
+		return identity.Key{}, noSuchNode(r.store, r.mesh, name)
 	}
-	key, err := enrol.Store{Dir: d.Dir}.Holder(name)
+	key, err := enrol.Store{Dir: r.dir}.Holder(name)
 	if errors.Is(err, fs.ErrNotExist) {
-		return key, d.noSuchNode(name)
+		return key, noSuchNode(r.store, r.mesh, name)
 	} else if err != nil {
 		return key, err
 	}
-	removed, err := d.reader.Removed(key)
+	removed, err := r.reader.Removed(key)
 	if removed {
 		return key, refuse(client.CodeNotFound, "%s was removed already", name)
 	}
@@ -119,8 +136,8 @@ func (d *Daemon) keyOf(name string) (identity.Key, error) {
 }
 
 // remove revokes a key, and returns how many running sandboxes that paused.
-func (d *Daemon) remove(ctx context.Context, name string, key identity.Key) (paused int64, err error) {
-	sandboxes, err := d.reader.OnWorker(name)
+func (r *remover) remove(ctx context.Context, name string, key identity.Key) (paused int64, err error) {
+	sandboxes, err := r.reader.OnWorker(name)
 	if err != nil {
 		return 0, err
 	}
@@ -129,10 +146,10 @@ func (d *Daemon) remove(ctx context.Context, name string, key identity.Key) (pau
 			paused++
 		}
 	}
-	if err := d.store.RemoveKey(ctx, name, key); err != nil {
+	if err := r.store.RemoveKey(ctx, name, key); err != nil {
 		return 0, err
 	}
-	d.Log.Info("removed a node", "name", name, "key", key, "sandboxes_paused", paused)
+	r.log.Info("removed a node", "name", name, "key", key, "sandboxes_paused", paused)
 	return paused, nil
 }
 
@@ -141,21 +158,21 @@ const minSweepPause = time.Second
 
 // removeEphemerals removes, on a control node, those that have been dead for their time.
 // First it finishes the removals that were interrupted.
-func (d *Daemon) removeEphemerals(ctx context.Context) {
-	if d.Self.Authority == nil {
+func (r *remover) removeEphemerals(ctx context.Context) {
+	if r.self.Authority == nil {
 		return
 	}
-	if err := d.finishRemovals(ctx); err != nil && ctx.Err() == nil {
-		d.Log.Error("cannot rotate the gossip key after an interrupted removal; the next start tries again", "err", err)
+	if err := r.finishRemovals(ctx); err != nil && ctx.Err() == nil {
+		r.log.Error("cannot rotate the gossip key after an interrupted removal; the next start tries again", "err", err)
 	}
 	var sweep sweeper
 	for wait.Sleep(ctx, minSweepPause) {
-		changed := d.mesh.Members.Changed()
-		due, next := sweep.look(d.mesh.Members.List(), d.lifetime, time.Now())
-		d.outnumbered.Store(sweep.blocked)
+		changed := r.mesh.Members.Changed()
+		due, next := sweep.look(r.mesh.Members.List(), r.lifetime, time.Now())
+		r.outnumbered.Store(sweep.blocked)
 		for _, m := range due {
-			if _, err := d.remove(ctx, m.Name, m.Key); err != nil && ctx.Err() == nil {
-				d.Log.Warn("cannot remove a dead ephemeral node", "name", m.Name, "err", err)
+			if _, err := r.remove(ctx, m.Name, m.Key); err != nil && ctx.Err() == nil {
+				r.log.Warn("cannot remove a dead ephemeral node", "name", m.Name, "err", err)
 			}
 		}
 		if len(due) > 0 {
@@ -174,8 +191,8 @@ func (d *Daemon) removeEphemerals(ctx context.Context) {
 }
 
 // lifetime is how long a member may be dead; 0 is for ever.
-func (d *Daemon) lifetime(name string) time.Duration {
-	n, _ := d.reader.Node(name) // an unreadable row removes nobody
+func (r *remover) lifetime(name string) time.Duration {
+	n, _ := r.reader.Node(name) // an unreadable row removes nobody
 	return n.Ephemeral
 }
 

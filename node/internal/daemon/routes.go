@@ -10,6 +10,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/catalog/gossip"
 	"github.com/sandmesh/sandmesh/node/internal/api"
 	"github.com/sandmesh/sandmesh/node/internal/dashboard"
 	"github.com/sandmesh/sandmesh/node/internal/explain"
@@ -34,7 +35,7 @@ func (d *Daemon) publicRoutes() *http.ServeMux {
 func (d *Daemon) socketRoutes() http.Handler {
 	mux := d.publicRoutes()
 	mux.Handle("DELETE /v1/nodes/{name}", answer(func(r *http.Request) (client.Removal, error) {
-		return d.removeByName(r.Context(), r.PathValue("name"))
+		return d.remover.removeByName(r.Context(), r.PathValue("name"))
 	}))
 	mux.Handle("POST "+explain.Path, d.explain)
 	mux.Handle("POST "+dashboard.SignInPath, answer(d.signIn))
@@ -114,14 +115,14 @@ func refuse(code, format string, args ...any) error {
 }
 
 // awaitEdges waits until the edges act on all that this node has written so far.
-func (d *Daemon) awaitEdges(ctx context.Context) client.Spread {
+func awaitEdges(ctx context.Context, store *catalog.Store, mesh *gossip.Node) client.Spread {
 	ctx, cancel := context.WithTimeout(ctx, maxSpread)
 	defer cancel()
-	written := catalog.Result{Cursor: d.store.Cursor()}
-	if head := d.store.Replica().Head(); head.Number > 0 {
+	written := catalog.Result{Cursor: store.Cursor()}
+	if head := store.Replica().Head(); head.Number > 0 {
 		written.Stamps = []catalog.Stamp{head}
 	}
-	pending, unreachable := d.mesh.Waiter.Await(ctx, written)
+	pending, unreachable := mesh.Waiter.Await(ctx, written)
 	return client.Spread{Pending: pending, Unreachable: unreachable}
 }
 
@@ -140,8 +141,8 @@ func (d *Daemon) writeRecord(ctx context.Context, w ipc.RecordWrite) (err error)
 		err = d.store.PutRecord(ctx, catalog.Record{Kind: w.Kind, Key: w.Key, Value: w.Value})
 	}
 	if err == nil {
-		_, _ = d.writeCAFile() // so that it is current when `cert rotate` returns; keepSecrets reports a failure
-		d.awaitEdges(ctx)
+		_, _ = d.secrets.writeCAFile() // so that it is current when `cert rotate` returns; keepSecrets reports a failure
+		awaitEdges(ctx, d.store, d.mesh)
 	}
 	return err
 }

@@ -4,11 +4,13 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"log/slog"
 	"os"
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/catalog/vault"
 	"github.com/sandmesh/sandmesh/edge/certadmin"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/durable"
@@ -25,47 +27,57 @@ const (
 	retrySecrets = 10 * time.Second
 )
 
+// A secretKeeper looks after ca.pem and the vault's keys.
+type secretKeeper struct {
+	dir    datadir.Dir
+	store  *catalog.Store
+	reader *catalog.Reader
+	vault  *vault.Rotator // nil unless the node is a control node
+	now    func() time.Time
+	log    *slog.Logger
+}
+
 // keepSecrets keeps ca.pem true to the catalog and, on a control node, the vault's keys true to the members.
-func (d *Daemon) keepSecrets(ctx context.Context) {
+func (k *secretKeeper) keepSecrets(ctx context.Context) {
 	for ctx.Err() == nil {
-		head := d.store.Cursor()
-		if !d.store.Ready() {
-			d.store.Wait(ctx, head)
+		head := k.store.Cursor()
+		if !k.store.Ready() {
+			k.store.Wait(ctx, head)
 			continue
 		}
 		until, cancel := ctx, context.CancelFunc(func() {})
-		if again := d.lookAtSecrets(ctx); again > 0 {
+		if again := k.lookAtSecrets(ctx); again > 0 {
 			until, cancel = context.WithTimeout(ctx, min(again, maxSecretsPause))
 		}
 		if wait.Sleep(until, minSecretsPause) {
-			d.store.Wait(until, head)
+			k.store.Wait(until, head)
 		}
 		cancel()
 	}
 }
 
 // lookAtSecrets returns how soon to look again if the catalog does not change, or 0.
-func (d *Daemon) lookAtSecrets(ctx context.Context) (again time.Duration) {
-	again, err := d.writeCAFile()
+func (k *secretKeeper) lookAtSecrets(ctx context.Context) (again time.Duration) {
+	again, err := k.writeCAFile()
 	if err != nil {
-		d.Log.Warn("cannot write "+datadir.CAFile, "err", err)
+		k.log.Warn("cannot write "+datadir.CAFile, "err", err)
 		again = retrySecrets
 	}
-	if d.vault == nil {
+	if k.vault == nil {
 		return again
 	}
 	// The raise of the level is a change of the catalog, so it needs no timer.
-	if err := d.vault.Reconcile(ctx); err != nil && !errors.As(err, new(*catalog.LevelError)) && ctx.Err() == nil {
-		d.Log.Warn("cannot bring the vault's keys up to date", "err", err)
+	if err := k.vault.Reconcile(ctx); err != nil && !errors.As(err, new(*catalog.LevelError)) && ctx.Err() == nil {
+		k.log.Warn("cannot bring the vault's keys up to date", "err", err)
 		again = retrySecrets
 	}
 	return again
 }
 
 // writeCAFile returns how long the file stays right, or 0 if that is until the catalog changes.
-func (d *Daemon) writeCAFile() (lasts time.Duration, err error) {
-	now, path := d.Now(), d.Dir.Path(datadir.CAFile)
-	caPEM, until, err := certadmin.CAPEM(d.reader, now)
+func (k *secretKeeper) writeCAFile() (lasts time.Duration, err error) {
+	now, path := k.now(), k.dir.Path(datadir.CAFile)
+	caPEM, until, err := certadmin.CAPEM(k.reader, now)
 	if errors.Is(err, catalog.ErrNotFound) {
 		return 0, nil
 	} else if err != nil {
@@ -81,25 +93,25 @@ func (d *Daemon) writeCAFile() (lasts time.Duration, err error) {
 }
 
 // giveVault lets a newcomer open all that is sealed, even if no control node is running when it first starts.
-func (d *Daemon) giveVault(ctx context.Context, key identity.Key, roles identity.Roles) error {
+func (k *secretKeeper) giveVault(ctx context.Context, key identity.Key, roles identity.Roles) error {
 	if !roles.Has(identity.Edge | identity.Control) {
 		return nil
 	}
-	if err := d.vault.Reconcile(ctx, key); !errors.As(err, new(*catalog.LevelError)) {
+	if err := k.vault.Reconcile(ctx, key); !errors.As(err, new(*catalog.LevelError)) {
 		return err
 	}
 	return nil // the founding key, which it gets with its certificate, is still the only one
 }
 
 // mayHoldVault takes a node that never ran, and so has no row to show its roles, for one that does.
-func (d *Daemon) mayHoldVault(name string) bool {
-	n, err := d.reader.Node(name)
+func (k *secretKeeper) mayHoldVault(name string) bool {
+	n, err := k.reader.Node(name)
 	return err != nil || n.Roles.Has(identity.Edge|identity.Control)
 }
 
 // rotateVault follows a removal, and returns its [client.Removal.VaultKey]. What it cannot do now, keepSecrets does later.
-func (d *Daemon) rotateVault(ctx context.Context, held bool) string {
-	switch err := d.vault.Reconcile(ctx); {
+func (k *secretKeeper) rotateVault(ctx context.Context, held bool) string {
+	switch err := k.vault.Reconcile(ctx); {
 	case !held:
 		return ""
 	case err != nil:

@@ -24,7 +24,7 @@ func (d *Daemon) ownStatus(mesh gossip.Status) client.Service {
 		s.Detail = mesh.Problem
 	case !mesh.Ready:
 		s.Detail = d.whyNotSynced(mesh)
-	case !d.announced.Load():
+	case !d.announcer.announced.Load():
 		s.Detail = "writing its own row"
 	default:
 		s.Ready, s.Detail = true, fmt.Sprintf("%d of %d members up", mesh.Live, mesh.Members)
@@ -89,7 +89,7 @@ func (d *Daemon) fullStatus(ctx context.Context) client.Status {
 	warn(store.Fault != nil, "the last write failed: %v", store.Fault)
 	warn(store.Unserved > 0, "%d rows fail this build's checks; they are relayed but not served: upgrade this node", store.Unserved)
 	warn(len(mesh.HeldUpBy) > 0, "tombstones are not collected while %s lags: bring it back, or use `sandmesh nodes rm`", some(mesh.HeldUpBy))
-	warn(d.outnumbered.Load(), "dead ephemeral nodes stay while most members are down: use `sandmesh nodes rm` for those that are gone")
+	warn(d.remover.outnumbered.Load(), "dead ephemeral nodes stay while most members are down: use `sandmesh nodes rm` for those that are gone")
 	return status
 }
 
