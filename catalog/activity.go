@@ -85,7 +85,7 @@ type WakeRequest struct {
 
 // An ActivityLog records what sandboxes do: their bytes, their idleness, and requests to wake them.
 type ActivityLog struct {
-	book   *activity.Book
+	store  *activity.Store
 	reader *Reader
 }
 
@@ -95,7 +95,7 @@ func (a *ActivityLog) RecordUsage(ctx context.Context, report UsageReport) error
 		return nil
 	}
 	counter := int64(report.Counter | 1) // odd: the even ones are for marks and holders
-	return a.book.Update(ctx, func(tx *activity.Tx) error {
+	return a.store.Update(ctx, func(tx *activity.Tx) error {
 		for _, u := range report.Usage {
 			_, err := tx.Record(counter, activity.Entry{
 				Sandbox: u.Sandbox, Life: u.Life,
@@ -115,7 +115,7 @@ func (a *ActivityLog) Touch(ctx context.Context, id string) error {
 	if err != nil {
 		return err
 	}
-	return a.mark(ctx, sandbox, activity.Entry{LastActive: a.book.Now().UnixMilli()})
+	return a.mark(ctx, sandbox, activity.Entry{LastActive: a.store.Now().UnixMilli()})
 }
 
 // RequestWake asks for a paused placement to be woken. Repeating it causes no second
@@ -128,19 +128,19 @@ func (a *ActivityLog) RequestWake(ctx context.Context, request WakeRequest) erro
 	case err != nil || sandbox.Life != request.Life || sandbox.Placement.Version != request.Placement || !sandbox.Placement.Paused:
 		return err
 	}
-	return a.mark(ctx, sandbox, activity.Entry{Wake: placementOf(sandbox).Mark(a.book.Now())})
+	return a.mark(ctx, sandbox, activity.Entry{Wake: placementOf(sandbox).Mark(a.store.Now())})
 }
 
 // mark records news that the sandbox's worker must hear at once.
 func (a *ActivityLog) mark(ctx context.Context, sandbox *Sandbox, e activity.Entry) error {
 	e.Sandbox, e.Life = sandbox.ID, sandbox.Life
 	var page int64
-	err := a.book.Update(ctx, func(tx *activity.Tx) (err error) {
+	err := a.store.Update(ctx, func(tx *activity.Tx) (err error) {
 		page, err = tx.Record(0, e)
 		return err
 	})
 	if err == nil {
-		a.book.Hurry(page, sandbox.Placement.Worker)
+		a.store.Hurry(page, sandbox.Placement.Worker)
 	}
 	return err
 }
@@ -154,7 +154,7 @@ type Idleness struct {
 
 // SetIdle records what the worker has decided.
 func (a *ActivityLog) SetIdle(ctx context.Context, news []Idleness) error {
-	return a.book.Update(ctx, func(tx *activity.Tx) error {
+	return a.store.Update(ctx, func(tx *activity.Tx) error {
 		for _, n := range news {
 			mark := placementOf(n.Sandbox).Mark(n.Since)
 			mark.Ended = n.Ended
@@ -176,7 +176,7 @@ type Call struct {
 // Unhandled returns the open call of a sandbox that is placed on this node, or [ErrNotFound].
 func (a *ActivityLog) Unhandled(id string) (Call, error) {
 	return readSnapshot(a.reader.pool, func(v *engine.View) (Call, error) {
-		if stored := v.Load(Sandboxes, id); !stored.Served() || sandboxOf(stored.Row).Placement.Worker != a.book.Self.Name {
+		if stored := v.Load(Sandboxes, id); !stored.Served() || sandboxOf(stored.Row).Placement.Worker != a.store.Self.Name {
 			return Call{}, ErrNotFound
 		}
 		event, mark, err := activity.Unhandled(v.Conn, id)
@@ -189,16 +189,16 @@ func (a *ActivityLog) Unhandled(id string) (Call, error) {
 
 // SetHandled closes a call.
 func (a *ActivityLog) SetHandled(ctx context.Context, call Call) error {
-	return a.book.Update(ctx, func(tx *activity.Tx) error { return tx.Handled(call.Sandbox, call.Event, call.mark) })
+	return a.store.Update(ctx, func(tx *activity.Tx) error { return tx.Handled(call.Sandbox, call.Event, call.mark) })
 }
 
-func newBook(ts *tables) *activity.Book {
+func newActivityStore(ts *tables) *activity.Store {
 	e := ts.engine
-	return activity.NewBook(activity.Config{
+	return activity.NewStore(activity.Config{
 		Self: e.Self, Origin: e.Origin, Now: e.Now, Log: e.Log,
 		Write: func(ctx context.Context, f func(*sqlite.Conn, activity.Catalog) error) error {
 			_, err := ts.write(ctx, func(t txn) error {
-				t.Fail(f(t.Conn, bookView{t}))
+				t.Fail(f(t.Conn, activityView{t}))
 				return nil
 			})
 			return err
@@ -223,51 +223,51 @@ func noteHolder(t txn, was, now *row.Row) {
 	late := now != nil && !now.Live() && e.Now().Sub(time.UnixMilli(int64(write.Clock>>16))) > activity.LateEnd
 	// The first release would refuse a page of holders, and ask for it again and again.
 	tell := (write.Origin == e.State().Head.Origin || late) && !e.Self.ReadOnly && readLevel(&t.View) >= Level2
-	t.Fail(t.tables.activity.In(t.Conn, bookView{t}).Left(was.Key, was.Life, worker, tell))
+	t.Fail(t.tables.activity.In(t.Conn, activityView{t}).Left(was.Key, was.Life, worker, tell))
 }
 
 // lifeEnded runs in the transaction that ends a sandbox's life.
 func lifeEnded(t txn, id string, life Stamp) {
 	if t.Err == nil {
-		t.Fail(t.tables.activity.In(t.Conn, bookView{t}).LifeEnded(id, life))
+		t.Fail(t.tables.activity.In(t.Conn, activityView{t}).LifeEnded(id, life))
 	}
 }
 
 // placementChanged runs in the transaction that changes the placement of a life.
 func placementChanged(t txn, id string) {
 	if t.Err == nil {
-		t.Fail(t.tables.activity.In(t.Conn, bookView{t}).Moved(id))
+		t.Fail(t.tables.activity.In(t.Conn, activityView{t}).Moved(id))
 	}
 }
 
-// bookView is a transaction as an [activity.Catalog].
-type bookView struct{ t txn }
+// activityView is a transaction as an [activity.Catalog].
+type activityView struct{ t txn }
 
-func (b bookView) Placement(id string) (activity.Placement, bool, error) {
-	stored := b.t.Load(Sandboxes, id)
+func (av activityView) Placement(id string) (activity.Placement, bool, error) {
+	stored := av.t.Load(Sandboxes, id)
 	if !stored.Served() {
-		return activity.Placement{}, false, b.t.Err
+		return activity.Placement{}, false, av.t.Err
 	}
 	return placementOf(sandboxOf(stored.Row)), true, nil
 }
 
-func (b bookView) Ended(id string, life Stamp) (bool, error) {
-	stored := b.t.Load(Sandboxes, id)
-	return stored.Row != nil && !life.After(stored.Life) || b.t.Has(life.Origin, life.Number), b.t.Err
+func (av activityView) Ended(id string, life Stamp) (bool, error) {
+	stored := av.t.Load(Sandboxes, id)
+	return stored.Row != nil && !life.After(stored.Life) || av.t.Has(life.Origin, life.Number), av.t.Err
 }
 
-func (b bookView) Emit(event, id, payload string) error {
-	b.t.Feed(Change{Table: Events, Key: id, Event: event, Payload: payload})
-	return b.t.Err
+func (av activityView) Emit(event, id, payload string) error {
+	av.t.Feed(Change{Table: Events, Key: id, Event: event, Payload: payload})
+	return av.t.Err
 }
 
 // EmitMark gives the event an id that every node derives alike from the mark.
-func (b bookView) EmitMark(event, id string, life row.Stamp, m activity.Mark) error {
+func (av activityView) EmitMark(event, id string, life row.Stamp, m activity.Mark) error {
 	name := event + "-" + LifeName(m.Placement)
 	if event == IdleEvent { // a placement may fall idle many times, but is woken once
 		name += "-" + strconv.FormatInt(m.At, 10)
 	}
-	return b.Emit(event, id, fmt.Sprintf(`{"id":%q,"life":%q}`, name, LifeName(life)))
+	return av.Emit(event, id, fmt.Sprintf(`{"id":%q,"life":%q}`, name, LifeName(life)))
 }
 
 func placementOf(s *Sandbox) activity.Placement {

@@ -67,7 +67,7 @@ func (r *Replica) Cursor() int64 { return r.engine.State().Cursor }
 func (r *Replica) Ready() bool { return r.engine.State().Ready }
 
 // Activity returns the pages that catalog/gossip trades.
-func (r *Replica) Activity() *activity.Book { return r.tables.activity }
+func (r *Replica) Activity() *activity.Store { return r.tables.activity }
 
 // Has reports whether this node has seen one write.
 func (r *Replica) Has(o Origin, number uint64) bool { return r.engine.Spans(o).Has(number) }

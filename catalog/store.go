@@ -83,7 +83,7 @@ func Open(cfg Config) (*Store, error) {
 	reader := &Reader{pool: e.Readers, owner: ts}
 	s := &Store{
 		Writer: &Writer{ts}, SQL: newSQL(ts), Feed: &Feed{e}, Membership: &Membership{tables: ts},
-		RecordWriter: &RecordWriter{ts}, ActivityLog: &ActivityLog{book: ts.activity, reader: reader},
+		RecordWriter: &RecordWriter{ts}, ActivityLog: &ActivityLog{store: ts.activity, reader: reader},
 		engine: e, tables: ts, reader: reader, asides: &asides{engine: e, tables: ts},
 	}
 	s.replica = newReplica(ts, s.Membership, cfg.Proofs)

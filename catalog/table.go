@@ -83,7 +83,7 @@ type tables struct {
 	engine    *engine.Engine
 	self      *identity.Self
 	ordered   []*descriptor
-	activity  *activity.Book
+	activity  *activity.Store
 	retention time.Duration // of usage
 
 	sums            guardedSums
@@ -122,7 +122,7 @@ func newTables(cfg engine.Config) *tables {
 	ts := &tables{self: cfg.Self, ordered: descriptors, crowds: crowds{}, superseded: make(chan *row.Row, maxSuperseded)}
 	cfg.Tables = ts
 	ts.engine = engine.New(cfg)
-	ts.activity = newBook(ts)
+	ts.activity = newActivityStore(ts)
 	return ts
 }
 

@@ -160,8 +160,8 @@ func usageEnded(t txn, was, now *row.Row) {
 }
 
 // Settled implements [activity.Catalog].
-func (b bookView) Settled(id string, life row.Stamp, in, out int64) error {
-	t := b.t
+func (av activityView) Settled(id string, life row.Stamp, in, out int64) error {
+	t := av.t
 	event := struct {
 		Life     string `json:"life"`
 		Project  string `json:"project,omitempty"`
@@ -178,7 +178,7 @@ func (b bookView) Settled(id string, life row.Stamp, in, out int64) error {
 			id, event.Life, cmp.Or(event.Project, DefaultProject), millisOf(life), t.tables.engine.Now().UnixMilli(), in, out)
 	}
 	payload, _ := json.Marshal(event) // strings and numbers always marshal
-	return b.Emit(UsageEvent, id, string(payload))
+	return av.Emit(UsageEvent, id, string(payload))
 }
 
 // alignUsage follows a start, since the retention may have been 0 before it or be so now.

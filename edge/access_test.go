@@ -49,8 +49,8 @@ func TestAPrivateSandboxTellsAStrangerNothing(t *testing.T) {
 			m.do(m.client2, m.request("GET", "https://"+port+"-web.mesh.test", nil, "X-Sandmesh-Token", "x")).wantError(403, "token_invalid")
 		}
 		m.get("https://81-web.mesh.test", "X-Sandmesh-Token", "secret").wantError(404, "port_not_published")
-		if wishes := m.node.wished(); len(wishes) > 0 {
-			t.Errorf("it was woken by %v", wishes)
+		if wakes := m.node.wakeRequests(); len(wakes) > 0 {
+			t.Errorf("it was woken by %v", wakes)
 		}
 	})
 }
@@ -185,8 +185,8 @@ func TestAPreflightToAPrivatePortNeitherWakesNorReachesTheApp(t *testing.T) {
 		m.publish("web", app, private("secret"), row{"state": "paused", "wake": 1})
 		m.preflight(urlOf("web"), "https://any.test").wantLeave("https://any.test")
 		m.preflight(urlOf("web")+"?sandmesh_token=secret", "https://ide.test").wantLeave("https://ide.test", "true")
-		if reached.Load() != 0 || len(m.node.wished()) != 0 {
-			t.Errorf("the app was reached %d times, with the wishes %v", reached.Load(), m.node.wished())
+		if reached.Load() != 0 || len(m.node.wakeRequests()) != 0 {
+			t.Errorf("the app was reached %d times, with the wake requests %v", reached.Load(), m.node.wakeRequests())
 		}
 
 		m.sql("UPDATE sandboxes SET state = 'running'")

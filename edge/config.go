@@ -73,7 +73,7 @@ type Node interface {
 	Changed() <-chan struct{}
 
 	// Wake asks for a paused sandbox to be woken. The edge repeats it for as long as a request waits.
-	Wake(ctx context.Context, wish catalog.WakeRequest) error
+	Wake(ctx context.Context, wake catalog.WakeRequest) error
 
 	// Touch counts as activity of a sandbox. The edge repeats it for as long as an answer is due.
 	Touch(ctx context.Context, id string) error

@@ -344,19 +344,19 @@ func TestNoDialectOpensADoorInAnother(t *testing.T) {
 			m.get("https://3000-"+home+"."+home+".test", token...).reaches("3000-" + home)
 
 			routed := append(token, "E2b-Sandbox-Id", home, "E2b-Sandbox-Port", "3000", "X-Tensorlake-Sandbox-Id", home)
-			doors := map[string]string{"sandbox.e2b.test": "e2b", "localhost": "e2b", "tensorlake.test": "tensorlake", "daytona.test/toolbox/" + home: "daytona"}
+			addresses := map[string]string{"sandbox.e2b.test": "e2b", "localhost": "e2b", "tensorlake.test": "tensorlake", "daytona.test/toolbox/" + home: "daytona"}
 			for _, other := range all {
 				for _, name := range []string{home, home + "app", home + "link"} {
-					doors["3000-"+name+"."+other+".test"] = other
+					addresses["3000-"+name+"."+other+".test"] = other
 				}
 			}
-			doors[home+".fly.test"], doors[home+".tensorlake.test"] = "fly", "tensorlake"
-			for door, owner := range doors {
+			addresses[home+".fly.test"], addresses[home+".tensorlake.test"] = "fly", "tensorlake"
+			for address, owner := range addresses {
 				want := "unknown_sandbox"
 				if owner == home {
 					want = ""
 				}
-				m.get("https://"+door, routed...).wantHeader("X-Sandmesh-Error", strings.Fields(want)...)
+				m.get("https://"+address, routed...).wantHeader("X-Sandmesh-Error", strings.Fields(want)...)
 			}
 
 			// Another platform's spelling of a token means nothing here.
@@ -398,9 +398,9 @@ func TestRoutingWithoutAPortReachesNoUnpublishedOne(t *testing.T) {
 		m.under("daytona.test", "dy", []int{3000}, private("secret"))
 		m.under("tensorlake.test", "tl", []int{3000}, private("secret"))
 		m.publish("fl", 0, private("secret"), row{"domain": "fly.test", "ports": "[]"})
-		for _, door := range []string{"daytona.test/toolbox/dy/", "tensorlake.test", "tl.tensorlake.test", "fl.fly.test"} {
-			m.get("https://"+door, "X-Tensorlake-Sandbox-Id", "tl").wantError(401, "token_required")
-			m.get("https://"+door, "X-Tensorlake-Sandbox-Id", "tl", "Authorization", "Bearer secret").wantError(404, "port_not_published")
+		for _, address := range []string{"daytona.test/toolbox/dy/", "tensorlake.test", "tl.tensorlake.test", "fl.fly.test"} {
+			m.get("https://"+address, "X-Tensorlake-Sandbox-Id", "tl").wantError(401, "token_required")
+			m.get("https://"+address, "X-Tensorlake-Sandbox-Id", "tl", "Authorization", "Bearer secret").wantError(404, "port_not_published")
 		}
 	})
 }

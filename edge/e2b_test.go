@@ -114,8 +114,8 @@ func TestE2BAskingWhetherASandboxRunsDoesNotWakeIt(t *testing.T) {
 	speakingDialects(t, func(t *testing.T, m *mesh) {
 		m.under("e2b.test", "box", []int{49983}, row{"state": "paused", "wake": 1})
 		m.get("https://49983-box.e2b.test/health").wantError(502, "paused")
-		if wishes := m.node.wished(); len(wishes) > 0 {
-			t.Errorf("it was woken by %v", wishes)
+		if wakes := m.node.wakeRequests(); len(wakes) > 0 {
+			t.Errorf("it was woken by %v", wakes)
 		}
 		m.get("https://49983-box.e2b.test/files").wantError(504, "wake_timeout")
 	})

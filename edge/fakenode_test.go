@@ -19,7 +19,7 @@ type fakeNode struct {
 	mu      sync.Mutex
 	dead    map[string]bool
 	rtt     map[string]time.Duration
-	wishes  []catalog.WakeRequest
+	wakes   []catalog.WakeRequest
 	touches []time.Time
 }
 
@@ -52,17 +52,17 @@ func (n *fakeNode) setRTT(name string, rtt time.Duration) {
 	n.rtt[name] = rtt
 }
 
-func (n *fakeNode) Wake(_ context.Context, wish catalog.WakeRequest) error {
+func (n *fakeNode) Wake(_ context.Context, wake catalog.WakeRequest) error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.wishes = append(n.wishes, wish)
+	n.wakes = append(n.wakes, wake)
 	return nil
 }
 
-func (n *fakeNode) wished() []catalog.WakeRequest {
+func (n *fakeNode) wakeRequests() []catalog.WakeRequest {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	return slices.Clone(n.wishes)
+	return slices.Clone(n.wakes)
 }
 
 func (n *fakeNode) Touch(context.Context, string) error {

@@ -125,13 +125,13 @@ func TestAnAppWakesOneReplicaOnlyWhenNoneRuns(t *testing.T) {
 			go func() { replies <- m.get(urlOf("shop")) }()
 		}
 		time.Sleep(500 * time.Millisecond)
-		wishes := m.node.wished()
-		if len(wishes) != 1 {
-			t.Fatalf("the wishes were %v", wishes)
+		wakes := m.node.wakeRequests()
+		if len(wakes) != 1 {
+			t.Fatalf("the wake requests were %v", wakes)
 		}
-		m.sql("UPDATE sandboxes SET state = 'running' WHERE id = ?", wishes[0].Sandbox)
+		m.sql("UPDATE sandboxes SET state = 'running' WHERE id = ?", wakes[0].Sandbox)
 		for range 8 {
-			(<-replies).wantBody(wishes[0].Sandbox)
+			(<-replies).wantBody(wakes[0].Sandbox)
 		}
 	})
 }

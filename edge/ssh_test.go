@@ -297,7 +297,7 @@ func TestSSHWakesASandboxAndOutlivesADrain(t *testing.T) {
 	resumed := make(chan struct{})
 	go func() {
 		defer close(resumed)
-		for len(s.node.wished()) == 0 && t.Context().Err() == nil {
+		for len(s.node.wakeRequests()) == 0 && t.Context().Err() == nil {
 			time.Sleep(time.Millisecond)
 		}
 		_, _ = s.store.Exec(t.Context(), catalog.Statement{SQL: "UPDATE sandboxes SET state = 'running'"}) // else the login fails

@@ -39,12 +39,12 @@ func TestEveryKindOfVisitWaitsForOneWake(t *testing.T) {
 		visits.Go(func() { wantEcho(t, m.dialTLS(hostOf("db"))) })
 
 		time.Sleep(500 * time.Millisecond)
-		if wishes, held := len(m.node.wished()), m.edge.metric("held_requests", ""); wishes != 3 || held != 54 {
-			t.Errorf("%d wishes were sent for 3 sandboxes, and %v of 54 visits are held", wishes, held)
+		if wakes, held := len(m.node.wakeRequests()), m.edge.metric("held_requests", ""); wakes != 3 || held != 54 {
+			t.Errorf("%d wake requests were sent for 3 sandboxes, and %v of 54 requests are held", wakes, held)
 		}
 		time.Sleep(2 * time.Second)
-		if wishes := len(m.node.wished()); wishes != 9 {
-			t.Errorf("%d wishes were sent, want one a second for each sandbox", wishes)
+		if wakes := len(m.node.wakeRequests()); wakes != 9 {
+			t.Errorf("%d wake requests were sent, want one a second for each sandbox", wakes)
 		}
 		took(t, 0, 10*time.Millisecond, func() {
 			m.sql("UPDATE sandboxes SET state = 'running'")
@@ -108,8 +108,8 @@ func TestAClientThatLeavesStopsAskingForAWake(t *testing.T) {
 		conn, _ := m.send("web", "GET / HTTP/1.1\nHost: HOST\n\n")
 		time.Sleep(500 * time.Millisecond)
 		conn.Close()
-		if time.Sleep(10 * time.Second); len(m.node.wished()) != 1 {
-			t.Errorf("%d wishes were sent", len(m.node.wished()))
+		if time.Sleep(10 * time.Second); len(m.node.wakeRequests()) != 1 {
+			t.Errorf("%d wake requests were sent", len(m.node.wakeRequests()))
 		}
 	})
 }
@@ -124,12 +124,12 @@ func TestARequestThatRacesAPauseIsWokenNotLost(t *testing.T) {
 			// The worker has paused it, and neither the row nor the end of the pooled tunnel has reached the edge.
 			catchUp := m.edge.feed.lag()
 			m.sql("UPDATE sandboxes SET state = 'paused'")
-			wishes := len(m.node.wished())
+			wakes := len(m.node.wakeRequests())
 			replies := make(chan reply)
 			go func() { replies <- m.do(m.client, m.request(method, urlOf("web"), strings.NewReader("body"))) }()
 			time.Sleep(200 * time.Millisecond)
 			catchUp()
-			m.eventually("a wake is wished for", func() bool { return len(m.node.wished()) > wishes })
+			m.eventually("a wake is requested", func() bool { return len(m.node.wakeRequests()) > wakes })
 			m.sql("UPDATE sandboxes SET state = 'running'")
 			(<-replies).wantBody("body")
 		}

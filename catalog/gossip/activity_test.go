@@ -148,7 +148,7 @@ func TestUsageEventsTellTheLivesOfOneIDApart(t *testing.T) {
 	})
 }
 
-func TestManyWishesMakeOneWakeForEachPause(t *testing.T) {
+func TestManyRequestsMakeOneWakeForEachPause(t *testing.T) {
 	inWorld(t, "edge1 edge2 w1", func(w *world) {
 		worker := w.node("w1")
 		w.published(worker, "web")
@@ -161,10 +161,10 @@ func TestManyWishesMakeOneWakeForEachPause(t *testing.T) {
 					w.check(w.node(edge).db.RequestWake(context.Background(), catalog.WakeRequest{Sandbox: "web", Life: web.Life, Placement: web.Placement.Version}))
 				}
 				time.Sleep(oneWay + time.Millisecond)
-				w.within(0, "the wish takes one trip", w.shows("wake_since NOTNULL", "1"))
+				w.within(0, "the wake request takes one trip", w.shows("wake_since NOTNULL", "1"))
 			}
 			worker.exec("UPDATE sandboxes SET state = 'running'")
-			w.within(time.Second, "running ends the wish", w.shows("wake_since NOTNULL", "0"))
+			w.within(time.Second, "running ends the wake request", w.shows("wake_since NOTNULL", "0"))
 			w.wantEvents(strings.TrimSpace(strings.Repeat("wake ", pause)))
 		}
 	})

@@ -50,7 +50,7 @@ func (tx *Tx) put(page, counter int64, author identity.Grant, got Entry) (kept, 
 			tx.review(got.Sandbox, got.Life, tx.Now.Add(settleTime))
 		}
 	}
-	tx.book.noteTimes(e)
+	tx.store.noteTimes(e)
 	var unproven int64
 	if !proven {
 		unproven = holderCounter(author.Name)
@@ -66,7 +66,7 @@ func (tx *Tx) put(page, counter int64, author identity.Grant, got Entry) (kept, 
 		tx.prove(e.Sandbox, e.Life, counter)
 	case counter == 0 && alive && proven:
 		p, _ := tx.placement(e.Sandbox)
-		if e.LastActive > held.LastActive && p.Worker == tx.book.Self.Name {
+		if e.LastActive > held.LastActive && p.Worker == tx.store.Self.Name {
 			tx.emit(Touch, e.Sandbox, "")
 		}
 		tx.settle(e.Sandbox, p)
@@ -126,7 +126,7 @@ func (tx *Tx) LifeEnded(id string, life row.Stamp) error {
 		// The usage event on other nodes cannot wait for these totals' turn.
 		if tx.exec(`UPDATE _activity_pages SET due = 0
 			WHERE id IN (SELECT page FROM _activity_entries WHERE sandbox = ? AND life = ?) AND due > 0`, id, lifeKey(life)) {
-			tx.book.wantSigned(true)
+			tx.store.wantSigned(true)
 		}
 	}
 	tx.review(id, life, tx.Now.Add(settleTime))

@@ -10,8 +10,8 @@ import (
 )
 
 // Merge stores verified pages, except those that this node holds in as new a version.
-func (b *Book) Merge(ctx context.Context, pages []*Signed) error {
-	return b.Update(ctx, func(tx *Tx) error {
+func (st *Store) Merge(ctx context.Context, pages []*Signed) error {
+	return st.Update(ctx, func(tx *Tx) error {
 		for _, p := range pages {
 			tx.merge(p)
 		}
@@ -56,37 +56,37 @@ func (d *Digest) Sum() (sum uint64) {
 }
 
 // Digest sums up the signed pages. It reads nothing while none has changed.
-func (b *Book) Digest() (*Digest, error) {
-	shape := b.shape.Load()
-	b.mu.Lock()
-	d, current := b.digest, b.digestShape == shape
-	b.mu.Unlock()
+func (st *Store) Digest() (*Digest, error) {
+	shape := st.shape.Load()
+	st.mu.Lock()
+	d, current := st.digest, st.digestShape == shape
+	st.mu.Unlock()
 	if d != nil && current {
 		return d, nil
 	}
 	d = new(Digest)
-	err := b.eachHead(0, math.MaxInt64, func(h Head) {
+	err := st.eachHead(0, math.MaxInt64, func(h Head) {
 		hash := sha256.Sum256(binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint64(make([]byte, 0, 16), uint64(h.ID)), uint64(h.Version)))
 		d[h.ID>>bucketShift] ^= binary.BigEndian.Uint64(hash[:])
 	})
 	if err != nil {
 		return nil, err
 	}
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.digest, b.digestShape = d, shape
+	st.mu.Lock()
+	defer st.mu.Unlock()
+	st.digest, st.digestShape = d, shape
 	return d, nil
 }
 
 // Heads lists the signed pages of one bucket.
-func (b *Book) Heads(bucket int) (heads []Head, err error) {
+func (st *Store) Heads(bucket int) (heads []Head, err error) {
 	first := int64(bucket) << bucketShift
-	err = b.eachHead(first, first|(1<<bucketShift-1), func(h Head) { heads = append(heads, h) })
+	err = st.eachHead(first, first|(1<<bucketShift-1), func(h Head) { heads = append(heads, h) })
 	return heads, err
 }
 
-func (b *Book) eachHead(first, last int64, visit func(Head)) error {
-	return b.Read(func(conn *sqlite.Conn) error {
+func (st *Store) eachHead(first, last int64, visit func(Head)) error {
+	return st.Read(func(conn *sqlite.Conn) error {
 		return conn.Each(`SELECT id, version FROM _activity_pages WHERE id BETWEEN ? AND ? AND version > 0`, func(s *sqlite.Stmt) bool {
 			visit(Head{s.Int(0), s.Int(1)})
 			return true
@@ -95,8 +95,8 @@ func (b *Book) eachHead(first, last int64, visit func(Head)) error {
 }
 
 // Lacking returns the ids of the heads that are newer than what this node holds.
-func (b *Book) Lacking(heads []Head) (ids []int64, err error) {
-	err = b.Read(func(conn *sqlite.Conn) error {
+func (st *Store) Lacking(heads []Head) (ids []int64, err error) {
+	err = st.Read(func(conn *sqlite.Conn) error {
 		for _, head := range heads {
 			var held int64
 			err := conn.Each(`SELECT version FROM _activity_pages WHERE id = ?`, func(s *sqlite.Stmt) bool {
@@ -116,8 +116,8 @@ func (b *Book) Lacking(heads []Head) (ids []int64, err error) {
 }
 
 // Page returns a signed page and its author's certificate, or nil if it is gone.
-func (b *Book) Page(id int64) (signed, cert []byte, err error) {
-	err = b.Read(func(conn *sqlite.Conn) (err error) {
+func (st *Store) Page(id int64) (signed, cert []byte, err error) {
+	err = st.Read(func(conn *sqlite.Conn) (err error) {
 		signed, cert, err = readPage(conn, id)
 		return err
 	})

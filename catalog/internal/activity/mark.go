@@ -30,7 +30,7 @@ func (m Mark) comparePlacement(n Mark) int {
 }
 
 // supersedes orders one sandbox's marks of a kind. Only one worker declares a
-// placement idle, so its times order those. Wishes for one placement are all the same wish.
+// placement idle, so its times order those. Wake requests for one placement are all the same request.
 func (m Mark) supersedes(n Mark, event string) bool {
 	if order := m.comparePlacement(n); order != 0 || event == Wake {
 		return order > 0

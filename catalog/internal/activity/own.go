@@ -14,11 +14,11 @@ import (
 func (tx *Tx) Record(counter int64, e Entry) (page int64, err error) {
 	e.Changed = tx.Now.UnixMilli()
 	page, known := tx.number(`SELECT page FROM _activity_entries e JOIN _activity_pages p ON p.id = page
-		WHERE sandbox = ? AND life = ? AND e.counter = ? AND origin = ?`, e.Sandbox, lifeKey(e.Life), counter, tx.book.Origin[:])
+		WHERE sandbox = ? AND life = ? AND e.counter = ? AND origin = ?`, e.Sandbox, lifeKey(e.Life), counter, tx.store.Origin[:])
 	if !known {
 		page = tx.pageWithRoom(counter)
 	}
-	kept, news, alive := tx.put(page, counter, tx.book.Self.Grant, e)
+	kept, news, alive := tx.put(page, counter, tx.store.Self.Grant, e)
 	switch {
 	case news:
 		due := tx.Now.UnixMilli()
@@ -26,7 +26,7 @@ func (tx *Tx) Record(counter int64, e Entry) (page int64, err error) {
 			due = 0
 		}
 		tx.exec(`UPDATE _activity_pages SET due = ?1 WHERE id = ?2 AND (due IS NULL OR due > ?1)`, due, page)
-		tx.book.wantSigned(due == 0)
+		tx.store.wantSigned(due == 0)
 	case !kept:
 		tx.dropIfEmpty(page)
 	}
@@ -39,17 +39,17 @@ func (tx *Tx) pageWithRoom(counter int64) int64 {
 	if counter == 0 {
 		room = marksPerPage
 	}
-	if page, ok := tx.number(`SELECT id FROM _activity_pages WHERE origin = ? AND counter = ? ORDER BY number DESC LIMIT 1`, tx.book.Origin[:], counter); ok {
+	if page, ok := tx.number(`SELECT id FROM _activity_pages WHERE origin = ? AND counter = ? ORDER BY number DESC LIMIT 1`, tx.store.Origin[:], counter); ok {
 		if used, _ := tx.number(`SELECT count(*) FROM _activity_entries WHERE page = ?`, page); used < room {
 			return page
 		}
 	}
 	// Numbers start from the time, so that a dropped page's is not used again with lower versions.
-	last, _ := tx.number(`SELECT max(number) FROM _activity_pages WHERE origin = ?`, tx.book.Origin[:])
+	last, _ := tx.number(`SELECT max(number) FROM _activity_pages WHERE origin = ?`, tx.store.Origin[:])
 	number := max(last+1, tx.Now.UnixMilli())
-	page := pageID(tx.book.Origin, number)
-	tx.addAuthor(tx.book.Origin, tx.book.Self.Member)
-	tx.exec(`INSERT INTO _activity_pages VALUES (?, ?, ?, ?, 0, NULL)`, page, tx.book.Origin[:], number, counter)
+	page := pageID(tx.store.Origin, number)
+	tx.addAuthor(tx.store.Origin, tx.store.Self.Member)
+	tx.exec(`INSERT INTO _activity_pages VALUES (?, ?, ?, ?, 0, NULL)`, page, tx.store.Origin[:], number, counter)
 	return page
 }
 
@@ -85,7 +85,7 @@ func (tx *Tx) sign(allowance int) (b Batch, err error) {
 		}
 		id := p.ID()
 		tx.each(`SELECT `+entryColumns+` FROM _activity_entries WHERE page = ?`, func(s *sqlite.Stmt) { p.Entries = append(p.Entries, scanEntry(s)) }, id)
-		signed := p.sign(tx.book.Self.PrivateKey)
+		signed := p.sign(tx.store.Self.PrivateKey)
 		tx.exec(`UPDATE _activity_pages SET version = ?, due = NULL WHERE id = ?`, p.Version, id)
 		tx.exec(`REPLACE INTO _activity_bodies VALUES (?, ?)`, id, signed)
 		tx.reshaped = true

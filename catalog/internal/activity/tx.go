@@ -26,7 +26,7 @@ type Catalog interface {
 type Tx struct {
 	Now time.Time
 
-	book     *Book
+	store    *Store
 	conn     *sqlite.Conn
 	catalog  Catalog
 	reshaped bool // the digest has changed

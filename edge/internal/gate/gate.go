@@ -59,7 +59,7 @@ type Config struct {
 type Node interface {
 	Live(name string) bool
 	RTT(name string) (time.Duration, bool)
-	Wake(ctx context.Context, wish catalog.WakeRequest) error
+	Wake(ctx context.Context, wake catalog.WakeRequest) error
 	Touch(ctx context.Context, id string) error
 }
 

@@ -35,8 +35,8 @@ type group struct {
 	size  int
 
 	// Of a sandbox, the latest wake request and touch that were sent for it.
-	wish            catalog.WakeRequest
-	wished, touched time.Time
+	wake              catalog.WakeRequest
+	wakeSent, touched time.Time
 }
 
 // An entry is a lease's place in one group.
@@ -201,15 +201,15 @@ func (r *registry) waitEmpty(ctx context.Context) error {
 	}
 }
 
-// claimWish lets one of a sandbox's held leases send a wake request in each interval.
-func (r *registry) claimWish(l *Lease, wish catalog.WakeRequest, interval time.Duration) bool {
+// claimWake lets one of a sandbox's held leases send a wake request in each interval.
+func (r *registry) claimWake(l *Lease, wake catalog.WakeRequest, interval time.Duration) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	g := l.entries[ofSandbox].group
-	if g.wish == wish && time.Since(g.wished) < interval {
+	if g.wake == wake && time.Since(g.wakeSent) < interval {
 		return false
 	}
-	g.wish, g.wished = wish, time.Now()
+	g.wake, g.wakeSent = wake, time.Now()
 	return true
 }
 

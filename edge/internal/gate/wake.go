@@ -50,10 +50,10 @@ func (w *waker) hold(r *Request) (failure *Error, again bool) {
 	if r.heldSince.IsZero() {
 		r.heldSince = began
 	}
-	wish := catalog.WakeRequest{Sandbox: row.ID, Life: row.Life, Placement: row.Placement.Version}
+	wake := catalog.WakeRequest{Sandbox: row.ID, Life: row.Life, Placement: row.Placement.Version}
 	for left := w.timeLeft(r); left > 0; left = w.timeLeft(r) {
-		if l.Err() == nil && w.leases.claimWish(l, wish, wakeEvery) {
-			w.request(wish)
+		if l.Err() == nil && w.leases.claimWake(l, wake, wakeEvery) {
+			w.request(wake)
 		}
 		news := l.awaitNews(min(left, wakeEvery))
 		if news || r.Target.App != "" { // of an app, another replica may have come up meanwhile
@@ -68,12 +68,12 @@ func (w *waker) timeLeft(r *Request) time.Duration {
 }
 
 // request asks for a wake. It outlasts the lease that sends it, as it speaks for all that wait.
-func (w *waker) request(wish catalog.WakeRequest) {
+func (w *waker) request(wake catalog.WakeRequest) {
 	ctx, cancel := context.WithTimeout(context.Background(), wakeEvery)
 	defer cancel()
-	if err := w.cfg.Node.Wake(ctx, wish); err != nil {
+	if err := w.cfg.Node.Wake(ctx, wake); err != nil {
 		w.sent.WithLabelValues("failed").Inc()
-		w.cfg.Log.Warn("cannot ask for a wake", "sandbox", wish.Sandbox, "err", err)
+		w.cfg.Log.Warn("cannot ask for a wake", "sandbox", wake.Sandbox, "err", err)
 		return
 	}
 	w.sent.WithLabelValues("sent").Inc()

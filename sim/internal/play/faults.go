@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/sandmesh/sandmesh/internal/wait"
 	"github.com/sandmesh/sandmesh/sim/internal/ledger"
 	"github.com/sandmesh/sandmesh/sim/internal/scenario"
 )
@@ -75,7 +76,7 @@ func (p *player) freeze(ctx context.Context, f *scenario.Freeze) error {
 		return err
 	}
 	p.background.Go(func() {
-		sleep(ctx, f.For.Duration)
+		wait.Sleep(ctx, f.For.Duration)
 		thaw()
 	})
 	return nil

@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/sandmesh/sandmesh/internal/wait"
 	"github.com/sandmesh/sandmesh/sim/internal/scenario"
 )
 
@@ -21,7 +22,7 @@ func (p *player) tryFigure(ctx context.Context, e *scenario.Expect, since mark) 
 		return p.bandwidth(e.On, since, e.BytesPerSecond)
 	case "activity_within":
 		totals := p.apps.totals()
-		sleep(ctx, e.ActivityWithin.Duration)
+		wait.Sleep(ctx, e.ActivityWithin.Duration)
 		return fmt.Sprintf("activity shows on every node within %v", e.ActivityWithin.Duration), p.activity(ctx, totals, false)
 	case "totals_exact":
 		return "every node has the apps' exact byte totals", p.activity(ctx, p.apps.totals(), true)

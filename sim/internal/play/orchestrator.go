@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/internal/wait"
 	"github.com/sandmesh/sandmesh/sim/internal/scenario"
 )
 
@@ -26,7 +27,7 @@ func listeners(s *scenario.Scenario) []bool {
 
 // hear follows a node's events until it is killed.
 func (p *player) hear(m *member) {
-	for cursor := ""; m.ctx.Err() == nil; sleep(m.ctx, retryInterval) {
+	for cursor := ""; m.ctx.Err() == nil; wait.Sleep(m.ctx, retryInterval) {
 		events, err := m.API.Events(m.ctx, cursor)
 		if err != nil {
 			cursor = "" // too old, if the node answered at all
@@ -64,7 +65,7 @@ func (p *player) react(m *member, e client.Event) {
 		return
 	}
 	m.tasks.Go(func() {
-		if !idle && !sleep(m.ctx, p.Orchestrator.Resume.Duration) {
+		if !idle && !wait.Sleep(m.ctx, p.Orchestrator.Resume.Duration) {
 			return
 		}
 		if err := p.setPaused(m.ctx, m.node, e.Sandbox, idle); err != nil && m.ctx.Err() == nil {

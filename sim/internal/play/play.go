@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/sandmesh/sandmesh/internal/datadir"
+	"github.com/sandmesh/sandmesh/internal/wait"
 	"github.com/sandmesh/sandmesh/sim/internal/ledger"
 	"github.com/sandmesh/sandmesh/sim/internal/scenario"
 )
@@ -111,19 +112,7 @@ func (p *player) now() time.Duration { return time.Since(p.start) }
 
 // sleepUntil waits for a time on the scenario's clock, and reports whether ctx is still live.
 func (p *player) sleepUntil(ctx context.Context, at time.Duration) bool {
-	return sleep(ctx, at-p.now())
-}
-
-func sleep(ctx context.Context, d time.Duration) bool {
-	if d > 0 {
-		timer := time.NewTimer(d)
-		defer timer.Stop()
-		select {
-		case <-timer.C:
-		case <-ctx.Done():
-		}
-	}
-	return ctx.Err() == nil
+	return wait.Sleep(ctx, at-p.now())
 }
 
 // eventually tries until try succeeds or the time is up, and returns the last error.
@@ -134,7 +123,7 @@ func eventually(ctx context.Context, within time.Duration, try func() error) err
 		if err == nil || waited >= within {
 			return err
 		}
-		if !sleep(ctx, min(max(retryInterval, waited/20), within-waited)) {
+		if !wait.Sleep(ctx, min(max(retryInterval, waited/20), within-waited)) {
 			return ctx.Err()
 		}
 	}
@@ -192,7 +181,7 @@ func (p *player) formed(ctx context.Context, node int, boot *Boot, want int) err
 func (p *player) tellTime(ctx context.Context) {
 	end := p.Duration()
 	p.progress.set(fmt.Sprintf("playing: 0s of %v", end))
-	for tick := min(max(end/1000, retryInterval), time.Minute); sleep(ctx, tick); {
+	for tick := min(max(end/1000, retryInterval), time.Minute); wait.Sleep(ctx, tick); {
 		if now := p.now(); now <= end {
 			p.progress.set(fmt.Sprintf("playing: %v of %v", now.Truncate(time.Second), end))
 		} else {

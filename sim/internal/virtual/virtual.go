@@ -126,7 +126,7 @@ func (w *World) Form(ctx context.Context, progress func(string)) ([]*play.Boot, 
 		return nil, err
 	}
 	if len(boots) > maxGrown {
-		if err := w.preform(ctx, progress); err != nil {
+		if err := w.seed(ctx, progress); err != nil {
 			return nil, err
 		}
 		return boots, w.startAll(ctx, boots, progress)

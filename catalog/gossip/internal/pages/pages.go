@@ -58,7 +58,7 @@ type Config struct {
 type Spreader struct {
 	cfg       Config
 	id        roster.ID
-	book      *activity.Book
+	store     *activity.Store
 	assembler wire.Assembler // used only on memberlist's goroutine
 	queue     chan []byte
 	pulls     *task.Slots[struct{}] // one, which is kept through the pause after a pull
@@ -70,7 +70,7 @@ type Spreader struct {
 // New returns a spreader, which sends nothing until it is run.
 func New(cfg Config) *Spreader {
 	s := &Spreader{
-		cfg: cfg, id: roster.IDOf(cfg.Self.Key), book: cfg.Store.Replica().Activity(), queue: make(chan []byte, maxPagesQueued),
+		cfg: cfg, id: roster.IDOf(cfg.Self.Key), store: cfg.Store.Replica().Activity(), queue: make(chan []byte, maxPagesQueued),
 		pulls: task.NewSlots[struct{}](cfg.Tasks, 1), busy: map[roster.ID]time.Time{},
 	}
 	datagram.Handle(cfg.Socket, kindPagePiece, s.onPagePiece)
@@ -101,7 +101,7 @@ func (s *Spreader) sendPages(ctx context.Context) {
 	)
 	for {
 		select {
-		case <-s.book.Unsigned():
+		case <-s.store.Unsigned():
 		case <-turn:
 		case <-ctx.Done():
 			return
@@ -110,7 +110,7 @@ func (s *Spreader) sendPages(ctx context.Context) {
 		if !time.Now().Before(quietUntil) {
 			allowance = share
 		}
-		out, err := s.book.Outgoing(ctx, allowance)
+		out, err := s.store.Outgoing(ctx, allowance)
 		if err != nil {
 			if ctx.Err() == nil {
 				s.cfg.Metrics.Warn("cannot sign activity", err)
@@ -161,7 +161,7 @@ func (s *Spreader) spreadPages(out activity.Outgoing) {
 // run names the author, and four bytes of the signature tell its pages apart.
 func (s *Spreader) sendPage(page []byte, route wire.Route, to netip.AddrPort) {
 	tag := 1 + uint64(binary.BigEndian.Uint32(page[len(page)-8:]))
-	run := wire.Run{Origin: s.book.Origin, First: tag, Last: tag}
+	run := wire.Run{Origin: s.store.Origin, First: tag, Last: tag}
 	chunks := slices.Collect(slices.Chunk(page, wire.PieceSize))
 	for i, chunk := range chunks {
 		datagram.Send(s.cfg.Socket, kindPagePiece, wire.Piece{Run: run, Route: route, Index: uint8(i), Count: uint8(len(chunks)), Data: chunk}, to)
@@ -213,7 +213,7 @@ func (s *Spreader) mergePages(ctx context.Context) {
 		if len(pages) == 0 || len(s.queue) > 0 && len(pages) < maxPagesMerged {
 			continue
 		}
-		if err := s.book.Merge(ctx, pages); err != nil && ctx.Err() == nil {
+		if err := s.store.Merge(ctx, pages); err != nil && ctx.Err() == nil {
 			s.cfg.Metrics.Drop(metrics.NotStored)
 			s.cfg.Metrics.Warn("cannot store pushed activity; it will be pulled", err)
 		}

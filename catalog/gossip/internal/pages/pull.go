@@ -37,7 +37,7 @@ type certifiedPage struct{ Signed, Cert []byte }
 
 func (s *Spreader) sendPageDigests(ctx context.Context) {
 	for wait.Sleep(ctx, wait.Jitter(pageDigestInterval)) {
-		digest, err := s.book.Digest()
+		digest, err := s.store.Digest()
 		if err != nil || digest.Sum() == 0 {
 			continue
 		}
@@ -54,7 +54,7 @@ func (s *Spreader) onPageDigest(from roster.Member, sum uint64) {
 		return
 	}
 	s.pulls.Go(struct{}{}, func(ctx context.Context) {
-		digest, err := s.book.Digest()
+		digest, err := s.store.Digest()
 		if err != nil || digest.Sum() == sum || !s.cfg.Store.Ready() {
 			return
 		}
@@ -76,7 +76,7 @@ func (s *Spreader) pullPages(ctx context.Context, addr netip.AddrPort, digest *a
 	}
 	var lacking []int64
 	err = receiveLists(conn.Stream, func(heads []activity.Head) error {
-		ids, err := s.book.Lacking(heads)
+		ids, err := s.store.Lacking(heads)
 		lacking = append(lacking, ids[:min(len(ids), maxPagesPulled-len(lacking))]...)
 		return err
 	})
@@ -95,7 +95,7 @@ func (s *Spreader) pullPages(ctx context.Context, addr netip.AddrPort, digest *a
 				pages = append(pages, page)
 			}
 		}
-		return s.book.Merge(ctx, pages)
+		return s.store.Merge(ctx, pages)
 	})
 }
 
@@ -142,7 +142,7 @@ func (s *Spreader) servePages(_ context.Context, _ identity.Member, request []by
 	}
 	var list []certifiedPage
 	for i, id := range wanted {
-		signed, cert, err := s.book.Page(id)
+		signed, cert, err := s.store.Page(id)
 		if err != nil {
 			return err
 		}
@@ -160,7 +160,7 @@ func (s *Spreader) servePages(_ context.Context, _ identity.Member, request []by
 }
 
 func (s *Spreader) sendHeads(stream wire.Stream, theirs *activity.Digest) error {
-	ours, err := s.book.Digest()
+	ours, err := s.store.Digest()
 	if err != nil {
 		return err
 	}
@@ -168,7 +168,7 @@ func (s *Spreader) sendHeads(stream wire.Stream, theirs *activity.Digest) error 
 		if sum == 0 || sum == theirs[bucket] {
 			continue
 		}
-		heads, err := s.book.Heads(bucket)
+		heads, err := s.store.Heads(bucket)
 		if err == nil && len(heads) > 0 {
 			err = stream.Write(wire.Marshal(heads))
 		}

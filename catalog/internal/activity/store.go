@@ -12,7 +12,7 @@ import (
 	"github.com/sandmesh/sandmesh/internal/identity"
 )
 
-// Config connects a [Book] to its catalog.
+// Config connects a [Store] to its catalog.
 type Config struct {
 	Self   *identity.Self
 	Origin vector.Origin
@@ -25,8 +25,8 @@ type Config struct {
 	Read func(f func(*sqlite.Conn) error) error
 }
 
-// A Book is one node's activity. The catalog writes in it, and gossip trades its pages.
-type Book struct {
+// A Store is one node's activity. The catalog writes in it, and gossip trades its pages.
+type Store struct {
 	Config
 	unsigned, reviews chan struct{}
 	urgent            atomic.Bool
@@ -36,21 +36,21 @@ type Book struct {
 	mu          sync.Mutex // guards the rest; never held across I/O
 	digest      *Digest    // as of digestShape
 	digestShape uint64
-	errands     map[errand]bool
+	direct     map[directSend]bool
 }
 
-// An errand is a page that one worker must get by the shortest way.
-type errand struct {
+// A directSend is a page that one worker must get by the shortest way.
+type directSend struct {
 	page   int64
 	worker string
 }
 
-// NewBook returns a book whose Run has yet to be called.
-func NewBook(config Config) *Book {
-	b := &Book{Config: config, unsigned: make(chan struct{}, 1), reviews: make(chan struct{}, 1)}
-	b.latest.Store(maxValue)
-	b.wantSigned(true) // what the last boot left unsigned
-	return b
+// NewStore returns a store whose Run has yet to be called.
+func NewStore(config Config) *Store {
+	st := &Store{Config: config, unsigned: make(chan struct{}, 1), reviews: make(chan struct{}, 1)}
+	st.latest.Store(maxValue)
+	st.wantSigned(true) // what the last boot left unsigned
+	return st
 }
 
 func raise(signal chan struct{}) {
@@ -60,42 +60,42 @@ func raise(signal chan struct{}) {
 	}
 }
 
-func (b *Book) wantSigned(urgent bool) {
+func (st *Store) wantSigned(urgent bool) {
 	if urgent {
-		b.urgent.Store(true)
+		st.urgent.Store(true)
 	}
-	raise(b.unsigned)
+	raise(st.unsigned)
 }
 
-// In returns the book's view of a transaction that the catalog has begun.
-func (b *Book) In(conn *sqlite.Conn, catalog Catalog) *Tx {
-	return &Tx{Now: b.Now(), book: b, conn: conn, catalog: catalog}
+// In returns the store's view of a transaction that the catalog has begun.
+func (st *Store) In(conn *sqlite.Conn, catalog Catalog) *Tx {
+	return &Tx{Now: st.Now(), store: st, conn: conn, catalog: catalog}
 }
 
 // Update runs f in a transaction.
-func (b *Book) Update(ctx context.Context, f func(*Tx) error) error {
+func (st *Store) Update(ctx context.Context, f func(*Tx) error) error {
 	var reshaped bool
-	err := b.Write(ctx, func(conn *sqlite.Conn, catalog Catalog) error {
-		tx := b.In(conn, catalog)
+	err := st.Write(ctx, func(conn *sqlite.Conn, catalog Catalog) error {
+		tx := st.In(conn, catalog)
 		defer func() { reshaped = tx.reshaped }()
 		return f(tx)
 	})
 	if reshaped {
-		b.shape.Add(1)
+		st.shape.Add(1)
 	}
 	return err
 }
 
 // Run tells of deleted sandboxes' totals, and later forgets them, until ctx ends.
-func (b *Book) Run(ctx context.Context) {
+func (st *Store) Run(ctx context.Context) {
 	for {
-		wait, waiting, err := b.untilReview()
+		wait, waiting, err := st.untilReview()
 		if err == nil && waiting && wait <= 0 {
-			err = b.Update(ctx, (*Tx).Review)
+			err = st.Update(ctx, (*Tx).Review)
 			wait = reviewPause
 		}
 		if err != nil && ctx.Err() == nil {
-			b.Log.Warn("cannot review the activity of deleted sandboxes", "err", err)
+			st.Log.Warn("cannot review the activity of deleted sandboxes", "err", err)
 			wait, waiting = settleTime, true
 		}
 		var due <-chan time.Time
@@ -104,11 +104,11 @@ func (b *Book) Run(ctx context.Context) {
 		}
 		select {
 		case <-due:
-		case <-b.reviews:
+		case <-st.reviews:
 			// It was raised inside a transaction, which the next look must not come before.
 			select {
 			case <-due:
-				raise(b.reviews)
+				raise(st.reviews)
 			case <-time.After(settleTime):
 			case <-ctx.Done():
 			}
@@ -120,10 +120,10 @@ func (b *Book) Run(ctx context.Context) {
 	}
 }
 
-func (b *Book) untilReview() (wait time.Duration, waiting bool, err error) {
-	err = b.Read(func(conn *sqlite.Conn) error {
+func (st *Store) untilReview() (wait time.Duration, waiting bool, err error) {
+	err = st.Read(func(conn *sqlite.Conn) error {
 		return conn.Each(`SELECT due FROM _activity_reviews ORDER BY due LIMIT 1`, func(s *sqlite.Stmt) bool {
-			wait, waiting = time.UnixMilli(s.Int(0)).Sub(b.Now()), true
+			wait, waiting = time.UnixMilli(s.Int(0)).Sub(st.Now()), true
 			return false
 		})
 	})
@@ -131,18 +131,18 @@ func (b *Book) untilReview() (wait time.Duration, waiting bool, err error) {
 }
 
 // Hurry has a page of this node's sent straight to a worker, whether or not it has changed.
-func (b *Book) Hurry(page int64, worker string) {
-	b.mu.Lock()
-	if b.errands == nil {
-		b.errands = map[errand]bool{}
+func (st *Store) Hurry(page int64, worker string) {
+	st.mu.Lock()
+	if st.direct == nil {
+		st.direct = map[directSend]bool{}
 	}
-	b.errands[errand{page, worker}] = true
-	b.mu.Unlock()
-	b.wantSigned(true)
+	st.direct[directSend{page, worker}] = true
+	st.mu.Unlock()
+	st.wantSigned(true)
 }
 
-// Unsigned is raised when [Book.Outgoing] may have something. It has one reader.
-func (b *Book) Unsigned() <-chan struct{} { return b.unsigned }
+// Unsigned is raised when [Store.Outgoing] may have something. It has one reader.
+func (st *Store) Unsigned() <-chan struct{} { return st.unsigned }
 
 // Outgoing is what a node has to send.
 type Outgoing struct {
@@ -151,22 +151,22 @@ type Outgoing struct {
 }
 
 // Outgoing signs the urgent pages, and others until their bytes pass the allowance.
-func (b *Book) Outgoing(ctx context.Context, allowance int) (out Outgoing, err error) {
-	if urgent := b.urgent.Swap(false); !urgent && allowance == 0 {
+func (st *Store) Outgoing(ctx context.Context, allowance int) (out Outgoing, err error) {
+	if urgent := st.urgent.Swap(false); !urgent && allowance == 0 {
 		out.Waiting = true
 		return out, nil
 	}
-	b.mu.Lock()
-	errands := b.errands
-	b.errands = nil
-	b.mu.Unlock()
-	err = b.Update(ctx, func(tx *Tx) error {
+	st.mu.Lock()
+	direct := st.direct
+	st.direct = nil
+	st.mu.Unlock()
+	err = st.Update(ctx, func(tx *Tx) error {
 		out = Outgoing{Direct: map[string][][]byte{}}
 		batch, err := tx.sign(allowance)
 		if out.Batch = batch; err != nil {
 			return err
 		}
-		for e := range errands {
+		for e := range direct {
 			signed, _, err := readPage(tx.conn, e.page)
 			if err != nil {
 				return err
@@ -178,9 +178,9 @@ func (b *Book) Outgoing(ctx context.Context, allowance int) (out Outgoing, err e
 		return nil
 	})
 	if err != nil {
-		b.urgent.Store(true) // for the caller's next try
+		st.urgent.Store(true) // for the caller's next try
 	} else if out.Urgent {
-		b.wantSigned(true)
+		st.wantSigned(true)
 	}
 	return out, err
 }

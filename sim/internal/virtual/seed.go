@@ -31,7 +31,7 @@ const (
 	startGap   = 20 * time.Millisecond
 )
 
-// startAll starts the nodes that preform has left.
+// startAll starts the nodes that seed has left.
 func (w *World) startAll(ctx context.Context, boots []*play.Boot, progress func(string)) error {
 	for batch := range slices.Chunk(w.machines, startBatch) {
 		progress(fmt.Sprintf("forming the mesh: %d of %d nodes started", batch[0].index, len(boots)))
@@ -50,10 +50,10 @@ func (w *World) startAll(ctx context.Context, boots []*play.Boot, progress func(
 	return nil
 }
 
-// preform leaves the enrolled nodes as if they had met before and then all been
+// seed leaves the enrolled nodes as if they had met before and then all been
 // shut down. Each runs once, alone, to write its own row. The rows are merged in
 // the founder's catalog, and every node is given a copy, with the gossip key.
-func (w *World) preform(ctx context.Context, progress func(string)) error {
+func (w *World) seed(ctx context.Context, progress func(string)) error {
 	founder := w.machines[0]
 	founder.kill()
 	w.Ended(0)
