@@ -31,7 +31,7 @@ func (st *Store) ClampTimes(ctx context.Context) error {
 		err = st.Update(ctx, func(tx *Tx) error {
 			tx.exec(`UPDATE _activity_entries SET last_active = min(last_active, ?1), changed = min(changed, ?1) WHERE max(last_active, changed) > ?2`, now, limit)
 			tx.exec(`UPDATE _activity_reviews SET due = ?1 WHERE due > ?2 + ?3`, now, limit, maxAwait.Milliseconds())
-			raise(st.reviews)
+			st.reviews.Raise()
 			return tx.err
 		})
 	}

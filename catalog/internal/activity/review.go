@@ -26,7 +26,7 @@ const (
 
 func (tx *Tx) review(id string, life row.Stamp, due time.Time) {
 	tx.exec(`INSERT INTO _activity_reviews VALUES (?, ?, ?3, NULL) ON CONFLICT DO UPDATE SET due = min(due, ?3)`, id, lifeKey(life), due.UnixMilli())
-	raise(tx.store.reviews)
+	tx.store.reviews.Raise()
 }
 
 // forgotten reports whether an ended life's entry is too old to take in. Entries

@@ -10,6 +10,7 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
 	"github.com/sandmesh/sandmesh/catalog/internal/vector"
 	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
 // Config connects a [Store] to its catalog.
@@ -28,7 +29,7 @@ type Config struct {
 // A Store is one node's activity. The catalog writes in it, and gossip trades its pages.
 type Store struct {
 	Config
-	unsigned, reviews chan struct{}
+	unsigned, reviews wait.Signal
 	urgent            atomic.Bool
 	shape             atomic.Uint64 // rises with each commit that changes the digest
 	latest            atomic.Int64  // no entry has a later time
@@ -36,7 +37,7 @@ type Store struct {
 	mu          sync.Mutex // guards the rest; never held across I/O
 	digest      *Digest    // as of digestShape
 	digestShape uint64
-	direct     map[directSend]bool
+	direct      map[directSend]bool
 }
 
 // A directSend is a page that one worker must get by the shortest way.
@@ -47,24 +48,17 @@ type directSend struct {
 
 // NewStore returns a store whose Run has yet to be called.
 func NewStore(config Config) *Store {
-	st := &Store{Config: config, unsigned: make(chan struct{}, 1), reviews: make(chan struct{}, 1)}
+	st := &Store{Config: config, unsigned: wait.NewSignal(), reviews: wait.NewSignal()}
 	st.latest.Store(maxValue)
 	st.wantSigned(true) // what the last boot left unsigned
 	return st
-}
-
-func raise(signal chan struct{}) {
-	select {
-	case signal <- struct{}{}:
-	default:
-	}
 }
 
 func (st *Store) wantSigned(urgent bool) {
 	if urgent {
 		st.urgent.Store(true)
 	}
-	raise(st.unsigned)
+	st.unsigned.Raise()
 }
 
 // In returns the store's view of a transaction that the catalog has begun.
@@ -89,18 +83,18 @@ func (st *Store) Update(ctx context.Context, f func(*Tx) error) error {
 // Run tells of deleted sandboxes' totals, and later forgets them, until ctx ends.
 func (st *Store) Run(ctx context.Context) {
 	for {
-		wait, waiting, err := st.untilReview()
-		if err == nil && waiting && wait <= 0 {
+		delay, waiting, err := st.untilReview()
+		if err == nil && waiting && delay <= 0 {
 			err = st.Update(ctx, (*Tx).Review)
-			wait = reviewPause
+			delay = reviewPause
 		}
 		if err != nil && ctx.Err() == nil {
 			st.Log.Warn("cannot review the activity of deleted sandboxes", "err", err)
-			wait, waiting = settleTime, true
+			delay, waiting = settleTime, true
 		}
 		var due <-chan time.Time
 		if waiting {
-			due = time.After(wait)
+			due = time.After(delay)
 		}
 		select {
 		case <-due:
@@ -108,7 +102,7 @@ func (st *Store) Run(ctx context.Context) {
 			// It was raised inside a transaction, which the next look must not come before.
 			select {
 			case <-due:
-				raise(st.reviews)
+				st.reviews.Raise()
 			case <-time.After(settleTime):
 			case <-ctx.Done():
 			}
@@ -120,14 +114,14 @@ func (st *Store) Run(ctx context.Context) {
 	}
 }
 
-func (st *Store) untilReview() (wait time.Duration, waiting bool, err error) {
+func (st *Store) untilReview() (delay time.Duration, waiting bool, err error) {
 	err = st.Read(func(conn *sqlite.Conn) error {
 		return conn.Each(`SELECT due FROM _activity_reviews ORDER BY due LIMIT 1`, func(s *sqlite.Stmt) bool {
-			wait, waiting = time.UnixMilli(s.Int(0)).Sub(st.Now()), true
+			delay, waiting = time.UnixMilli(s.Int(0)).Sub(st.Now()), true
 			return false
 		})
 	})
-	return wait, waiting, err
+	return delay, waiting, err
 }
 
 // Hurry has a page of this node's sent straight to a worker, whether or not it has changed.

@@ -38,7 +38,7 @@ type Dialect interface {
 	CORS(r *httpmsg.Request) CORS
 
 	// Annotate sets the platform's own headers on a request bound for the app.
-	Annotate(h *httpmsg.Header, v Visit)
+	Annotate(h *httpmsg.Header, info RequestInfo)
 
 	// Refuse spells an error. A nil body stands for the native one.
 	Refuse(f Failure) (status int, body []byte)
@@ -91,8 +91,8 @@ const (
 	CORSNever
 )
 
-// A Visit is what the edge knows about a request beyond its text.
-type Visit struct {
+// A RequestInfo is what the edge knows about a request beyond its text.
+type RequestInfo struct {
 	Client       netip.Addr
 	Scheme, Host string     // of the visitor's URL
 	Gate         *gate.Gate // knows the edge's region

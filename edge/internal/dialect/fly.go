@@ -38,22 +38,22 @@ func (f fly) choice(r *httpmsg.Request) gate.Choice {
 	}
 }
 
-func (fly) Annotate(h *httpmsg.Header, v Visit) {
+func (fly) Annotate(h *httpmsg.Header, info RequestInfo) {
 	h.DelFunc(func(f httpmsg.Field) bool {
 		// Servers in the manner of CGI read an underscore as a hyphen, so a client could forge these with one.
 		name := strings.ReplaceAll(f.Name, "_", "-")
 		return slices.ContainsFunc(flyHeaders[:], func(own string) bool { return httpmsg.EqualFold(name, own) })
 	})
 	ssl, port := "off", "80"
-	if v.Scheme == "https" {
+	if info.Scheme == "https" {
 		ssl, port = "on", "443"
 	}
-	if _, named, err := net.SplitHostPort(v.Host); err == nil {
+	if _, named, err := net.SplitHostPort(info.Host); err == nil {
 		if _, ok := parsePort(named); ok {
 			port = named
 		}
 	}
-	for i, value := range [len(flyHeaders)]string{v.Client.String(), v.Gate.Region(), v.RequestID, v.Scheme, port, ssl, port, ssl} {
+	for i, value := range [len(flyHeaders)]string{info.Client.String(), info.Gate.Region(), info.RequestID, info.Scheme, port, ssl, port, ssl} {
 		h.Add(flyHeaders[i], value)
 	}
 }

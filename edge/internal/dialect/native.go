@@ -34,5 +34,5 @@ func (native) Port(p catalog.Port) gate.PortPolicy     { return gate.PortPolicy{
 func (native) Blocks(uint16, *httpmsg.Request) bool    { return false }
 func (native) OnlyLooks(uint16, *httpmsg.Request) bool { return false }
 func (native) CORS(*httpmsg.Request) CORS              { return CORSPrivate }
-func (native) Annotate(*httpmsg.Header, Visit)         {}
+func (native) Annotate(*httpmsg.Header, RequestInfo)   {}
 func (native) Refuse(f Failure) (int, []byte)          { return f.Status, nil }

@@ -30,7 +30,7 @@ func (c *exchange) forwardHeaders() {
 	h.Add("X-Forwarded-Host", f.host)
 	h.Add(headerRequestID, f.requestID)
 	h.Add(headerEdge, c.proxy.cfg.Self)
-	c.addr.Domain.Annotate(h, dialect.Visit{Client: f.client, Scheme: f.scheme, Host: f.host, RequestID: f.requestID, Gate: c.proxy.gate})
+	c.addr.Domain.Annotate(h, dialect.RequestInfo{Client: f.client, Scheme: f.scheme, Host: f.host, RequestID: f.requestID, Gate: c.proxy.gate})
 }
 
 // isForwarding reports whether a header speaks about a request's origin, in a way that is not its sender's to

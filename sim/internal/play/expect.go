@@ -149,7 +149,7 @@ func (p *player) tryRequest(ctx context.Context, e *scenario.Expect) (string, ve
 	if e.FasterThan.Duration > 0 {
 		want += fmt.Sprintf(" in under %v", e.FasterThan.Duration)
 	}
-	v := visit{sandbox: e.Sandbox, token: e.Token}
+	v := request{sandbox: e.Sandbox, token: e.Token}
 	var a answer
 	if e.Client != "" {
 		want = fmt.Sprintf("a client in %s → %s", e.Client, want)
@@ -198,9 +198,9 @@ func (p *player) served(ctx context.Context) verdict {
 			default:
 				want.worker = row.Placement.Worker
 			}
-			a := p.ask(ctx, edge, visit{sandbox: id, pooled: true})
+			a := p.ask(ctx, edge, request{sandbox: id, pooled: true})
 			for try := 1; try < lossyTries && p.Network.Loss > 0 && a.code == "worker_unreachable"; try++ {
-				a = p.ask(ctx, edge, visit{sandbox: id, pooled: true})
+				a = p.ask(ctx, edge, request{sandbox: id, pooled: true})
 			}
 			// Which of an address's rows is served is the catalog's to say. The apps see to it that it is no wrong one.
 			contested, runs := p.apps.contested(id, p.ledger.View(edge.node, id).Placement.Value)

@@ -22,14 +22,14 @@ const (
 	maxAnswer      = 4 << 10
 )
 
-// A visit is one request of a simulated client.
-type visit struct {
+// A request is what a simulated client asks of an edge.
+type request struct {
 	sandbox, token string
 	post           string // a name for a POST; empty for a GET
 	pooled         bool   // share connections with requests for other sandboxes
 }
 
-// An answer is what came of a visit.
+// An answer is what came of a request.
 type answer struct {
 	status       int    // 0 without one
 	code         string // the edge's name for its error
@@ -59,7 +59,7 @@ func (a answer) String() string {
 	return fmt.Sprintf("%s in %v", a.outcome(), Round(a.took))
 }
 
-func (p *player) send(ctx context.Context, via *http.Transport, v visit) (a answer) {
+func (p *player) send(ctx context.Context, via *http.Transport, v request) (a answer) {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	start := time.Now()
@@ -98,7 +98,7 @@ func (p *player) send(ctx context.Context, via *http.Transport, v visit) (a answ
 }
 
 // ask sends a request to an edge, and keeps the outcome for the report.
-func (p *player) ask(ctx context.Context, edge *member, v visit) answer {
+func (p *player) ask(ctx context.Context, edge *member, v request) answer {
 	at := p.now()
 	a := p.send(ctx, edge.web, v)
 	if ctx.Err() == nil {
@@ -138,7 +138,7 @@ func (p *player) traffic(ctx context.Context, step scenario.Step) {
 			fail("no running edge to ask for " + t.Sandbox)
 			return
 		}
-		v := visit{sandbox: ids[n%len(ids)], token: spec.Token, pooled: len(ids) > 1}
+		v := request{sandbox: ids[n%len(ids)], token: spec.Token, pooled: len(ids) > 1}
 		if t.Method == http.MethodPost {
 			v.post = fmt.Sprint(p.serial.Add(1))
 		}
