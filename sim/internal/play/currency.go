@@ -3,6 +3,7 @@ package play
 import (
 	"context"
 	"maps"
+	"sync/atomic"
 	"time"
 
 	"github.com/sandmesh/sandmesh/sim/internal/ledger"
@@ -17,16 +18,16 @@ const (
 	transit = 5 * time.Second
 )
 
-// An auditor holds what nodes say of their lag against what the ledger has seen. Only the goroutine that plays the steps uses it.
+// An auditor holds what nodes say of their lag against what the ledger has seen. Only the goroutine that plays the steps changes it.
 type auditor struct {
 	last  time.Duration
 	cut   map[[2]int]time.Duration // since when, by sender and receiver
 	dead  map[int]time.Duration    // since when
-	lying map[int]bool
+	lying []atomic.Bool            // by node; writers read it too
 }
 
-func newAuditor() auditor {
-	return auditor{cut: map[[2]int]time.Duration{}, dead: map[int]time.Duration{}, lying: map[int]bool{}}
+func newAuditor(nodes int) auditor {
+	return auditor{cut: map[[2]int]time.Duration{}, dead: map[int]time.Duration{}, lying: make([]atomic.Bool, nodes)}
 }
 
 func (a *auditor) noteCut(at time.Duration, from, to []int) {
@@ -49,7 +50,7 @@ func (p *player) audit(ctx context.Context) {
 	p.auditor.last = now
 	cut, dead := maps.Clone(p.auditor.cut), maps.Clone(p.auditor.dead)
 	for _, m := range p.members() {
-		if p.auditor.lying[m.node] {
+		if p.auditor.lying[m.node].Load() {
 			continue
 		}
 		p.background.Go(func() {

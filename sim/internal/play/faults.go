@@ -49,7 +49,7 @@ func (p *player) disturb(ctx context.Context, step scenario.Step) error {
 		return p.overwrite(ctx, step)
 	case "lie":
 		p.note(Fault, "restart %s with a vector that claims writes which it lacks", step.Lie)
-		p.auditor.lying[p.Index(step.Lie)] = true
+		p.auditor.lying[p.Index(step.Lie)].Store(true)
 		return p.reboot(ctx, p.inflateVector, p.Index(step.Lie))
 	case "readdress":
 		p.note(Fault, "restart %s at a new address", step.Readdress)
@@ -63,7 +63,7 @@ func (p *player) disturb(ctx context.Context, step scenario.Step) error {
 	return p.reboot(ctx, func(ctx context.Context, node int) error {
 		p.ledger.Forget(node)
 		if step.Wipe != "" {
-			delete(p.auditor.lying, node)
+			p.auditor.lying[node].Store(false)
 		}
 		return p.tolerate(step, replace(ctx, node))
 	}, p.Index(name))

@@ -72,7 +72,7 @@ func Run(ctx context.Context, s *scenario.Scenario, world World, progress *Progr
 	p := &player{
 		Scenario: s, world: world, progress: progress, ledger: ledger.New(names),
 		rand: rand.New(rand.NewPCG(uint64(s.Seed), 1)), running: make([]*member, len(s.Nodes)), hears: listeners(s),
-		unanswered: map[chan struct{}]bool{}, auditor: newAuditor(),
+		unanswered: map[chan struct{}]bool{}, auditor: newAuditor(len(s.Nodes)),
 	}
 	p.ledger.ReadOnly = map[int]bool{}
 	for i, n := range s.Nodes {

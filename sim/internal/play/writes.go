@@ -180,7 +180,8 @@ func (p *player) change(ctx context.Context, on int, id string, done func(ledger
 		if err := write(ctx, m.API); err != nil {
 			return err
 		}
-		if after := p.look(m, id); after == before && !done(after) && m.ctx.Err() == nil {
+		honest := !p.auditor.lying[on].Load() // a node that claims to have seen a write does not store it
+		if after := p.look(m, id); after == before && !done(after) && honest && m.ctx.Err() == nil {
 			p.violatef(ledger.Durability, "%s acknowledged a write of %s, and still holds %s", m.name, id, after)
 		}
 		return nil
