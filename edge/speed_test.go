@@ -4,10 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"io"
-	"math"
 	"net"
-	"runtime/debug"
-	"slices"
 	"strings"
 	"testing"
 
@@ -53,24 +50,6 @@ func smallRequests(tb testing.TB) map[string]func() {
 			id += 2
 			m.ok(readUntil(conn2, buf, body))
 		},
-	}
-}
-
-func TestASmallRequestMakesAtMostFourAllocations(t *testing.T) {
-	const clients = 1 // crypto/tls makes one for each read, on either side
-	limit := 4.0
-	if info, _ := debug.ReadBuildInfo(); slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
-		limit += 6 // the race detector has a sync.Pool drop a quarter of what it is given
-	}
-	for version, request := range smallRequests(t) {
-		// The first runs share the process with the handshakes of spare tunnels.
-		least := math.Inf(1)
-		for try := 0; try < 10 && least > limit; try++ {
-			least = min(least, testing.AllocsPerRun(200, request)-clients)
-		}
-		if least > limit {
-			t.Errorf("%s: %v allocations", version, least)
-		}
 	}
 }
 

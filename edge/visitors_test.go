@@ -121,21 +121,3 @@ func TestTheCookieCountsForAPageThatAProxyHasRenamed(t *testing.T) {
 		}
 	}, trusting("10.0.0.1/32"))
 }
-
-func TestOnlyAValidLinkLeadsAnotherSitesFrameOn(t *testing.T) {
-	simulate(t, func(t *testing.T, m *mesh) {
-		m.publish("web", m.worker.serve(showsTarget), private("secret"))
-		m.link("l1nk", "web", time.Hour)
-		frame := func(token, held string) reply {
-			return m.get(urlOf("web")+"/a?sandmesh_token="+token, "Cookie", cookie+held,
-				"Sec-Fetch-Mode", "navigate", "Sec-Fetch-Dest", "iframe", "Sec-Fetch-Site", "cross-site", "Referer", "https://elsewhere.test/")
-		}
-		frame("l1nk", "outdated").wantBody("<!doctype html>\n").wantHeader("Refresh", "0; url="+urlOf("web")+"/a")
-		frame("wrong", "secret").wantError(403, "token_invalid").wantHeader("Refresh")
-		// The owner's cookie would stay, and the frame must not come to use it.
-		frame("l1nk", "secret").wantHeader("Location", urlOf("web")+"/a").wantHeader("Refresh")
-		// A public port needs no cookie, and its app is told truly who has asked.
-		m.sql("UPDATE sandboxes SET access = 'public'")
-		frame("l1nk", "outdated").wantHeader("Location", urlOf("web")+"/a").wantHeader("Refresh")
-	})
-}

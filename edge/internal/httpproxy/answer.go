@@ -146,15 +146,6 @@ func (c *exchange) redirect(status int, location string) {
 	c.answer(status, httpmsg.Header{{Name: "Location", Value: location}}, nil)
 }
 
-// refreshTo leads a browser on by an empty page. Unlike a redirect, that makes the next load a same-origin one.
-func (c *exchange) refreshTo(location string) {
-	c.answer(http.StatusOK, httpmsg.Header{
-		{Name: "Content-Type", Value: "text/html; charset=utf-8"},
-		{Name: "Refresh", Value: "0; url=" + location},
-		{Name: "Referrer-Policy", Value: "no-referrer"}, // or the app's scripts could read the token
-	}, []byte("<!doctype html>\n"))
-}
-
 // answerPlain deals with a request on the HTTP listener, and reports whether it has.
 // located is what came of its host name; every name of the mesh is redirected alike.
 func (c *exchange) answerPlain(located *gate.Error) bool {

@@ -139,15 +139,11 @@ func (c *exchange) settleTokens() (redirected bool) {
 	if !inQuery || !c.keepsCookies() || c.r.Method != http.MethodGet || !access.IsPageLoad(c.r) {
 		return false
 	}
-	// After a redirect only the cookie would speak for this page load, and for another site's frame it does not.
-	switch clean, counts := c.forwarded.origin()+c.r.Target, c.ambientCounts(); {
-	case !counts && access.IsRelayedPageLoad(c.r):
+	// After a redirect only the cookie would speak for this page load.
+	if access.IsRelayedPageLoad(c.r) && !c.ambientCounts() {
 		return false
-	case !counts && c.cookie != "" && c.refusesStranger(c.query.Mode): // the frame gets the cookie that its own link has earned, and no other
-		c.refreshTo(clean)
-	default:
-		c.redirect(http.StatusFound, clean)
 	}
+	c.redirect(http.StatusFound, c.forwarded.origin()+c.r.Target)
 	return true
 }
 

@@ -71,15 +71,6 @@ try {
     assert.equal(await post(), 'blocked')
   })
 
-  await story("a link opens in any site's frame, and the app's scripts do not see it", async (page) => {
-    for (const site of [elsewhere, evil]) {
-      await page.goto(site)
-      await page.evaluate((src) => document.body.append(Object.assign(document.createElement('iframe'), { src })), `${web}/a?b&sandmesh_token=l1nk`)
-      await page.frameLocator('iframe').getByRole('heading', { name: new URL(web).host }).waitFor()
-      assert.deepEqual(await page.frames()[1].evaluate(() => [location.href, document.referrer]), [`${web}/a?b`, ''])
-    }
-  })
-
   await story('a service worker locks nobody out, and lets no other sandbox in', async (page) => {
     await page.goto(`${web}/?sandmesh_token=secret`)
     await page.evaluate(() => navigator.serviceWorker.register('/worker.js').then(() => navigator.serviceWorker.ready))
