@@ -119,11 +119,12 @@ func TestGRPCMovesLargeMessagesBothWaysAtOnce(t *testing.T) {
 			return err
 		})
 		group.Go(func() error {
-			for rest, right := data, true; len(rest) > 0; {
+			for rest := data; len(rest) > 0; {
 				reply, err := call.Recv()
 				if err != nil {
 					return err
 				}
+				var right bool
 				if rest, right = bytes.CutPrefix(rest, reply.GetPayload().GetBody()); !right {
 					t.Errorf("other bytes came back, %d before the end", len(rest))
 					break

@@ -62,9 +62,10 @@ func FuzzCheck(f *testing.F) {
 		}
 		colons := 0
 		for i := 0; i < len(text); i++ {
-			if text[i] == '"' {
+			switch text[i] {
+			case '"':
 				i = endOfString(text, i) - 1
-			} else if text[i] == ':' {
+			case ':':
 				colons++
 			}
 		}

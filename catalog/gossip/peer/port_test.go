@@ -89,7 +89,7 @@ func TestAHandlerLearnsWhoCallsAndACallerWhyItFailed(t *testing.T) {
 		}
 		want := func(topic string, want error) {
 			_, err := p.caller.Call(t.Context(), "callee", topic, nil)
-			if !errors.Is(err, want) || want != ErrNoReply && errors.Is(err, ErrNoReply) {
+			if !errors.Is(err, want) || !errors.Is(want, ErrNoReply) && errors.Is(err, ErrNoReply) {
 				t.Errorf("%s: %v, want %v", topic, err, want)
 			}
 		}

@@ -84,9 +84,9 @@ func (a *allowance) sent(frames int) {
 
 // spend reports whether the client is still within its allowance.
 func (a *allowance) spend() bool {
-	if earned := time.Since(a.since) / allowanceEvery; earned > 0 {
-		a.since = a.since.Add(earned * allowanceEvery)
-		a.earn(int(min(earned, maxAllowance)))
+	if earned := time.Since(a.since).Truncate(allowanceEvery); earned > 0 {
+		a.since = a.since.Add(earned)
+		a.earn(int(min(earned/allowanceEvery, maxAllowance)))
 	}
 	a.left--
 	return a.left >= 0

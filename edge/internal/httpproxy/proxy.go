@@ -4,6 +4,7 @@
 package httpproxy
 
 import (
+	"net/http"
 	"net/netip"
 	"net/url"
 	"strings"
@@ -158,7 +159,7 @@ func (c *exchange) serve() (err *gate.Error) {
 // checkAddress refuses what the codecs let through, but names nothing that an app could serve.
 func checkAddress(r *httpmsg.Request) *gate.Error {
 	switch {
-	case r.Method == "CONNECT":
+	case r.Method == http.MethodConnect:
 		return gate.BadRequest.At(gate.Edge, "CONNECT is not served: use `sandmesh connect` for raw TCP")
 	case !strings.HasPrefix(r.Target, "/") && r.Target != "*":
 		return gate.BadRequest.At(gate.Edge, "the request's target is malformed")
