@@ -9,8 +9,9 @@ import (
 )
 
 const (
-	// newcomerTime is how long a holder may take to be admitted before that counts against it.
-	newcomerTime = 5 * time.Second
+	// newcomerTime is how long a holder may take to be admitted before that counts against it. It covers
+	// the deadlines of a handshake and a first head, since a flood is just when an honest one is slow.
+	newcomerTime = 20 * time.Second
 	// newcomerShare is the fraction of a limit that such newcomers may have between them.
 	newcomerShare = 16
 	// baseDiscount is how much less the base of a connection that is in use weighs than buffers

@@ -55,6 +55,7 @@ func (p *player) overwrite(ctx context.Context, step scenario.Step) error {
 	if err != nil {
 		return p.tolerate(step, err)
 	}
+	m.overwrites.Add(1)
 	m.looking <- struct{}{}
 	err = restoreInPlace(ctx, p.world.BackupFile(node), path)
 	if err == nil {
@@ -68,6 +69,7 @@ func (p *player) overwrite(ctx context.Context, step scenario.Step) error {
 			p.ledger.Forget(node)
 		}
 	}
+	m.overwrites.Add(1)
 	<-m.looking
 	for _, id := range p.ledger.IDs() {
 		p.look(m, id)

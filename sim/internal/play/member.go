@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
@@ -20,13 +21,14 @@ const bootTimeout = time.Minute
 // A member is a running node, with the goroutines that watch it and serve its apps.
 type member struct {
 	*Boot
-	node    int
-	name    string
-	web     *http.Transport // to its edge
-	ctx     context.Context // ends when it is killed
-	stop    context.CancelFunc
-	tasks   sync.WaitGroup
-	looking chan struct{} // a lock that keeps sightings in the order they were read
+	node       int
+	name       string
+	web        *http.Transport // to its edge
+	ctx        context.Context // ends when it is killed
+	stop       context.CancelFunc
+	tasks      sync.WaitGroup
+	looking    chan struct{} // a lock that keeps sightings in the order they were read
+	overwrites atomic.Int64  // rises as each restore in place begins and ends
 }
 
 // admit waits until a started node answers, and begins to watch it.

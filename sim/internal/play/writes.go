@@ -176,12 +176,14 @@ func (p *player) unpublish(ctx context.Context, on int, id string) error {
 // must be as done asks, unless another write has changed it meanwhile.
 func (p *player) change(ctx context.Context, on int, id string, done func(ledger.State) bool, write func(context.Context, *client.Client) error) error {
 	return p.call(ctx, on, func(ctx context.Context, m *member) error {
-		before := p.ledger.View(on, id)
+		before, overwrites := p.ledger.View(on, id), m.overwrites.Load()
 		if err := write(ctx, m.API); err != nil {
 			return err
 		}
-		honest := !p.auditor.lying[on].Load() // a node that claims to have seen a write does not store it
-		if after := p.look(m, id); after == before && !done(after) && honest && m.ctx.Err() == nil {
+		after := p.look(m, id)
+		// A node that claims to have seen a write does not store it, and a restore takes it away.
+		excused := p.auditor.lying[on].Load() || m.overwrites.Load() != overwrites || m.ctx.Err() != nil
+		if after == before && !done(after) && !excused {
 			p.violatef(ledger.Durability, "%s acknowledged a write of %s, and still holds %s", m.name, id, after)
 		}
 		return nil

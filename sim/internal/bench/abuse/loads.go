@@ -160,8 +160,12 @@ func manyReplicas(ctx context.Context, a *attack) error {
 		statements = append(statements, client.Statement{SQL: fmt.Sprintf(`WITH RECURSIVE n(i) AS (SELECT %d UNION ALL SELECT i + 1 FROM n WHERE i + 1 < %d)
 			INSERT INTO sandboxes (id, app, access, state, wake, ports) SELECT 'paused' || i, 'many', 'public', 'paused', 1, '[80]' FROM n`, first, min(all, first+batch))})
 	}
-	if _, err := m.api.SQL(ctx, statements, client.Wait(patience)); err != nil {
-		return err
+	// Each batch is a request of its own, to stay within SQL's time limit on a busy machine.
+	requests := append([][]client.Statement{statements[:running]}, slices.Collect(slices.Chunk(statements[running:], 1))...)
+	for _, request := range requests {
+		if _, err := m.api.SQL(ctx, request, client.Wait(patience)); err != nil {
+			return err
+		}
 	}
 	return a.sendHTTP2(ctx, a.fit(800, 1), defaultWindow, hostOf("many"))
 }
