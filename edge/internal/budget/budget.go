@@ -1,7 +1,7 @@
 // Package budget shares an edge's memory and connection slots among all that it serves.
 //
 // Each connection, and each request on one, is a [Holder] that says how much it holds.
-// Nothing is refused and nobody waits: many honest clients may share one address, so no
+// Nothing is refused: many honest clients may share one address, so no
 // limit applies to anyone while there is room. When memory or slots run short, the budget
 // evicts holders until there is room again. victims.go has the rule by which it picks them.
 //
@@ -54,9 +54,10 @@ type Budget struct {
 	evicted func(Resource)
 	born    time.Time
 
-	used   [2]atomic.Int64 // by Resource; an evicted holder counts as gone
-	opened atomic.Uint32
-	shards [shardCount]shard
+	used    [2]atomic.Int64 // by Resource; an evicted holder counts as gone
+	leaving atomic.Int64    // bytes of evicted holders that are not yet closed
+	opened  atomic.Uint32
+	shards  [shardCount]shard
 
 	reclaiming sync.Mutex // makes those who overdraw wait for one round of evictions
 }

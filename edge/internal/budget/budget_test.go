@@ -201,3 +201,27 @@ func TestAnEvictionNeverHitsAHoldersNextUse(t *testing.T) {
 		t.Errorf("%d bytes and %d slots are left", b.Used(Memory), b.Used(Slots))
 	}
 }
+
+func TestABusyConnectionWaitsForTheEvictedToGo(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := New(Config{Memory: 64 * mib})
+		busy, quiet := connect(b, "192.0.2.1", 0), connect(b, "192.0.2.2", 0)
+		requests := repeat(100, func(int) *user { return busy.ask("web", mib) })
+		wantPace := func(u *user, want time.Duration) {
+			t.Helper()
+			start := time.Now()
+			u.Pace()
+			if took := time.Since(start); took != want {
+				t.Errorf("waited %v, want %v", took, want)
+			}
+		}
+		wantPace(quiet, 0)
+		wantPace(busy, maxPace)
+		for _, r := range requests {
+			if evicted(r) == 1 {
+				r.Close()
+			}
+		}
+		wantPace(busy, 0)
+	})
+}

@@ -39,6 +39,7 @@ type Holder struct {
 	sandbox     string
 	admitted    bool
 	base, grown int64
+	leaving     int64 // what it held when it was evicted, until it is closed
 	children    int
 	streaming   bool          // admitted in its own right, and not through a child
 	told        chan struct{} // made by an eviction, and closed when Evict has returned
@@ -56,6 +57,36 @@ func (h *Holder) OpenChild(child *Holder, n int, owner Evicter) {
 	h.children++
 	h.shard.mu.Unlock()
 	h.budget.take(Memory, int64(n), child)
+}
+
+const (
+	// leavingShare is the fraction of the memory that evicted holders may still have before Pace waits.
+	leavingShare = 16
+	// pacedChildren is how many requests a connection may have under way and never wait.
+	pacedChildren = 16
+	paceStep      = time.Millisecond
+	maxPace       = 100 * paceStep
+)
+
+// Pace is for a connection to call before it opens another request, with no lock held.
+//
+// An evicted holder counts as gone at once, but its memory is free only when its goroutine has run.
+// A client that opens requests by the thousand can keep ahead of that, each evicting an earlier one.
+// So while much is leaving, a connection with many requests waits a little for it to go.
+func (h *Holder) Pace() {
+	if h == nil || h.shard == nil {
+		return
+	}
+	b := h.budget
+	for waited := time.Duration(0); b.leaving.Load() > b.limit[Memory]/leavingShare && waited < maxPace; waited += paceStep {
+		h.shard.mu.Lock()
+		many := h.children >= pacedChildren
+		h.shard.mu.Unlock()
+		if !many || b.limit[Memory] == 0 {
+			return
+		}
+		time.Sleep(paceStep)
+	}
 }
 
 // SetClient names the client that a trusted proxy speaks for.
@@ -133,6 +164,10 @@ func (h *Holder) Close() {
 		h.unlink()
 	}
 	told := h.told
+	if told != nil {
+		h.budget.leaving.Add(-h.leaving)
+		h.leaving = 0
+	}
 	h.shard.mu.Unlock()
 	if told != nil {
 		<-told
@@ -142,6 +177,8 @@ func (h *Holder) Close() {
 // evict tells the owner of a listed holder to go. The shard's mutex is held.
 func (h *Holder) evict() {
 	h.unlink()
+	h.leaving = h.base + h.grown
+	h.budget.leaving.Add(h.leaving)
 	told, owner := make(chan struct{}), h.owner
 	h.told = told
 	go func() { // Close waits for it

@@ -89,6 +89,7 @@ func (c *conn) readFrame(first bool) (http2.Frame, error) {
 func (c *conn) decode(frame http2.Frame) error {
 	switch f := frame.(type) {
 	case *http2.HeadersFrame:
+		c.hold.Pace()
 		c.block.begin(f)
 		return c.block.add(f.HeaderBlockFragment(), f.HeadersEnded(), c.hold)
 	case *http2.ContinuationFrame:
