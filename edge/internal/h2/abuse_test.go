@@ -122,6 +122,7 @@ func TestResetStreamsCountUntilTheirHandlersReturn(t *testing.T) {
 			time.Sleep(2 * allowanceEvery)
 			c.ok(c.WriteRSTStream(c.get("/"), http2.ErrCodeCancel))
 		}
+		time.Sleep(5 * time.Minute) // the connection is paced, since the handlers that were evicted do not leave
 		if c.settle(); running.Load() != maxHandlers {
 			t.Errorf("%d handlers run", running.Load())
 		}
