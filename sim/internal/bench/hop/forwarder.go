@@ -69,8 +69,8 @@ func (b *Bench) worker(ctx context.Context, setting string) (_ *worker, err erro
 func (w *worker) publish(ctx context.Context, port uint16) error {
 	ctx, cancel := context.WithTimeout(ctx, startTimeout)
 	defer cancel()
-	insert := `INSERT INTO sandboxes (id, worker, target, ports) VALUES ('app', 'worker', '127.0.0.1', '[` + strconv.Itoa(int(port)) + `]')`
-	for { // until the node listens
+	insert := `REPLACE INTO sandboxes (id, worker, target, ports) VALUES ('app', 'worker', '127.0.0.1', '[` + strconv.Itoa(int(port)) + `]')`
+	for { // until the node listens, and has announced itself as a worker
 		if _, err := w.node.Sandmesh(ctx, "sql", insert); err == nil {
 			break
 		} else if ctx.Err() != nil {
