@@ -4,7 +4,7 @@
 //
 // This package only wires the parts together. A connection is taken in by package listener, and
 // read by an adapter: httpproxy, tcpproxy or sshgw. Each asks package gate where it may go, and
-// gets there through package tunnel. docs/architecture.md follows a request all the way.
+// gets there through package tunnel. docs/internals/architecture.md follows a request all the way.
 package edge
 
 import (

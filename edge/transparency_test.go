@@ -56,7 +56,7 @@ func readFields(in *bufio.Reader) (fields []string) {
 	}
 }
 
-// endToEnd spells a message without the changes that docs/edge.md lists: the fields for one hop, and those that the edge adds.
+// endToEnd spells a message without the changes that docs/reference/edge.md lists: the fields for one hop, and those that the edge adds.
 func (m message) endToEnd() string {
 	fields := slices.DeleteFunc(slices.Clone(m.fields), func(field string) bool {
 		name, _, _ := strings.Cut(strings.ToLower(field), ":")

@@ -1,7 +1,7 @@
 // Package sim plays scenarios on whole sandmesh nodes, to show what faults do to
 // their URLs and to check the catalog's promises. [Scenario.Run] simulates only
 // the network and the clock; [Scenario.RunInLab] not even those.
-// docs/simulator.md is the manual.
+// docs/reference/simulator.md is the manual.
 package sim
 
 import (

@@ -1,5 +1,5 @@
 // Command sandmesh-sim shows what faults do to a mesh, and measures its speed.
-// It holds flags and printing only; docs/simulator.md is its manual.
+// It holds flags and printing only; docs/reference/simulator.md is its manual.
 package main
 
 import (

@@ -1,5 +1,5 @@
 // Command sandmesh gives every sandbox in a fleet a public URL.
-// It holds flags and printing only; docs/cli.md is its manual.
+// It holds flags and printing only; docs/reference/cli.md is its manual.
 package main
 
 import (

@@ -12,7 +12,7 @@ import (
 )
 
 func TestManualListsEveryCommandWithItsFlags(t *testing.T) {
-	page, err := os.ReadFile("../../docs/cli.md")
+	page, err := os.ReadFile("../../docs/reference/cli.md")
 	must(t, err)
 	flag := regexp.MustCompile("(?m)(?:^ +(?:-\\w, )?|`)(--[a-z-]+)")
 	flagsIn := func(text string) (flags []string) {
@@ -34,11 +34,11 @@ func TestManualListsEveryCommandWithItsFlags(t *testing.T) {
 		}
 		name, want := strings.TrimPrefix(cmd.CommandPath(), "sandmesh "), flagsIn(cmd.LocalFlags().FlagUsages())
 		if got, ok := listed[name]; !ok || !slices.Equal(got, want) {
-			t.Errorf("docs/cli.md needs a row for `%s` with the flags %v, and has %v", name, want, got)
+			t.Errorf("docs/reference/cli.md needs a row for `%s` with the flags %v, and has %v", name, want, got)
 		}
 		delete(listed, name)
 	})
 	if len(listed) > 0 {
-		t.Errorf("docs/cli.md lists commands that do not exist: %v", slices.Sorted(maps.Keys(listed)))
+		t.Errorf("docs/reference/cli.md lists commands that do not exist: %v", slices.Sorted(maps.Keys(listed)))
 	}
 }

@@ -1,5 +1,5 @@
 // Package config reads and writes sandmesh.toml. A key's value comes from the
-// environment, else the file, else its default. docs/config.md lists the keys.
+// environment, else the file, else its default. docs/reference/config.md lists the keys.
 package config
 
 import (

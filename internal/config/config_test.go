@@ -171,7 +171,7 @@ func FuzzParse(f *testing.F) {
 }
 
 func TestManualListsEveryKeyWithItsDefault(t *testing.T) {
-	page, err := os.ReadFile("../../docs/config.md")
+	page, err := os.ReadFile("../../docs/reference/config.md")
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -183,6 +183,6 @@ func TestManualListsEveryKeyWithItsDefault(t *testing.T) {
 		want = append(want, fmt.Sprintf("%s=%s\n", s.key, s.initial))
 	}
 	if !slices.Equal(got, want) {
-		t.Errorf("docs/config.md has\n%s\nand the code\n%s", got, want)
+		t.Errorf("docs/reference/config.md has\n%s\nand the code\n%s", got, want)
 	}
 }

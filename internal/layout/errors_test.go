@@ -11,7 +11,7 @@ import (
 
 // The edge's codes are in internal packages, so this reads their source.
 func TestManualListsEveryErrorOfTheEdgeWithItsStatus(t *testing.T) {
-	page := read(t, root+"/docs/errors.md")
+	page := read(t, root+"/docs/reference/errors.md")
 	listed, defined := map[string]string{}, map[string]string{}
 	for _, row := range regexp.MustCompile("(?m)^\\| `(\\w+)` \\| (\\d{3}) ").FindAllStringSubmatch(page, -1) {
 		status, _ := strconv.Atoi(row[2]) // three digits
@@ -31,6 +31,6 @@ func TestManualListsEveryErrorOfTheEdgeWithItsStatus(t *testing.T) {
 		}
 	}
 	if len(listed) == 0 || !maps.Equal(listed, defined) {
-		t.Errorf("docs/errors.md has\n%v\nand the edge\n%v", listed, defined)
+		t.Errorf("docs/reference/errors.md has\n%v\nand the edge\n%v", listed, defined)
 	}
 }

@@ -40,7 +40,7 @@ func TestFoldersImportOnlyWhatTheyMay(t *testing.T) {
 		pkg := strings.TrimPrefix(fields[0], module)
 		folder := folderOf(pkg)
 		if folder == "" {
-			t.Errorf("%s is in no folder of the table in docs/architecture.md", pkg)
+			t.Errorf("%s is in no folder of the table in docs/internals/architecture.md", pkg)
 		}
 		for _, dep := range fields[1:] {
 			if !allowed(folder, dep) {

@@ -9,11 +9,11 @@ import (
 )
 
 func TestTheTraceOfARequestNamesFunctionsThatExist(t *testing.T) {
-	_, trace, _ := strings.Cut(read(t, root+"/docs/architecture.md"), "## A request\n")
+	_, trace, _ := strings.Cut(read(t, root+"/docs/internals/architecture.md"), "## A request\n")
 	trace, _, _ = strings.Cut(trace, "\n## ")
 	names := regexp.MustCompile("`(\\w+)\\.(?:(\\w+)\\.)?(\\w+)`").FindAllStringSubmatch(trace, -1)
 	if len(names) == 0 {
-		t.Fatal("docs/architecture.md traces no request")
+		t.Fatal("docs/internals/architecture.md traces no request")
 	}
 	for _, name := range names {
 		folder, declaration := root+"/edge/internal/"+name[1], `(?m)^(func|type) `+name[3]+`\b`
@@ -25,7 +25,7 @@ func TestTheTraceOfARequestNamesFunctionsThatExist(t *testing.T) {
 		}
 		files, _ := filepath.Glob(folder + "/*.go") // the pattern is valid
 		if !slices.ContainsFunc(files, func(file string) bool { return regexp.MustCompile(declaration).MatchString(read(t, file)) }) {
-			t.Errorf("docs/architecture.md names %s, which does not exist", name[0])
+			t.Errorf("docs/internals/architecture.md names %s, which does not exist", name[0])
 		}
 	}
 }

@@ -25,7 +25,7 @@ import (
 	"github.com/sandmesh/sandmesh/sim/internal/rig"
 )
 
-// An appMesh runs other people's programs, each in a sandbox with an address of its own, as docs/recipes.md has them.
+// An appMesh runs other people's programs, each in a sandbox with an address of its own, as docs/guides/recipes.md has them.
 type appMesh struct {
 	*mesh
 	edge, worker *member

@@ -115,7 +115,7 @@ func TestConnectYourOrchestratorPageWorks(t *testing.T) {
 	appPort := strconv.Itoa(m.FreePort())
 	check(t, os.WriteFile(filepath.Join(m.Dir, "index.html"), nil, 0o644))
 
-	page, err := os.ReadFile("../../docs/orchestrator.md")
+	page, err := os.ReadFile("../../docs/guides/orchestrator.md")
 	check(t, err)
 	script := "set -e\n"
 	for _, block := range regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllSubmatch(page, -1) {

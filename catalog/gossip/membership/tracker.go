@@ -113,7 +113,7 @@ func (t *Tracker) List() []Member {
 }
 
 // Live reports whether a member's node service answers. An edge notices within
-// 7 s that a nearby member has stopped; see docs/replication.md for the rest.
+// 7 s that a nearby member has stopped; see docs/internals/replication.md for the rest.
 func (t *Tracker) Live(name string) bool {
 	member, _ := t.cfg.Roster.Named(name)
 	return member.Live || name == t.cfg.Self.Name

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs inside the guest of run.sh. The machine itself follows docs/install.md; a
+# Runs inside the guest of run.sh. The machine itself follows docs/guides/install.md; a
 # second node in a namespace makes its traffic cross WireGuard in both directions.
 set -euo pipefail
 exec >/dev/console 2>&1

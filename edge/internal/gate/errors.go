@@ -12,7 +12,7 @@ import (
 // A Code names why the edge answered in the app's place, or cut a stream. Users rely on these.
 type Code string
 
-// The codes, which docs/errors.md explains.
+// The codes, which docs/reference/errors.md explains.
 const (
 	BadHost            Code = "bad_host"
 	BadRequest         Code = "bad_request"

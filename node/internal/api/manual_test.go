@@ -10,9 +10,9 @@ import (
 	"testing"
 )
 
-// manualRows returns the first two cells of the rows of docs/api.md whose first cell matches.
+// manualRows returns the first two cells of the rows of docs/reference/api.md whose first cell matches.
 func manualRows(t *testing.T, first string) (rows [][]string) {
-	page, err := os.ReadFile("../../../docs/api.md")
+	page, err := os.ReadFile("../../../docs/reference/api.md")
 	check(t, err)
 	for _, row := range regexp.MustCompile(`(?m)^\| (`+first+`) \| ([^|]+) \|`).FindAllStringSubmatch(strings.ReplaceAll(string(page), "`", ""), -1) {
 		rows = append(rows, row[1:])
@@ -44,7 +44,7 @@ func TestManualListsEveryRoute(t *testing.T) {
 	}
 	slices.Sort(listed)
 	if slices.Sort(served); !slices.Equal(listed, served) {
-		t.Errorf("docs/api.md has\n%q\nand openapi.json\n%q", listed, served)
+		t.Errorf("docs/reference/api.md has\n%q\nand openapi.json\n%q", listed, served)
 	}
 }
 
@@ -56,6 +56,6 @@ func TestManualListsEveryErrorWithItsStatus(t *testing.T) {
 		}
 	}
 	if !maps.Equal(listed, statusOf) {
-		t.Errorf("docs/api.md has\n%v\nand the code\n%v", listed, statusOf)
+		t.Errorf("docs/reference/api.md has\n%v\nand the code\n%v", listed, statusOf)
 	}
 }

@@ -10,7 +10,7 @@ import (
 	"github.com/sandmesh/sandmesh/sim/internal/play"
 )
 
-// A Summary is the JSON form of a result. docs/simulator.md describes its fields.
+// A Summary is the JSON form of a result. docs/reference/simulator.md describes its fields.
 type Summary struct {
 	OK              bool             `json:"ok"`
 	Scenario        string           `json:"scenario"`

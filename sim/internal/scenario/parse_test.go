@@ -99,7 +99,7 @@ func TestRefusalsNameTheLineAndTheCause(t *testing.T) {
 }
 
 func TestErrorCodesAreThoseOfTheManual(t *testing.T) {
-	page, err := os.ReadFile("../../../docs/errors.md")
+	page, err := os.ReadFile("../../../docs/reference/errors.md")
 	if err != nil {
 		t.Fatal(err)
 	}

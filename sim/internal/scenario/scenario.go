@@ -1,6 +1,6 @@
 // Package scenario reads the files that describe a simulated mesh and what
 // happens to it. It refuses, with its line, whatever could not be played.
-// docs/simulator.md is the format's manual.
+// docs/reference/simulator.md is the format's manual.
 package scenario
 
 import (

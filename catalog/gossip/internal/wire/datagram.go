@@ -1,5 +1,5 @@
 // Package wire is the format of what members send each other: datagrams inside
-// memberlist's user messages, and calls on the peer port. docs/wire-gossip.md
+// memberlist's user messages, and calls on the peer port. docs/internals/wire-gossip.md
 // describes it in full.
 //
 // Every struct travels as a msgpack array of its fields, in order. A reader
