@@ -14,7 +14,7 @@ import (
 func TestManualListsEveryTableWithItsColumns(t *testing.T) {
 	// cells returns the quoted names in one column of the first table that follows a heading.
 	cells := func(page, heading, rowName string, column int) (names []string) {
-		_, rest, _ := strings.Cut(string(must(os.ReadFile("../docs/"+page))), heading+"\n")
+		_, rest, _ := strings.Cut(string(must(os.ReadFile("../docs/reference/"+page))), heading+"\n")
 		for line := range strings.Lines(regexp.MustCompile(`(?m)(^\|.*\n)+`).FindString(rest)) {
 			if strings.HasPrefix(line, "| `"+rowName) {
 				for _, name := range regexp.MustCompile("`(\\w+)`").FindAllStringSubmatch(strings.Split(line, "|")[column], -1) {

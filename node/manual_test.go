@@ -11,7 +11,7 @@ import (
 
 // A page may name a metric in full, or give the prefix once and then only the rest.
 func TestManualNamesEveryMetric(t *testing.T) {
-	paths, err := filepath.Glob("../docs/*.md")
+	paths, err := filepath.Glob("../docs/*/*.md")
 	check(t, err)
 	var pages []string
 	for _, path := range paths {

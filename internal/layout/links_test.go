@@ -11,10 +11,11 @@ import (
 var relativeLink = regexp.MustCompile(`\]\(([^):#\s]+)(#[^)]*)?\)`)
 
 func TestManualIsWhollyLinked(t *testing.T) {
-	pages, err := filepath.Glob(root + "/docs/*.md")
+	pages, err := filepath.Glob(root + "/docs/*/*.md")
 	if err != nil || len(pages) == 0 {
 		t.Fatalf("found no pages: %v", err)
 	}
+	pages = append(pages, root+"/docs/contributing.md", root+"/docs/performance.md")
 	readme := root + "/README.md"
 	for _, page := range append(pages, readme) {
 		for _, link := range relativeLink.FindAllStringSubmatch(read(t, page), -1) {
@@ -24,7 +25,7 @@ func TestManualIsWhollyLinked(t *testing.T) {
 		}
 	}
 	for _, page := range pages {
-		if name := "docs/" + filepath.Base(page); !strings.Contains(read(t, readme), "("+name+")") {
+		if name := page[strings.LastIndex(page, "docs/"):]; !strings.Contains(read(t, readme), "("+name+")") {
 			t.Errorf("the README does not list %s", name)
 		}
 	}

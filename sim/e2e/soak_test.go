@@ -321,5 +321,7 @@ func TestRunningOutOfDescriptorsShedsLoadAndRecovers(t *testing.T) {
 		eventually(t, func() error { return answers(m.client(edge), url, http.StatusOK, "hello") })
 	}
 	check(t, worker.WaitReady(t.Context()))
-	check(t, answers(m.client(edge), m.publish(worker, "later", says("later")), http.StatusOK, "later"))
+	// The first URL may have been answered on a pooled tunnel, while the forwarder was still letting go of its crowd.
+	later := m.publish(worker, "later", says("later"))
+	eventually(t, func() error { return answers(m.client(edge), later, http.StatusOK, "later") })
 }
