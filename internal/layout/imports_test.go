@@ -23,7 +23,7 @@ var mayImport = map[string][]string{
 	"edge":           {"edge", "catalog", "forwarder/preamble", "internal"},
 	"node":           {"node", "edge", "forwarder", "backhaul", "catalog", "internal"},
 	"sim":            {"sim", "node", "edge", "forwarder", "backhaul", "catalog", "internal"},
-	"cmd":            {"cmd", "sim", "node", "edge", "forwarder", "backhaul", "catalog", "internal"},
+	"cmd":            {"cmd", "deploy", "sim", "node", "edge", "forwarder", "backhaul", "catalog", "internal"},
 	"deploy":         {"deploy", "catalog/client"},
 	"internal":       {"internal"},
 }
