@@ -56,11 +56,10 @@ func (rec *recorder) Serve(w httpmsg.ResponseWriter, r *httpmsg.Request) {
 		}
 	}
 	rec.whole = append(rec.whole, summary(r.Method, body))
-	text := httpmsg.AppendFields(fmt.Appendf(rec.passed, "%s %s HTTP/1.1\r\n", r.Method, r.Target), r.Header, r.Length)
+	text := httpmsg.AppendRequestHead(rec.passed, r, r.Length, "")
 	if r.Length >= 0 {
-		rec.passed = append(append(text, "\r\n"...), body...)
+		rec.passed = append(text, body...)
 	} else {
-		text = append(text, "Transfer-Encoding: chunked\r\n\r\n"...)
 		if len(body) > 0 {
 			text = append(append(httpmsg.AppendChunkSize(text, len(body)), body...), "\r\n"...)
 		}

@@ -4,7 +4,6 @@ import (
 	"bufio"
 	"bytes"
 	"errors"
-	"fmt"
 	"io"
 	"net/http"
 	"net/url"
@@ -31,12 +30,10 @@ func relay(t *testing.T, w httpmsg.ResponseWriter, r *httpmsg.Request) {
 	defer answer(w, httpmsg.Response{Status: 200, FromApp: true}, string(body))
 	r.Header.Del("Host")
 	r.Header.Del("Trailer")
-	text := httpmsg.AppendField(fmt.Appendf(nil, "%s %s HTTP/1.1\r\n", r.Method, r.Target), "Host", r.Host)
-	text = httpmsg.AppendFields(text, r.Header, r.Length)
+	text := httpmsg.AppendRequestHead(nil, r, r.Length, "")
 	if r.Length >= 0 {
-		text = append(append(text, "\r\n"...), body...)
+		text = append(text, body...)
 	} else {
-		text = append(text, "Transfer-Encoding: chunked\r\n\r\n"...)
 		if len(body) > 0 {
 			text = append(append(httpmsg.AppendChunkSize(text, len(body)), body...), "\r\n"...)
 		}

@@ -87,25 +87,10 @@ const usualRequest = 1 << 10
 // appendRequest appends the request's head and what is at hand of its body.
 func (x *Exchange) appendRequest(dst []byte) []byte {
 	r := x.Request
-	dst = append(append(append(dst, r.Method...), ' '), r.Target...)
-	dst = append(dst, " HTTP/1.1\r\n"...)
-	if i := slices.IndexFunc(r.Header, func(f httpmsg.Field) bool { return f.Is("Host") }); i >= 0 {
-		r.Header[i].Value = r.Host
-	} else {
-		dst = httpmsg.AppendField(dst, "Host", r.Host)
-	}
-	fields := len(dst)
-	dst = httpmsg.AppendFields(dst, r.Header, x.length())
-	if r.Proto == httpmsg.HTTP2 {
-		capitalize(dst[fields:])
-	}
-	if x.Upgrade != "" {
-		dst = httpmsg.AppendField(httpmsg.AppendField(dst, "Connection", "Upgrade"), "Upgrade", x.Upgrade)
-	}
+	dst = httpmsg.AppendRequestHead(dst, r, x.length(), x.Upgrade)
 	if r.Length >= 0 {
-		return append(append(dst, "\r\n"...), x.body.kept...)
+		return append(dst, x.body.kept...)
 	}
-	dst = append(dst, "Transfer-Encoding: chunked\r\n\r\n"...)
 	if kept := x.body.kept; len(kept) > 0 {
 		dst = append(append(httpmsg.AppendChunkSize(dst, len(kept)), kept...), "\r\n"...)
 	}
@@ -113,20 +98,6 @@ func (x *Exchange) appendRequest(dst []byte) []byte {
 		dst = httpmsg.AppendLastChunk(dst, allowedTrailers(r.Trailer))
 	}
 	return dst
-}
-
-// capitalize respells the names in header lines as HTTP/1.1's clients usually do. HTTP/2 has
-// only lower case, and an app that has never met that may look for "Content-Type" alone.
-func capitalize(lines []byte) {
-	for i := 0; i < len(lines); i++ {
-		for first := true; lines[i] != ':'; i++ {
-			if first && 'a' <= lines[i] && lines[i] <= 'z' {
-				lines[i] -= 'a' - 'A'
-			}
-			first = lines[i] == '-'
-		}
-		i += slices.Index(lines[i:], '\n')
-	}
 }
 
 // roundTrip sends the request on a link, unless its start has been sent, and reads the head of the response.
