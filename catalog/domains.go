@@ -13,7 +13,7 @@ import (
 // A Domain is a base domain that sandboxes are served under.
 type Domain struct {
 	Name    string
-	Dialect string   // native, e2b, daytona, tensorlake or fly
+	Dialect string   // native, e2b, daytona, tensorlake, fly or agent-sandbox
 	Origins []string // sites that may embed or call its sandboxes
 	Project string   // the only one whose sandboxes it serves; empty for a shared domain
 }
@@ -54,10 +54,18 @@ func putDomain(t txn, d Domain) error {
 	if err := domainCodec.check(&d); err != nil {
 		return err
 	}
-	if err := cmp.Or(checkDialect(t, d), checkDomainProject(t, &d)); err != nil {
+	if err := cmp.Or(checkDialectLevel(t, d), checkDialect(t, d), checkDomainProject(t, &d)); err != nil {
 		return err
 	}
 	return putChecked(t, Domains, d.Name, domainCodec, &d)
+}
+
+// checkDialectLevel refuses a dialect that an old node's table cannot hold.
+func checkDialectLevel(t txn, d Domain) error {
+	if d.Dialect != "agent-sandbox" {
+		return nil
+	}
+	return requireLevel(&t.View, Level2, "the dialect agent-sandbox")
 }
 
 // checkDialect refuses a new dialect that cannot spell a sandbox which the domain already serves.

@@ -26,7 +26,9 @@ type InitOptions struct {
 }
 
 // Dialects lists the ways in which a domain can spell URLs, tokens and errors.
-func Dialects() []string { return []string{"native", "e2b", "daytona", "tensorlake", "fly"} }
+func Dialects() []string {
+	return []string{"native", "e2b", "daytona", "tensorlake", "fly", "agent-sandbox"}
+}
 
 // Init founds a mesh. It never overwrites a node: with the same options again
 // it changes nothing and returns false, and with others it fails.

@@ -8,7 +8,7 @@ import (
 // A Domain is a base domain that sandboxes are served under.
 type Domain struct {
 	Name    string   `json:"name"`
-	Dialect string   `json:"dialect,omitempty"` // native (the default), e2b, daytona, tensorlake or fly
+	Dialect string   `json:"dialect,omitempty"` // native (the default), e2b, daytona, tensorlake, fly or agent-sandbox
 	Origins []string `json:"origins"`           // sites that may embed or call its sandboxes
 	// Project is the only one whose sandboxes the domain serves. It is empty for a shared domain, and a write that names none keeps it.
 	Project string `json:"project,omitempty"`

@@ -107,7 +107,9 @@ func OneOf(s string, words ...string) string {
 }
 
 // Dialect checks a domain's dialect.
-func Dialect(s string) string { return OneOf(s, "native", "e2b", "daytona", "tensorlake", "fly") }
+func Dialect(s string) string {
+	return OneOf(s, "native", "e2b", "daytona", "tensorlake", "fly", "agent-sandbox")
+}
 
 // Compact drops the space from JSON, so that respacing is no change. Other text stays as it is.
 func Compact(text string) string {

@@ -32,7 +32,8 @@ type Address struct {
 	// Else is a second reading, for when nothing has the Name.
 	Else *Address
 
-	direct bool // the host named no domain
+	direct    bool   // the host named no domain
+	namespace string // if set, Name is that of a Kubernetes object in it, until Resolve puts its id there
 }
 
 // portAndName reads "<port>-<name>".

@@ -56,6 +56,8 @@ func named(name string) Dialect {
 		return tensorlake{}
 	case "fly":
 		return fly{}
+	case "agent-sandbox":
+		return agentSandbox{}
 	}
 	return native{}
 }

@@ -15,7 +15,7 @@ import (
 
 func FuzzLocate(f *testing.F) {
 	var rows []catalog.Domain
-	for _, name := range []string{"native", "e2b", "daytona", "tensorlake", "fly"} {
+	for _, name := range []string{"native", "e2b", "daytona", "tensorlake", "fly", "agent-sandbox"} {
 		rows = append(rows, catalog.Domain{Name: name + ".test", Dialect: name})
 		f.Add("3000-web."+name+".test", "/", "web", "3000")
 		f.Add(name+".test", "/toolbox/web/files?path=/", "web-1", "03000")
@@ -28,6 +28,8 @@ func FuzzLocate(f *testing.F) {
 		r.Header.Add("E2b-Sandbox-Id", id)
 		r.Header.Add("E2b-Sandbox-Port", port)
 		r.Header.Add("X-Tensorlake-Sandbox-Id", id)
+		r.Header.Add("X-Sandbox-ID", id)
+		r.Header.Add("X-Sandbox-Port", port)
 		a, ok := locate(table, host, r)
 		if a.Domain.Dialect == nil {
 			t.Fatal("no domain to spell an error with")

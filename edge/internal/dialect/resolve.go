@@ -8,6 +8,7 @@ import (
 	"github.com/sandmesh/sandmesh/edge/internal/gate"
 	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
 	"github.com/sandmesh/sandmesh/edge/internal/routes"
+	"github.com/sandmesh/sandmesh/internal/kubename"
 )
 
 // noDomain stands in for the label of localhost and of IP addresses. No label holds a dot.
@@ -47,6 +48,11 @@ func Resolve(g *gate.Gate, host string, r *httpmsg.Request) (Address, gate.Targe
 	host = HostName(host)
 	domains, err := g.Domains()
 	a, spelled := locate(domains, host, r)
+	if a.namespace != "" {
+		var prefix string
+		prefix, err = g.Prefix(a.Domain.row)
+		a.Name = kubename.ID(prefix, a.namespace, a.Name)
+	}
 	if err != nil {
 		return a, gate.Target{Port: a.Port}, err
 	}

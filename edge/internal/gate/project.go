@@ -1,6 +1,21 @@
 package gate
 
-import "github.com/sandmesh/sandmesh/edge/internal/routes"
+import (
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/edge/internal/routes"
+)
+
+// Prefix returns how the ids of a domain's project begin. A shared domain has no prefix.
+func (g *Gate) Prefix(domain *catalog.Domain) (string, *Error) {
+	if domain.Project == "" {
+		return "", nil
+	}
+	project, err := g.routes.Project(domain.Project)
+	if err != nil {
+		return "", lookupError(err)
+	}
+	return project.Prefix, nil
+}
 
 // projectOf returns the project of a backend's row, if the row may answer for the target at all.
 //
