@@ -1,0 +1,14 @@
+//go:build !linux
+
+package docker
+
+import (
+	"errors"
+	"net/netip"
+)
+
+var errNotLinux = errors.New("outside Linux, containers run in a virtual machine that this worker cannot reach")
+
+func listVeths() (map[int]veth, error) { return nil, errNotLinux }
+
+func findVeth(int, netip.Addr) (veth, error) { return veth{}, errNotLinux }
