@@ -12,6 +12,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/logring"
 	"github.com/sandmesh/sandmesh/internal/network"
 )
 
@@ -35,6 +36,7 @@ type Config struct {
 	PublicIPs      []netip.Addr   // this edge's own, for the default certificate
 	AnycastIPs     []netip.Addr   // held on the loopback device while the edge is healthy
 	AccessLog      io.Writer      // takes one JSON line a request or stream; nil is off
+	Recent         *logring.Ring  // keeps the same entries in memory; nil is off
 
 	WakeTimeout           time.Duration // how long a request waits for a wake; 0 is 30 s
 	MaxConnections        int           // client connections to this edge; 0 is 65,536

@@ -91,7 +91,7 @@ func New(cfg Config) (*Edge, error) {
 		return nil, err
 	}
 	e.budget = budget.New(budget.Config{Memory: budget.Share(cfg.MaxMemory), Slots: cfg.MaxConnections, Evicted: e.metrics.evicted})
-	e.accessLog = accesslog.New(cfg.AccessLog, cfg.Now, cfg.Metrics)
+	e.accessLog = accesslog.New(cfg.AccessLog, cfg.Recent, cfg.Now, cfg.Metrics)
 	e.wireGate()
 	e.wireAdapters()
 	var err error

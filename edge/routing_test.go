@@ -217,7 +217,7 @@ func TestTheAccessLogTellsWhatHappenedAndNoSecret(t *testing.T) {
 
 		log := m.edge.accessLog.String()
 		for _, want := range []string{
-			`"request_id":"` + id + `","client":"10.0.0.1","protocol":"HTTP/1.1","method":"GET","path":"/page","sandbox":"web","worker":"w1","port":80,"status":200,"bytes_out":2,"first_byte_ms":20`,
+			`"request_id":"` + id + `","client":"10.0.0.1","protocol":"HTTP/1.1","method":"GET","path":"/page","project":"default","sandbox":"web","worker":"w1","port":80,"status":200,"bytes_out":2,"first_byte_ms":20`,
 			`"sandbox":"web","port":80,"status":403,"error":"token_invalid"`,
 		} {
 			if !strings.Contains(log, want) {

@@ -5,21 +5,24 @@ import (
 	"errors"
 	"io"
 	"net"
+	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"golang.org/x/net/http2"
 	"golang.org/x/net/http2/hpack"
 
 	"github.com/sandmesh/sandmesh/edge"
+	"github.com/sandmesh/sandmesh/internal/logring"
 )
 
 // smallRequests returns, for each version of HTTP, a function that sends one request to a private port.
 // Client and app allocate nothing of their own, so the allocations are those of the edge and the forwarder.
-func smallRequests(tb testing.TB) map[string]func() {
+func smallRequests(tb testing.TB, recent *logring.Ring) map[string]func() {
 	body := strings.Repeat("x", 100)
 	response := []byte("HTTP/1.1 200 OK\r\nContent-Type: text/plain\r\nContent-Length: 100\r\n\r\n" + body)
-	m := onLoopback(tb, func(_ *mesh, cfg *edge.Config) { cfg.AccessLog = nil })
+	m := onLoopback(tb, func(_ *mesh, cfg *edge.Config) { cfg.AccessLog, cfg.Recent = nil, recent })
 	m.publish("web", m.worker.serveConns(func(conn net.Conn) {
 		for buf := make([]byte, 4096); readUntil(conn, buf, "\r\n\r\n") == nil; {
 			_, _ = conn.Write(response)
@@ -54,12 +57,38 @@ func smallRequests(tb testing.TB) map[string]func() {
 }
 
 func BenchmarkSmallRequest(b *testing.B) {
-	for version, request := range smallRequests(b) {
+	for version, request := range smallRequests(b, logring.New(time.Now)) {
 		b.Run(version, func(b *testing.B) {
 			b.ReportAllocs()
 			for b.Loop() {
 				request()
 			}
+		})
+	}
+}
+
+// BenchmarkRingCost reports the request rate with the ring of recent entries as a share of the rate without it.
+// Two edges take turns in short rounds, and the median round counts, so that other load on the machine hits both alike.
+func BenchmarkRingCost(b *testing.B) {
+	const round = 100
+	timed := func(request func()) float64 {
+		began := time.Now()
+		for range round {
+			request()
+		}
+		return float64(time.Since(began))
+	}
+	without := smallRequests(b, nil)
+	for version, with := range smallRequests(b, logring.New(time.Now)) {
+		b.Run(version, func(b *testing.B) {
+			var ratios []float64
+			for b.Loop() {
+				off, on := timed(without[version]), timed(with)
+				on, off = on+timed(with), off+timed(without[version])
+				ratios = append(ratios, off/on)
+			}
+			slices.Sort(ratios)
+			b.ReportMetric(ratios[len(ratios)/2], "rate-with/without")
 		})
 	}
 }

@@ -69,7 +69,7 @@ func (e *Edge) wireAdapters() {
 	if cfg.SSH != nil {
 		e.ssh = sshgw.New(sshgw.Config{
 			Listener: cfg.SSH, TrustedProxies: cfg.TrustedProxies, Budget: e.budget,
-			Keyring: e.keyring, Catalog: cfg.Reader, Gate: e.gate, Now: cfg.Now, Log: cfg.Log, Metrics: cfg.Metrics,
+			Keyring: e.keyring, Catalog: cfg.Reader, Gate: e.gate, AccessLog: e.accessLog, Now: cfg.Now, Log: cfg.Log, Metrics: cfg.Metrics,
 		})
 	}
 }

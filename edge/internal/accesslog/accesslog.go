@@ -1,21 +1,23 @@
-// Package accesslog counts each finished request and raw stream, and writes a line about it.
+// Package accesslog counts each finished request and raw stream, keeps it in the ring of recent entries, and writes a line about it.
 package accesslog
 
 import (
-	"context"
+	"cmp"
 	"encoding/binary"
 	"encoding/hex"
 	"io"
-	"log/slog"
 	"math/rand/v2"
 	"strconv"
+	"strings"
 	"time"
+	"unsafe"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/sandmesh/sandmesh/edge/internal/gate"
 	"github.com/sandmesh/sandmesh/internal/logqueue"
+	"github.com/sandmesh/sandmesh/internal/logring"
 )
 
 // An Entry is what an adapter knows of one request or raw stream. It holds
@@ -25,8 +27,10 @@ type Entry struct {
 	RequestID, Client string
 	Protocol          string
 	Method, Path      string
-	Status            int         // 0 for a raw stream
-	BytesOut          int64       // of an HTTP body
+	Status            int   // 0 for a raw stream
+	BytesIn, BytesOut int64 // of HTTP bodies, or of a raw stream
+	Trace             TraceID
+	Key               string      // the fingerprint of an SSH key
 	Err               *gate.Error // why it was refused or cut
 }
 
@@ -42,9 +46,9 @@ func NewRequestID() string {
 
 // A Log is safe for concurrent use.
 type Log struct {
-	lines slog.Handler // nil when only the metrics are kept
-	queue *logqueue.Writer
-	now   func() time.Time
+	recent *logring.Ring
+	queue  *logqueue.Writer // nil when no lines are written
+	now    func() time.Time
 
 	requests  [6]prometheus.Counter // by the first digit of the status; 0 is a raw stream
 	firstByte prometheus.Histogram
@@ -53,10 +57,10 @@ type Log struct {
 }
 
 // New returns a Log that writes to w, unless that is nil. Nothing that happens to w holds up a request.
-func New(w io.Writer, now func() time.Time, registry prometheus.Registerer) *Log {
+func New(w io.Writer, recent *logring.Ring, now func() time.Time, registry prometheus.Registerer) *Log {
 	metrics := promauto.With(registry)
 	l := &Log{
-		now: now,
+		recent: recent, now: now,
 		firstByte: metrics.NewHistogram(prometheus.HistogramOpts{
 			Name: "sandmesh_edge_first_byte_seconds", Help: "Time from a request's headers to its response's.",
 			Buckets: []float64{.001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 30},
@@ -77,7 +81,6 @@ func New(w io.Writer, now func() time.Time, registry prometheus.Registerer) *Log
 	}
 	if w != nil {
 		l.queue = logqueue.New(w, func(lines int) { l.failures.Add(float64(lines)) })
-		l.lines = slog.NewJSONHandler(l.queue, nil)
 	}
 	return l
 }
@@ -101,53 +104,52 @@ func (l *Log) Record(n *Entry, r *gate.Request) {
 	if !n.Answered.IsZero() {
 		l.firstByte.Observe(n.Answered.Sub(n.Began).Seconds())
 	}
-	if l.lines != nil {
-		l.write(n, r)
+	l.Note(n, r)
+}
+
+// Note logs without counting, for what has metrics of its own. r is nil if the gate was never asked.
+func (l *Log) Note(n *Entry, r *gate.Request) {
+	if l.recent == nil && l.queue == nil {
+		return
+	}
+	e := logring.Entry{
+		Kind: logring.Request, RequestID: n.RequestID, Client: n.Client, User: n.Key, Protocol: n.Protocol, Method: n.Method,
+		Status: n.Status, BytesIn: n.BytesIn, BytesOut: n.BytesOut, DurationMillis: logring.Millis(time.Since(n.Began)),
+	}
+	if strings.HasPrefix(n.Path, "/") || n.Path == "*" { // that of CONNECT is a host name
+		e.Path = n.Path
+	}
+	if n.Trace[0] != 0 {
+		e.TraceID = unsafe.String(&n.Trace[0], len(n.Trace)) // Add has copied it before n can change
+	}
+	if n.Err != nil {
+		e.Error, e.Hop, e.Message = string(n.Err.Code), string(n.Err.Hop), n.Err.Message
+	}
+	if !n.Answered.IsZero() {
+		e.FirstByteMillis = logring.Millis(n.Answered.Sub(n.Began))
+	}
+	if r != nil {
+		describeRoute(&e, r)
+	}
+	l.Add(&e)
+}
+
+// describeRoute fills in what the gate knows.
+func describeRoute(e *logring.Entry, r *gate.Request) {
+	e.Project, e.App, e.Sandbox, e.Port, e.Retries = r.Project(), r.Target.App, r.Target.Sandbox, r.Target.Port, r.Retries()
+	if b := r.Backend(); b != nil {
+		e.Sandbox, e.Worker, e.Port = b.Row.ID, b.Row.Placement.Worker, b.Number()
+		e.User, e.Link = cmp.Or(b.User(), e.User), b.LinkLabel()
+	}
+	if r.Waited() > 0 {
+		e.WakeMillis = logring.Millis(r.Waited())
 	}
 }
 
-func (l *Log) write(n *Entry, r *gate.Request) {
-	line := slog.NewRecord(l.now(), slog.LevelInfo, "access", 0)
-	text := func(key, value string) {
-		if value != "" {
-			line.AddAttrs(slog.String(key, value))
-		}
+// Add logs an entry of any kind, as it is.
+func (l *Log) Add(e *logring.Entry) {
+	l.recent.Add(e)
+	if l.queue != nil {
+		_ = logring.WriteLine(l.queue, l.now(), "access", *e) // the queue takes or counts every line
 	}
-	number := func(key string, value int64) {
-		if value != 0 {
-			line.AddAttrs(slog.Int64(key, value))
-		}
-	}
-	millis := func(key string, d time.Duration) {
-		line.AddAttrs(slog.Float64(key, float64(d.Microseconds())/1000))
-	}
-	text("request_id", n.RequestID)
-	text("client", n.Client)
-	text("protocol", n.Protocol)
-	text("method", n.Method)
-	text("path", n.Path)
-	text("app", r.Target.App)
-	if b := r.Backend(); b != nil {
-		text("sandbox", b.Row.ID)
-		text("worker", b.Row.Placement.Worker)
-		number("port", int64(b.Number()))
-	} else {
-		text("sandbox", r.Target.Sandbox)
-		number("port", int64(r.Target.Port))
-	}
-	number("status", int64(n.Status))
-	if n.Err != nil {
-		text("error", string(n.Err.Code))
-		text("hop", string(n.Err.Hop))
-	}
-	number("bytes_out", n.BytesOut)
-	number("retries", int64(r.Retries()))
-	if r.Waited() > 0 {
-		millis("wake_ms", r.Waited())
-	}
-	if !n.Answered.IsZero() {
-		millis("first_byte_ms", n.Answered.Sub(n.Began))
-	}
-	millis("duration_ms", time.Since(n.Began))
-	_ = l.lines.Handle(context.Background(), line) // the queue takes or counts every line
 }

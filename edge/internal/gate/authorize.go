@@ -74,12 +74,16 @@ type Backend struct {
 // Number returns the port's public number.
 func (b *Backend) Number() uint16 { return b.Port.Port.Port }
 
+// LinkLabel returns the label of the link that has admitted the client, or "".
+func (b *Backend) LinkLabel() string { return b.grant.label }
+
 // answers reports whether the sandbox runs, or would be woken.
 func (b *Backend) answers() bool { return !b.Row.Placement.Paused || b.Port.Wake }
 
 // A grant is what an admission rests on besides the row. The zero grant rests on nothing else, and does not expire.
 type grant struct {
 	link    string // its key in the catalog
+	label   string // the link's
 	expires time.Time
 	user    string // the sub of a JWT
 }
@@ -261,7 +265,7 @@ func (a *authorizer) checkLink(digest routes.Digest, b *Backend, e Extension) (g
 	case !a.cfg.Now().Before(link.Expires):
 		return grant{}, errLinkExpired
 	}
-	return grant{link: link.TokenSHA256, expires: link.Expires}, nil
+	return grant{link: link.TokenSHA256, label: link.Label, expires: link.Expires}, nil
 }
 
 // checkMode says why an admitted client cannot use a port in that mode. owner means that it has shown a credential that the row lists.

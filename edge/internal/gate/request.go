@@ -86,6 +86,20 @@ func (r *Request) Backend() *Backend {
 	return &r.latest
 }
 
+// Project returns the project that the request was meant for, even if it was refused. It is "" for a name that nothing has.
+func (r *Request) Project() string {
+	switch {
+	case r.latest.Row != nil:
+		return r.latest.Row.Project
+	case r.Target.Project != "" || r.Target.Sandbox == "":
+		return r.Target.Project
+	}
+	if row, err := r.lease.gate.routes.Sandbox(r.Target.Sandbox); err == nil {
+		return row.Project
+	}
+	return ""
+}
+
 // Backends returns those that Authorize found. Of a large app, that is a few of the best.
 func (r *Request) Backends() []Backend { return r.backends }
 

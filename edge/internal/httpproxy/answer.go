@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net/http"
 	"strconv"
+	"time"
 
 	"github.com/sandmesh/sandmesh/edge/internal/access"
 	"github.com/sandmesh/sandmesh/edge/internal/accesslog"
@@ -84,7 +85,9 @@ func (p *Proxy) Refuse(w httpmsg.ResponseWriter, reason error) {
 	c := &exchange{proxy: p, state: state{w: w, r: new(httpmsg.Request), forwarded: forwarded{requestID: accesslog.NewRequestID()}}}
 	var h httpmsg.Header
 	addErrorHeaders(&h, code, statuses[code])
-	c.answer(statuses[code], h, errorJSON(code.At(gate.Edge, "%v", reason), c.forwarded.requestID))
+	c.entry = accesslog.Entry{Began: time.Now(), RequestID: c.forwarded.requestID, Err: code.At(gate.Edge, "%v", reason)}
+	c.answer(statuses[code], h, errorJSON(c.entry.Err, c.forwarded.requestID))
+	p.cfg.Log.Note(&c.entry, nil)
 	c.end()
 }
 

@@ -203,7 +203,7 @@ func (c *exchange) switchProtocols() error {
 		return gate.ErrClientGone
 	}
 	c.r.Header.Reset()
-	c.entry.Err = tcpproxy.Relay(c.lease, client, app)
+	tcpproxy.Relay(c.lease, client, app, &c.entry)
 	return nil
 }
 
@@ -237,7 +237,7 @@ func (c *exchange) serveTunnel() *gate.Error {
 	})
 	switch {
 	case err == nil:
-		c.entry.Err = tcpproxy.Relay(lease, pipe.Peeking(client), app)
+		tcpproxy.Relay(lease, pipe.Peeking(client), app, &c.entry)
 		return nil
 	case c.entry.Status != 0:
 		app.Abort()

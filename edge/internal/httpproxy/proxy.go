@@ -94,6 +94,7 @@ func (p *Proxy) Serve(w httpmsg.ResponseWriter, r *httpmsg.Request) {
 	c.entry = accesslog.Entry{
 		Began: time.Now(), RequestID: c.forwarded.requestID, Client: c.forwarded.clientText,
 		Protocol: r.Proto.String(), Method: r.Method, Path: unescapePath(r.Path()),
+		Trace: accesslog.ParseTraceparent(r.Header.Get("Traceparent")),
 	}
 	c.query = p.gate.NewRequest(gate.HTTP)
 	c.query.Hold, c.query.Client = r.Hold, c.forwarded.client
@@ -185,6 +186,7 @@ func (c *exchange) finish() {
 		c.end()
 	}
 	c.app.Close()
+	c.entry.BytesIn += c.app.BodyBytes()
 	c.proxy.cfg.Log.Record(&c.entry, c.query)
 	c.r.Watch(nil)
 	c.query.Close()

@@ -46,30 +46,33 @@ type Conn interface {
 
 // Relay copies both ways until both have ended, and closes both connections.
 // It passes on half-closes. An error aborts both. Its buffers are charged to hold.
-func Relay(a, b Conn, hold *budget.Holder) error {
+// It returns how many bytes it has read from each.
+func Relay(a, b Conn, hold *budget.Holder) (fromA, fromB int64, _ error) {
 	abort := func() { a.Abort(); b.Abort() }
 	var (
 		once  sync.Once
 		first error
 		back  sync.WaitGroup
 	)
-	run := func(dst, src Conn) {
+	run := func(dst, src Conn) int64 {
 		if stream, ok := dst.(*Stream); ok {
 			stream.LimitUnsent(relayUnsent)
 		}
-		if err := forward(dst, src, hold); err != nil {
+		total, err := forward(dst, src, hold)
+		if err != nil {
 			once.Do(func() { first = err; abort() })
 		}
+		return total
 	}
-	back.Go(func() { run(a, b) })
-	run(b, a)
+	back.Go(func() { fromB = run(a, b) })
+	fromA = run(b, a)
 	back.Wait()
 	a.Close()
 	b.Close()
-	return first
+	return fromA, fromB, first
 }
 
-func forward(dst, src Conn, hold *budget.Holder) error {
+func forward(dst, src Conn, hold *budget.Holder) (total int64, _ error) {
 	for n := 0; ; {
 		var err error
 		// A read that took exactly what Wait had peeked at is the start of something larger.
@@ -78,14 +81,15 @@ func forward(dst, src Conn, hold *budget.Holder) error {
 		}
 		if err == nil {
 			n, err = move(dst, src, hold)
+			total += int64(n)
 		}
 		if errors.Is(err, io.EOF) {
 			// A peer that has already gone shows in the other direction.
 			_ = dst.CloseWrite()
-			return nil
+			return total, nil
 		}
 		if err != nil {
-			return err
+			return total, err
 		}
 	}
 }

@@ -27,7 +27,7 @@ func TestARelayIsChargedOnlyWhileItHoldsBytesAndLessWhenMemoryIsShort(t *testing
 			far, app := net.Pipe()
 			defer client.Close()
 			defer app.Close()
-			go func() { _ = Relay(Wrap(near), Wrap(far), hold) }() // ends with the connections
+			go func() { _, _, _ = Relay(Wrap(near), Wrap(far), hold) }() // ends with the connections
 			wantCharged("while it is silent", 0)
 
 			sent := bytes.Repeat([]byte("0123456789"), 50_000)

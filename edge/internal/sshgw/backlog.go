@@ -4,6 +4,7 @@ import (
 	"io"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/sandmesh/sandmesh/edge/internal/budget"
@@ -28,6 +29,8 @@ const (
 type backlog struct {
 	net.Conn
 	hold *budget.Holder
+
+	passed atomic.Int64 // bytes of channels, for the log
 
 	mu        sync.Mutex
 	bytes     int
@@ -84,6 +87,7 @@ func (b *backlog) copy(to io.Writer, from io.Reader) {
 		if err != nil {
 			return
 		}
+		b.passed.Add(int64(n))
 		b.begin(n, n < len(buf))
 		_, _ = to.Write(buf[:n]) // fails only when that side has closed, which its own passTo passes on
 		b.end()

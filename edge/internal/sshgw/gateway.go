@@ -20,6 +20,7 @@ import (
 	"golang.org/x/crypto/ssh"
 
 	"github.com/sandmesh/sandmesh/catalog/vault"
+	"github.com/sandmesh/sandmesh/edge/internal/accesslog"
 	"github.com/sandmesh/sandmesh/edge/internal/budget"
 	"github.com/sandmesh/sandmesh/edge/internal/gate"
 	"github.com/sandmesh/sandmesh/edge/internal/pipe"
@@ -63,6 +64,7 @@ type Config struct {
 	Keyring        *vault.Keyring
 	Catalog        sealed.Reader // holds the gateway's keys
 	Gate           *gate.Gate
+	AccessLog      *accesslog.Log
 	Now            func() time.Time
 	Log            *slog.Logger
 	Metrics        prometheus.Registerer
@@ -148,9 +150,18 @@ func addrOf(addr net.Addr) netip.Addr {
 }
 
 func (g *Gateway) serve(ctx context.Context, conn net.Conn, hold *budget.Holder) {
-	client, admitted, err := g.logIn(conn, hold)
+	entry := accesslog.Entry{Began: time.Now(), RequestID: accesslog.NewRequestID(), Protocol: "ssh"}
+	var who caller
+	client, admitted, err := g.logIn(conn, hold, &who)
+	r := g.cfg.Gate.NewRequest(gate.SSH)
+	defer r.Close()
+	entry.Client = who.addr.String()
 	if err != nil {
 		g.refuse("login_failed", err)
+		if who.refusal != nil { // scanners, who name no sandbox, are only counted
+			r.Target, entry.Err = who.wanted, who.refusal
+			g.cfg.AccessLog.Note(&entry, r)
+		}
 		return
 	}
 	defer client.discard()
@@ -158,21 +169,26 @@ func (g *Gateway) serve(ctx context.Context, conn net.Conn, hold *budget.Holder)
 	g.open.Inc()
 	defer g.open.Dec()
 
-	r := g.cfg.Gate.NewRequest(gate.SSH)
-	defer r.Close()
+	entry.Key = admitted.key
+	defer g.cfg.AccessLog.Note(&entry, r)
 	r.Query, r.Hold = admitted.query, hold
 	r.Bind(ctx)
 	sandbox, lease, err := g.connect(r)
 	if err != nil {
 		g.refuse("sandbox_unavailable", err)
+		entry.Err = gate.NotReady.At(gate.Edge, "this edge cannot read the gateway's key")
+		errors.As(err, &entry.Err)
 		explain(ctx, client, err)
 		return
 	}
+	entry.Answered = time.Now()
 	session := lease.Context()
 	defer context.AfterFunc(session, func() { conn.Close() })()
 	g.bridge(session, client, sandbox, hold)
+	entry.BytesIn, entry.BytesOut = client.backlog.passed.Load(), sandbox.backlog.passed.Load()
 	if cut := lease.Err(); cut != nil && cut.Code != gate.ClientGone {
 		g.refuse("revoked", cut)
+		entry.Err = cut
 	}
 }
 

@@ -25,6 +25,15 @@ var errDenied = errors.New("no valid key, token or link")
 type login struct {
 	query gate.Query
 	by    string // names the credential, without giving it away
+	key   string // the fingerprint, if it is a key
+}
+
+// A caller is a client that is logging in.
+type caller struct {
+	addr netip.Addr
+	// The sandbox that has refused it last, and why. Nothing else of a refused user name is kept, as it may be a token.
+	wanted  gate.Target
+	refusal *gate.Error
 }
 
 // A proxied is a connection from a trusted proxy, after its PROXY header.
@@ -61,14 +70,14 @@ func (g *Gateway) identify(conn net.Conn) (net.Conn, error) {
 // variable set by the callbacks could hold a key that was only offered.
 type loginKey struct{}
 
-func (g *Gateway) logIn(raw net.Conn, hold *budget.Holder) (peer, *login, error) {
+func (g *Gateway) logIn(raw net.Conn, hold *budget.Holder, from *caller) (peer, *login, error) {
 	defer time.AfterFunc(loginTimeout, func() { raw.Close() }).Stop()
 	conn, err := g.identify(raw)
 	if err != nil {
 		return peer{}, nil, err
 	}
-	from := addrOf(conn.RemoteAddr())
-	hold.SetClient(from)
+	from.addr = addrOf(conn.RemoteAddr())
+	hold.SetClient(from.addr)
 	hostKeys, err := g.signers(HostKey)
 	if err != nil {
 		return peer{}, nil, err
@@ -109,13 +118,17 @@ func tell(message string) error {
 	return &ssh.BannerError{Err: errors.New(message), Message: "sandmesh: " + message + "\n"}
 }
 
-func (g *Gateway) byKey(from netip.Addr, id string, key ssh.PublicKey) (*login, error) {
-	return g.authorize(from, gate.Address{Kind: gate.ByID, Name: id}, gate.SSHKey(key.Marshal()), ssh.FingerprintSHA256(key))
+func (g *Gateway) byKey(from *caller, id string, key ssh.PublicKey) (*login, error) {
+	admitted, err := g.authorize(from, gate.Address{Kind: gate.ByID, Name: id}, gate.SSHKey(key.Marshal()), ssh.FingerprintSHA256(key))
+	if err == nil {
+		admitted.key = admitted.by
+	}
+	return admitted, err
 }
 
 // byToken reads a user name as a sandbox's token, as a link's, or as ID+TOKEN. A sandbox's id is none
 // of these, or a tenant who made that id its own token would get the other sandbox's visitors.
-func (g *Gateway) byToken(from netip.Addr, user string) (*login, error) {
+func (g *Gateway) byToken(from *caller, user string) (*login, error) {
 	if _, err := g.cfg.Gate.Resolve(gate.Address{Kind: gate.ByID, Name: user}); err == nil {
 		return nil, errDenied
 	}
@@ -126,14 +139,16 @@ func (g *Gateway) byToken(from netip.Addr, user string) (*login, error) {
 	return admitted, err
 }
 
-func (g *Gateway) authorize(from netip.Addr, address gate.Address, credential gate.Credential, by string) (*login, error) {
+func (g *Gateway) authorize(from *caller, address gate.Address, credential gate.Credential, by string) (*login, error) {
 	target, err := g.cfg.Gate.Resolve(address)
-	admitted := &login{query: gate.Query{Target: target, Mode: gate.SSH, Client: from, Credentials: []gate.Credential{credential}}, by: by}
+	admitted := &login{query: gate.Query{Target: target, Mode: gate.SSH, Client: from.addr, Credentials: []gate.Credential{credential}}, by: by}
 	if err == nil {
 		r := g.cfg.Gate.NewRequest(gate.SSH)
 		defer r.Close()
-		r.Target, r.Client, r.Credentials = target, from, append(r.Credentials, credential)
-		err = g.cfg.Gate.Authorize(r)
+		r.Target, r.Client, r.Credentials = target, from.addr, append(r.Credentials, credential)
+		if err = g.cfg.Gate.Authorize(r); err != nil {
+			from.wanted, from.refusal = target, err
+		}
 	}
 	switch {
 	case err == gate.ErrSharedToken:

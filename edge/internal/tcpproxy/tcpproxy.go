@@ -59,16 +59,16 @@ func (p *Proxy) Serve(ctx context.Context, client *httpmsg.Client, hold *budget.
 		return
 	}
 	entry.Answered = time.Now()
-	entry.Err = Relay(lease, conn, app)
+	Relay(lease, conn, app, &entry)
 }
 
-// Relay carries a raw stream to its end, and closes both connections. It returns why
-// the lease was cut, if that ended it. A reset from either end is no error of the mesh's.
-func Relay(l *gate.Lease, client, app pipe.Conn) *gate.Error {
+// Relay carries a raw stream to its end, and closes both connections. It notes in entry the bytes, and
+// why the lease was cut, if that ended it. A reset from either end is no error of the mesh's.
+func Relay(l *gate.Lease, client, app pipe.Conn, entry *accesslog.Entry) {
 	l.Watch(client)
 	l.Watch(app)
-	if pipe.Relay(client, app, l.Hold()) != nil {
-		return l.Err()
+	var err error
+	if entry.BytesIn, entry.BytesOut, err = pipe.Relay(client, app, l.Hold()); err != nil {
+		entry.Err = l.Err()
 	}
-	return nil
 }

@@ -29,6 +29,7 @@ type requestBody struct {
 	kept    []byte       // the start of the body
 	ended   atomic.Bool  // src has been read to its end
 	spent   bool         // more has been taken from src than is kept
+	taken   int64        // bytes, from src
 	failure error        // why src failed
 
 	sending chan struct{} // closed when the upload's goroutine has ended; nil without one
@@ -66,7 +67,7 @@ func (x *Exchange) prefetch() error {
 		r.Hold.Grow(int(r.Length))
 		b.kept = slices.Grow(b.kept, int(r.Length))[:r.Length]
 		n, err = b.src.Read(b.kept)
-		b.kept = b.kept[:n]
+		b.kept, b.taken = b.kept[:n], int64(n)
 	}
 	live := x.waitOn(nil)
 	switch {
@@ -113,6 +114,7 @@ func (x *Exchange) upload(dst bodyWriter, keep bool) bool {
 			buf = borrowFor(hold, bulk)
 			n, err = b.src.Read(buf[framingRoom : len(buf)-framingRoom])
 			bulk = n >= smallSize/2
+			b.taken += int64(n)
 		}
 		last := errors.Is(err, io.EOF)
 		if b.spent = b.spent || !keep || len(b.kept)+n > maxReplay; !b.spent && n > 0 {

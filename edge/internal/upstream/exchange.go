@@ -135,6 +135,9 @@ func (x *Exchange) Close() {
 	}
 }
 
+// BodyBytes returns how much of the client's body a closed exchange has read.
+func (x *Exchange) BodyBytes() int64 { return x.body.taken }
+
 // Reset readies a closed exchange for another request. It keeps Interim, and small buffers.
 func (x *Exchange) Reset() {
 	x.Request, x.Upgrade, x.delivered = nil, "", false
