@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"maps"
 	"slices"
 
 	"github.com/sandmesh/sandmesh/catalog/internal/engine"
@@ -36,12 +37,11 @@ type Edit struct {
 type journal struct {
 	dryRun bool
 
-	versions map[string]string
-	moved    bool
-
-	// Of a dry run:
-	edits     []Edit
+	versions  map[string]string
+	moved     bool
 	displaced map[string]string // the ETag that each sandbox had before the run first displaced it
+
+	edits []Edit // of a dry run
 }
 
 // errDryRun rolls a dry run back.
@@ -94,7 +94,10 @@ func (j *journal) run(ctx context.Context, ts *tables, alone bool, fn func(txn) 
 	default:
 		return Result{}, err
 	}
-	return Result{Stamps: receipt.Stamps, Workers: receipt.Workers, Cursor: receipt.Cursor, Versions: j.versions, Moved: j.moved}, nil
+	return Result{
+		Stamps: receipt.Stamps, Workers: receipt.Workers, Cursor: receipt.Cursor,
+		Versions: j.versions, Moved: j.moved, Displaced: slices.Collect(maps.Keys(j.displaced)),
+	}, nil
 }
 
 // note is called before a local write is stored. Now is nil for a delete, and was's own row if nothing changes.
@@ -117,7 +120,7 @@ func (j *journal) note(t txn, was engine.Stored, now *row.Row, named []string) {
 
 // noteDisplaced is called before a sandbox is displaced. That is no edit, since it follows from the one that takes its target.
 func (j *journal) noteDisplaced(was *row.Row) {
-	if j == nil || !j.dryRun || j.displaced[was.Key] != "" {
+	if j == nil || j.displaced[was.Key] != "" {
 		return
 	}
 	if j.displaced == nil {

@@ -15,8 +15,9 @@ type Result struct {
 	Workers []string // the workers of those sandboxes, before and after
 	Cursor  int64    // the feed holds the transaction's changes up to here
 
-	Versions map[string]string // the ETag of each sandbox that was put, changed or not, by id
-	Moved    bool              // one of them has left a worker, by this write or by one that it repeats
+	Versions  map[string]string // the ETag of each sandbox that was put, changed or not, by id
+	Moved     bool              // one of them has left a worker, by this write or by one that it repeats
+	Displaced []string          // the sandboxes whose targets they took
 }
 
 // Update calls fn once, and returns when all its writes are on disk; if fn

@@ -1,7 +1,9 @@
 package node_test
 
 import (
+	"fmt"
 	"net/netip"
+	"strings"
 	"testing"
 	"time"
 
@@ -56,5 +58,22 @@ func TestAContestedTargetShowsInStatusAndExplain(t *testing.T) {
 		check(t, err)
 		wantText(t, home.visit("there"), "200 app")
 		wantText(t, home.visit("here"), "target_taken")
+	})
+}
+
+func TestAConfinedWorkerLearnsOfADisplacementWithTheWriteThatMadeIt(t *testing.T) {
+	inMesh(t, "control,edge", func(t *testing.T, m *mesh, home *member) {
+		worker := home.admit("worker", "worker").up()
+		port := worker.serve("app", "127.0.0.1:0")
+		worker.tenantOn("worker", "old", port)
+
+		m.net.SetFilter(func(kind string, _, _ netip.AddrPort) bool { return kind != "udp" }) // so no push helps
+		worker.tenantOn("worker", "new", port)
+		if warnings := fmt.Sprint(worker.status(0).Warnings); strings.Contains(warnings, "claim one target") {
+			t.Error(warnings)
+		}
+		if here, there := worker.row("old").Version, home.row("old").Version; here != there {
+			t.Errorf("the displaced row has the version %s on the worker, and %s on the writer", here, there)
+		}
 	})
 }

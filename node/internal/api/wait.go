@@ -43,8 +43,13 @@ func (s *Server) spreadSandboxes(r *http.Request, write catalog.Result) (int, cl
 	var pending, unreachable []string
 	var awaiting sync.WaitGroup
 	awaiting.Go(func() { pending, unreachable = s.Await(ctx, write) })
-	id, cause, silent := s.Unserved(ctx, slices.Sorted(maps.Keys(write.Versions)))
+	ids := slices.Sorted(maps.Keys(write.Versions))
+	id, cause, silent := s.Unserved(ctx, ids)
 	awaiting.Wait()
+	// A claim can reach its worker ahead of the writes that displace its rivals. By now the worker has those too.
+	if cause != nil && cause.Code == client.CodeTargetTaken && ctx.Err() == nil {
+		id, cause, silent = s.Unserved(ctx, ids)
+	}
 
 	silent = slices.DeleteFunc(silent, func(name string) bool { return slices.Contains(unreachable, name) })
 	pending = append(pending, silent...)

@@ -62,7 +62,7 @@ type outcome struct {
 	Error *client.Error `json:"error,omitempty"`
 	Stale bool          `json:"stale,omitempty"` // an edit was made on another version than the writer's
 
-	Rows     [][]byte          `json:"rows,omitempty"` // the edited rows, as the writer stores them
+	Rows     [][]byte          `json:"rows,omitempty"` // the edited rows and those that they displaced, as the writer stores them
 	More     bool              `json:"more,omitempty"` // they did not all fit
 	Stamps   []catalog.Stamp   `json:"stamps,omitempty"`
 	Versions map[string]string `json:"versions,omitempty"` // of the sandboxes that were put

@@ -122,7 +122,12 @@ func (s *Server) serve(ctx context.Context, from identity.Member, request []byte
 	}
 	// The deletes of a sandbox's links have stamps too, so there may be more stamps than edits.
 	out := outcome{Stale: err != nil, Stamps: result.Stamps[max(0, len(result.Stamps)-maxEdits):], Versions: result.Versions}
-	if out.Rows, out.More, err = s.reader.Export(p.refs(), maxRowBytes); err != nil {
+	// A row that came without those which it displaced would look contested on the worker, until the push arrived.
+	refs := p.refs()
+	for _, id := range result.Displaced {
+		refs = append(refs, catalog.Ref{Table: catalog.Sandboxes, Key: id})
+	}
+	if out.Rows, out.More, err = s.reader.Export(refs, maxRowBytes); err != nil {
 		out.More = true // the write stands, and a sync brings the rows
 	}
 	return out, nil
