@@ -37,7 +37,7 @@ const (
 // A Loss says that a sandbox may not be served on a target port, because of another sandbox's claim.
 type Loss struct {
 	Port      uint16 // 0 is the whole address
-	Rival     string // the other sandbox's id; it may have gone since
+	Rival     string // the other sandbox's id; it may have gone since, and is empty if the sandbox itself left the address
 	Contested bool   // neither claim knew of the other; otherwise the rival displaced this one
 }
 
@@ -45,6 +45,9 @@ type Loss struct {
 func (l Loss) String() string {
 	if l.Contested {
 		return l.Rival + " claimed it too, and neither write knew of the other: delete one, or PATCH the right one's target"
+	}
+	if l.Rival == "" {
+		return "it left this address by a write that was then lost: delete this row, or PATCH its target to claim it anew"
 	}
 	return l.Rival + " took it later: delete this row, or PATCH its target to claim it anew"
 }

@@ -29,6 +29,7 @@ type Edit struct {
 	Link    *Link
 
 	Named []string // as for [Tx.PutSandbox]
+	Lost  []Loss   // as for [Tx.Displace]; only a [Replica.GiveUp] lists any
 
 	linkTo string // the sandbox of a link that is deleted
 }

@@ -48,6 +48,8 @@ type Write = engine.Write
 type Applied struct {
 	Fresh   int // held a write that was new here
 	Refused int // were malformed, or not their sender's to write
+
+	FromReady bool // they were a sync from a writer that has finished its own first sync
 }
 
 // Written signals that [Replica.Take] has writes. It is for one consumer.
@@ -168,7 +170,13 @@ func (r *Replica) Apply(ctx context.Context, signer identity.Member, writes [][]
 		for _, a := range remoteRows {
 			if r.merge(t, signer, a) {
 				applied.Fresh++
-				r.note(t, signer, a.Newest())
+				// A row that a member hands over may have merged concurrent writes. One that the
+				// vector left out would be in no digest, and a peer that lacks it would seem current.
+				for _, s := range a.Stamps() {
+					if !t.Has(s.Origin, s.Number) {
+						r.note(t, signer, s)
+					}
+				}
 				if !a.Live() { // the insert may never come, and this node must know the life once the tombstone is gone
 					r.note(t, signer, a.Life)
 				}

@@ -2,9 +2,12 @@ package catalog
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"maps"
+	"reflect"
 	"slices"
+	"strings"
 
 	"github.com/sandmesh/sandmesh/catalog/internal/engine"
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
@@ -18,7 +21,8 @@ import (
 // copy from a writer, puts that in place of every row which shows such a write, and forgets the write.
 //
 // The exception is a write that closes one of the worker's own sandboxes. The edges have never heard of it, so
-// the worker's row is all that keeps an old URL from a new tenant, or a private app from the public. That row stays.
+// the worker's row is all that keeps an old URL from a new tenant, or a private app from the public. That row stays
+// while a confined worker has a writer make the change again. Then the writers' row is closed too, and takes its place.
 
 // Unshared returns the writes of other nodes that this one has seen and that a vector lacks.
 func (r *Replica) Unshared(theirs vector.Vector) vector.Vector {
@@ -32,32 +36,104 @@ func (r *Replica) FullRequest() []byte { return []byte{syncVersion, flagsLevel |
 
 // GiveUp undoes stranded writes on a read-only node, with the answer to a [Replica.FullRequest].
 // It first sets a copy of the catalog aside, and [Status] then names the rows that only that holds.
-func (r *Replica) GiveUp(ctx context.Context, stranded vector.Vector, peer identity.Member, next func() ([]byte, error)) (Applied, error) {
+//
+// It returns the edits that would close, on the peer, the sandboxes that it has kept closed.
+// On a confined worker their writes stay stranded, to be given up once the edits are made.
+func (r *Replica) GiveUp(ctx context.Context, stranded vector.Vector, peer identity.Member, next func() ([]byte, error)) ([]Edit, error) {
 	if !r.self.ReadOnly {
-		return Applied{}, errors.New("a writer gives up no write, since it can pass it on")
+		return nil, errors.New("a writer gives up no write, since it can pass it on")
 	}
 	if !r.setAside.Load() { // a try that was cut has made the copy, and changed rows since
 		if err := Backup(r.engine.Path, engine.FreeName(r.engine.Path+engine.RestoredSuffix)); err != nil {
-			return Applied{}, err
+			return nil, err
 		}
 		r.setAside.Store(true)
 	}
-	applied, err := r.receiveSync(ctx, receiver{Replica: r, peer: peer, limit: syncCommit, stranded: stranded}, next)
-	if err == nil {
+	in := &receiver{Replica: r, peer: peer, limit: syncCommit, stranded: stranded}
+	if _, err := r.receiveSync(ctx, in, next); err != nil {
+		return nil, err
+	}
+	if len(in.redo) == 0 { // or else the same copy serves the next call
 		r.setAside.Store(false)
 		r.asides.review(ctx)
 	}
-	return applied, err
+	return in.redo, nil
 }
 
 func (in *receiver) showsStranded(r *row.Row) bool {
 	return slices.ContainsFunc(append(r.Stamps(), r.Life), func(s Stamp) bool { return in.stranded.Has(s.Origin, s.Number) })
 }
 
-// reopens reports whether a writer's row would have this worker serve what the row that it holds has closed.
-func (in *receiver) reopens(theirs, held *row.Row) bool {
-	own := theirs.Table == Sandboxes && theirs.Live() && theirs.Fields(placementPart).At[fieldWorker] == in.self.Name
-	return own && closes(engine.Stored{Row: theirs}, row.Merge(theirs, held))
+// closingEdit returns the edit that makes a writer's row of one of the worker's sandboxes as closed as the one that the worker holds.
+// It is not needed if the worker can take the writer's row as it is, and never is for a row that it has been made on.
+func closingEdit(worker string, theirs, held *row.Row) (e Edit, needed bool) {
+	if theirs.Table != Sandboxes || !theirs.Live() || len(theirs.Parts) < sandboxParts || theirs.Fields(placementPart).At[fieldWorker] != worker {
+		return e, false
+	}
+	e = Edit{Ref: Ref{Sandboxes, theirs.Key}, Existed: true, Base: etagOf(theirs)}
+	merged := row.Merge(theirs, held)
+	if !merged.Live() || merged.Life != theirs.Life {
+		return e, true
+	}
+	e.Sandbox = lostAccess(theirs, merged)
+	open, closed := sandboxOf(theirs), sandboxOf(merged)
+	if open.addressKey() != closed.addressKey() { // another tenant may be there by now
+		closed.Losses = []Loss{{Port: wholeAddress}}
+	}
+	e.Lost = slices.DeleteFunc(closed.Losses, func(loss Loss) bool {
+		return !open.Placement.Target.IsValid() || open.Displaced(loss.Port) || !open.hasClaimed(loss.Port)
+	})
+	return e, len(e.Lost) > 0 || !reflect.DeepEqual(e.Sandbox, columnsOf(theirs))
+}
+
+// lostAccess returns the columns of theirs with the access of merged, as far as that is safe to write again.
+//
+// The new write comes after all that were made meanwhile. So it makes no row public, and publishes
+// no new target port, which it would take from a later tenant. The app and the domain admit nobody, and are not the worker's to set.
+func lostAccess(theirs, merged *row.Row) *SandboxRow {
+	mixed := *theirs
+	mixed.Parts = slices.Clone(theirs.Parts)
+	mixed.Parts[accessPart] = merged.Parts[accessPart]
+	c, old := columnsOf(&mixed), columnsOf(theirs)
+	c.App, c.Domain, c.AllPorts = old.App, old.Domain, c.AllPorts && old.AllPorts
+	if c.Access == "public" {
+		c.Access = old.Access
+	}
+	var entries []json.RawMessage
+	_ = json.Unmarshal([]byte(c.Ports), &entries) // if it is no array, it has no ports either
+	var kept []string
+	claimant := sandboxOf(theirs)
+	for i, p := range c.ports() {
+		if _, reaches := claimant.Reaching(p.Target()); reaches || p.Port == 0 {
+			kept = append(kept, string(entries[i]))
+		}
+	}
+	if len(kept) < len(entries) {
+		c.Ports = "[" + strings.Join(kept, ",") + "]"
+	}
+	return c
+}
+
+// keepsClosed reports whether a row must stay as it is held, and then notes what is to be made again.
+func (in *receiver) keepsClosed(theirs, held *row.Row) bool {
+	e, needed := closingEdit(in.self.Name, theirs, held)
+	switch {
+	case !needed:
+	case in.self.Confined:
+		in.redo, in.kept = append(in.redo, e), append(append(in.kept, held.Life), held.Stamps()...)
+	default:
+		in.engine.Log.Error("every writer has lost a change that closed a sandbox of this read-only worker; it stays closed here: delete it, and publish it again", "sandbox", held.Key)
+	}
+	return needed
+}
+
+// givenUp returns the stranded writes but for those of the rows that are kept.
+func (in *receiver) givenUp() vector.Vector {
+	kept := vector.Vector{}
+	for _, s := range in.kept {
+		kept[s.Origin] = kept[s.Origin].Union(vector.One(s.Number))
+	}
+	return vector.Without(in.stranded, kept)
 }
 
 // replaceStranded makes the stretch that pending spans like the peer's, wherever a stranded write may have made the difference.
@@ -68,8 +144,7 @@ func (in *receiver) replaceStranded(t txn) {
 			continue
 		}
 		i, sent := slices.BinarySearchFunc(in.pending, placeOf(r), func(a remoteRow, p place) int { return placeOf(a.Row).compare(p) })
-		if sent && in.reopens(in.pending[i].Row, r) {
-			in.engine.Log.Error("every writer has lost a change that closed a sandbox of this worker; it stays closed here: delete it, and publish it again", "sandbox", r.Key)
+		if sent && in.keepsClosed(in.pending[i].Row, r) {
 			continue
 		}
 		for _, s := range r.Stamps() { // a write that came after the peer's snapshot goes with the row, and must be fetched again

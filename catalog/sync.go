@@ -242,10 +242,10 @@ func (out *sender) changesSince(has vector.Vector, self identity.Member) {
 // the end, so a sync that is cut skips nothing. The first full copy from a
 // ready writer makes the store ready.
 func (r *Replica) Receive(ctx context.Context, peer identity.Member, next func() ([]byte, error)) (Applied, error) {
-	return r.receiveSync(ctx, receiver{Replica: r, peer: peer, limit: syncCommit}, next)
+	return r.receiveSync(ctx, &receiver{Replica: r, peer: peer, limit: syncCommit}, next)
 }
 
-func (r *Replica) receiveSync(ctx context.Context, in receiver, next func() ([]byte, error)) (Applied, error) {
+func (r *Replica) receiveSync(ctx context.Context, in *receiver, next func() ([]byte, error)) (Applied, error) {
 	peer := in.peer
 	frame, err := next()
 	if err != nil {
@@ -260,6 +260,7 @@ func (r *Replica) receiveSync(ctx context.Context, in receiver, next func() ([]b
 	if peer.ReadOnly {
 		in.header.keepOwn(peer.Key)
 	}
+	in.applied.FromReady = in.header.flags&flagReady != 0
 	if in.stranded != nil {
 		if both := byte(flagFull | flagReady); in.header.flags&both != both {
 			return Applied{}, fmt.Errorf("%s gave no full copy of a ready catalog", peer.Name)
@@ -334,6 +335,10 @@ type receiver struct {
 	only     func(*row.Row) bool // if set, any other row is an error
 	applied  Applied
 	unstored error // why a commit failed; the rest is then read only for what it closes
+
+	// Of a worker that gives up writes: the writes of the rows that it keeps closed, and the edits that close them elsewhere.
+	kept []Stamp
+	redo []Edit
 
 	pending []remoteRow
 	size    int   // of pending, in bytes
@@ -450,7 +455,7 @@ func (in *receiver) dropMissing(t txn) {
 func (in *receiver) adopt(t txn) {
 	t.Observe(in.header.clock)
 	if in.stranded != nil {
-		t.Forget(in.stranded)
+		t.Forget(in.givenUp())
 	}
 	for o, spans := range in.header.seen {
 		t.See(o, spans)

@@ -3,6 +3,8 @@ package catalog
 import (
 	"cmp"
 	"context"
+
+	"github.com/sandmesh/sandmesh/catalog/internal/check"
 )
 
 // A Writer makes typed writes to the public tables.
@@ -47,6 +49,21 @@ func (tx *Tx) PutSandbox(c SandboxRow, named ...string) (SandboxRow, error) {
 		return SandboxRow{}, err
 	}
 	return sandboxRowOf(r), nil
+}
+
+// Displace ends a sandbox's claim on a target port, as a rival's claim would.
+func (tx *Tx) Displace(id string, loss Loss) error {
+	was := tx.t.Load(Sandboxes, id)
+	if !was.Served() {
+		return cmp.Or(tx.t.Err, ErrNotFound)
+	}
+	if reason := optional(check.ID)(loss.Rival); reason != "" {
+		return &FieldError{"rival", reason}
+	}
+	if loser := sandboxOf(was.Row); !loser.Displaced(loss.Port) {
+		return displace(tx.t, loser, []uint16{loss.Port}, loss.Rival)
+	}
+	return nil
 }
 
 // DeleteSandbox ends a sandbox's life, and its links with it.

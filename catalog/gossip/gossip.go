@@ -82,6 +82,9 @@ type Config struct {
 	// Acted returns once this node's edge and forwarder have acted on the change
 	// feed up to cursor. With nil, a write counts as acted on once it is stored.
 	Acted func(ctx context.Context, cursor int64) error
+	// Redo has a writer make a change that all writers have lost, and that closed
+	// one of this node's sandboxes. A confined worker must have it.
+	Redo func(context.Context, catalog.Edit) error
 
 	Now     func() time.Time // the wall clock, which is only reported; nil is time.Now
 	Log     *slog.Logger
@@ -180,7 +183,7 @@ func (n *Node) wire() (err error) {
 	})
 	syncing := antientropy.Config{
 		Self: self, Store: store, Roster: n.roster, Keys: n.keys, Socket: n.socket, Port: n.port, Members: n.Members,
-		Rejoiner: n.rejoiner, Collector: n.collector, History: history, Tasks: &n.tasks, Metrics: n.metrics,
+		Rejoiner: n.rejoiner, Collector: n.collector, History: history, Tasks: &n.tasks, Metrics: n.metrics, Redo: n.cfg.Redo,
 	}
 	n.Removals = antientropy.NewRemovals(syncing)
 	n.Sync = antientropy.NewSyncer(syncing, n.Removals)

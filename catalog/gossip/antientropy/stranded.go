@@ -5,13 +5,20 @@ import (
 	"math/rand/v2"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
+	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/roster"
 	"github.com/sandmesh/sandmesh/catalog/internal/vector"
 	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
-// strandedAfter is how long every writer must lack a write before a read-only node gives it up. It also spaces the checks.
-const strandedAfter = 10 * time.Second
+const (
+	// strandedAfter is how long every writer must lack a write before a read-only node gives it up. It also spaces the checks.
+	strandedAfter = 10 * time.Second
+	// maxRedone is how many lost changes a confined worker has a writer make at once.
+	maxRedone = 16
+)
 
 // checkStranded follows a sign that this read-only node is ahead of a writer. If no writer
 // has some of its writes, twice in a row, it gives them up. Every writer must answer and be
@@ -27,10 +34,32 @@ func (s *Syncer) checkStranded() {
 		if len(stranded) == 0 {
 			return
 		}
-		if err := s.giveUp(ctx, stranded, source); err != nil && ctx.Err() == nil {
+		if err := s.settleStranded(ctx, stranded, source); err != nil && ctx.Err() == nil {
 			s.cfg.Metrics.Warn("cannot give up the writes that no writer has", err)
 		}
 	})
+}
+
+// settleStranded gives up stranded writes. Those that closed a confined worker's own sandboxes
+// are first made again by a writer. Whatever fails stays stranded, and the next check finds it.
+func (s *Syncer) settleStranded(ctx context.Context, stranded vector.Vector, source roster.Member) error {
+	edits, err := s.giveUp(ctx, stranded, source)
+	if err != nil || len(edits) == 0 {
+		return err
+	}
+	var redoing errgroup.Group
+	redoing.SetLimit(maxRedone)
+	for _, e := range edits {
+		redoing.Go(func() error { return s.cfg.Redo(ctx, e) })
+	}
+	if err := redoing.Wait(); err != nil {
+		return err
+	}
+	rest, source := s.unsharedWithWriters(ctx)
+	if stranded = vector.Intersect(stranded, rest); len(stranded) > 0 {
+		_, err = s.giveUp(ctx, stranded, source)
+	}
+	return err
 }
 
 // unsharedWithWriters returns the writes that no writer has, and one writer. In doubt it returns none.
@@ -51,22 +80,22 @@ func (s *Syncer) unsharedWithWriters(ctx context.Context) (rest vector.Vector, s
 	return rest, writers[0]
 }
 
-func (s *Syncer) giveUp(ctx context.Context, stranded vector.Vector, source roster.Member) error {
+func (s *Syncer) giveUp(ctx context.Context, stranded vector.Vector, source roster.Member) ([]catalog.Edit, error) {
 	if !s.takeTurn(ctx) {
-		return nil // the next digest starts over
+		return nil, nil // the next digest starts over
 	}
 	defer func() { <-s.turn }()
 	conn, err := s.cfg.Port.DialMember(ctx, source.Peer)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	defer conn.Close()
 	if err := conn.Call(callSync, s.replica.FullRequest()); err != nil {
-		return err
+		return nil, err
 	}
 	s.cfg.Metrics.Log.Warn("giving up writes that no writer has", "writes", vector.Vector(nil).Lacks(stranded))
-	_, err = s.replica.GiveUp(ctx, stranded, conn.Peer, conn.Read)
+	edits, err := s.replica.GiveUp(ctx, stranded, conn.Peer, conn.Read)
 	s.cfg.History.clear()
 	s.cfg.Collector.Measure()
-	return err
+	return edits, err
 }

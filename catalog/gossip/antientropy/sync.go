@@ -56,6 +56,9 @@ type Config struct {
 	History   *History
 	Tasks     *task.Group
 	Metrics   *metrics.Set
+
+	// Redo has a writer make an edit that [catalog.Replica.GiveUp] returned. Only a confined worker needs it.
+	Redo func(context.Context, catalog.Edit) error
 }
 
 // A Syncer fetches and serves syncs. It is safe for concurrent use.
@@ -251,7 +254,7 @@ func (s *Syncer) receive(ctx context.Context, conn *peer.Conn) error {
 		return err
 	}
 	cfg.Metrics.Syncs.WithLabelValues("ok").Inc()
-	s.noteSuccess(conn.Peer, began)
+	s.noteSuccess(conn.Peer, began, applied.FromReady)
 	if !wasReady && cfg.Store.Ready() {
 		cfg.Metrics.Log.Info("first sync done", "peer", conn.Peer.Name, "writes", applied.Fresh, "took", time.Since(began).Round(time.Millisecond))
 	} else if applied.Fresh > 0 && cfg.History.quiet() {
@@ -273,7 +276,7 @@ func (s *Syncer) merge(ctx context.Context, from identity.Member, stream wire.St
 	return applied, err
 }
 
-func (s *Syncer) noteSuccess(from identity.Member, began time.Time) {
+func (s *Syncer) noteSuccess(from identity.Member, began time.Time, ready bool) {
 	s.cfg.Members.NoteAttempt(nil)
 	s.cfg.Roster.Answered(roster.IDOf(from.Key), 0)
 	s.mu.Lock()
@@ -281,6 +284,6 @@ func (s *Syncer) noteSuccess(from identity.Member, began time.Time) {
 	s.syncedAt = time.Now()
 	if !from.ReadOnly {
 		s.source = roster.IDOf(from.Key)
-		s.cfg.Members.Synced(began)
+		s.cfg.Members.Synced(began, ready)
 	}
 }

@@ -45,11 +45,11 @@ func (h *hearing) noteCount(count uint64, now time.Time) {
 	}
 }
 
-func (h *hearing) noteSync(began time.Time) {
+func (h *hearing) noteSync(began time.Time, ready bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.synced = began
-	if began.After(h.proved) {
+	if ready && began.After(h.proved) {
 		h.proved = began
 	}
 }
@@ -117,7 +117,8 @@ func (t *Tracker) Heard(id roster.ID, count uint64) {
 }
 
 // Synced records that this node holds all that a writer did at the given time.
-func (t *Tracker) Synced(began time.Time) { t.hearing.noteSync(began) }
+// If that writer is not ready, it is itself refilling, and this says nothing about the lag.
+func (t *Tracker) Synced(began time.Time, ready bool) { t.hearing.noteSync(began, ready) }
 
 // OutOfTouch reports whether no writer's datagram has arrived lately, so that pushes and digests may not either.
 func (t *Tracker) OutOfTouch() bool { return t.hearing.silence(time.Now()) >= pollAfter }

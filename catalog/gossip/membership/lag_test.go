@@ -1,6 +1,7 @@
 package membership
 
 import (
+	"math"
 	"testing"
 	"time"
 )
@@ -22,18 +23,22 @@ func TestLagIsKnownOnlyOnAWritersRecentWord(t *testing.T) {
 	h.noteProof(start)
 	want(time.Second, 9, true, 0)
 	want(lagKnownFor+time.Second, 8, false, 0)
-	h.noteSync(start.Add(time.Minute))
+	h.noteSync(start.Add(time.Minute), false)
+	if lag := h.lag(math.MaxInt, start.Add(time.Minute)); lag.Known {
+		t.Errorf("a sync with a writer that is refilling gave %+v", lag)
+	}
+	h.noteSync(start.Add(time.Minute), true)
 	want(time.Minute, 8, true, 0)
 }
 
 func TestANodeIsDeafOnlyWhileItsOwnCallsGetThrough(t *testing.T) {
 	start := time.Now()
 	h := hearing{heard: start}
-	h.noteSync(start.Add(time.Second))
+	h.noteSync(start.Add(time.Second), true)
 	if h.deaf(start.Add(deafAfter)) {
 		t.Error("a sync just before a partition makes it deaf")
 	}
-	h.noteSync(start.Add(deafAfter))
+	h.noteSync(start.Add(deafAfter), true)
 	if !h.deaf(start.Add(deafAfter)) || h.deaf(start.Add(time.Minute)) {
 		t.Error("it is not deaf after a sync in the silence, or still is once syncs have stopped")
 	}

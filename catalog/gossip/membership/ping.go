@@ -54,7 +54,10 @@ func (t *Tracker) onPing(from roster.Member, ping wire.Ping) {
 		t.cfg.Roster.Answered(from.ID(), 0) // which spares this node a ping of its own
 	}
 	t.Heard(from.ID(), ping.Count)
-	pong := wire.Ping{Sent: ping.Sent, Count: t.count(), Clock: t.cfg.Now().UnixMilli(), Hash: t.cfg.Store.Replica().Digest()}
+	pong := wire.Ping{Sent: ping.Sent, Count: t.count(), Clock: t.cfg.Now().UnixMilli()}
+	if t.cfg.Store.Ready() { // or else to hold all that it does would prove nothing
+		pong.Hash = t.cfg.Store.Replica().Digest()
+	}
 	datagram.Send(t.cfg.Socket, wire.KindPong, pong, from.GossipAddr())
 }
 

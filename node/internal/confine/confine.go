@@ -47,7 +47,14 @@ type edit struct {
 	// so a worker that is a release behind keeps the columns that it does not know.
 	Sandbox json.RawMessage `json:"sandbox,omitempty"`
 	Named   []string        `json:"named,omitempty"`
+	Lost    []loss          `json:"lost,omitempty"` // the claims that the sandbox gives up
 	Link    *link           `json:"link,omitempty"`
+}
+
+// A loss is a [catalog.Loss] that is no contest.
+type loss struct {
+	Port  uint16 `json:"port"`
+	Rival string `json:"rival,omitempty"`
 }
 
 type link struct {

@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"log/slog"
 	"maps"
 	"slices"
 	"sync"
@@ -38,6 +39,7 @@ type ProxyConfig struct {
 	Region string
 	Store  *catalog.Store
 	Gossip *gossip.Node
+	Log    *slog.Logger
 }
 
 // A Proxy takes the place of the catalog's Update and Exec on a confined worker.
@@ -70,6 +72,33 @@ func (p *Proxy) Update(ctx context.Context, fn func(*catalog.Tx) error) (catalog
 // Exec is [catalog.SQL.Exec] by way of a writer.
 func (p *Proxy) Exec(ctx context.Context, statements ...catalog.Statement) (catalog.Result, error) {
 	return p.write(ctx, func() (catalog.Result, []catalog.Edit, error) { return p.Store.DryExec(ctx, statements...) })
+}
+
+// Redo proposes an edit of [catalog.Replica.GiveUp], which is made on the writers' version of a sandbox and not on this node's.
+//
+// If the writer's rules forbid that change, as when another sandbox has taken the token since,
+// the sandbox is deleted instead: it must not be served as it was, and nothing else would close it.
+func (p *Proxy) Redo(ctx context.Context, e catalog.Edit) error {
+	request, err := encodeProposal([]catalog.Edit{e})
+	if err != nil {
+		return err
+	}
+	out, err := p.propose(ctx, &search{began: time.Now(), writers: p.writers()}, request)
+	switch {
+	case e.Sandbox != nil && out.Error != nil && isFinal(out.Error):
+		p.Log.Error("a lost change that closed a sandbox cannot be made again, so the sandbox is deleted: publish it anew", "sandbox", e.Key, "err", err)
+		return p.Redo(ctx, catalog.Edit{Ref: e.Ref, Existed: true, Base: e.Base})
+	case err != nil:
+		return fmt.Errorf("close sandbox %q again: %w", e.Key, err)
+	case !out.Stale:
+		p.Log.Warn("every writer had lost a change that closed a sandbox, and one has made it again", "sandbox", e.Key)
+	}
+	return nil
+}
+
+// isFinal reports whether any writer would refuse a write, at any time.
+func isFinal(refusal *client.Error) bool {
+	return slices.Contains([]string{client.CodeForbidden, client.CodeInvalid, client.CodeConflict}, refusal.Code)
 }
 
 // A search is one write's way through the writers.
@@ -132,6 +161,9 @@ func encodeProposal(edits []catalog.Edit) ([]byte, error) {
 		next := edit{Ref: e.Ref, Existed: e.Existed, Base: e.Base, Named: e.Named}
 		if e.Sandbox != nil {
 			next.Sandbox, _ = json.Marshal(e.Sandbox) // strings and numbers always marshal
+		}
+		for _, l := range e.Lost {
+			next.Lost = append(next.Lost, loss{l.Port, l.Rival})
 		}
 		if l := e.Link; l != nil {
 			next.Link = &link{l.Sandbox, l.Port, l.Expires.UnixMilli(), l.Label}

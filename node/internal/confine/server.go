@@ -165,6 +165,13 @@ func parseProposal(request []byte) (p proposal, err error) {
 	if err := decodeStrictly(request, &p); err != nil {
 		return p, err
 	}
+	writes := len(p.Edits)
+	for _, e := range p.Edits {
+		writes += len(e.Lost)
+	}
+	if writes > maxEdits {
+		return p, errTooLarge
+	}
 	if slices.ContainsFunc(p.refs(), func(ref catalog.Ref) bool { return len(ref.Key) > lookup.MaxKey }) {
 		return p, &catalog.FieldError{Field: "key", Reason: "is too long"}
 	}
@@ -200,7 +207,7 @@ func (e edit) over(old catalog.SandboxRow) (catalog.SandboxRow, error) {
 func (s *Server) changesOnlyState(p proposal) bool {
 	for _, e := range p.Edits {
 		old, err := s.reader.Row(e.Key)
-		if err != nil || e.Table != catalog.Sandboxes || e.Sandbox == nil || e.Base != old.ETag {
+		if err != nil || e.Table != catalog.Sandboxes || e.Sandbox == nil || e.Base != old.ETag || len(e.Lost) > 0 {
 			return false
 		}
 		next, err := e.over(old)
@@ -273,6 +280,11 @@ func apply(tx *catalog.Tx, from identity.Grant, e edit, r rivals) error {
 	// What is stored is judged too. It differs if the id has a row that this build does not serve, and so does not show.
 	if next, err = tx.PutSandbox(next, e.Named...); err != nil {
 		return err
+	}
+	for _, l := range e.Lost {
+		if err := tx.Displace(e.Key, catalog.Loss{Port: l.Port, Rival: l.Rival}); err != nil {
+			return err
+		}
 	}
 	return judgeSandbox(worker, write)
 }

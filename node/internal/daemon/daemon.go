@@ -25,6 +25,7 @@ import (
 	"github.com/sandmesh/sandmesh/node/internal/activity"
 	"github.com/sandmesh/sandmesh/node/internal/api"
 	"github.com/sandmesh/sandmesh/node/internal/apicert"
+	"github.com/sandmesh/sandmesh/node/internal/confine"
 	"github.com/sandmesh/sandmesh/node/internal/enrol"
 	"github.com/sandmesh/sandmesh/node/internal/explain"
 	"github.com/sandmesh/sandmesh/node/internal/ipc"
@@ -71,6 +72,7 @@ type Daemon struct {
 	mesh     *gossip.Node
 	api      *api.Server
 	lookup   *lookup.Service
+	proxy    *confine.Proxy // nil unless the node is a confined worker
 	apiCert  *apicert.Source
 	webhook  *webhook.Sender // nil is off
 	explain  *explain.Explainer
@@ -110,7 +112,7 @@ func (d *Daemon) wire() (err error) {
 	gc := gossip.Config{
 		Self: d.Self, Store: d.store, Dir: string(d.Dir), Network: d.Network, Log: d.Log, Metrics: d.Metrics,
 		Bind: c.Bind, Advertise: c.Advertise, GossipPort: c.Gossip.Port, PeerPort: c.Gossip.PeerPort,
-		Seeds: append(loadSeeds(d.Dir, d.Log), c.Gossip.Seeds...), Acted: d.acted, Now: d.Now,
+		Seeds: append(loadSeeds(d.Dir, d.Log), c.Gossip.Seeds...), Acted: d.acted, Redo: d.redo, Now: d.Now,
 	}
 	d.secrets = &secretKeeper{dir: d.Dir, store: d.store, reader: d.reader, now: d.Now, log: d.Log}
 	if d.Self.Authority != nil {

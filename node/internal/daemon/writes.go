@@ -18,13 +18,17 @@ func (d *Daemon) wireWrites() {
 	}
 	switch {
 	case d.Self.Confined:
-		c.Writer = confine.NewProxy(confine.ProxyConfig{Self: d.Self, Region: d.Settings.Region, Store: d.store, Gossip: d.mesh})
+		d.proxy = confine.NewProxy(confine.ProxyConfig{Self: d.Self, Region: d.Settings.Region, Store: d.store, Gossip: d.mesh, Log: d.Log})
+		c.Writer = d.proxy
 	case !d.Self.ReadOnly:
 		server := confine.NewServer(confine.ServerConfig{Store: d.store, CatchUp: d.lookup.Rows, Log: d.Log, Metrics: d.Metrics})
 		d.mesh.Calls.HandleAfter(d.mesh.Removals.Known(), confine.Topic, confine.MaxServed, server.Serve)
 	}
 	d.api = api.New(c)
 }
+
+// redo is handed to gossip, which is made before the proxy.
+func (d *Daemon) redo(ctx context.Context, e catalog.Edit) error { return d.proxy.Redo(ctx, e) }
 
 // await waits for a write. A move must also reach every live writer, since the old worker may propose its writes to any of them.
 func (d *Daemon) await(ctx context.Context, write catalog.Result) (pending, unreachable []string) {

@@ -186,7 +186,8 @@ func (p *player) served(ctx context.Context) verdict {
 	for _, edge := range slices.DeleteFunc(p.members(), func(m *member) bool { return m.web == nil }) {
 		for _, id := range p.ledger.IDs() {
 			want := answer{status: http.StatusOK}
-			switch row, err := edge.Reader.Sandbox(id); {
+			row, err := edge.Reader.Sandbox(id)
+			switch {
 			case errors.Is(err, catalog.ErrNotFound):
 				want.status, want.code = http.StatusNotFound, "unknown_sandbox"
 			case err != nil:
@@ -195,6 +196,8 @@ func (p *player) served(ctx context.Context) verdict {
 				want.status, want.code = http.StatusUnauthorized, "token_required"
 			case row.Placement.Paused && !row.Settings.Wake:
 				want.status, want.code = http.StatusServiceUnavailable, "paused"
+			case !row.Placement.Paused && slices.Contains(row.Losses, catalog.Loss{}): // it left its address by a write that was lost
+				want.status, want.code = http.StatusBadGateway, "target_taken"
 			default:
 				want.worker = row.Placement.Worker
 			}
