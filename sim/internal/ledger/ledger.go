@@ -225,13 +225,16 @@ func (l *Ledger) Buried(node int, id string) bool {
 
 // Behind reports whether a node lacks a write that another has held since some time. A write from
 // before the other lost its disk does not count, since it is not known when that came to hold it again.
+//
+// A node that shows no row lacks only the writes of the life that the other shows. Of an earlier
+// life it may hold the tombstone, which no feed announces where the row was never served, or have collected that.
 func (l *Ledger) Behind(node, other int, since time.Duration) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return slices.ContainsFunc(l.writes[l.lostAt[other]:], func(w *write) bool {
-		held := w.row.view(node)
-		lacks := !held.covers(w.state) && (held.Live() || w.row.view(other).Live())
-		return lacks && w.arrived[other] <= since && w.row.view(other).covers(w.state)
+		held, theirs := w.row.view(node), w.row.view(other)
+		lacks := !held.covers(w.state) && (held.Live() || theirs.Live() && theirs.Life == w.state.Life)
+		return lacks && w.arrived[other] <= since && theirs.covers(w.state)
 	})
 }
 

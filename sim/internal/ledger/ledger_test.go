@@ -171,3 +171,13 @@ func TestANodeIsBehindAnotherOnlyByWhatThatHeldThen(t *testing.T) {
 		t.Errorf("got %v, want %v", got, want)
 	}
 }
+
+func TestANodeThatMissedAWholeLifeIsBehindOnlySinceTheNextBegan(t *testing.T) {
+	l := newLedger()
+	l.See(time.Second, ams, "web", row(1))
+	l.See(2*time.Second, ams, "web", tombstone(1))
+	l.See(time.Minute, ams, "web", row(2))
+	if before, after := l.Behind(sjc, ams, 30*time.Second), l.Behind(sjc, ams, time.Minute); before || !after {
+		t.Errorf("behind before the second life: %t; after it: %t", before, after)
+	}
+}

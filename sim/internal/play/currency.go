@@ -23,11 +23,12 @@ type auditor struct {
 	last  time.Duration
 	cut   map[[2]int]time.Duration // since when, by sender and receiver
 	dead  map[int]time.Duration    // since when
+	thaws map[int]time.Duration    // when the node's last freeze ends
 	lying []atomic.Bool            // by node; writers read it too
 }
 
 func newAuditor(nodes int) auditor {
-	return auditor{cut: map[[2]int]time.Duration{}, dead: map[int]time.Duration{}, lying: make([]atomic.Bool, nodes)}
+	return auditor{cut: map[[2]int]time.Duration{}, dead: map[int]time.Duration{}, thaws: map[int]time.Duration{}, lying: make([]atomic.Bool, nodes)}
 }
 
 func (a *auditor) noteCut(at time.Duration, from, to []int) {
@@ -56,25 +57,35 @@ func (p *player) audit(ctx context.Context) {
 		p.background.Go(func() {
 			ctx, cancel := context.WithTimeout(ctx, auditGap)
 			defer cancel()
+			overwrites := m.overwrites.Load()
 			status, err := m.API.Status(ctx)
 			if err != nil || !status.Ready || status.Lag > 0 || status.LagAgeMillis == nil {
 				return
 			}
 			age := time.Duration(*status.LagAgeMillis) * time.Millisecond
-			then, others := now-age-transit, 0
-			for other, n := range p.Nodes {
-				if other == m.node || n.Confined {
-					continue
+			behindAll := func() bool {
+				then, others := now-age-transit, 0
+				for other, n := range p.Nodes {
+					if other == m.node || n.Confined {
+						continue
+					}
+					others++
+					cutSince, isCut := cut[[2]int{other, m.node}]
+					deadSince, isDead := dead[other]
+					silent := isCut && cutSince < then || isDead && deadSince < then
+					if !silent && !p.ledger.Behind(m.node, other, then) {
+						return false
+					}
 				}
-				others++
-				cutSince, isCut := cut[[2]int{other, m.node}]
-				deadSince, isDead := dead[other]
-				silent := isCut && cutSince < then || isDead && deadSince < then
-				if !silent && !p.ledger.Behind(m.node, other, then) {
-					return
-				}
+				return others > 0
 			}
-			if others > 0 && m.ctx.Err() == nil {
+			if !behindAll() {
+				return
+			}
+			for _, id := range p.ledger.IDs() { // the feed shows no tombstone of a row that the node never served
+				p.look(m, id)
+			}
+			if behindAll() && m.ctx.Err() == nil && m.overwrites.Load() == overwrites {
 				p.violatef(ledger.Currency, "%s says that it was current %v ago, but was behind every writer that it could hear", m.name, age)
 			}
 		})

@@ -75,6 +75,8 @@ func (p *player) freeze(ctx context.Context, f *scenario.Freeze) error {
 	if err != nil {
 		return err
 	}
+	node := p.Index(f.Node)
+	p.auditor.thaws[node] = max(p.auditor.thaws[node], p.now()+f.For.Duration)
 	p.background.Go(func() {
 		wait.Sleep(ctx, f.For.Duration)
 		thaw()

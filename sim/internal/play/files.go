@@ -42,7 +42,7 @@ func (p *player) inflateVector(ctx context.Context, node int) error {
 	return err
 }
 
-// noticeWithin is how long a node may take to set aside a catalog that was restored under it.
+// noticeWithin is how long a node may take to set aside a catalog that was restored under it, once it is not frozen.
 const noticeWithin = 5 * time.Second
 
 // overwrite restores a running node's backup in place. What the node shows is not judged until it has had
@@ -59,7 +59,7 @@ func (p *player) overwrite(ctx context.Context, step scenario.Step) error {
 	m.looking <- struct{}{}
 	err = restoreInPlace(ctx, p.world.BackupFile(node), path)
 	if err == nil {
-		unnoticed := eventually(ctx, noticeWithin, func() error {
+		unnoticed := eventually(ctx, max(0, p.auditor.thaws[node]-p.now())+noticeWithin, func() error {
 			if now, err := os.Stat(path); err != nil || os.SameFile(before, now) {
 				return errors.New("the file is still in use")
 			}
