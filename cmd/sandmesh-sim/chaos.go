@@ -50,12 +50,15 @@ func chaosCommand() *cobra.Command {
 
 func runChaos(cmd *cobra.Command, c sim.Chaos, asJSON bool) error {
 	played, failed, line := 0, []sim.ChaosRun{}, newProgressLine()
+	news := os.Stdout
+	if asJSON {
+		news = os.Stderr
+	}
 	err := c.Run(cmd.Context(), func(run sim.ChaosRun) {
 		if played++; len(run.Failures) > 0 {
 			failed = append(failed, run)
-			if line.clear(); !asJSON {
-				fmt.Printf("seed %d failed; play it again with: sandmesh-sim run %s\n  %s\n", run.Seed, run.File, strings.Join(run.Failures, "\n  "))
-			}
+			line.clear()
+			fmt.Fprintf(news, "seed %d failed; play it again with: sandmesh-sim run %s\n  %s\n", run.Seed, run.File, strings.Join(run.Failures, "\n  "))
 		}
 		line.show(fmt.Sprintf("%d of %d seeds played, %d failed", played, c.Runs, len(failed)))
 	})

@@ -30,6 +30,9 @@ const (
 
 	idleAfter     = time.Second // without a commit, before a volatile engine gives its cache back
 	checkInterval = 2 * time.Second
+
+	// manyOrigins tells a large mesh. In a small one that cache costs little, and filling it again costs much.
+	manyOrigins = 48
 )
 
 // Tables gives rows their meaning. The engine calls it from one goroutine at a time.
@@ -206,13 +209,14 @@ func (e *Engine) poll(interval time.Duration) bool {
 		return false
 	}
 	e.idleTicks++
-	if e.Volatile && e.idleTicks == int(idleAfter/interval) {
+	if e.Volatile && e.idleTicks == int(idleAfter/interval) && len(e.seen) > manyOrigins {
 		e.conn.Shrink()
 		e.Readers.shrink()
 	}
 	v := View{Conn: e.conn}
 	e.checkNotRestored(&v)
-	if time.Since(e.file.markedAt) >= checkInterval && !e.Volatile {
+	// Until the mark is shared, readers would take any other catalog that is put in the file's place.
+	if time.Since(e.file.markedAt) >= checkInterval && !e.Volatile || !e.file.marked.shared && e.mark().shared {
 		e.file.markedAt = time.Now()
 		e.saveMark()
 	}
