@@ -17,7 +17,7 @@ import (
 const (
 	IdleEvent  = activity.Idle
 	WakeEvent  = activity.Wake
-	UsageEvent = activity.Usage // its payload has life, bytes_in and bytes_out, and project if that is known
+	UsageEvent = activity.Usage // its payload has life, bytes_in and bytes_out, and project, egress_in and egress_out if it has them
 	TouchEvent = activity.Touch // on the sandbox's worker only, and not for the API
 )
 
@@ -25,6 +25,7 @@ const (
 type Activity struct {
 	BytesIn, BytesOut                uint64
 	LastActive, IdleSince, WakeSince time.Time
+	EgressIn, EgressOut              uint64
 }
 
 // Activity reads a sandbox's activity.
@@ -34,7 +35,9 @@ func (r *Reader) Activity(id string) (Activity, error) {
 		if v.Fail(err); !found {
 			return Activity{}, ErrNotFound
 		}
-		return Activity{uint64(t.BytesIn), uint64(t.BytesOut), timeOf(t.LastActive), timeOf(t.IdleSince), timeOf(t.WakeSince)}, nil
+		return Activity{
+			uint64(t.In), uint64(t.Out), timeOf(t.LastActive), timeOf(t.IdleSince), timeOf(t.WakeSince), uint64(t.EgressIn), uint64(t.EgressOut),
+		}, nil
 	})
 }
 
@@ -65,6 +68,10 @@ type Usage struct {
 	BytesIn    uint64    // towards the app
 	BytesOut   uint64    // from the app
 	LastActive time.Time // the last byte on a port that keeps the sandbox awake; zero if none
+
+	// Of connections that the sandbox opened: towards it, and from it.
+	EgressIn  uint64 `json:",omitempty"`
+	EgressOut uint64 `json:",omitempty"`
 }
 
 // A UsageReport is what a forwarder hands its node about once a second. An
@@ -100,6 +107,7 @@ func (a *ActivityLog) RecordUsage(ctx context.Context, report UsageReport) error
 			_, err := tx.Record(counter, activity.Entry{
 				Sandbox: u.Sandbox, Life: u.Life,
 				BytesIn: int64(u.BytesIn), BytesOut: int64(u.BytesOut), LastActive: max(0, u.LastActive.UnixMilli()),
+				EgressIn: int64(u.EgressIn), EgressOut: int64(u.EgressOut),
 			})
 			if err != nil {
 				return err

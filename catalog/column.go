@@ -41,6 +41,22 @@ var (
 	unixMillis = integerAs(time.Time.UnixMilli, time.UnixMilli)
 )
 
+// AsItWas, in a column that takes it, keeps the value that the row has.
+const AsItWas = "\x00"
+
+// keptText is NULL when it is empty. Its default in SQL is the empty string, which stands for [AsItWas].
+var keptText = kind[string]{
+	encode: asWritten,
+	decode: asWritten,
+	bind:   text.bind,
+	scan: func(s *sqlite.Stmt, column int) string {
+		if s.Value(column) == "" {
+			return AsItWas
+		}
+		return s.Text(column)
+	},
+}
+
 // textAs is text that normalize respells.
 func textAs(normalize func(string) string) kind[string] {
 	k := text
@@ -138,7 +154,7 @@ type slot struct{ part, field int }
 
 const (
 	// maxCodecParts bounds the parts that a table of this build has.
-	maxCodecParts = 4
+	maxCodecParts = 5
 	// noField is the field of a column that the row keeps elsewhere: its key, or a part's rank.
 	noField = -1
 )

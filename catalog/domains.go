@@ -22,7 +22,7 @@ var domainCodec = newCodec("domains", nil,
 	col("name", keySlot, text, check.Host, func(d *Domain) *string { return &d.Name }),
 	col("dialect", slot{0, 0}, textOr("native"), check.Dialect, func(d *Domain) *string { return &d.Dialect }),
 	col("origins", slot{0, 1}, lines("[]"), checkOrigins, func(d *Domain) *[]string { return &d.Origins }),
-	col("project", slot{0, 2}, domainOwner, optional(check.ID), func(d *Domain) *string { return &d.Project }),
+	col("project", slot{0, 2}, keptText, optional(check.ID), func(d *Domain) *string { return &d.Project }),
 )
 
 var domainsTable = &descriptor{
@@ -46,7 +46,7 @@ func checkOrigins(origins []string) string {
 func domainOf(r *row.Row) Domain { return *domainCodec.decode(r) }
 
 func putDomain(t txn, d Domain) error {
-	if d.Project == ownerAsItWas {
+	if d.Project == AsItWas {
 		old, _ := t.tables.naming.domain(d.Name)
 		d.Project = old.Project
 	}

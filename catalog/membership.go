@@ -39,7 +39,11 @@ func (m *Membership) assertOwnRow(t txn) error {
 		return ErrRemoved
 	}
 	grant := encodeGrant(self.Member)
-	return putSigned(t, Nodes, self.Key.String(), grant.Encode(), encodeInfo(*m.info))
+	parts := []string{grant.Encode(), encodeInfo(*m.info)}
+	if len(m.info.Egress.Networks) > 0 {
+		parts = append(parts, encodeGoverned(m.info.Egress))
+	}
+	return putSigned(t, Nodes, self.Key.String(), parts...)
 }
 
 // TakeRival returns what another origin has last written into this node's own row, once.

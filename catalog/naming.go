@@ -4,6 +4,7 @@ import (
 	"slices"
 	"strconv"
 
+	"github.com/sandmesh/sandmesh/catalog/internal/check"
 	"github.com/sandmesh/sandmesh/catalog/internal/engine"
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
 	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
@@ -47,7 +48,7 @@ func (n *naming) url(d Domain, name string, port uint16) string {
 	return "https://" + strconv.Itoa(int(port)) + "-" + name + "." + d.Name + n.urlPort
 }
 
-// A Route is the URL of one listed port.
+// A Route is the URL of one listed port that is not internal.
 type Route struct {
 	Port uint16
 	URL  string
@@ -59,10 +60,10 @@ func (n *naming) routes(c SandboxRow) (routes []Route) {
 	if !ok {
 		return nil
 	}
-	for _, p := range c.ports() {
+	for i, p := range slices.DeleteFunc(c.ports(), func(p check.Port) bool { return p.Port == 0 }) {
 		switch {
-		case p.Port == 0:
-		case d.Dialect == "fly" && len(routes) == 0:
+		case p.Access == "internal":
+		case d.Dialect == "fly" && i == 0:
 			routes = append(routes, Route{p.Port, "https://" + c.ID + "." + d.Name + n.urlPort})
 		default:
 			routes = append(routes, Route{p.Port, n.url(d, c.ID, p.Port)})

@@ -12,6 +12,7 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
 	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
 	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/policy"
 )
 
 // A Node is a member, as it describes itself and as its certificate allows.
@@ -31,13 +32,14 @@ type NodeInfo struct {
 	BackhaulPort  uint16
 	WireGuardKey  [32]byte
 	ForwarderPort uint16
-	PublicIPs     []netip.Addr // an edge's addresses for DNS
-	HTTPSPort     uint16       // an edge's public port, for URLs
-	Serving       bool         // an edge that is synced, serving TLS and not cut off
-	Version       string       // of its sandmesh binary
-	Level         Level        // the lowest among its running services
-	NoDNS         bool         // an edge that does not serve DNS
-	SharedAddrs   []netip.Addr // a worker's addresses, loopback aside, that sandboxes may share port by port
+	PublicIPs     []netip.Addr  // an edge's addresses for DNS
+	HTTPSPort     uint16        // an edge's public port, for URLs
+	Serving       bool          // an edge that is synced, serving TLS and not cut off
+	Version       string        // of its sandmesh binary
+	Level         Level         // the lowest among its running services
+	NoDNS         bool          // an edge that does not serve DNS
+	SharedAddrs   []netip.Addr  // a worker's addresses, loopback aside, that sandboxes may share port by port
+	Egress        policy.Worker // what a worker's egress service governs
 }
 
 var (
@@ -150,6 +152,7 @@ func nodeOf(r *row.Row) Node {
 	n.Advertise, _ = netip.AddrFromSlice([]byte(f.At[infoAdvertise]))
 	copy(n.WireGuardKey[:], f.At[infoWireGuardKey])
 	n.PublicIPs, n.SharedAddrs = decodeAddrs(f.At[infoPublicIPs]), decodeAddrs(f.At[infoSharedAddrs])
+	n.Egress = decodeGoverned(r.Fields(2))
 	return n
 }
 

@@ -28,6 +28,7 @@ type Project struct {
 	AllowPublic  bool     // false makes all its ports private
 	JWTKeys      string   // a JWK set, whose keys sign its visitors' tokens; empty for none
 	LoginURL     string   // where a browser gets such a token
+	Egress       string   // a policy, in JSON, that must allow its sandboxes' connections too; empty for none
 }
 
 // NewProject returns a project with every default.
@@ -59,22 +60,6 @@ var projectName = kind[string]{
 	scan:   text.scan,
 }
 
-// ownerAsItWas is the Project of a domain that SQL has written without naming that column.
-const ownerAsItWas = "\x00"
-
-// domainOwner is NULL for a shared domain. So its default in SQL is the empty string.
-var domainOwner = kind[string]{
-	encode: asWritten,
-	decode: asWritten,
-	bind:   text.bind,
-	scan: func(s *sqlite.Stmt, column int) string {
-		if s.Value(column) == "" {
-			return ownerAsItWas
-		}
-		return s.Text(column)
-	},
-}
-
 var projectCodec = newCodec("projects", checkProjectRow,
 	col("name", keySlot, text, check.ID, func(p *Project) *string { return &p.Name }),
 	col("prefix", slot{0, 0}, text, optional(checkPrefix), func(p *Project) *string { return &p.Prefix }),
@@ -84,6 +69,7 @@ var projectCodec = newCodec("projects", checkProjectRow,
 	col("allow_public", slot{0, 4}, boolean, nil, func(p *Project) *bool { return &p.AllowPublic }),
 	col("jwt_keys", slot{0, 5}, textAs(check.Compact), optional(check.Labels), func(p *Project) *string { return &p.JWTKeys }),
 	col("login_url", slot{0, 6}, text, optional(checkLoginURL), func(p *Project) *string { return &p.LoginURL }),
+	col("egress", slot{0, 7}, textAs(check.Compact), optional(checkCeiling), func(p *Project) *string { return &p.Egress }),
 )
 
 // projectsTable indexes a project under its prefix, so that readers find a name's owner in _rows alone.
@@ -162,9 +148,12 @@ func readProject(v *engine.View, name string) (Project, error) {
 	if err == nil || v.Err != nil || name != DefaultProject {
 		return p, err
 	}
-	// A row that is withheld or not served may forbid public ports, so its absence must not allow them.
+	// A row that is withheld or not served may forbid public ports or egress, so its absence must not allow them.
 	hidden := v.Withholds(Projects, name, nil) || v.Number(`SELECT 1 FROM _rows WHERE tbl = 10 AND key = ? AND state <> 1`, name) != 0
-	return Project{Name: name, AllowPublic: !hidden}, v.Err
+	if hidden {
+		return Project{Name: name, Egress: `{"default":"deny"}`}, v.Err
+	}
+	return NewProject(name), v.Err
 }
 
 func putProject(t txn, p Project) error {

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"math"
 	"net/netip"
+	"slices"
 
 	"github.com/sandmesh/sandmesh/catalog/internal/check"
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
@@ -77,7 +78,7 @@ func keepRestrictions(was *row.Row, c *SandboxRow) {
 	}
 }
 
-// checkRestrictionsKnown refuses what an edge of the first release would ignore.
+// checkRestrictionsKnown refuses what a node of the first release would ignore.
 func checkRestrictionsKnown(t txn, c *SandboxRow) error {
 	switch {
 	case t.tables.level >= Level2:
@@ -85,6 +86,14 @@ func checkRestrictionsKnown(t txn, c *SandboxRow) error {
 		return requireLevel(&t.View, Level2, "allow_from")
 	case c.RateLimit != 0:
 		return requireLevel(&t.View, Level2, "rate_limit")
+	case c.Egress != "":
+		return requireLevel(&t.View, Level2, "egress")
+	case c.Network != "":
+		return requireLevel(&t.View, Level2, "network")
+	case c.Device != "":
+		return requireLevel(&t.View, Level2, "device")
+	case slices.ContainsFunc(c.ports(), func(p check.Port) bool { return p.Access == "internal" }):
+		return requireLevel(&t.View, Level2, "an internal port")
 	}
 	return nil
 }

@@ -19,6 +19,7 @@ type Sandbox struct {
 	Placement Placement
 	Access    Access
 	Settings  Settings
+	Egress    Egress
 
 	Losses []Loss // see [Sandbox.Lost]
 	// Shadowed means that the id is also the name of an app which the sandbox is not in. Only a race leads to that, and the app keeps the name.
@@ -33,7 +34,8 @@ type Placement struct {
 	Worker  string     // empty only when paused
 	Target  netip.Addr // invalid only when paused
 	Paused  bool
-	Claimed Stamp // the write that last claimed Worker and Target
+	Device  string // the worker's tap or veth that alone may send from Target
+	Claimed Stamp  // the write that last claimed Worker and Target
 
 	displaces bool // that write displaced its rivals, at a level at which every writer does
 }
@@ -78,6 +80,7 @@ type Port struct {
 	Port       uint16
 	TargetPort uint16
 	Public     bool
+	Internal   bool // for its network alone, whatever token a visitor has
 	Protocol   Protocol
 	Host       string // Host header to send, with {port} still unexpanded; empty keeps the client's
 	Origin     string // likewise for an Origin header that names the public host
@@ -113,7 +116,7 @@ func sandboxOf(r *row.Row) *Sandbox {
 		Project: c.Project,
 		Placement: Placement{
 			Version: Version{Generation: uint64(c.Generation), Stamp: stamp(placementPart)},
-			Worker:  c.Worker, Target: target, Paused: c.State == "paused", Claimed: r.Life,
+			Worker:  c.Worker, Target: target, Paused: c.State == "paused", Device: c.Device, Claimed: r.Life,
 		},
 		Access: Access{
 			Stamp:  stamp(accessPart),
@@ -124,6 +127,7 @@ func sandboxOf(r *row.Row) *Sandbox {
 			IdleTimeout: time.Duration(c.IdleTimeout) * time.Second,
 			Wake:        c.Wake, MaxConnections: int(c.MaxConnections), RateLimit: int(c.RateLimit), Labels: c.Labels,
 		},
+		Egress: egressOf(r, c),
 	}
 	s.Access.AllowFrom, _ = parseNetworks(c.AllowFrom) // a row that fails this is not served
 	placement := r.Fields(placementPart)
@@ -156,6 +160,7 @@ func (s *Sandbox) readPorts(c *SandboxRow, claims string) {
 			Port:       p.Port,
 			TargetPort: p.Target(),
 			Public:     cmp.Or(p.Access, c.Access) == "public",
+			Internal:   p.Access == "internal",
 			Protocol:   cmp.Or(Protocol(p.Protocol), HTTP),
 			Host:       p.Host,
 			Origin:     p.Origin,

@@ -34,6 +34,9 @@ type SandboxRow struct {
 	Project        string // empty keeps the row's
 	AllowFrom      string // JSON; empty keeps the row's
 	RateLimit      int64
+	Egress         string // JSON; this and the next two may be [AsItWas]
+	Network        string
+	Device         string
 	Life           string `json:"-"` // see [LifeName]; ignored when writing
 	ETag           string // changes with every write of the row; ignored when writing
 }
@@ -44,6 +47,7 @@ const (
 	accessPart
 	settingsPart
 	lossesPart // only once the row has been displaced; see claims.go
+	egressPart // only once the row has had a policy or a network; see egress.go
 
 	sandboxParts = settingsPart + 1 // that every row has
 )
@@ -56,6 +60,7 @@ const (
 	fieldLastWorker // the worker that was named last, while none is
 	fieldDisplaces  // the claim displaced its rivals, at a level at which every writer does
 	fieldProject    // the same in every version of a life
+	fieldDevice
 )
 
 const (
@@ -76,6 +81,11 @@ const (
 	fieldWake
 	fieldMaxConnections
 	fieldRateLimit
+)
+
+const (
+	fieldEgress = iota
+	fieldNetwork
 )
 
 var sandboxCodec = newCodec("sandboxes", checkPlaced,
@@ -102,6 +112,10 @@ var sandboxCodec = newCodec("sandboxes", checkPlaced,
 	col("project", slot{placementPart, fieldProject}, projectName, check.ID, func(c *SandboxRow) *string { return &c.Project }),
 	col("allow_from", slot{accessPart, fieldAllowFrom}, networkList, reasonOf(parseNetworks), func(c *SandboxRow) *string { return &c.AllowFrom }),
 	col("rate_limit", slot{settingsPart, fieldRateLimit}, rateLimit, between[int64](0, maxRateLimit), func(c *SandboxRow) *int64 { return &c.RateLimit }),
+
+	col("egress", slot{egressPart, fieldEgress}, policyText, optional(checkPolicy), func(c *SandboxRow) *string { return &c.Egress }),
+	col("network", slot{egressPart, fieldNetwork}, keptText, optional(check.ID), func(c *SandboxRow) *string { return &c.Network }),
+	col("device", slot{placementPart, fieldDevice}, keptText, optional(check.Device), func(c *SandboxRow) *string { return &c.Device }),
 )
 
 var sandboxesTable = &descriptor{
@@ -257,6 +271,7 @@ func putSandbox(t txn, c SandboxRow, named []string) (*row.Row, error) {
 	e := beginEdit(t, Sandboxes, c.ID)
 	keepUnnamed(t, e.was.LiveRow(), &c)
 	keepRestrictions(e.was.LiveRow(), &c)
+	keepEgress(e.was.LiveRow(), &c)
 	sandboxCodec.normalize(&c)
 	if first, ok := t.tables.naming.domain(""); ok && c.Domain == "" {
 		c.Domain = first.Name
@@ -268,7 +283,7 @@ func putSandbox(t txn, c SandboxRow, named []string) (*row.Row, error) {
 	if err := sandboxCodec.check(&c); err != nil {
 		return nil, err
 	}
-	if err := cmp.Or(checkSandboxProject(t, e.was.LiveRow(), &c), checkRestrictionsKnown(t, &c)); err != nil {
+	if err := cmp.Or(checkSandboxProject(t, e.was.LiveRow(), &c), checkRestrictionsKnown(t, &c), checkGoverned(t, e.was.LiveRow(), &c)); err != nil {
 		return nil, err
 	}
 	if err := checkAtPublish(t, e.was, &c); err != nil {
@@ -287,6 +302,10 @@ func putSandbox(t txn, c SandboxRow, named []string) (*row.Row, error) {
 // writeSandbox completes an edit with checked columns.
 func writeSandbox(t txn, e edit, c *SandboxRow) (*row.Row, error) {
 	e.fields, e.rank = sandboxCodec.encode(c, e.was.LiveRow()), uint64(c.Generation)
+	// A write that names the part's columns must win over a policy that it has not seen, even if it leaves them empty.
+	if c.Egress == "" && c.Network == "" && (!e.was.Live() || len(e.was.Parts) <= egressPart) && (!e.forced[egressPart] || t.tables.level < Level2) {
+		e.fields = e.fields[:sandboxParts]
+	}
 	dateClaims(t, e, c)
 	return e.apply(t)
 }

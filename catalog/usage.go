@@ -18,6 +18,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/sandmesh/sandmesh/catalog/internal/activity"
 	"github.com/sandmesh/sandmesh/catalog/internal/check"
 	"github.com/sandmesh/sandmesh/catalog/internal/engine"
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
@@ -153,29 +154,35 @@ func usageEnded(t txn, was, now *row.Row) {
 	if epitaph := t.Load(epitaphs, LifeName(was.Life)); epitaph.Served() {
 		ended = millisOf(epitaph.Life)
 	}
-	t.Exec(`INSERT INTO _usage SELECT ?1, ?2, ?3, ?4, ?5, ?6, CAST(total(i) AS INTEGER), CAST(total(o) AS INTEGER)
-		FROM (SELECT max(bytes_in) AS i, max(bytes_out) AS o FROM _activity_entries WHERE sandbox = ?1 AND living GROUP BY counter) WHERE true
-		ON CONFLICT DO UPDATE SET labels = ?4, ended = ?6, bytes_in = max(bytes_in, excluded.bytes_in), bytes_out = max(bytes_out, excluded.bytes_out)`,
+	t.Exec(`INSERT INTO _usage SELECT ?1, ?2, ?3, ?4, ?5, ?6, CAST(total(i) AS INTEGER), CAST(total(o) AS INTEGER), CAST(total(ei) AS INTEGER), CAST(total(eo) AS INTEGER)
+		FROM (SELECT max(bytes_in) AS i, max(bytes_out) AS o, max(egress_in) AS ei, max(egress_out) AS eo
+			FROM _activity_entries WHERE sandbox = ?1 AND living GROUP BY counter) WHERE true
+		ON CONFLICT DO UPDATE SET labels = ?4, ended = ?6, bytes_in = max(bytes_in, excluded.bytes_in), bytes_out = max(bytes_out, excluded.bytes_out),
+			egress_in = max(egress_in, excluded.egress_in), egress_out = max(egress_out, excluded.egress_out)`,
 		was.Key, LifeName(was.Life), projectOfRow(was), columnsOf(was).Labels, millisOf(was.Life), ended)
 }
 
 // Settled implements [activity.Catalog].
-func (av activityView) Settled(id string, life row.Stamp, in, out int64) error {
+func (av activityView) Settled(id string, life row.Stamp, total activity.Bytes) error {
 	t := av.t
 	event := struct {
-		Life     string `json:"life"`
-		Project  string `json:"project,omitempty"`
-		BytesIn  int64  `json:"bytes_in"`
-		BytesOut int64  `json:"bytes_out"`
-	}{Life: LifeName(life), BytesIn: in, BytesOut: out}
+		Life      string `json:"life"`
+		Project   string `json:"project,omitempty"`
+		BytesIn   int64  `json:"bytes_in"`
+		BytesOut  int64  `json:"bytes_out"`
+		EgressIn  int64  `json:"egress_in,omitempty"`
+		EgressOut int64  `json:"egress_out,omitempty"`
+	}{Life: LifeName(life), BytesIn: total.In, BytesOut: total.Out, EgressIn: total.EgressIn, EgressOut: total.EgressOut}
 	if epitaph := t.Load(epitaphs, event.Life); epitaph.Served() {
 		event.Project = epitaph.Fields(0).At[epitaphProject]
 	}
 	if t.tables.retention > 0 {
-		t.Each(`INSERT INTO _usage (sandbox, life, project, started, ended, bytes_in, bytes_out) VALUES (?, ?, ?, ?, ?, ?6, ?7)
-			ON CONFLICT DO UPDATE SET bytes_in = max(bytes_in, ?6), bytes_out = max(bytes_out, ?7) RETURNING project`,
+		t.Each(`INSERT INTO _usage (sandbox, life, project, started, ended, bytes_in, bytes_out, egress_in, egress_out) VALUES (?, ?, ?, ?, ?, ?6, ?7, ?8, ?9)
+			ON CONFLICT DO UPDATE SET bytes_in = max(bytes_in, ?6), bytes_out = max(bytes_out, ?7),
+				egress_in = max(egress_in, ?8), egress_out = max(egress_out, ?9) RETURNING project`,
 			func(s *sqlite.Stmt) { event.Project = s.Text(0) },
-			id, event.Life, cmp.Or(event.Project, DefaultProject), millisOf(life), t.tables.engine.Now().UnixMilli(), in, out)
+			id, event.Life, cmp.Or(event.Project, DefaultProject), millisOf(life), t.tables.engine.Now().UnixMilli(),
+			total.In, total.Out, total.EgressIn, total.EgressOut)
 	}
 	payload, _ := json.Marshal(event) // strings and numbers always marshal
 	return av.Emit(UsageEvent, id, string(payload))
@@ -230,9 +237,10 @@ func recallUsage(ctx context.Context, ts *tables, path string) error {
 		last = rows[len(rows)-1]
 		if _, err := ts.write(ctx, func(t txn) error {
 			for _, u := range rows {
-				t.Exec(`INSERT INTO _usage VALUES (?, ?, ?3, ?4, ?, ?, ?7, ?8)
-					ON CONFLICT DO UPDATE SET project = ?3, labels = ?4, bytes_in = max(bytes_in, ?7), bytes_out = max(bytes_out, ?8)`,
-					u.Sandbox, u.Life, u.Project, u.Labels, u.Started, u.Ended, u.BytesIn, u.BytesOut)
+				t.Exec(`INSERT INTO _usage VALUES (?, ?, ?3, ?4, ?, ?, ?7, ?8, ?9, ?10)
+					ON CONFLICT DO UPDATE SET project = ?3, labels = ?4, bytes_in = max(bytes_in, ?7), bytes_out = max(bytes_out, ?8),
+						egress_in = max(egress_in, ?9), egress_out = max(egress_out, ?10)`,
+					u.Sandbox, u.Life, u.Project, u.Labels, u.Started, u.Ended, u.BytesIn, u.BytesOut, u.EgressIn, u.EgressOut)
 			}
 			return nil
 		}); err != nil {
@@ -297,10 +305,11 @@ type UsageRow struct {
 	Labels                 string // JSON
 	Started, Ended         int64  // Ended is 0 while the life goes on
 	BytesIn, BytesOut      int64
+	EgressIn, EgressOut    int64
 }
 
 func scanUsage(s *sqlite.Stmt) UsageRow {
-	return UsageRow{s.Text(0), s.Text(1), s.Text(2), s.Text(3), s.Int(4), s.Int(5), s.Int(6), s.Int(7)}
+	return UsageRow{s.Text(0), s.Text(1), s.Text(2), s.Text(3), s.Int(4), s.Int(5), s.Int(6), s.Int(7), s.Int(8), s.Int(9)}
 }
 
 // A UsageQuery selects lives. Empty fields select all.

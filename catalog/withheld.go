@@ -66,7 +66,7 @@ func closes(was engine.Stored, now *row.Row) bool {
 	case now.Table == removals:
 		return true
 	case now.Table == Projects && !was.Served():
-		return now.Key == DefaultProject && now.Live() && !projectOf(now).AllowPublic
+		return now.Key == DefaultProject && now.Live() && (!projectOf(now).AllowPublic || projectOf(now).Egress != "")
 	case !was.Served() || now.Table == Nodes || now.Table == drains:
 		return false
 	case !now.Live():
@@ -78,7 +78,7 @@ func closes(was engine.Stored, now *row.Row) bool {
 		return domainOf(now).Project != domainOf(was.Row).Project ||
 			slices.ContainsFunc(domainOf(was.Row).Origins, func(origin string) bool { return !slices.Contains(kept, origin) })
 	case now.Table == Sandboxes && now.Life == was.Life: // the worker refuses a placement that is out of date
-		return now.Fields(accessPart) != was.Fields(accessPart) || now.Fields(lossesPart) != was.Fields(lossesPart)
+		return now.Fields(accessPart) != was.Fields(accessPart) || now.Fields(lossesPart) != was.Fields(lossesPart) || now.Fields(egressPart) != was.Fields(egressPart)
 	}
 	return true
 }

@@ -49,6 +49,8 @@ func (e edit) apply(t txn) (*row.Row, error) {
 		p := row.Part{Stamp: e.stamp, Value: e.fields[i].Encode()}
 		if i == 0 {
 			p.Rank = e.rank
+		} else if i < len(old) {
+			p.Rank = old[i].Rank
 		}
 		if i < len(old) && !e.forced[i] && old[i].Rank == p.Rank && old[i].Value == p.Value {
 			p = old[i]

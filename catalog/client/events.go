@@ -44,9 +44,11 @@ type Event struct {
 	Row *Sandbox `json:"row,omitempty"`
 
 	// Life is the same on every node, and differs between sandboxes that had one id. The rest is of a usage event.
-	Life     string `json:"life,omitempty"`
-	BytesIn  uint64 `json:"bytes_in,omitempty"`
-	BytesOut uint64 `json:"bytes_out,omitempty"`
+	Life      string `json:"life,omitempty"`
+	BytesIn   uint64 `json:"bytes_in,omitempty"`
+	BytesOut  uint64 `json:"bytes_out,omitempty"`
+	EgressIn  uint64 `json:"egress_in,omitempty"`
+	EgressOut uint64 `json:"egress_out,omitempty"`
 }
 
 // Events is a stream of events. It outlasts restarts of the node, and neither skips nor repeats an event.

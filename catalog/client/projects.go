@@ -20,6 +20,8 @@ type Project struct {
 
 	JWTKeys  json.RawMessage `json:"jwt_keys,omitempty"`  // a JWK set of the public keys that sign its visitors' tokens
 	LoginURL string          `json:"login_url,omitempty"` // where a browser gets such a token
+
+	Egress *Egress `json:"egress,omitempty"` // must allow its sandboxes' connections too
 }
 
 // Projects lists the projects that have a row.

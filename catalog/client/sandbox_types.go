@@ -13,6 +13,8 @@ const (
 	Paused  = "paused"
 	Public  = "public"
 	Private = "private"
+	// Internal is for a port alone, which only the sandboxes of its Network then reach.
+	Internal = "internal"
 )
 
 // A Sandbox is one row of the sandboxes table. In a write, a zero field takes its default.
@@ -44,6 +46,11 @@ type Sandbox struct {
 	AllowFrom []string `json:"allow_from,omitzero"`  // the visitors' networks
 	RateLimit int64    `json:"rate_limit,omitempty"` // requests a second, on each edge
 
+	// A write keeps these too if they are nil or empty, but Device only while Worker and Target stay. A [Patch] removes any.
+	Egress  *Egress `json:"egress,omitempty"`
+	Network string  `json:"network,omitempty"` // its sandboxes reach each other's ports as <id or app>.internal
+	Device  string  `json:"device,omitempty"`  // the worker's tap or veth that alone may send from Target
+
 	// The rest is filled in by the node, and ignored in a write.
 	Life     string         `json:"life,omitempty"`    // new each time that the id is used again
 	URLs     map[int]string `json:"urls"`              // by listed port
@@ -72,6 +79,8 @@ type Activity struct {
 	LastActive int64  `json:"last_active"`
 	IdleSince  int64  `json:"idle_since"`
 	WakeSince  int64  `json:"wake_since"`
+	EgressIn   uint64 `json:"egress_in"` // towards the sandbox, on connections that it opened
+	EgressOut  uint64 `json:"egress_out"`
 }
 
 // A Port is one entry of a sandbox's ports. With no options it travels as a bare number.
@@ -159,6 +168,10 @@ type Patch struct {
 
 	AllowFrom *[]string `json:"allow_from,omitempty"`
 	RateLimit *int64    `json:"rate_limit,omitempty"`
+
+	Egress  *Egress `json:"egress,omitempty"` // replaces the whole policy
+	Network *string `json:"network,omitempty"`
+	Device  *string `json:"device,omitempty"`
 }
 
 // A Spread says how far a write had come when the node answered. It is empty without [Wait].

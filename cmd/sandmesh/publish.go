@@ -22,6 +22,8 @@ import (
 type publishFlags struct {
 	sandbox               client.Sandbox // the fields that need no translation
 	ports, labels         []string
+	internalPorts         []string
+	egress                string
 	host, origin, sshKeys string
 	public, replaceToken  bool
 	idleTimeout           time.Duration
@@ -59,6 +61,10 @@ func (c *cli) publishCommand() *cobra.Command {
 	flags.Int64Var(&f.sandbox.MaxConnections, "max-connections", 0, "limit on each edge (default the edge's)")
 	flags.StringSliceVar(&f.sandbox.AllowFrom, "allow-from", nil, "admit visitors only from this `network`; repeat for more, or give \"\" for all (default as it was)")
 	flags.Int64Var(&f.sandbox.RateLimit, "rate-limit", 0, "requests a second on each edge; 0 is no limit (default as it was)")
+	flags.StringVar(&f.egress, "egress", "", "what it may reach: a `policy` in JSON, a file with one, or \"\" for none (default as it was)")
+	flags.StringVar(&f.sandbox.Network, "network", "", "the private network that it is in, or \"\" for none (default as it was)")
+	flags.StringSliceVar(&f.internalPorts, "internal-port", nil, "a port for its network alone, as `PORT[:TARGET_PORT][/PROTOCOL]`; repeat for more")
+	flags.StringVar(&f.sandbox.Device, "device", "", "the worker's tap or veth that alone may send from the target (default as it was)")
 	flags.StringVar(&f.sandbox.Token, "token", "", "use this access token")
 	flags.BoolVar(&f.replaceToken, "new-token", false, "replace the access token, and print the new one")
 	cmd.MarkFlagsMutuallyExclusive("token", "new-token")
@@ -78,6 +84,12 @@ func (c *cli) publishCommand() *cobra.Command {
 		}
 		if token != "" && !namesRow(cmd) {
 			return p.changeToken(args[0], token)
+		}
+		if cmd.Flags().Changed("egress") {
+			var err error
+			if f.sandbox.Egress, err = readPolicy(f.egress); err != nil {
+				return usagef("--egress: %v", err)
+			}
 		}
 		sandbox, err := f.row(args[0], token)
 		if err != nil {
@@ -108,7 +120,7 @@ func (f *publishFlags) row(id, token string) (client.Sandbox, error) {
 	switch {
 	case s.Target == "":
 		return s, usagef("--target is required: the sandbox's IP address, such as 127.0.0.1")
-	case len(f.ports) == 0 && !s.AllPorts:
+	case len(f.ports)+len(f.internalPorts) == 0 && !s.AllPorts && s.Egress == nil && s.Network == "":
 		return s, usagef("name a port with --port, or give --all-ports")
 	case f.idleTimeout < 0 || f.idleTimeout%time.Second != 0:
 		return s, usagef("--idle-timeout must be whole seconds, such as 30s or 5m")
@@ -117,12 +129,15 @@ func (f *publishFlags) row(id, token string) (client.Sandbox, error) {
 	if f.public {
 		s.Access = client.Public
 	}
-	for _, spec := range f.ports {
+	for i, spec := range slices.Concat(f.ports, f.internalPorts) {
 		port, err := parsePortFlag(spec)
 		if err != nil {
 			return s, err
 		}
 		port.Host, port.Origin = f.host, f.origin
+		if i >= len(f.ports) {
+			port.Access = client.Internal
+		}
 		s.Ports = append(s.Ports, port)
 	}
 	if s.AllPorts && (f.host != "" || f.origin != "") {
@@ -271,14 +286,29 @@ func (p *publisher) put(s client.Sandbox) (client.Written, error) {
 			next.Token = p.madeToken
 		}
 		written, err := p.api.Put(ctx, next, append(slices.Clip(p.wait), guard)...)
-		if err == nil && s.RateLimit == 0 && written.RateLimit != 0 && p.cmd.Flags().Changed("rate-limit") { // to Put, 0 means that it stays
-			return p.api.Patch(ctx, s.ID, client.Patch{RateLimit: &s.RateLimit}, p.wait...)
+		if lift := p.lifted(s, written.Sandbox); err == nil && lift != (client.Patch{}) {
+			return p.api.Patch(ctx, s.ID, lift, p.wait...)
 		}
 		if !client.HasCode(err, client.CodePreconditionFailed) {
 			return written, err
 		}
 	}
 	return client.Written{}, fmt.Errorf("another writer keeps changing %s: try again", s.ID)
+}
+
+// lifted returns the patch for the flags that were given an empty value, which to Put means that the column stays.
+func (p *publisher) lifted(asked, stored client.Sandbox) (patch client.Patch) {
+	given := p.cmd.Flags().Changed
+	if given("rate-limit") && asked.RateLimit != stored.RateLimit {
+		patch.RateLimit = &asked.RateLimit
+	}
+	if given("network") && asked.Network != stored.Network {
+		patch.Network = &asked.Network
+	}
+	if given("device") && asked.Device != stored.Device {
+		patch.Device = &asked.Device
+	}
+	return patch
 }
 
 // report prints the outcome of a write, and returns its error. A row that cannot be
@@ -318,6 +348,9 @@ func (p *publisher) printURLs(s client.Sandbox) {
 		p.cmd.PrintErrf("Every port is served, under the name <port>-%s.%s\n", s.ID, s.Domain)
 	}
 	for _, port := range s.Ports {
+		if port.Access == client.Internal && port.Port != client.OtherPorts && s.Network != "" {
+			p.cmd.PrintErrf("The sandboxes of the network %s reach %s.internal:%d\n", s.Network, s.ID, port.Port)
+		}
 		if command := clientCommand(s, port); command != "" {
 			p.cmd.PrintErrf("To reach port %d: %s\n", port.Port, command)
 		}

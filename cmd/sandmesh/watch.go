@@ -66,6 +66,9 @@ func describeEvent(e client.Event) string {
 		line += fmt.Sprintf("  %s, %s, on %s", e.Row.State, e.Row.Access, cmp.Or(e.Row.Worker, "no worker"))
 	case e.Type == client.EventUsage:
 		line += fmt.Sprintf("  %s in, %s out", formatBytes(e.BytesIn), formatBytes(e.BytesOut))
+		if e.EgressIn+e.EgressOut > 0 {
+			line += fmt.Sprintf("; egress %s in, %s out", formatBytes(e.EgressIn), formatBytes(e.EgressOut))
+		}
 	}
 	return line
 }

@@ -4,8 +4,11 @@ package config
 
 import (
 	"errors"
+	"fmt"
 	"net/netip"
 	"time"
+
+	"github.com/sandmesh/sandmesh/internal/policy"
 )
 
 // Config is one node's settings. An empty listen address turns that listener
@@ -41,6 +44,12 @@ type Config struct {
 		MaxConnections, MaxSandboxConnections int
 		MaxMemory                             int64 // in bytes; 0 leaves it to the host's size
 	}
+	Egress struct {
+		Networks, Private []netip.Prefix // with no Networks there is no egress service
+		Default           string
+		Resolvers         []netip.AddrPort // none leaves it to the host's
+		CAFile, Log       string
+	}
 	Worker struct {
 		Hook        string
 		HookTimeout time.Duration
@@ -55,6 +64,14 @@ type Config struct {
 	Usage struct{ Retention *time.Duration } // nil leaves it to the roles
 	Stop  struct{ DrainTimeout, HandoverTimeout time.Duration }
 	Log   struct{ Level, Format string }
+}
+
+// maxEgressRanges bounds the lists that a worker announces to the mesh.
+const maxEgressRanges = 64
+
+// EgressWorker is what the keys under egress say of verdicts.
+func (c *Config) EgressWorker() policy.Worker {
+	return policy.Worker{Networks: c.Egress.Networks, Private: c.Egress.Private, DenyByDefault: c.Egress.Default == "deny"}
 }
 
 // A setting binds a key to a field.
@@ -98,6 +115,13 @@ func (c *Config) settings() []setting {
 		{"edge.max_sandbox_connections", number(&c.Edge.MaxSandboxConnections, parseCount), "8192"},
 		{"edge.max_memory", text(&c.Edge.MaxMemory, parseMemory), ""},
 		{"edge.access_log", text(&c.Edge.AccessLog, parsePath), ""},
+
+		{"egress.networks", list(&c.Egress.Networks, parseNetwork), ""},
+		{"egress.default", text(&c.Egress.Default, oneOf("allow", "deny")), "allow"},
+		{"egress.private", list(&c.Egress.Private, parseNetwork), ""},
+		{"egress.resolvers", list(&c.Egress.Resolvers, parseResolver), ""},
+		{"egress.ca_file", text(&c.Egress.CAFile, parsePath), ""},
+		{"egress.log", text(&c.Egress.Log, parsePath), ""},
 
 		{"worker.hook", text(&c.Worker.Hook, parsePath), ""},
 		{"worker.hook_timeout", text(&c.Worker.HookTimeout, parseDuration), "1m"},
@@ -150,6 +174,10 @@ func (c *Config) complete() error {
 		return errors.New("only one of acme.eab_key_id and acme.eab_key_file is set: set both, or neither")
 	case c.Webhook.URL != "" && c.Webhook.SecretFile == "":
 		return errors.New("webhook.url is set and webhook.secret_file is not: name a file that holds the output of `openssl rand -base64 32`")
+	case c.Egress.Default == "deny" && len(c.Egress.Networks) == 0:
+		return errors.New("egress.default is deny and egress.networks is not set, so nothing would be denied: list the sandboxes' networks there")
+	case len(c.Egress.Networks) > maxEgressRanges || len(c.Egress.Private) > maxEgressRanges:
+		return fmt.Errorf("egress.networks and egress.private may each have %d entries: list wider networks", maxEgressRanges)
 	case c.Gossip.Port != 0 && c.Gossip.Port == c.Gossip.PeerPort:
 		return errors.New("gossip.port and gossip.peer_port are the same: change one")
 	case c.Bind.IsValid() && !c.Bind.IsUnspecified() && c.Bind.Is4() != c.Advertise.Is4():

@@ -120,6 +120,18 @@ func parseAddrPort(s string) (netip.AddrPort, error) {
 	return addr, nil
 }
 
+// parseResolver reads the address of a DNS server, whose port is 53 unless it has one.
+func parseResolver(s string) (netip.AddrPort, error) {
+	if addr, err := parseReachable(s); err == nil {
+		return netip.AddrPortFrom(addr, 53), nil
+	}
+	addr, err := parseAddrPort(s)
+	if err != nil {
+		return addr, fmt.Errorf("%q is not a resolver's address, such as 192.0.2.53 or [2001:db8::53]:5353", s)
+	}
+	return addr, nil
+}
+
 // parseNetwork takes a bare address for the network of that one address.
 func parseNetwork(s string) (netip.Prefix, error) {
 	if addr, err := parseOptionalAddr(s); err == nil {

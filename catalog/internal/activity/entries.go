@@ -6,16 +6,17 @@ import (
 	"github.com/sandmesh/sandmesh/internal/identity"
 )
 
-const entryColumns = `sandbox, life, bytes_in, bytes_out, last_active, changed, idle, wake`
+const entryColumns = `sandbox, life, bytes_in, bytes_out, last_active, changed, idle, wake, egress_in, egress_out`
 
 func scanEntry(s *sqlite.Stmt) Entry {
-	return Entry{s.Text(0), decodeLife(s.Text(1)), s.Int(2), s.Int(3), s.Int(4), s.Int(5), decodeMark(s.Text(6)), decodeMark(s.Text(7))}
+	return Entry{s.Text(0), decodeLife(s.Text(1)), s.Int(2), s.Int(3), s.Int(4), s.Int(5), decodeMark(s.Text(6)), decodeMark(s.Text(7)), s.Int(8), s.Int(9)}
 }
 
 // merged returns the entry that says all that e and got say, and whether that is more than e said.
 func (e Entry) merged(got Entry) (_ Entry, news bool) {
 	m := e
 	m.BytesIn, m.BytesOut, m.LastActive = max(e.BytesIn, got.BytesIn), max(e.BytesOut, got.BytesOut), max(e.LastActive, got.LastActive)
+	m.EgressIn, m.EgressOut = max(e.EgressIn, got.EgressIn), max(e.EgressOut, got.EgressOut)
 	if got.Idle.supersedes(e.Idle, Idle) {
 		m.Idle = got.Idle
 	}
@@ -32,7 +33,7 @@ func (e Entry) merged(got Entry) (_ Entry, news bool) {
 func (tx *Tx) put(page, counter int64, author identity.Grant, got Entry) (kept, news, alive bool) {
 	held, life, proven := Entry{Sandbox: got.Sandbox, Life: got.Life}, lifeKey(got.Life), false
 	tx.each(`SELECT `+entryColumns+`, living, unproven IS NULL FROM _activity_entries WHERE sandbox = ? AND life = ? AND page = ?`,
-		func(s *sqlite.Stmt) { held, alive, proven, kept = scanEntry(s), s.Bool(8), s.Bool(9), true }, got.Sandbox, life, page)
+		func(s *sqlite.Stmt) { held, alive, proven, kept = scanEntry(s), s.Bool(10), s.Bool(11), true }, got.Sandbox, life, page)
 	e, news := held.merged(got)
 	if !news && (kept || !isHolderCounter(counter)) {
 		return kept, false, alive
@@ -56,11 +57,11 @@ func (tx *Tx) put(page, counter int64, author identity.Grant, got Entry) (kept, 
 		unproven = holderCounter(author.Name)
 	}
 	tx.exec(`INSERT INTO _activity_entries (`+entryColumns+`, page, counter, living, unproven)
-		VALUES (?1, ?2, ?3, ?4, ?5, ?6, nullif(?7, x''), nullif(?8, x''), ?9, ?10, ?11, nullif(?12, 0))
-		ON CONFLICT DO UPDATE SET bytes_in = ?3, bytes_out = ?4, last_active = ?5, changed = ?6,
+		VALUES (?1, ?2, ?3, ?4, ?5, ?6, nullif(?7, x''), nullif(?8, x''), ?13, ?14, ?9, ?10, ?11, nullif(?12, 0))
+		ON CONFLICT DO UPDATE SET bytes_in = ?3, bytes_out = ?4, last_active = ?5, changed = ?6, egress_in = ?13, egress_out = ?14,
 			idle = excluded.idle, wake = excluded.wake, living = ?11, unproven = excluded.unproven`,
 		e.Sandbox, life, e.BytesIn, e.BytesOut, e.LastActive, e.Changed,
-		sqlite.Blob(e.Idle.encode()), sqlite.Blob(e.Wake.encode()), page, counter, alive && proven, unproven)
+		sqlite.Blob(e.Idle.encode()), sqlite.Blob(e.Wake.encode()), page, counter, alive && proven, unproven, e.EgressIn, e.EgressOut)
 	switch {
 	case isHolderCounter(counter):
 		tx.prove(e.Sandbox, e.Life, counter)
@@ -134,12 +135,18 @@ func (tx *Tx) LifeEnded(id string, life row.Stamp) error {
 }
 
 // A Totals is a sandbox's row of the activity table. Times are 0 for never.
-type Totals struct{ BytesIn, BytesOut, LastActive, IdleSince, WakeSince int64 }
+type Totals struct {
+	Bytes
+	LastActive, IdleSince, WakeSince int64
+}
+
+// Bytes is what has moved to and from a sandbox: on its ports, and on connections that it opened.
+type Bytes struct{ In, Out, EgressIn, EgressOut int64 }
 
 // Read returns a sandbox's row of the activity table, or false if it has none.
 func Read(conn *sqlite.Conn, id string) (t Totals, found bool, err error) {
-	err = conn.Each(`SELECT bytes_in, bytes_out, last_active, idle_since, wake_since FROM activity WHERE sandbox = ?`, func(s *sqlite.Stmt) bool {
-		t, found = Totals{s.Int(0), s.Int(1), s.Int(2), s.Int(3), s.Int(4)}, true
+	err = conn.Each(`SELECT bytes_in, bytes_out, egress_in, egress_out, last_active, idle_since, wake_since FROM activity WHERE sandbox = ?`, func(s *sqlite.Stmt) bool {
+		t, found = Totals{Bytes{s.Int(0), s.Int(1), s.Int(2), s.Int(3)}, s.Int(4), s.Int(5), s.Int(6)}, true
 		return false
 	}, id)
 	return t, found, err

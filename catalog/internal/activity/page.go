@@ -44,7 +44,7 @@ type Page struct {
 	Origin  vector.Origin
 	Number  int64
 	Version int64
-	Counter int64 // the forwarder process whose totals it holds; 0 for marks and touches; even for holders
+	Counter int64 // the forwarder or egress process whose totals it holds; 0 for marks and touches; even for holders
 	Entries []Entry
 }
 
@@ -58,12 +58,13 @@ func pageID(origin vector.Origin, number int64) int64 {
 
 // An Entry is what an origin has seen of one life. Times are Unix milliseconds by its clock.
 type Entry struct {
-	Sandbox           string
-	Life              row.Stamp
-	BytesIn, BytesOut int64
-	LastActive        int64
-	Changed           int64
-	Idle, Wake        Mark
+	Sandbox             string
+	Life                row.Stamp
+	BytesIn, BytesOut   int64
+	LastActive          int64
+	Changed             int64
+	Idle, Wake          Mark
+	EgressIn, EgressOut int64
 }
 
 // The wire forms are arrays, and name origins by their place in the page's list.
@@ -81,6 +82,7 @@ type (
 		BytesIn, BytesOut     int64
 		ActiveAgo, ChangedAgo int64
 		Idle, Wake            *wireMark
+		EgressIn, EgressOut   int64
 	}
 	wireMark struct {
 		Generation uint64
@@ -121,6 +123,7 @@ func (p *Page) sign(key identity.PrivateKey) []byte {
 	for _, e := range p.Entries {
 		w.Entries = append(w.Entries, wireEntry{
 			e.Sandbox, stamp(e.Life), e.BytesIn, e.BytesOut, w.Time - e.LastActive, w.Time - e.Changed, mark(e.Idle), mark(e.Wake),
+			e.EgressIn, e.EgressOut,
 		})
 	}
 	var body []byte
@@ -177,6 +180,7 @@ func Parse(data []byte) (*Signed, error) {
 		p.Entries = append(p.Entries, Entry{
 			e.Sandbox, stamp(e.Life), value(e.BytesIn), value(e.BytesOut),
 			value(w.Time - e.ActiveAgo), value(w.Time - e.ChangedAgo), mark(e.Idle), mark(e.Wake),
+			value(e.EgressIn), value(e.EgressOut),
 		})
 	}
 	if !ok || p.Version == 0 {

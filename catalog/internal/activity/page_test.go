@@ -14,7 +14,7 @@ func samplePage(key identity.Key) Page {
 	stamp := row.Stamp{Clock: 1 << 56, Origin: vector.Origin{7}, Number: 9}
 	return Page{Origin: vector.Origin(key[:]), Number: 1, Version: 2, Entries: []Entry{
 		{Sandbox: "web", Life: stamp, LastActive: 900, Changed: 1000, Idle: Mark{3, stamp, 950, true}},
-		{Sandbox: "db", Life: stamp, Changed: 500, Wake: Mark{1, stamp, 500, false}},
+		{Sandbox: "db", Life: stamp, Changed: 500, EgressIn: 3, EgressOut: 4, Wake: Mark{1, stamp, 500, false}},
 	}}
 }
 

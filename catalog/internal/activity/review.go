@@ -97,15 +97,21 @@ func (tx *Tx) givenUp(e Entry) bool {
 
 // reviewEnded tells of a life's totals, again if late ones have raised them, and in the end forgets it.
 func (tx *Tx) reviewEnded(r review) {
-	var in, out, changed int64
-	tx.each(`SELECT max(iif(unproven IS NULL, bytes_in, 0)), max(iif(unproven IS NULL, bytes_out, 0)), max(changed)
-		FROM _activity_entries WHERE sandbox = ? AND life = ? GROUP BY counter`, func(s *sqlite.Stmt) {
-		in, out, changed = min(in+s.Int(0), maxValue), min(out+s.Int(1), maxValue), max(changed, s.Int(2))
+	var (
+		total   Bytes
+		changed int64
+	)
+	tx.each(`SELECT max(bytes_in * proven), max(bytes_out * proven), max(egress_in * proven), max(egress_out * proven), max(changed)
+		FROM (SELECT *, unproven IS NULL AS proven FROM _activity_entries WHERE sandbox = ? AND life = ?) GROUP BY counter`, func(s *sqlite.Stmt) {
+		for i, sum := range []*int64{&total.In, &total.Out, &total.EgressIn, &total.EgressOut} {
+			*sum = min(*sum+s.Int(i), maxValue)
+		}
+		changed = max(changed, s.Int(4))
 	}, r.id, lifeKey(r.life))
 	expiry := time.UnixMilli(changed).Add(afterlife)
-	if in+out > r.told && tx.err == nil {
-		tx.err = tx.catalog.Settled(r.id, r.life, in, out)
-		r.told = in + out
+	if all := total.In + total.Out + total.EgressIn + total.EgressOut; all > r.told && tx.err == nil {
+		tx.err = tx.catalog.Settled(r.id, r.life, total)
+		r.told = all
 	}
 	if expiry.After(tx.Now) {
 		tx.reviewAgain(r, expiry)

@@ -18,7 +18,7 @@ type Catalog interface {
 	// EmitMark adds the event of a new idle or wake mark.
 	EmitMark(event, id string, life row.Stamp, m Mark) error
 	// Settled takes the totals of a life that has ended, and adds its usage event.
-	Settled(id string, life row.Stamp, in, out int64) error
+	Settled(id string, life row.Stamp, total Bytes) error
 }
 
 // A Tx reads and writes activity within one of the catalog's transactions.

@@ -27,6 +27,7 @@ const (
 	MaxExpiry     = 253_402_300_799_999 // the end of the year 9999
 	maxLabel      = 63
 	maxHost       = 253
+	maxDevice     = 15
 )
 
 func only(s string, allowed func(c byte) bool) bool {
@@ -58,6 +59,14 @@ func Worker(s string) string {
 	allowed := func(c byte) bool { return lowerOrDigit(c) || 'A' <= c && c <= 'Z' || c == '-' || c == '.' || c == '_' }
 	if s == "" || len(s) > maxLabel || !only(s, allowed) {
 		return "must be a node's name: 1 to 63 letters, digits, dots, hyphens and underscores"
+	}
+	return ""
+}
+
+// Device checks the name of a network device.
+func Device(s string) string {
+	if len(s) > maxDevice || Worker(s) != "" {
+		return "must be the name of a network device: 1 to 15 letters, digits, dots, hyphens and underscores"
 	}
 	return ""
 }

@@ -123,7 +123,7 @@ func (p *Port) set(name string, value json.RawMessage) string {
 			return portRange
 		}
 	case "access":
-		return cmp.Or(word(value, &p.Access), OneOf(p.Access, "private", "public"))
+		return cmp.Or(word(value, &p.Access), OneOf(p.Access, "private", "public", "internal"))
 	case "protocol":
 		return cmp.Or(word(value, &p.Protocol), OneOf(p.Protocol, "http", "h2c", "https", "tcp", "ssh"))
 	case "host":

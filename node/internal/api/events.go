@@ -192,16 +192,18 @@ func (s *Server) sendEvents(to *stream, changes []catalog.Change, position int64
 
 // eventJSON is a [client.Event] as the node sends it. A change's payload holds some of its fields.
 type eventJSON struct {
-	Cursor   string       `json:"cursor"`
-	Type     string       `json:"type"`
-	Sandbox  string       `json:"sandbox,omitempty"`
-	Node     string       `json:"node,omitempty"`
-	Project  string       `json:"project,omitempty"`
-	ID       string       `json:"id,omitempty"`
-	Life     string       `json:"life,omitempty"`
-	Row      *sandboxJSON `json:"row,omitempty"`
-	BytesIn  *uint64      `json:"bytes_in,omitempty"`
-	BytesOut *uint64      `json:"bytes_out,omitempty"`
+	Cursor    string       `json:"cursor"`
+	Type      string       `json:"type"`
+	Sandbox   string       `json:"sandbox,omitempty"`
+	Node      string       `json:"node,omitempty"`
+	Project   string       `json:"project,omitempty"`
+	ID        string       `json:"id,omitempty"`
+	Life      string       `json:"life,omitempty"`
+	Row       *sandboxJSON `json:"row,omitempty"`
+	BytesIn   *uint64      `json:"bytes_in,omitempty"`
+	BytesOut  *uint64      `json:"bytes_out,omitempty"`
+	EgressIn  uint64       `json:"egress_in,omitempty"`
+	EgressOut uint64       `json:"egress_out,omitempty"`
 }
 
 // eventOf returns nil for an event that the filter does not pass.
@@ -235,7 +237,7 @@ func (s *Server) eventOf(filter eventFilter, change catalog.Change) (*eventJSON,
 		}
 	case client.EventUsage:
 		if event.Life != "" && event.BytesIn != nil && event.BytesOut != nil {
-			event.ID = fmt.Sprintf("%s-%s-%d-%d", event.Type, event.Life, *event.BytesIn, *event.BytesOut)
+			event.ID = fmt.Sprintf("%s-%s-%d-%d", event.Type, event.Life, *event.BytesIn+event.EgressIn, *event.BytesOut+event.EgressOut)
 		}
 	}
 	if !filter.passes(event) {

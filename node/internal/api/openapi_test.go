@@ -169,6 +169,7 @@ func TestOpenAPIMatchesTheHandlersAndTheClient(t *testing.T) {
 		{"Sandbox", jsonFields[client.Written]()},
 		{"Sandbox", append(jsonFields[client.Patch](), "id", "life", "project", "urls", "version", "activity", "pending", "unreachable")},
 		{"Port", jsonFields[client.Port]()},
+		{"Egress", jsonFields[client.Egress]()},
 		{"Activity", jsonFields[client.Activity]()},
 		{"Page", jsonFields[client.Page]()},
 		{"Statement", jsonFields[client.Statement]()},

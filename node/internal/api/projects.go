@@ -22,6 +22,7 @@ var projectSchema = schema[catalog.Project]{
 	},
 	"jwt_keys":  func(p *catalog.Project, v json.RawMessage) error { return document(&p.JWTKeys, v, '{', "a JWK set") },
 	"login_url": func(p *catalog.Project, v json.RawMessage) error { return text(&p.LoginURL, v) },
+	"egress":    func(p *catalog.Project, v json.RawMessage) error { return document(&p.Egress, v, '{', wantPolicy) },
 	"pending":   ignore[catalog.Project], "unreachable": ignore[catalog.Project],
 }
 
@@ -31,8 +32,11 @@ type projectJSON struct {
 }
 
 func renderProject(p catalog.Project) client.Project {
+	var egress *client.Egress
+	_ = json.Unmarshal([]byte(p.Egress), &egress) // it is a policy, or empty
 	return client.Project{
-		Name: p.Name, Prefix: p.Prefix, Workers: orEmpty(p.Workers), Hosts: orEmpty(p.Hosts),
+		Egress: egress,
+		Name:   p.Name, Prefix: p.Prefix, Workers: orEmpty(p.Workers), Hosts: orEmpty(p.Hosts),
 		MaxSandboxes: p.MaxSandboxes, AllowPublic: &p.AllowPublic, JWTKeys: json.RawMessage(p.JWTKeys), LoginURL: p.LoginURL,
 	}
 }

@@ -17,3 +17,21 @@ func TestAPutThatKnowsNoRestrictionKeepsIt(t *testing.T) {
 		equal(t, extended.text("label")+extended.at("port"), "for Ann0")
 	})
 }
+
+func TestAPutThatKnowsNoEgressKeepsIt(t *testing.T) {
+	story(t, func(t *testing.T, n *node) {
+		const path, placed = " /v1/sandboxes/web", `"state": "paused", "worker": "w1", "target": "10.8.0.2"`
+		check(t, n.Store.RaiseLevel(n.ctx))
+		n.want(200, "PUT"+path, `{`+placed+`, "egress": {"default": "deny"}, "network": "n", "device": "tap0"}`)
+		columns := func(method, body string) string {
+			row := n.want(200, method+path, body)
+			return row.at("egress") + row.at("network") + row.at("device")
+		}
+		equal(t, columns("PUT", `{`+placed+`}`), `{"default":"deny"}"n""tap0"`)
+		equal(t, columns("PATCH", `{"access": "public"}`), `{"default":"deny"}"n""tap0"`)
+		equal(t, columns("PATCH", `{"worker": "w2"}`), `{"default":"deny"}"n"null`)
+		equal(t, n.want(400, "PATCH"+path, `{"state": "running"}`).text("error.field"), "egress")
+		equal(t, n.want(400, "PATCH"+path, `{"egress": {}}`).text("error.field"), "egress")
+		equal(t, columns("PATCH", `{"egress": null, "network": null}`), "nullnullnull")
+	})
+}

@@ -54,8 +54,14 @@ var sandboxSchema = schema[row]{
 	},
 	"rate_limit": func(r *row, v json.RawMessage) error { return integer(&r.RateLimit, v) },
 
+	"egress":  func(r *row, v json.RawMessage) error { return document(&r.Egress, v, '{', wantPolicy) },
+	"network": func(r *row, v json.RawMessage) error { return text(&r.Network, v) },
+	"device":  func(r *row, v json.RawMessage) error { return text(&r.Device, v) },
+
 	"life": ignore[row], "urls": ignore[row], "version": ignore[row], "activity": ignore[row], "pending": ignore[row], "unreachable": ignore[row],
 }
+
+const wantPolicy = `an object such as {"default": "deny", "allow": ["pypi.org"]}`
 
 // hashToken replaces the field token by token_sha256.
 func hashToken(fields object) error {
@@ -108,6 +114,9 @@ type sandboxJSON struct {
 	Labels         json.RawMessage   `json:"labels"`
 	AllowFrom      json.RawMessage   `json:"allow_from"`
 	RateLimit      int64             `json:"rate_limit"`
+	Egress         json.RawMessage   `json:"egress"`
+	Network        *string           `json:"network"`
+	Device         *string           `json:"device"`
 	Life           string            `json:"life"`
 	URLs           map[uint16]string `json:"urls"`
 	Version        string            `json:"version"`
@@ -131,6 +140,7 @@ func (s *Server) render(r row) (*sandboxJSON, error) {
 		TokenSHA256: hash, SSHKeys: orEmpty(r.SSHKeys), Domain: orNull(&r.Domain), App: orNull(&r.App),
 		IdleTimeout: r.IdleTimeout, Wake: r.Wake, MaxConnections: r.MaxConnections, Labels: json.RawMessage(cmp.Or(r.Labels, "{}")),
 		AllowFrom: json.RawMessage(r.AllowFrom), RateLimit: r.RateLimit, Life: r.Life, URLs: urls, Version: r.ETag,
+		Egress: json.RawMessage(cmp.Or(r.Egress, "null")), Network: orNull(&r.Network), Device: orNull(&r.Device),
 	}, nil
 }
 
@@ -188,7 +198,7 @@ func (s *Server) renderWithActivity(r row) (*sandboxJSON, error) {
 		return nil, fmt.Errorf("read the activity of %s: %w", r.ID, err)
 	}
 	answer.Activity = &client.Activity{
-		BytesIn: a.BytesIn, BytesOut: a.BytesOut,
+		BytesIn: a.BytesIn, BytesOut: a.BytesOut, EgressIn: a.EgressIn, EgressOut: a.EgressOut,
 		LastActive: millis(a.LastActive), IdleSince: millis(a.IdleSince), WakeSince: millis(a.WakeSince),
 	}
 	return answer, nil

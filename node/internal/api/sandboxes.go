@@ -18,7 +18,7 @@ import (
 // readSandbox decodes a body into a row that is otherwise empty. That happens
 // before the transaction, in which every other writer would wait for it.
 func readSandbox(w http.ResponseWriter, r *http.Request) (row, object, error) {
-	next := row{ID: r.PathValue("id")}
+	next := row{ID: r.PathValue("id"), Egress: catalog.AsItWas, Network: catalog.AsItWas, Device: catalog.AsItWas}
 	fields, err := readObject(w, r)
 	if err == nil {
 		err = hashToken(fields)
@@ -93,7 +93,7 @@ func (s *Server) patchSandbox(w http.ResponseWriter, r *http.Request) error {
 			return row{}, named(err, "sandbox", patch.ID)
 		}
 		old := next
-		next.Generation = 0 // not named, unless by the patch
+		next.Generation, next.Device = 0, catalog.AsItWas // not named, unless by the patch
 		if err := sandboxSchema.apply(&next, fields); err != nil {
 			return row{}, err
 		}

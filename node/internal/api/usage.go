@@ -11,14 +11,16 @@ import (
 
 // usageJSON is a [client.Usage] whose labels pass through undecoded.
 type usageJSON struct {
-	Sandbox  string          `json:"sandbox"`
-	Life     string          `json:"life"`
-	Project  string          `json:"project"`
-	Labels   json.RawMessage `json:"labels"`
-	Started  int64           `json:"started"`
-	Ended    int64           `json:"ended"`
-	BytesIn  int64           `json:"bytes_in"`
-	BytesOut int64           `json:"bytes_out"`
+	Sandbox   string          `json:"sandbox"`
+	Life      string          `json:"life"`
+	Project   string          `json:"project"`
+	Labels    json.RawMessage `json:"labels"`
+	Started   int64           `json:"started"`
+	Ended     int64           `json:"ended"`
+	BytesIn   int64           `json:"bytes_in"`
+	BytesOut  int64           `json:"bytes_out"`
+	EgressIn  int64           `json:"egress_in"`
+	EgressOut int64           `json:"egress_out"`
 }
 
 type usagePage struct {
@@ -45,7 +47,7 @@ func (s *Server) listUsage(r *http.Request) (page usagePage, err error) {
 	rows, more, err := s.Store.Usage(q)
 	page.Usage = []usageJSON{}
 	for _, u := range rows {
-		page.Usage = append(page.Usage, usageJSON{u.Sandbox, u.Life, u.Project, json.RawMessage(u.Labels), u.Started, u.Ended, u.BytesIn, u.BytesOut})
+		page.Usage = append(page.Usage, usageJSON{u.Sandbox, u.Life, u.Project, json.RawMessage(u.Labels), u.Started, u.Ended, u.BytesIn, u.BytesOut, u.EgressIn, u.EgressOut})
 		if more {
 			page.Next = u.Sandbox + ":" + u.Life
 		}

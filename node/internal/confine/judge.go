@@ -3,9 +3,11 @@ package confine
 import (
 	"cmp"
 	"fmt"
+	"slices"
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/internal/policy"
 )
 
 // A sandboxWrite is all that decides whether a worker may write a sandbox.
@@ -19,7 +21,7 @@ type sandboxWrite struct {
 // judgeSandbox refuses every write but these: a new row on the worker itself, under an id that
 // names nothing else, and a change or the delete of a row that is placed on it. The columns that
 // say whose a row is, and whose visitors it shares, stay as a writer set them.
-// But a project's worker, which writes in that project alone, may name its apps.
+// But a project's worker, which writes in that project alone, may name its apps, networks and secrets.
 func judgeSandbox(worker string, w sandboxWrite) error {
 	if w.old != nil && w.old.Worker != worker {
 		return forbidden(worker, "sandbox %q is not placed on it", w.id)
@@ -45,6 +47,10 @@ func judgeSandbox(worker string, w sandboxWrite) error {
 		return forbidden(worker, "the app %q would take the visitors of %s", w.next.App, w.appShadowed)
 	case w.next.App != old.App && w.project == "":
 		return forbidden(worker, "it cannot set the app of sandbox %q", w.id)
+	case w.next.Network != old.Network && w.project == "":
+		return forbidden(worker, "it cannot set the network of sandbox %q", w.id)
+	case !slices.Equal(secretsOf(w.next), secretsOf(&old)) && w.project == "":
+		return forbidden(worker, "it cannot set the secrets in the policy of sandbox %q", w.id)
 	case w.old != nil && w.next.App != "" && w.next.Domain != old.Domain && w.project == "":
 		return forbidden(worker, "it cannot set the domain of sandbox %q, which would then join the app %s there", w.id, old.App)
 	case w.shadowed != "" && (w.old == nil || w.next.Domain != old.Domain):
@@ -55,6 +61,15 @@ func judgeSandbox(worker string, w sandboxWrite) error {
 		return forbidden(worker, "the token of sandbox %q would take the SSH visitors of %s", w.id, w.tokenOwner)
 	}
 	return nil
+}
+
+// secretsOf lists the secrets that a row's policy names. One that cannot be read has none, and is never stored.
+func secretsOf(r *catalog.SandboxRow) []string {
+	p, err := policy.Parse(r.Egress)
+	if err != nil {
+		return nil
+	}
+	return slices.Compact(slices.Sorted(slices.Values(p.Secrets)))
 }
 
 // A linkWrite is all that decides whether a worker may write a link.

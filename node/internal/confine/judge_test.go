@@ -27,6 +27,7 @@ func TestAWorkerWritesOnlyItsOwnSandboxes(t *testing.T) {
 	replica := &row{ID: "web", Worker: "w1", Generation: 3, App: "shop", Domain: "a.test"}
 	theirs := with(fresh, func(r *row) { r.Worker = "w2" })
 	nowhere := with(fresh, func(r *row) { r.Worker, r.State = "", "paused" })
+	keyed := with(fresh, func(r *row) { r.Egress = `{"default":"deny","secrets":["a"]}` })
 	paused := with(replica, func(r *row) { r.State = "paused" })
 
 	for what, tc := range map[string]struct {
@@ -52,6 +53,12 @@ func TestAWorkerWritesOnlyItsOwnSandboxes(t *testing.T) {
 		"a new replica":           {sandboxWrite{next: with(fresh, func(r *row) { r.App = "shop" })}, "the app"},
 		"its namesake elsewhere":  {sandboxWrite{old: replica, next: with(replica, func(r *row) { r.Domain = "b.test" })}, "join the app shop"},
 		"leaving an app":          {sandboxWrite{old: replica, next: with(replica, func(r *row) { r.App = "" })}, "the app"},
+
+		"a policy":                  {sandboxWrite{next: with(fresh, func(r *row) { r.Egress = `{"default":"deny"}` })}, ""},
+		"a network":                 {sandboxWrite{next: with(fresh, func(r *row) { r.Network = "n" })}, "the network"},
+		"a secret":                  {sandboxWrite{next: keyed}, "the secrets"},
+		"new rules beside a secret": {sandboxWrite{old: keyed, next: with(fresh, func(r *row) { r.Egress = `{"default":"allow","secrets":["a"]}` })}, ""},
+		"its project's secret":      {sandboxWrite{project: "default", next: keyed}, ""},
 
 		"an app's name":             {sandboxWrite{next: fresh, rivals: rivals{shadowed: "the app web"}}, "visitors of the app web"},
 		"the same, by a new domain": {sandboxWrite{old: fresh, next: with(fresh, func(r *row) { r.Domain = "b.test" }), rivals: rivals{shadowed: "the app web"}}, "visitors of the app web"},

@@ -53,7 +53,7 @@ CREATE TRIGGER _domains_rename_in_use BEFORE UPDATE OF name ON domains WHEN new.
   FROM sandboxes WHERE coalesce(domain, (SELECT first_domain FROM _meta)) = old.name LIMIT 1;
 END;
 
--- This is version 1's trigger, but that a port may have an origin, and its protocol any case.
+-- This is version 1's trigger, but that a port may have an origin and be internal, and its protocol any case.
 DROP TRIGGER _check_sandbox_entries;
 CREATE TRIGGER _check_sandbox_entries INSTEAD OF INSERT ON _check_sandbox BEGIN
   SELECT RAISE(ABORT, 'ports: each entry must be a number from 1 to 65535, or an object with a port')
@@ -65,7 +65,7 @@ CREATE TRIGGER _check_sandbox_entries INSTEAD OF INSERT ON _check_sandbox BEGIN
   FROM json_each(new.ports) e, json_each(iif(e.type = 'object', e.value, '{}')) o WHERE NOT coalesce(CASE
     WHEN o.key = 'port' AND o.atom = '*' THEN 1
     WHEN o.key IN ('port', 'target_port') THEN o.type = 'integer' AND o.atom BETWEEN 1 AND 65535
-    WHEN o.key = 'access' THEN o.atom IN ('private', 'public')
+    WHEN o.key = 'access' THEN o.atom IN ('private', 'public', 'internal')
     WHEN o.key = 'protocol' THEN lower(o.atom) IN ('http', 'h2c', 'https', 'tcp', 'ssh')
     WHEN o.key IN ('host', 'origin', 'user') THEN o.type = 'text' AND length(o.atom) BETWEEN 1 AND 255 AND o.atom NOT GLOB '*[^!-~]*'
     WHEN o.key IN ('wake', 'keeps_awake') THEN o.type <> 'real' AND o.atom IN (0, 1)
