@@ -24,7 +24,7 @@ var mayImport = map[string][]string{
 	"node":           {"node", "edge", "forwarder", "backhaul", "catalog", "internal"},
 	"sim":            {"sim", "node", "edge", "forwarder", "backhaul", "catalog", "internal"},
 	"cmd":            {"cmd", "deploy", "sim", "node", "edge", "forwarder", "backhaul", "catalog", "internal"},
-	"deploy":         {"deploy", "catalog/client"},
+	"deploy":         {"deploy", "catalog/client", "internal/kubename"},
 	"internal":       {"internal"},
 }
 
@@ -69,6 +69,24 @@ func folderOf(pkg string) (longest string) {
 }
 
 func within(pkg, folder string) bool { return pkg == folder || strings.HasPrefix(pkg, folder+"/") }
+
+func TestOnlyTheControllerLinksKubernetes(t *testing.T) {
+	list := exec.Command("go", "list", "-f", `{{.ImportPath}} {{join .Deps " "}}`, "./cmd/...")
+	list.Dir, list.Stderr = root, os.Stderr
+	out, err := list.Output()
+	if err != nil {
+		t.Fatal(err)
+	}
+	for line := range strings.Lines(string(out)) {
+		pkg, deps, _ := strings.Cut(strings.TrimPrefix(line, module), " ")
+		if linked := strings.Contains(deps, "k8s.io/"); linked != (pkg == "cmd/sandmesh-kube") {
+			t.Errorf("%s links Kubernetes' libraries: %t", pkg, linked)
+		}
+		if strings.Contains(deps, "k8s.io/api/") {
+			t.Errorf("%s links Kubernetes' API types, which take minutes to compile: use the dynamic client", pkg)
+		}
+	}
+}
 
 func TestModuleReplacesNothing(t *testing.T) {
 	mod, err := os.ReadFile(root + "/go.mod")

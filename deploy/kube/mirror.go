@@ -1,0 +1,145 @@
+package kube
+
+import (
+	"cmp"
+	"context"
+	"sync"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/tools/cache"
+)
+
+// bySandbox indexes pods by the Sandbox that controls them.
+const bySandbox = "sandbox"
+
+// sandboxKey has the namespace, since a pod can name any UID as its owner's.
+func sandboxKey(namespace string, uid types.UID) string { return namespace + "/" + string(uid) }
+
+// A mirror holds the objects of one kind in the namespaces that are served.
+// While the API server is away it keeps what it has, so an outage deletes no row.
+type mirror[State comparable] struct {
+	kind   kind
+	fields string // a selector, or ""
+	read   func(*unstructured.Unstructured) *object[State]
+
+	// There is one informer for each namespace, so that a RoleBinding in each is
+	// enough. If all namespaces are served there is one, under [metav1.NamespaceAll].
+	stores map[string]cache.Indexer
+}
+
+// start begins to fill the mirror. In a call of changed, before or after may be nil.
+func (m *mirror[State]) start(ctx context.Context, tasks *sync.WaitGroup, config Config, changed func(before, after *object[State])) (synced []cache.InformerSynced) {
+	typed := func(item any) *object[State] {
+		if missed, ok := item.(cache.DeletedFinalStateUnknown); ok {
+			item = missed.Obj
+		}
+		o, _ := item.(*object[State])
+		return o
+	}
+	m.stores = map[string]cache.Indexer{}
+	for _, namespace := range watchedNamespaces(config.Projects) {
+		informer := cache.NewSharedIndexInformer(m.source(config, namespace), new(unstructured.Unstructured), 0, cache.Indexers{bySandbox: indexBySandbox})
+		// These three fail only once the informer has started.
+		_ = informer.SetTransform(func(item any) (any, error) {
+			if u, ok := item.(*unstructured.Unstructured); ok {
+				return m.read(u), nil
+			}
+			return item, nil
+		})
+		_ = informer.SetWatchErrorHandlerWithContext(func(ctx context.Context, _ *cache.Reflector, err error) {
+			if ctx.Err() == nil && !apierrors.IsNotFound(err) {
+				config.Log.Warn("cannot watch; trying again", "kind", m.kind.name, "namespace", cmp.Or(namespace, AllNamespaces), "err", err)
+			}
+		})
+		_, _ = informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
+			AddFunc:    func(after any) { changed(nil, typed(after)) },
+			UpdateFunc: func(before, after any) { changed(typed(before), typed(after)) },
+			DeleteFunc: func(before any) { changed(typed(before), nil) },
+		})
+		m.stores[namespace], synced = informer.GetIndexer(), append(synced, informer.HasSynced)
+		tasks.Go(func() { informer.RunWithContext(ctx) })
+	}
+	return synced
+}
+
+func watchedNamespaces(projects map[string]string) (namespaces []string) {
+	for namespace := range projects {
+		if namespace == AllNamespaces {
+			return []string{metav1.NamespaceAll}
+		}
+		namespaces = append(namespaces, namespace)
+	}
+	return namespaces
+}
+
+func (m *mirror[State]) source(config Config, namespace string) *cache.ListWatch {
+	api := config.Kubernetes.Resource(m.kind.resource).Namespace(namespace)
+	var said sync.Once
+	return &cache.ListWatch{
+		ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+			options.FieldSelector = m.fields
+			// An informer's first list takes any version. From an API server that
+			// lags, that would lack the newest objects, and their rows would be deleted.
+			if options.ResourceVersion == "0" {
+				options.ResourceVersion = ""
+			}
+			list, err := api.List(ctx, options)
+			if apierrors.IsNotFound(err) && m.kind == sandboxes {
+				// The watch fails too, so the informer goes on asking, and finds the CRD when it comes.
+				said.Do(func() {
+					config.Log.Info("the cluster has no such API, so only pods are published", "api", m.kind.apiVersion())
+				})
+				return new(unstructured.UnstructuredList), nil
+			}
+			return list, err
+		},
+		WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
+			options.FieldSelector = m.fields
+			return api.Watch(ctx, options)
+		},
+	}
+}
+
+func indexBySandbox(item any) ([]string, error) {
+	if pod, ok := item.(*object[podState]); ok && pod.state.sandbox != "" {
+		return []string{sandboxKey(pod.Namespace, pod.state.sandbox)}, nil
+	}
+	return nil, nil
+}
+
+func (m *mirror[State]) store(namespace string) cache.Indexer {
+	return cmp.Or(m.stores[namespace], m.stores[metav1.NamespaceAll])
+}
+
+// get returns nil if there is no such object.
+func (m *mirror[State]) get(namespace, name string) *object[State] {
+	item, _, _ := m.store(namespace).GetByKey(namespace + "/" + name) // a store in memory has no errors
+	o, _ := item.(*object[State])
+	return o
+}
+
+// controlledBy returns a Sandbox's objects.
+func (m *mirror[State]) controlledBy(sandbox *object[sandboxState]) (objects []*object[State]) {
+	items, _ := m.store(sandbox.Namespace).ByIndex(bySandbox, sandboxKey(sandbox.Namespace, sandbox.UID)) // the index exists
+	for _, item := range items {
+		objects = append(objects, item.(*object[State]))
+	}
+	return objects
+}
+
+// annotated lists the objects that ask for a row.
+func (m *mirror[State]) annotated() (refs []ref) {
+	for _, store := range m.stores {
+		for _, item := range store.List() {
+			if o := item.(*object[State]); o.settings != nil {
+				refs = append(refs, ref{m.kind, o.Namespace, o.Name})
+			}
+		}
+	}
+	return refs
+}
