@@ -53,7 +53,7 @@ func (l *lifecycle) handOver() (handover.Successor, error) {
 	if l.p.config.Backhaul.Mode == "netstack" && len(l.p.Services) > 1 {
 		return handover.Successor{}, errors.New("cannot hand over, as backhaul.mode netstack keeps the streams inside this process: restart it instead")
 	}
-	if os.Getpid() == 1 {
+	if os.Getenv(envNoHandover) != "" {
 		return handover.Successor{}, errors.New("cannot hand over, as a container ends with its first process, and so would the successor: restart it instead")
 	}
 	l.p.Log.Info("handing over to a new process")

@@ -64,6 +64,9 @@ func execute(ctx context.Context, root *cobra.Command) int {
 	if err == nil {
 		return 0
 	}
+	if status, ok := errors.AsType[exitStatus](err); ok {
+		return int(status)
+	}
 	if errors.Is(stdout.err, syscall.EPIPE) && errors.Is(stdout.err, err) {
 		return exitFailure // the reader, such as head, has had enough
 	}

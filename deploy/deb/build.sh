@@ -24,6 +24,6 @@ for shell in bash zsh fish; do
 done
 
 for arch in "${architectures[@]}"; do
-  CGO_ENABLED=0 GOOS=linux GOARCH=$arch go build -buildvcs=true -o "$stage/bin/" ./cmd/...
+  CGO_ENABLED=0 GOOS=linux GOARCH=$arch go build -buildvcs=true -o "$stage/bin/" ./cmd/sandmesh ./cmd/sandmesh-sim
   (cd "$stage" && ARCH=$arch "${nfpm[@]}" package --config deploy/deb/nfpm.yaml --packager deb --target "$out")
 done
