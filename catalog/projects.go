@@ -198,6 +198,9 @@ func checkProjectUnused(t txn, was engine.Stored) error {
 			users = append(users, "the API key "+record.Key)
 		}
 	}
+	for _, secret := range readSecrets(&t.View, name, "", 1) {
+		users = append(users, "the secret "+secret.Key)
+	}
 	if worker := workerOf(t, name); worker != "" {
 		users = append(users, "the worker "+worker)
 	}

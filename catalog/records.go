@@ -21,6 +21,9 @@ const (
 	SecretRecord    RecordKind = "secret"    // signed by an edge or a control node: the browser CA, SSH and ACME account keys
 	CertRecord      RecordKind = "cert"      // likewise: public certificates, their orders and errors
 	ChallengeRecord RecordKind = "challenge" // likewise: pending ACME challenges
+
+	// EgressSecretRecord is signed likewise, and written through a [Tx]. Package secrets has its format.
+	EgressSecretRecord RecordKind = "egress-secret"
 )
 
 // A Record is a value that carries its author's signature. The catalog checks
@@ -71,6 +74,13 @@ func authorsOf(kind RecordKind) identity.Roles {
 	return identity.Control | identity.Edge
 }
 
+func mayAuthor(self *identity.Self, kind RecordKind) error {
+	if authors := authorsOf(kind); !self.Roles.Has(authors) {
+		return fmt.Errorf("%w (%s records need the role %s)", ErrReadOnly, kind, strings.Join(authors.Names(), " or "))
+	}
+	return nil
+}
+
 // A RecordWriter signs and writes records.
 type RecordWriter struct{ tables *tables }
 
@@ -85,15 +95,16 @@ func (w *RecordWriter) DeleteRecord(ctx context.Context, kind RecordKind, key st
 }
 
 func (w *RecordWriter) write(ctx context.Context, kind RecordKind, key string, value ...string) error {
-	switch authors := authorsOf(kind); {
+	switch {
 	case kind == "" || strings.Contains(string(kind), "/"):
 		return &FieldError{"kind", "must be a word"}
-	case kind == levelRecord:
+	case kind == levelRecord || kind == EgressSecretRecord:
 		return &FieldError{"kind", "is the catalog's own"}
 	case key == "" || len(recordKey(kind, key)) > maxRecordKey || !utf8.ValidString(key):
 		return &FieldError{"key", "must be a short text"}
-	case !w.tables.self.Roles.Has(authors):
-		return fmt.Errorf("%w (%s records need the role %s)", ErrReadOnly, kind, strings.Join(authors.Names(), " or "))
+	}
+	if err := mayAuthor(w.tables.self, kind); err != nil {
+		return err
 	}
 	_, err := w.tables.write(ctx, func(t txn) error {
 		if !t.Ready() {

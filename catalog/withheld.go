@@ -71,8 +71,8 @@ func closes(was engine.Stored, now *row.Row) bool {
 		return false
 	case !now.Live():
 		return true
-	case now.Table == Records: // a renewed certificate closes nothing
-		return false
+	case now.Table == Records: // a renewed certificate closes nothing, but a secret may have lost a host
+		return kindOf(now.Key) == EgressSecretRecord
 	case now.Table == Domains:
 		kept := domainOf(now).Origins
 		return domainOf(now).Project != domainOf(was.Row).Project ||

@@ -23,10 +23,10 @@ func (c *cli) certCommand() *cobra.Command {
 		Short: "Manage the edges' certificates and SSH keys",
 		Args:  cobra.NoArgs,
 		RunE: func(*cobra.Command, []string) error {
-			return usagef("cert needs one of: ls, import, renew, rm, rotate, ssh-key")
+			return usagef("cert needs one of: ls, import, renew, rm, rotate, ssh-key, egress-ca")
 		},
 	}
-	cmd.AddCommand(c.certLsCommand(), c.certImportCommand(), c.certRenewCommand(), c.certRmCommand(), c.certRotateCommand(), c.certSSHKeyCommand())
+	cmd.AddCommand(c.certLsCommand(), c.certImportCommand(), c.certRenewCommand(), c.certRmCommand(), c.certRotateCommand(), c.certSSHKeyCommand(), c.certEgressCACommand())
 	return cmd
 }
 
@@ -165,13 +165,13 @@ func (c *cli) certRmCommand() *cobra.Command {
 
 func (c *cli) certRotateCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "rotate ca|ssh",
-		Short: "Replace the CA for browsers, or the two SSH keys",
-		Long: "Replace the CA for browsers, or the SSH host key and gateway key, and print the new ones.\n" +
+		Use:   "rotate ca|ssh|egress-ca",
+		Short: "Replace the CA for browsers, the two SSH keys, or the egress CA",
+		Long: "Replace the CA for browsers, the SSH host key and gateway key, or the CA for secrets' hosts, and print the new ones.\n" +
 			"The old ones stay in use for a time, in which clients and sandboxes should take the new ones too.\n" +
 			"Within that time, the same command prints the same keys, and --after changes when they take over.",
 		Example:   "  sandmesh cert rotate ca\n  sandmesh cert rotate ssh --after 0",
-		ValidArgs: []string{"ca", "ssh"},
+		ValidArgs: []string{"ca", "ssh", "egress-ca"},
 		Args:      cobra.MatchAll(cobra.ExactArgs(1), cobra.OnlyValidArgs),
 	}
 	overlap := cmd.Flags().Duration("after", certadmin.DefaultOverlap, "how long the old keys stay in use; 0 replaces them at once")
@@ -183,8 +183,11 @@ func (c *cli) certRotateCommand() *cobra.Command {
 		} else if !cmd.Flags().Changed("after") {
 			after = nil
 		}
-		if args[0] == "ssh" {
+		switch args[0] {
+		case "ssh":
 			rotate = certs.RotateSSH
+		case "egress-ca":
+			rotate = certs.RotateEgressCA
 		}
 		rotated, err := rotate(cmd.Context(), after)
 		switch {
@@ -192,6 +195,10 @@ func (c *cli) certRotateCommand() *cobra.Command {
 			return err
 		case *asJSON:
 			return printJSON(cmd, rotated)
+		case args[0] == "egress-ca":
+			fmt.Fprint(cmd.OutOrStdout(), rotated.CA)
+			cmd.PrintErrf("From %s the edges sign with this CA alone. Sandboxes with secrets need it by then: `sandmesh cert egress-ca` prints all that they must trust.\n",
+				formatMillis(rotated.From))
 		case rotated.CA != "":
 			fmt.Fprint(cmd.OutOrStdout(), rotated.CA)
 			cmd.PrintErrf("From %s the edges sign with this CA alone. Clients need it by then: every node's ca.pem has it.\n", formatMillis(rotated.From))
@@ -230,6 +237,22 @@ func (c *cli) certSSHKeyCommand() *cobra.Command {
 		return nil
 	})
 	return cmd
+}
+
+func (c *cli) certEgressCACommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "egress-ca",
+		Short: "Print the CA that sandboxes with secrets must trust",
+		Long:  "Print the CA that sandboxes with secrets must trust. During a rotation its successor follows it.\nIt can sign for any name, so trust it in those sandboxes and nowhere else.",
+		Args:  cobra.NoArgs,
+		RunE: c.withCertificates(func(cmd *cobra.Command, certs certadmin.Certificates, _ []string) error {
+			caPEM, err := certadmin.EgressCAPEM(certs.Reader, time.Now())
+			if err == nil {
+				_, err = cmd.OutOrStdout().Write(caPEM)
+			}
+			return err
+		}),
+	}
 }
 
 func printCertificates(cmd *cobra.Command, list []certadmin.Certificate, asJSON bool) error {

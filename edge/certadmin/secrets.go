@@ -13,8 +13,8 @@ import (
 	"github.com/sandmesh/sandmesh/internal/identity"
 )
 
-// FoundingSecrets makes what the edges of a new mesh share: the CA for browsers
-// and the SSH keys. The first node stores the records; caPEM is what clients trust.
+// FoundingSecrets makes what the edges of a new mesh share: the CA for browsers, the
+// egress CA and the SSH keys. The first node stores the records; caPEM is what clients trust.
 func FoundingSecrets(self *identity.Self, now time.Time) (records []catalog.Record, caPEM []byte, err error) {
 	ca, caPEM, err := certs.Found(self, now)
 	if err != nil {
@@ -31,7 +31,8 @@ func FoundingSecrets(self *identity.Self, now time.Time) (records []catalog.Reco
 		}
 		records = append(records, record)
 	}
-	return append(records, ca), caPEM, nil
+	egressCA, err := foundEgressCA(vault.Founding(self), self.Mesh.ID, now)
+	return append(records, ca, egressCA), caPEM, err
 }
 
 // CAPEM returns what clients must trust: the certificate of the mesh's CA for browsers and,

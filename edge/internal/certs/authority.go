@@ -29,7 +29,7 @@ const (
 	backdate = 24 * time.Hour
 )
 
-// An authority is the mesh's CA for browsers, with its key.
+// An authority is one of the mesh's CAs, with its key.
 type authority struct {
 	cert  *x509.Certificate
 	key   crypto.Signer
@@ -49,14 +49,19 @@ func Found(self *identity.Self, now time.Time) (catalog.Record, []byte, error) {
 	return record, PEM(der), err
 }
 
-// NewAuthority makes a CA. Each has a name of its own, as some clients try only one root of a name.
+// NewAuthority makes a CA for browsers.
 func NewAuthority(mesh identity.MeshID, now time.Time) (der []byte, _ crypto.Signer, _ error) {
+	return newAuthority("sandmesh CA", mesh, now)
+}
+
+// newAuthority gives each CA a name of its own, as some clients try only one root of a name.
+func newAuthority(title string, mesh identity.MeshID, now time.Time) (der []byte, _ crypto.Signer, _ error) {
 	key, err := NewKey()
 	if err != nil {
 		return nil, nil, fmt.Errorf("make the CA's key: %w", err)
 	}
 	template := &x509.Certificate{
-		Subject:               pkix.Name{Organization: []string{"sandmesh"}, CommonName: fmt.Sprintf("sandmesh CA %.12s %.6s", mesh, rand.Text())},
+		Subject:               pkix.Name{Organization: []string{"sandmesh"}, CommonName: fmt.Sprintf("%s %.12s %.6s", title, mesh, rand.Text())},
 		NotBefore:             now.Add(-backdate),
 		NotAfter:              now.Add(authorityLife),
 		KeyUsage:              x509.KeyUsageCertSign,
@@ -80,11 +85,15 @@ func openAuthority(records sealed.Reader, ring *vault.Keyring, now time.Time) (*
 	if err != nil {
 		return nil, err
 	}
-	key, err := good[0].Key(ring)
+	return openVersion(good[0], ring, until)
+}
+
+func openVersion(version sealed.Version[[]byte], ring *vault.Keyring, until time.Time) (*authority, error) {
+	key, err := version.Key(ring)
 	if err != nil {
 		return nil, err
 	}
-	cert, err := x509.ParseCertificate(good[0].Public)
+	cert, err := x509.ParseCertificate(version.Public)
 	if err != nil {
 		return nil, fmt.Errorf("read the mesh's CA: %w", err)
 	}

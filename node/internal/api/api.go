@@ -1,5 +1,5 @@
 // Package api serves the routes that an orchestrator uses: sandboxes, SQL,
-// events, domains, hosts, links, projects and API keys. It translates between HTTP and the
+// events, domains, hosts, links, projects, secrets and API keys. It translates between HTTP and the
 // catalog, which alone judges rows. openapi.json describes every route.
 package api
 
@@ -18,6 +18,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/catalog/vault"
 	"github.com/sandmesh/sandmesh/internal/identity"
 )
 
@@ -56,6 +57,7 @@ type Writer interface {
 type Server struct {
 	Config
 	reader          *catalog.Reader
+	vault           *vault.Keyring
 	mux             *http.ServeMux
 	streams         chan struct{} // holds one token for each open event stream
 	projectStreams  streamCounts
@@ -112,6 +114,11 @@ func (s *Server) routes() []route {
 		{"PATCH", "/v1/projects/{name}", s.writeProject, wait},
 		{"DELETE", "/v1/projects/{name}", s.deleteProject, wait},
 
+		{"GET", "/v1/secrets", paged(s.pages, s.listSecrets), []string{"project", "after", "limit"}},
+		{"GET", "/v1/secrets/{name}", s.getSecret, []string{"project"}},
+		{"PUT", "/v1/secrets/{name}", s.putSecret, []string{"project", "wait"}},
+		{"DELETE", "/v1/secrets/{name}", s.deleteSecret, []string{"project", "wait"}},
+
 		{"GET", "/v1/apikeys", s.listKeys, nil},
 		{"POST", "/v1/apikeys", s.createKey, nil},
 		{"DELETE", "/v1/apikeys/{name}", s.deleteKey, nil},
@@ -136,6 +143,7 @@ func New(config Config) *Server {
 	s := &Server{
 		Config:      config,
 		reader:      config.Store.Reader(),
+		vault:       vault.NewKeyring(config.Self, config.Store.Reader()),
 		mux:         http.NewServeMux(),
 		streams:     make(chan struct{}, maxStreams),
 		makingKey:   make(chan struct{}, 1),

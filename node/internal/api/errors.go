@@ -9,6 +9,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/catalog/vault"
 )
 
 var statusOf = map[string]int{
@@ -49,6 +50,7 @@ var catalogCodes = []struct {
 	{catalog.ErrNoUsage, client.CodeConflict},
 	{catalog.ErrReadOnly, client.CodeReadOnly},
 	{catalog.ErrNotReady, client.CodeNotReady},
+	{vault.ErrNoKey, client.CodeNotReady},
 	{catalog.ErrLocked, client.CodeLocked},
 	{catalog.ErrBusy, client.CodeBusy},
 	{catalog.ErrDiskFull, client.CodeDiskFull},

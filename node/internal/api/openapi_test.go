@@ -185,6 +185,8 @@ func TestOpenAPIMatchesTheHandlersAndTheClient(t *testing.T) {
 		{"Host", jsonFields[hostJSON]()},
 		{"Project", namesIn(projectSchema)},
 		{"Project", jsonFields[projectJSON]()},
+		{"Secret", namesIn(secretSchema)},
+		{"Secret", jsonFields[secretJSON]()},
 		{"Link", jsonFields[linkJSON]()},
 		{"NewLink", jsonFields[client.NewLink]()},
 		{"LinkRequest", namesIn(newLinkSchema)},

@@ -38,6 +38,11 @@ var scopesOf = map[string]client.Scopes{
 	"PATCH /v1/links/{token_sha256}":  client.ScopeShare,
 	"DELETE /v1/links/{token_sha256}": client.ScopeShare,
 
+	"GET /v1/secrets":           client.ScopePlace,
+	"GET /v1/secrets/{name}":    client.ScopePlace,
+	"PUT /v1/secrets/{name}":    client.ScopePlace,
+	"DELETE /v1/secrets/{name}": client.ScopePlace,
+
 	"GET /v1/openapi.json": client.ScopeRead | client.ScopeShare | client.ScopePlace,
 }
 

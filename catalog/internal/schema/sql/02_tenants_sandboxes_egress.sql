@@ -10,6 +10,7 @@ ALTER TABLE sandboxes ADD COLUMN device TEXT DEFAULT '' CONSTRAINT "device: must
   CHECK (length(device) <= 15 AND device NOT GLOB '*[^A-Za-z0-9._-]*');
 UPDATE sandboxes SET egress = NULL, network = NULL, device = NULL;
 CREATE INDEX _sandboxes_by_network ON sandboxes (network, project) WHERE network IS NOT NULL;
+CREATE INDEX _sandboxes_with_secrets ON sandboxes (project) WHERE instr(egress, '"secrets"');
 
 ALTER TABLE projects ADD COLUMN egress TEXT CONSTRAINT "egress: must be a JSON object of at most 16 KiB, whose default is deny or allow"
   CHECK (egress IS NULL OR length(CAST(egress AS BLOB)) <= 16384
