@@ -86,7 +86,7 @@ func Read(r io.Reader, edge identity.Key, binding Binding) (Route, error) {
 }
 
 // readHeader returns the frame so far, with room for the usual rest, and the length of its body.
-func readHeader(r io.Reader) (frame []byte, length int, err error) {
+func readHeader(r io.Reader, magic string, version byte) (frame []byte, length int, err error) {
 	frame = make([]byte, headerSize, 512)
 	if n, err := io.ReadFull(r, frame); err != nil {
 		if n == 0 {

@@ -41,7 +41,7 @@ func (s *Sequence) Append(dst []byte, r Route, edge identity.PrivateKey) (frame 
 
 // Read is [Read] for the connection's next tunnel. After an error there is no next.
 func (s *Sequence) Read(r io.Reader, edge identity.Key) (Route, error) {
-	frame, length, err := readHeader(r)
+	frame, length, err := readHeader(r, magic, version)
 	route := s.last
 	switch {
 	case err != nil:
