@@ -127,16 +127,25 @@ func (b *Backhaul) Close() error {
 
 // Dial connects to a worker's forwarder.
 func (b *Backhaul) Dial(ctx context.Context, worker catalog.Node) (net.Conn, error) {
-	if direct := b.config.Mode == Direct; direct != (Mode(worker.BackhaulMode) == Direct) {
-		return nil, fmt.Errorf("%s has backhaul.mode %q and this node %q: use direct on both or on neither", worker.Name, worker.BackhaulMode, b.config.Mode)
+	return b.dial(ctx, worker, "forwarder", worker.ForwarderPort)
+}
+
+// DialEdge connects to the port on which an edge takes workers' tunnels.
+func (b *Backhaul) DialEdge(ctx context.Context, edge catalog.Node) (net.Conn, error) {
+	return b.dial(ctx, edge, "egress", edge.EgressPort)
+}
+
+func (b *Backhaul) dial(ctx context.Context, n catalog.Node, kind string, port uint16) (net.Conn, error) {
+	if direct := b.config.Mode == Direct; direct != (Mode(n.BackhaulMode) == Direct) {
+		return nil, fmt.Errorf("%s has backhaul.mode %q and this node %q: use direct on both or on neither", n.Name, n.BackhaulMode, b.config.Mode)
 	}
-	if worker.ForwarderPort == 0 {
-		return nil, fmt.Errorf("%s has announced no forwarder port", worker.Name)
+	if port == 0 {
+		return nil, fmt.Errorf("%s has announced no %s port", n.Name, kind)
 	}
-	to := netip.AddrPortFrom(b.config.Self.Mesh.ID.Overlay(worker.Key), worker.ForwarderPort)
+	to := netip.AddrPortFrom(b.config.Self.Mesh.ID.Overlay(n.Key), port)
 	switch b.config.Mode {
 	case Direct:
-		return b.config.Network.DialContext(ctx, "tcp", netip.AddrPortFrom(worker.Advertise, worker.ForwarderPort).String())
+		return b.config.Network.DialContext(ctx, "tcp", netip.AddrPortFrom(n.Advertise, port).String())
 	case Netstack:
 		return b.stack.Dial(ctx, to)
 	default:
@@ -144,7 +153,7 @@ func (b *Backhaul) Dial(ctx context.Context, worker catalog.Node) (net.Conn, err
 	}
 }
 
-// Listen opens the port on which edges dial this node's forwarder.
+// Listen opens a port on which this node's peers dial it: its forwarder's, or its edge's for workers.
 func (b *Backhaul) Listen(ctx context.Context, port uint16) (net.Listener, error) {
 	underlay := b.config.Network
 	if system, ok := underlay.(*network.System); ok {

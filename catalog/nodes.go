@@ -39,6 +39,7 @@ type NodeInfo struct {
 	Level         Level         // the lowest among its running services
 	NoDNS         bool          // an edge that does not serve DNS
 	SharedAddrs   []netip.Addr  // a worker's addresses, loopback aside, that sandboxes may share port by port
+	EgressPort    uint16        // on which an edge takes workers' tunnels
 	Egress        policy.Worker // what a worker's egress service governs
 }
 
@@ -91,6 +92,7 @@ const (
 	infoLevel
 	infoNoDNS
 	infoSharedAddrs
+	infoEgressPort
 )
 
 func encodeGrant(m identity.Member) row.Fields {
@@ -114,6 +116,7 @@ func encodeInfo(n NodeInfo) string {
 	f.SetBool(infoServing, n.Serving)
 	f.SetInt(infoLevel, int64(n.Level))
 	f.SetBool(infoNoDNS, n.NoDNS)
+	f.SetInt(infoEgressPort, int64(n.EgressPort))
 	f.At[infoPublicIPs], f.At[infoSharedAddrs] = encodeAddrs(n.PublicIPs), encodeAddrs(n.SharedAddrs)
 	return f.Encode()
 }
@@ -147,7 +150,7 @@ func nodeOf(r *row.Row) Node {
 		GossipPort: portOf(f.Int(infoGossipPort)), PeerPort: portOf(f.Int(infoPeerPort)),
 		BackhaulPort: portOf(f.Int(infoBackhaulPort)), ForwarderPort: portOf(f.Int(infoForwarderPort)),
 		HTTPSPort: portOf(f.Int(infoHTTPSPort)), Serving: f.Bool(infoServing),
-		Level: max(Level(f.Int(infoLevel)), Level1), NoDNS: f.Bool(infoNoDNS),
+		Level: max(Level(f.Int(infoLevel)), Level1), NoDNS: f.Bool(infoNoDNS), EgressPort: portOf(f.Int(infoEgressPort)),
 	}
 	n.Advertise, _ = netip.AddrFromSlice([]byte(f.At[infoAdvertise]))
 	copy(n.WireGuardKey[:], f.At[infoWireGuardKey])
