@@ -52,12 +52,18 @@ type Dest struct {
 
 // A Client is safe for concurrent use.
 type Client struct {
-	tunnels *tunnel.Dialer
+	connect connectFunc
 	pool    *pool
 }
 
+// A connectFunc opens a connection for an exchange. The early bytes travel right behind the preamble. If the
+// app speaks TLS there must be none, and protocol is the name that the handshake offers.
+type connectFunc func(ctx context.Context, x *Exchange, dest *Dest, early []byte, protocol string) (carrier, appConn, error)
+
 // NewClient returns a Client, which must be closed.
-func NewClient(tunnels *tunnel.Dialer) *Client { return &Client{tunnels: tunnels, pool: newPool()} }
+func NewClient(tunnels *tunnel.Dialer) *Client {
+	return &Client{connect: through(tunnels), pool: newPool()}
+}
 
 // Close closes the pooled tunnels. No exchange may be under way.
 func (c *Client) Close() { c.pool.close() }
@@ -108,9 +114,18 @@ type appConn interface {
 	net.Conn
 }
 
-// open opens a tunnel for an exchange. The early bytes travel right behind the preamble. If the
-// app speaks TLS there must be none, and protocol is the name that the handshake offers.
-func (c *Client) open(x *Exchange, dest *Dest, early []byte, protocol string) (*tunnel.Conn, appConn, error) {
+// A carrier is what lies under an appConn: a [tunnel.Conn], whose methods these are, or a connection to a remote host.
+type carrier interface {
+	Expect()
+	Quiet() bool
+	Current() bool
+	Close() error
+	Finish()
+	Abort()
+}
+
+// open calls the client's connectFunc, until the exchange is aborted.
+func (c *Client) open(x *Exchange, dest *Dest, early []byte, protocol string) (carrier, appConn, error) {
 	ctx, cancel := context.WithCancelCause(context.Background())
 	defer cancel(nil)
 	x.waitOn(abortFunc(func() { cancel(ErrAborted) }))
@@ -118,12 +133,19 @@ func (c *Client) open(x *Exchange, dest *Dest, early []byte, protocol string) (*
 	if ctx.Err() != nil {
 		return nil, nil, ErrAborted
 	}
-	t, err := c.tunnels.Open(ctx, dest.Route, early, early == nil || x.idempotent())
-	if err != nil || dest.Protocol != catalog.HTTPS {
-		return t, t, err
+	return c.connect(ctx, x, dest, early, protocol)
+}
+
+// through connects to apps by way of their workers' forwarders.
+func through(tunnels *tunnel.Dialer) connectFunc {
+	return func(ctx context.Context, x *Exchange, dest *Dest, early []byte, protocol string) (carrier, appConn, error) {
+		t, err := tunnels.Open(ctx, dest.Route, early, early == nil || x.idempotent())
+		if err != nil || dest.Protocol != catalog.HTTPS {
+			return t, t, err
+		}
+		conn, err := secure(ctx, t, x.Request.Host, protocol)
+		return t, conn, err
 	}
-	conn, err := secure(ctx, t, x.Request.Host, protocol)
-	return t, conn, err
 }
 
 // secure starts TLS with an app that speaks it. The certificate is not checked:

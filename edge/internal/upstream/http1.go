@@ -17,7 +17,7 @@ import (
 // A link is a tunnel that speaks HTTP/1.1.
 type link struct {
 	conn    appConn
-	tunnel  *tunnel.Conn
+	tunnel  carrier
 	sandbox string
 	key     key
 	opening time.Duration // how long it took to open, which is at least a round trip

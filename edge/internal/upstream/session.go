@@ -15,7 +15,6 @@ import (
 	"golang.org/x/net/http2/hpack"
 
 	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
-	"github.com/sandmesh/sandmesh/edge/internal/tunnel"
 )
 
 const (
@@ -54,7 +53,7 @@ type session struct {
 	serial  uint64        // rises along the pool's list
 	ready   chan struct{} // closed once conn and tunnel are set, or opening has failed
 	conn    appConn
-	tunnel  *tunnel.Conn
+	tunnel  carrier
 	openErr error       // why opening failed, unless its opener merely gave up
 	ending  atomic.Bool // it takes no more streams
 
