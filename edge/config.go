@@ -2,6 +2,7 @@ package edge
 
 import (
 	"context"
+	"crypto/x509"
 	"io"
 	"log/slog"
 	"net"
@@ -30,6 +31,8 @@ type Config struct {
 	HTTPS, HTTP, SSH, DNS net.Listener
 	DNSPacket             net.PacketConn
 
+	Egress EgressConfig
+
 	DisableHTTP2   bool           // offer clients only HTTP/1.1
 	ServeHTTP      bool           // serve sandboxes on the HTTP listener, instead of redirecting
 	TrustedProxies []netip.Prefix // peers whose forwarding headers and PROXY protocol count
@@ -48,6 +51,17 @@ type Config struct {
 	Log     *slog.Logger          // nil discards
 	Now     func() time.Time      // the wall clock; nil is time.Now
 	Metrics prometheus.Registerer // nil leaves the metrics unregistered
+}
+
+// EgressConfig is for the connections of sandboxes that go by way of an edge. With a Listener, all but Roots is required.
+type EgressConfig struct {
+	Listener net.Listener // takes workers' tunnels; nil is off. Drain and Run close it.
+
+	// These reach the hosts that are owed a secret.
+	Lookup    func(ctx context.Context, host string) ([]netip.Addr, error)
+	Dial      network.DialFunc
+	Roots     *x509.CertPool               // nil is the system's
+	HostAddrs func() ([]netip.Addr, error) // this machine's own, which are never dialled, as PublicIPs and AnycastIPs are not
 }
 
 // ACMEConfig says where public certificates are ordered. With no Directory, none are.

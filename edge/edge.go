@@ -3,7 +3,7 @@
 // a tunnel to the sandbox's worker. It decides from the local catalog alone.
 //
 // This package only wires the parts together. A connection is taken in by package listener, and
-// read by an adapter: httpproxy, tcpproxy or sshgw. Each asks package gate where it may go, and
+// read by an adapter: httpproxy, tcpproxy, sshgw or egressgw. Each asks package gate where it may go, and
 // gets there through package tunnel. docs/internals/architecture.md follows a request all the way.
 package edge
 
@@ -25,10 +25,12 @@ import (
 	"github.com/sandmesh/sandmesh/edge/internal/acme"
 	"github.com/sandmesh/sandmesh/edge/internal/budget"
 	"github.com/sandmesh/sandmesh/edge/internal/certs"
+	"github.com/sandmesh/sandmesh/edge/internal/egressgw"
 	"github.com/sandmesh/sandmesh/edge/internal/explain"
 	"github.com/sandmesh/sandmesh/edge/internal/gate"
 	"github.com/sandmesh/sandmesh/edge/internal/listener"
 	"github.com/sandmesh/sandmesh/edge/internal/routes"
+	"github.com/sandmesh/sandmesh/edge/internal/secretproxy"
 	"github.com/sandmesh/sandmesh/edge/internal/sshgw"
 	"github.com/sandmesh/sandmesh/edge/internal/tunnel"
 	"github.com/sandmesh/sandmesh/edge/internal/upstream"
@@ -55,6 +57,10 @@ type Edge struct {
 	routes   *routes.Cache
 	upstream *upstream.Client
 	tunnels  *tunnel.Dialer
+
+	// The path of a sandbox's own connection, as far as it differs.
+	egress  *egressgw.Gateway
+	secrets *secretproxy.Proxy
 
 	keyring   *vault.Keyring
 	certs     *certs.Manager
@@ -114,6 +120,9 @@ func (e *Edge) Run(ctx context.Context) error {
 	if e.cfg.HTTP != nil {
 		e.listener.Start(ctx, e.cfg.HTTP, false)
 	}
+	if e.cfg.Egress.Listener != nil {
+		e.listener.StartWith(ctx, e.cfg.Egress.Listener, e.egress.Serve)
+	}
 	close(e.listening)
 
 	group.Go(func() error {
@@ -123,6 +132,7 @@ func (e *Edge) Run(ctx context.Context) error {
 		return nil
 	})
 	group.Go(func() error { e.gate.Run(ctx); return nil })
+	group.Go(func() error { e.egress.Run(ctx); return nil })
 	group.Go(func() error { e.followLiveness(ctx); return nil })
 	if e.ssh != nil {
 		group.Go(func() error { return e.ssh.Run(ctx) })
@@ -211,6 +221,8 @@ func (e *Edge) Explain(ctx context.Context, u *url.URL) client.Explanation {
 // apply acts on a batch of the change feed. The gate comes first, so that nothing delays a revocation.
 func (e *Edge) apply(changes []catalog.Change) {
 	e.gate.Apply(changes)
+	e.secrets.Apply(changes)
+	e.egress.Apply(changes)
 	for _, change := range changes {
 		switch change.Table {
 		case catalog.Sandboxes:

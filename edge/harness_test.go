@@ -30,6 +30,7 @@ import (
 	"github.com/sandmesh/sandmesh/forwarder"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/network"
+	"github.com/sandmesh/sandmesh/internal/policy"
 	"github.com/sandmesh/sandmesh/internal/vnet"
 )
 
@@ -188,7 +189,10 @@ func (m *mesh) startEdge(options ...option) *testEdge {
 	var port uint16
 	cfg.HTTPS, port = m.listen(host, addr, 0)
 	cfg.HTTP, _ = m.listen(host, addr, 0)
-	m.ok(m.store.SetNodeInfo(m.t.Context(), catalog.NodeInfo{Region: "ams", Advertise: addr, HTTPSPort: port, PublicIPs: []netip.Addr{addr}}))
+	var egressPort uint16
+	cfg.Egress.Listener, egressPort = m.listen(host, addr, 0)
+	cfg.Egress.Dial = host.DialContext
+	m.ok(m.store.SetNodeInfo(m.t.Context(), catalog.NodeInfo{Region: "ams", Advertise: addr, HTTPSPort: port, EgressPort: egressPort, PublicIPs: []netip.Addr{addr}}))
 	for _, change := range options {
 		change(m, &cfg)
 	}
@@ -204,7 +208,8 @@ func (m *mesh) addWorker(name, region string) *testWorker {
 	w.start()
 	// A node signs its own row, so the worker needs a store for a moment.
 	own := m.openStore(w.self)
-	m.ok(own.SetNodeInfo(m.t.Context(), catalog.NodeInfo{Region: region, Advertise: w.addr, BackhaulMode: "direct", ForwarderPort: w.port}))
+	governed := policy.Worker{Networks: []netip.Prefix{netip.MustParsePrefix("127.0.0.0/8")}}
+	m.ok(own.SetNodeInfo(m.t.Context(), catalog.NodeInfo{Region: region, Advertise: w.addr, BackhaulMode: "direct", ForwarderPort: w.port, Egress: governed}))
 	for _, write := range own.Replica().Take() {
 		must(m.store.Replica().Apply(m.t.Context(), w.self.Member, [][]byte{write.Data}))
 	}

@@ -6,14 +6,17 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/sandmesh/sandmesh/catalog/secrets"
 	"github.com/sandmesh/sandmesh/catalog/vault"
 	"github.com/sandmesh/sandmesh/edge/internal/acme"
 	"github.com/sandmesh/sandmesh/edge/internal/certs"
 	"github.com/sandmesh/sandmesh/edge/internal/dialect"
+	"github.com/sandmesh/sandmesh/edge/internal/egressgw"
 	"github.com/sandmesh/sandmesh/edge/internal/gate"
 	"github.com/sandmesh/sandmesh/edge/internal/httpproxy"
 	"github.com/sandmesh/sandmesh/edge/internal/listener"
 	"github.com/sandmesh/sandmesh/edge/internal/routes"
+	"github.com/sandmesh/sandmesh/edge/internal/secretproxy"
 	"github.com/sandmesh/sandmesh/edge/internal/sshgw"
 	"github.com/sandmesh/sandmesh/edge/internal/tcpproxy"
 	"github.com/sandmesh/sandmesh/edge/internal/tunnel"
@@ -66,12 +69,33 @@ func (e *Edge) wireAdapters() {
 		SharedKey: e.certs.SharedKey, Now: cfg.Now,
 		Budget: e.budget, TrustedProxies: cfg.TrustedProxies, DisableHTTP2: cfg.DisableHTTP2, Dropped: e.metrics.dropped, Log: cfg.Log,
 	})
+	e.wireEgress(web)
 	if cfg.SSH != nil {
 		e.ssh = sshgw.New(sshgw.Config{
 			Listener: cfg.SSH, TrustedProxies: cfg.TrustedProxies, Budget: e.budget,
 			Keyring: e.keyring, Catalog: cfg.Reader, Gate: e.gate, AccessLog: e.accessLog, Now: cfg.Now, Log: cfg.Log, Metrics: cfg.Metrics,
 		})
 	}
+}
+
+func (e *Edge) wireEgress(web *httpproxy.Proxy) {
+	cfg := &e.cfg
+	e.secrets = secretproxy.New(secretproxy.Config{
+		Self: cfg.Self.Name, Catalog: cfg.Reader, Routes: e.routes, Web: web, Log: e.accessLog, DisableHTTP2: cfg.DisableHTTP2,
+		Lookup: cfg.Egress.Lookup, Dial: cfg.Egress.Dial, Roots: cfg.Egress.Roots, Now: cfg.Now,
+		Leaf: certs.NewEgressIssuer(cfg.Reader, e.keyring, cfg.Now).Leaf,
+		Open: func(project, name string) (secrets.Secret, error) {
+			return secrets.Open(cfg.Reader, e.keyring, project, name)
+		},
+		OwnAddrs: func() ([]netip.Addr, error) {
+			host, err := cfg.Egress.HostAddrs()
+			return slices.Concat(host, cfg.PublicIPs, cfg.AnycastIPs), err
+		},
+	})
+	e.egress = egressgw.New(egressgw.Config{
+		Self: cfg.Self, Routes: e.routes, Gate: e.gate, Listener: e.listener, Web: web, Secrets: e.secrets, Log: e.accessLog,
+		MaxTunnels: cfg.MaxSandboxConnections, Dropped: e.metrics.dropped, Metrics: cfg.Metrics,
+	})
 }
 
 // portOf returns 0 for a listener that is off.

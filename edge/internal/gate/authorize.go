@@ -161,6 +161,9 @@ func (a *authorizer) admit(q *Query, row *catalog.Sandbox) (Backend, *Error) {
 	if !q.Target.Scope.covers(b.Domain) || (q.Target.App != "" && row.Access.App != q.Target.App) {
 		return Backend{}, errUnknown
 	}
+	if q.fromPeer() && q.Target.Network != NetworkOf(row) {
+		return Backend{}, errUnknown
+	}
 
 	project, refusal := a.projectOf(&q.Target, &b)
 	if refusal != nil {
@@ -187,7 +190,7 @@ func (a *authorizer) admit(q *Query, row *catalog.Sandbox) (Backend, *Error) {
 	listed := slices.ContainsFunc(q.Credentials, func(c Credential) bool { return c.countsUnder(b.Domain) && c.isListedBy(row) })
 	public := b.Port.Public && !q.Private && q.Mode != SSH
 	switch {
-	case q.Mode == Probe:
+	case q.Mode == Probe, q.fromPeer():
 	case q.Target.ByLink:
 		b.grant, refusal = a.checkLink(q.Target.link, &b, q.Extension)
 	case !public && !listed:
@@ -195,6 +198,9 @@ func (a *authorizer) admit(q *Query, row *catalog.Sandbox) (Backend, *Error) {
 	}
 	if project.Keys != nil && !q.Target.ByLink {
 		refusal = a.logins.withLogin(q.Credentials, &b, refusal)
+	}
+	if refusal == nil && published && !q.fromPeer() && isInternal(row, port) {
+		refusal = errInternal(number)
 	}
 	if refusal == nil {
 		refusal = checkMode(q.Mode, &b.Port, published, listed)
@@ -211,17 +217,16 @@ func (a *authorizer) admit(q *Query, row *catalog.Sandbox) (Backend, *Error) {
 
 // portOf returns the port that the query means on a sandbox. It is 0 for SSH to a sandbox without an ssh port.
 func (q *Query) portOf(row *catalog.Sandbox) uint16 {
-	ports := row.Access.Ports
-	switch {
-	case q.Target.Port != 0:
+	if q.Target.Port != 0 {
 		return q.Target.Port
-	case q.Mode == SSH:
-		if i := slices.IndexFunc(ports, func(p catalog.Port) bool { return p.Protocol == catalog.SSH }); i >= 0 {
-			return ports[i].Port
+	}
+	for _, p := range row.Access.Ports {
+		if !p.Internal && (q.Mode != SSH || p.Protocol == catalog.SSH) {
+			return p.Port
 		}
+	}
+	if q.Mode == SSH {
 		return 0
-	case len(ports) > 0:
-		return ports[0].Port
 	}
 	return fallbackPort
 }

@@ -38,6 +38,8 @@ const (
 	TargetTimeout      Code = "target_timeout"
 	ClientGone         Code = "client_gone"
 	Moved              Code = "moved"
+	EgressRefused      Code = "egress_refused"
+	HostFailed         Code = "host_failed"
 )
 
 // A Hop is the place at which a request failed.

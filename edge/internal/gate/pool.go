@@ -79,7 +79,7 @@ func (g *Gate) considerApp(r *Request, a *app) (outdated bool) {
 	if id := cmp.Or(r.Choice.ForceSandbox, r.Choice.PreferSandbox); id != "" {
 		g.consider(r, id)
 	}
-	key := poolKey{target: Target{App: r.Target.App, Port: r.Target.Port, Scope: r.Target.Scope}, mode: r.Mode, private: r.Private}
+	key := poolKey{target: Target{App: r.Target.App, Port: r.Target.Port, Scope: r.Target.Scope, Network: r.Target.Network}, mode: r.Mode, private: r.Private}
 	r.refuser = nil
 	outdated = g.considerPool(r, a, key)
 	for _, c := range r.Credentials {

@@ -21,6 +21,8 @@ const (
 	ByID
 	// ByToken is the token of a sandbox that has an SSH port, else a link's, else a JWT.
 	ByToken
+	// InNetwork is a sandbox's id, else an app's name, in a private network.
+	InNetwork
 )
 
 // An Address is what a client asks for, once its adapter has read the spelling. The gate does not keep Name.
@@ -29,6 +31,8 @@ type Address struct {
 	Name  string
 	Port  uint16 // 0 leaves the choice to the row
 	Scope Scope
+
+	Network Network // for InNetwork alone
 }
 
 // A Scope says which domains' rows an address can reach. The zero Scope reaches all.
@@ -55,6 +59,7 @@ type Target struct {
 	Scope        Scope
 	Project      string        // of an app or a custom host: the only one whose rows may answer
 	Host         *catalog.Host // the custom host that led here, if one did
+	Network      Network       // the caller's, if it came by a private name
 
 	// ByLink means that the address was a link's token. That link alone then decides, even where the port is public.
 	ByLink bool
@@ -71,6 +76,8 @@ func (g *Gate) Resolve(a Address) (Target, *Error) {
 		return g.resolver.resolveHost(a.Name)
 	case ByID:
 		return g.resolver.resolveID(a)
+	case InNetwork:
+		return g.resolver.resolvePrivate(a)
 	case ByToken:
 		t, err := g.resolver.resolveToken(a)
 		if err == errUnknown && jwt.Resembles(a.Name) {

@@ -21,6 +21,7 @@ type urlMapper struct {
 	forwarded *forwarded
 	addr      *dialect.Address
 	app       string // the target's, if it is an app
+	private   bool   // the client knows the sandbox by its private name
 
 	sentOrigin string // what an attempt has made of the public origin, if one has
 }
@@ -125,6 +126,9 @@ func publishedAt(row *catalog.Sandbox, targetPort uint16) (uint16, bool) {
 
 // originOfPort spells another port of the request's sandbox or app, in the way that every dialect reads.
 func (m *urlMapper) originOfPort(b *gate.Backend, port uint16) string {
+	if m.private {
+		return m.forwarded.scheme + "://" + privateHost(m.addr.Name, port)
+	}
 	host := strconv.Itoa(int(port)) + "-" + cmp.Or(m.app, b.Row.ID) + "." + b.Domain.Name
 	if i := strings.LastIndexByte(m.host, ':'); i > strings.LastIndexByte(m.host, ']') {
 		host += m.host[i:]

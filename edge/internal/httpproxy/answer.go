@@ -82,13 +82,20 @@ func (p *Proxy) Refuse(w httpmsg.ResponseWriter, reason error) {
 		code = gate.RequestTimeout
 	}
 	p.cfg.Log.CountError(code)
-	c := &exchange{proxy: p, state: state{w: w, r: new(httpmsg.Request), forwarded: forwarded{requestID: accesslog.NewRequestID()}}}
+	entry := accesslog.Entry{Began: time.Now(), RequestID: accesslog.NewRequestID(), Status: statuses[code], Err: code.At(gate.Edge, "%v", reason)}
+	p.cfg.Log.Note(&entry, nil)
+	p.Fail(w, entry.Err, entry.RequestID)
+}
+
+// Fail writes the whole of an error's response, in the native dialect, and returns its status.
+func (p *Proxy) Fail(w httpmsg.ResponseWriter, err *gate.Error, requestID string) (status int) {
+	c := &exchange{proxy: p, state: state{w: w, r: new(httpmsg.Request), forwarded: forwarded{requestID: requestID}}}
 	var h httpmsg.Header
-	addErrorHeaders(&h, code, statuses[code])
-	c.entry = accesslog.Entry{Began: time.Now(), RequestID: c.forwarded.requestID, Err: code.At(gate.Edge, "%v", reason)}
-	c.answer(statuses[code], h, errorJSON(c.entry.Err, c.forwarded.requestID))
-	p.cfg.Log.Note(&c.entry, nil)
+	status = statuses[err.Code]
+	addErrorHeaders(&h, err.Code, status)
+	c.answer(status, h, errorJSON(err, requestID))
 	c.end()
+	return status
 }
 
 func errorJSON(err *gate.Error, requestID string) []byte {

@@ -31,7 +31,7 @@ const (
 // prepare turns the client's request into the app's, but for what depends on the backend.
 func (c *exchange) prepare() {
 	r := c.r
-	c.app.Request, c.app.Upgrade = r, upgradeOf(r)
+	c.app.Request, c.app.Upgrade = r, UpgradeOf(r)
 	c.urls = urlMapper{r: r, host: c.host, forwarded: &c.forwarded, addr: &c.addr, app: c.query.Target.App}
 	c.forwardHeaders()
 	if c.app.Upgrade != "" {
@@ -42,9 +42,9 @@ func (c *exchange) prepare() {
 	}
 }
 
-// upgradeOf returns the protocol that a request asks to switch to. An upgrade to
+// UpgradeOf returns the protocol that a request asks to switch to. An upgrade to
 // h2c is overlooked, as a server may: the edge would see no request after it.
-func upgradeOf(r *httpmsg.Request) string {
+func UpgradeOf(r *httpmsg.Request) string {
 	if r.Proto != httpmsg.HTTP11 || !r.Header.HasToken("Connection", "upgrade") || r.Header.HasToken("Upgrade", "h2c") {
 		return ""
 	}
@@ -209,7 +209,7 @@ func (c *exchange) switchProtocols() error {
 
 // serveTunnel carries raw TCP inside the request's WebSocket.
 func (c *exchange) serveTunnel() *gate.Error {
-	if !httpmsg.EqualFold(upgradeOf(c.r), "websocket") {
+	if !httpmsg.EqualFold(UpgradeOf(c.r), "websocket") {
 		return gate.BadRequest.At(gate.Edge, "a tunnel needs a WebSocket handshake, over HTTP/1.1")
 	}
 	app, lease, refusal := c.proxy.gate.Open(c.query)

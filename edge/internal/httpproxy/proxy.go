@@ -23,6 +23,8 @@ import (
 	"github.com/sandmesh/sandmesh/internal/wstunnel"
 )
 
+var errPathReserved = gate.PathReserved.At(gate.Edge, "this path is reserved for the orchestrator")
+
 // Config is what a Proxy needs.
 type Config struct {
 	Self     string // this node's name
@@ -70,6 +72,7 @@ type state struct {
 	r         *httpmsg.Request // which becomes, step by step, the request that the app gets
 	host      string           // the Host that the client sent
 	origin    string           // and its Origin
+	peer      *peer            // nil for a visitor
 	forwarded forwarded
 	entry     accesslog.Entry
 
@@ -87,8 +90,11 @@ type state struct {
 }
 
 // Serve implements [httpmsg.Handler].
-func (p *Proxy) Serve(w httpmsg.ResponseWriter, r *httpmsg.Request) {
+func (p *Proxy) Serve(w httpmsg.ResponseWriter, r *httpmsg.Request) { p.serve(w, r, nil) }
+
+func (p *Proxy) serve(w httpmsg.ResponseWriter, r *httpmsg.Request, from *peer) {
 	c := p.exchanges.Get().(*exchange)
+	c.peer = from
 	c.w, c.r, c.host, c.origin = w, r, r.Host, r.Header.Get("Origin")
 	c.forwarded = p.forwardedOf(r)
 	c.entry = accesslog.Entry{
@@ -107,6 +113,9 @@ func (p *Proxy) Serve(w httpmsg.ResponseWriter, r *httpmsg.Request) {
 
 // serve returns an error only when nothing of a response has been written.
 func (c *exchange) serve() (err *gate.Error) {
+	if c.peer != nil {
+		return c.servePeer()
+	}
 	g, r, q := c.proxy.gate, c.r, c.query
 	c.addr, q.Target, err = dialect.Resolve(g, r.Host, r)
 	if malformed := checkAddress(r); malformed != nil {
@@ -139,7 +148,7 @@ func (c *exchange) serve() (err *gate.Error) {
 	}
 	for i := range q.Backends() {
 		if c.addr.Domain.Blocks(q.Backends()[i].Number(), r) {
-			return gate.PathReserved.At(gate.Edge, "this path is reserved for the orchestrator")
+			return errPathReserved
 		}
 	}
 	if redirected := c.settleTokens(); redirected {

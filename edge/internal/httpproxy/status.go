@@ -30,6 +30,8 @@ var statuses = map[gate.Code]int{
 	gate.NotReady:           http.StatusServiceUnavailable,
 	gate.WakeTimeout:        http.StatusGatewayTimeout,
 	gate.TargetTimeout:      http.StatusGatewayTimeout,
+	gate.EgressRefused:      http.StatusForbidden,
+	gate.HostFailed:         http.StatusBadGateway,
 
 	// These two end a stream without an answer, and as a rule show only in logs and metrics.
 	gate.ClientGone: 499,

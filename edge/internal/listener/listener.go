@@ -85,6 +85,36 @@ func (s *Server) Connections() int { return int(s.open.Load()) }
 
 // Start serves a listener until Drain or the end of ctx, and then closes it. The end of ctx also cuts its connections.
 func (s *Server) Start(ctx context.Context, l net.Listener, secure bool) {
+	s.accept(ctx, l, func(ctx context.Context, _ net.Conn, stream *pipe.Stream, hold *budget.Holder) {
+		s.serve(ctx, stream, hold, addrOf(stream.RemoteAddr()), secure)
+	})
+}
+
+// A ServeFunc serves a connection that has been charged to hold, and closes it. An eviction ends ctx and aborts the connection.
+type ServeFunc func(ctx context.Context, conn net.Conn, hold *budget.Holder)
+
+// StartWith is Start for a listener that is not the public's. Its connections count and drain as theirs do.
+func (s *Server) StartWith(ctx context.Context, l net.Listener, serve ServeFunc) {
+	s.accept(ctx, l, func(ctx context.Context, conn net.Conn, _ *pipe.Stream, hold *budget.Holder) { serve(ctx, conn, hold) })
+}
+
+// ServeRequests is for a ServeFunc that finds HTTP inside its connection. It closes the stream.
+func (s *Server) ServeRequests(ctx context.Context, h httpmsg.Handler, stream *pipe.Stream, client *httpmsg.Client, hold *budget.Holder, http2 bool) {
+	if http2 {
+		server := s.http2
+		server.Handler = h
+		server.Serve(ctx, stream, client, hold, idleTimeout)
+		return
+	}
+	server := s.http1
+	server.Handler = h
+	server.Serve(ctx, stream, client, hold, idleTimeout)
+}
+
+// A handleFunc is given a connection both bare and wrapped, and uses one of the two.
+type handleFunc func(ctx context.Context, conn net.Conn, stream *pipe.Stream, hold *budget.Holder)
+
+func (s *Server) accept(ctx context.Context, l net.Listener, handle handleFunc) {
 	s.busy.Go(func() {
 		defer l.Close()
 		defer context.AfterFunc(ctx, func() { l.Close() })()
@@ -93,7 +123,7 @@ func (s *Server) Start(ctx context.Context, l net.Listener, secure bool) {
 			conn, err := l.Accept()
 			switch {
 			case err == nil:
-				s.admit(ctx, conn, secure)
+				s.admit(ctx, conn, handle)
 			case errors.Is(err, net.ErrClosed), ctx.Err() != nil, s.draining.Err() != nil:
 				return
 			default:
@@ -111,7 +141,7 @@ func (s *Server) Drain() { s.drain() }
 func (s *Server) Wait(ctx context.Context) error { return s.busy.Wait(ctx) }
 
 // admit charges a connection before the next is accepted, so that a flood cannot outrun the evictions.
-func (s *Server) admit(ctx context.Context, conn net.Conn, secure bool) {
+func (s *Server) admit(ctx context.Context, conn net.Conn, handle handleFunc) {
 	stream := pipe.Wrap(conn)
 	ctx, cancel := context.WithCancelCause(ctx)
 	hold, peer := new(budget.Holder), addrOf(stream.RemoteAddr())
@@ -129,7 +159,7 @@ func (s *Server) admit(ctx context.Context, conn net.Conn, secure bool) {
 				s.panicked(p)
 			}
 		}()
-		s.serve(ctx, stream, hold, peer, secure)
+		handle(ctx, conn, stream, hold)
 	})
 }
 

@@ -268,9 +268,9 @@ func (r *rehearsal) expect(path string, e *Expect) {
 
 // errorCodes are what an edge can answer in X-Sandmesh-Error. A test holds them to docs/reference/errors.md.
 var errorCodes = []string{
-	"address_not_allowed", "app_failed", "bad_host", "bad_request", "headers_too_large", "link_expired", "moved", "not_ready", "path_reserved",
-	"paused", "port_closed", "port_not_published", "rate_limited", "request_timeout", "target_not_allowed", "target_taken", "target_timeout",
-	"token_invalid", "token_required", "too_many_connections", "unknown_sandbox", "wake_timeout", "worker_unreachable",
+	"address_not_allowed", "app_failed", "bad_host", "bad_request", "egress_refused", "headers_too_large", "host_failed", "link_expired",
+	"moved", "not_ready", "path_reserved", "paused", "port_closed", "port_not_published", "rate_limited", "request_timeout", "target_not_allowed",
+	"target_taken", "target_timeout", "token_invalid", "token_required", "too_many_connections", "unknown_sandbox", "wake_timeout", "worker_unreachable",
 }
 
 func (r *rehearsal) request(path string, e *Expect) {
