@@ -12,6 +12,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"sync"
 	"time"
@@ -108,7 +109,9 @@ type tunnel struct {
 func (g *Gateway) Serve(ctx context.Context, raw net.Conn, hold *budget.Holder) {
 	t, err := g.greet(ctx, raw)
 	if err != nil {
-		g.cfg.Dropped("bad_outbound_tunnel")
+		if !errors.Is(err, io.EOF) { // a worker that only looks whether the edge is there
+			g.cfg.Dropped("bad_outbound_tunnel")
+		}
 		raw.Close()
 		return
 	}

@@ -148,9 +148,12 @@ func (r *Request) Bind(ctx context.Context) {
 
 // abandon cuts this attempt's lease and every later one. The lock is held.
 func (l *Lease) abandon(cause error) {
-	reason := ErrClientGone
-	if errors.Is(cause, budget.ErrEvicted) {
+	reason, named := errors.AsType[*Error](cause)
+	switch {
+	case errors.Is(cause, budget.ErrEvicted):
 		reason = errEvicted
+	case !named:
+		reason = ErrClientGone
 	}
 	l.cancelled.CompareAndSwap(nil, reason)
 	l.cut(reason)

@@ -54,20 +54,20 @@ type Config struct {
 	Metrics prometheus.Registerer
 }
 
-// A Dialer opens outbound tunnels. It is safe for concurrent use, and has no goroutine between calls.
+// A Dialer opens outbound tunnels. It is safe for concurrent use.
 type Dialer struct {
 	cfg     Config
 	edges   *edges
 	results *prometheus.CounterVec
 
 	mu   sync.Mutex
-	open map[*Conn]struct{}
+	open map[identity.Key]map[*Conn]struct{} // by edge
 }
 
-// NewDialer returns a Dialer, which needs Apply for every batch of the change feed.
+// NewDialer returns a Dialer, which needs Run, and Apply for every batch of the change feed.
 func NewDialer(cfg Config) *Dialer {
 	cfg.Log = cmp.Or(cfg.Log, slog.New(slog.DiscardHandler))
-	d := &Dialer{cfg: cfg, open: make(map[*Conn]struct{})}
+	d := &Dialer{cfg: cfg, open: make(map[identity.Key]map[*Conn]struct{})}
 	d.edges = &edges{cfg: &d.cfg}
 	d.results = promauto.With(cfg.Metrics).NewCounterVec(prometheus.CounterOpts{
 		Name: "sandmesh_egress_edge_tunnels_total", Help: "Connections that were to go by way of an edge, by result.",
@@ -87,20 +87,14 @@ func (c *Conn) Edge() string { return c.edge.Name }
 
 // Close ends the tunnel cleanly if it can do so at once.
 func (c *Conn) Close() error {
-	c.forget()
+	c.dialer.forget(c)
 	return c.Conn.Close()
 }
 
 // Abort cuts the tunnel.
 func (c *Conn) Abort() {
-	c.forget()
+	c.dialer.forget(c)
 	c.Conn.Abort()
-}
-
-func (c *Conn) forget() {
-	c.dialer.mu.Lock()
-	defer c.dialer.mu.Unlock()
-	delete(c.dialer.open, c)
 }
 
 // Private opens a tunnel to a port of a sandbox or an app in the caller's network. It waits while that is woken.
@@ -245,33 +239,4 @@ func ask(ctx context.Context, conn *Conn, o preamble.Outbound) (answer preamble.
 		err = context.Cause(ctx)
 	}
 	return answer, err
-}
-
-// keep notes an open tunnel, and reports whether its edge is still a member. Apply may have missed it.
-func (d *Dialer) keep(conn *Conn) bool {
-	d.mu.Lock()
-	d.open[conn] = struct{}{}
-	d.mu.Unlock()
-	return !d.edges.removed(conn.edge)
-}
-
-// Apply acts on a batch of the change feed. It cuts the tunnels to edges that have left the mesh.
-func (d *Dialer) Apply(changes []catalog.Change) {
-	if !slices.ContainsFunc(changes, func(c catalog.Change) bool { return c.Table == catalog.Nodes || c.Table == catalog.Everything }) {
-		return
-	}
-	d.edges.forget()
-	byEdge := make(map[identity.Key][]*Conn)
-	d.mu.Lock()
-	for conn := range d.open {
-		byEdge[conn.edge.Key] = append(byEdge[conn.edge.Key], conn)
-	}
-	d.mu.Unlock()
-	for _, conns := range byEdge {
-		if d.edges.removed(conns[0].edge) {
-			for _, conn := range conns {
-				conn.Abort()
-			}
-		}
-	}
 }

@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -38,6 +39,7 @@ type world struct {
 	names     *Names
 	dialer    *Dialer
 	rtts      map[string]time.Duration
+	lost      atomic.Bool // gossip has lost every edge
 }
 
 func simulate(t *testing.T, story func(t *testing.T, w *world)) {
@@ -49,7 +51,7 @@ func simulate(t *testing.T, story func(t *testing.T, w *world)) {
 		w.names = NewNames(w.store.Reader())
 		host := w.net.Host(netip.MustParseAddr("10.0.0.100"))
 		w.dialer = NewDialer(Config{
-			Self: w.self, Reader: w.store.Reader(), Live: func(string) bool { return true },
+			Self: w.self, Reader: w.store.Reader(), Live: func(string) bool { return !w.lost.Load() },
 			RTT: func(name string) (time.Duration, bool) { return w.rtts[name], true },
 			Dial: func(ctx context.Context, edge catalog.Node) (net.Conn, error) {
 				return host.DialContext(ctx, "tcp", netip.AddrPortFrom(edge.Advertise, edge.EgressPort).String())
@@ -270,5 +272,23 @@ func TestARemovedEdgeLosesItsTunnels(t *testing.T) {
 			t.Error("the tunnel is still open")
 		}
 		w.wantOutcome("e2", atOnce)
+	})
+}
+
+func TestAVanishedEdgeLosesItsTunnels(t *testing.T) {
+	simulate(t, func(t *testing.T, w *world) {
+		go w.dialer.Run(t.Context())
+		_, host := w.addEdge(preamble.Opened)
+		conn := w.wantOutcome("e1", atOnce)
+		ended := make(chan error, 1)
+		go func() { ended <- conn.Wait() }()
+		w.lost.Store(true)
+		if time.Sleep(time.Minute); len(ended) > 0 {
+			t.Fatalf("a tunnel to an edge that still answers has ended: %v", <-ended)
+		}
+		host.Kill()
+		if time.Sleep(2 * (watchEvery + reachTimeout)); len(ended) == 0 {
+			t.Error("the tunnel is still open")
+		}
 	})
 }
