@@ -38,6 +38,10 @@ type Config struct {
 	Port uint16     // WireGuard's UDP port; 0 takes a free one
 	MTU  int        // the device's, which a narrower route lowers; default 1420, or 16000 for Netstack bound to loopback
 
+	OutboundOnly bool // this worker opens the way to every edge, and keeps it open
+	// Locate lets Direct stand in for WireGuard in the simulator. It returns where an outbound-only worker is.
+	Locate func(worker string) netip.Addr
+
 	Reader  *catalog.Reader
 	Signal  catalog.Signal
 	Network network.Network // the underlay of Direct and Netstack; default the host's
@@ -127,6 +131,9 @@ func (b *Backhaul) Close() error {
 
 // Dial connects to a worker's forwarder.
 func (b *Backhaul) Dial(ctx context.Context, worker catalog.Node) (net.Conn, error) {
+	if worker.OutboundOnly && b.config.Locate != nil {
+		worker.Advertise = b.config.Locate(worker.Name)
+	}
 	return b.dial(ctx, worker, "forwarder", worker.ForwarderPort)
 }
 

@@ -25,7 +25,9 @@ func (b *Backhaul) pathMTU(peers peerSet) int {
 		return mtu
 	}
 	for _, p := range peers {
-		mtu = fit(mtu, p.endpoint.Addr(), wg.RouteMTU(p.endpoint))
+		if p.endpoint.IsValid() {
+			mtu = fit(mtu, p.endpoint.Addr(), wg.RouteMTU(p.endpoint))
+		}
 	}
 	return mtu
 }

@@ -26,34 +26,43 @@ const (
 // A peer is what the catalog says that the device should know of another node.
 type peer struct {
 	name     string
-	endpoint netip.AddrPort
+	endpoint netip.AddrPort   // zero for an outbound-only worker, whose packets say where it is
 	overlay  []netip.Addr     // more than one only if a node announces another's key
 	rivals   []netip.AddrPort // the endpoints of all who announce the key, if there are several
 	first    bool             // this side shakes hands first
+
+	keepalive time.Duration
 }
 
 type peerSet map[wgtypes.Key]peer
 
 // peersOf pairs edges with workers.
-func peersOf(self *identity.Self, nodes []catalog.Node) peerSet {
+func peersOf(self *identity.Self, outboundOnly bool, nodes []catalog.Node) peerSet {
 	_, own := self.WireGuard()
 	peers := peerSet{}
 	for _, n := range nodes {
 		dials := self.Roles.Has(identity.Edge) && n.Roles.Has(identity.Worker)
 		dialled := self.Roles.Has(identity.Worker) && n.Roles.Has(identity.Edge)
-		speaks := Mode(n.BackhaulMode) != Direct && n.WireGuardKey != [32]byte{} && n.Advertise.IsValid() && n.BackhaulPort != 0
+		speaks := Mode(n.BackhaulMode) != Direct && n.WireGuardKey != [32]byte{} && (n.OutboundOnly || n.Advertise.IsValid() && n.BackhaulPort != 0)
 		if !dials && !dialled || !speaks || n.WireGuardKey == own {
 			continue
 		}
 		// A key's true holder keeps its address whoever else names the key.
 		key, endpoint := wgtypes.Key(n.WireGuardKey), netip.AddrPortFrom(n.Advertise.Unmap(), n.BackhaulPort)
+		interval := keepalive
+		switch {
+		case n.OutboundOnly:
+			endpoint, interval = netip.AddrPort{}, keepaliveToOutbound
+		case outboundOnly:
+			interval = keepaliveFromOutbound
+		}
 		if p, contested := peers[key]; contested {
-			if p.rivals == nil {
-				p.rivals = []netip.AddrPort{p.endpoint}
+			for _, rival := range []netip.AddrPort{p.endpoint, endpoint} {
+				if rival.IsValid() && !slices.Contains(p.rivals, rival) {
+					p.rivals = append(p.rivals, rival)
+				}
 			}
-			if !slices.Contains(p.rivals, endpoint) {
-				p.rivals = append(p.rivals, endpoint)
-			}
+			p.keepalive = min(p.keepalive, interval)
 			p.name, p.overlay = p.name+" or "+n.Name, append(p.overlay, self.Mesh.ID.Overlay(n.Key))
 			peers[key] = p
 			continue
@@ -63,7 +72,9 @@ func peersOf(self *identity.Self, nodes []catalog.Node) peerSet {
 			endpoint: endpoint,
 			overlay:  []netip.Addr{self.Mesh.ID.Overlay(n.Key)},
 			// The worker goes first, because an edge shakes hands anyway when it has a request.
-			first: dialled && (!dials || bytes.Compare(own[:], key[:]) < 0),
+			// One that has no endpoint for the worker cannot cross it, and need not wait.
+			first:     dialled && (!dials || bytes.Compare(own[:], key[:]) < 0) || n.OutboundOnly,
+			keepalive: interval,
 		}
 	}
 	return peers
@@ -88,12 +99,12 @@ func plan(want, last peerSet, have []wgtypes.Peer, mayRemove, secondPass bool) (
 	for key, p := range want {
 		now, change := present[key], wgtypes.PeerConfig{PublicKey: key}
 		was, known := last[key]
-		if known && was.rivals == nil && p.rivals == nil && was.endpoint != p.endpoint && now.Endpoint != nil && endpointOf(now) != p.endpoint {
+		if known && was.rivals == nil && p.rivals == nil && p.endpoint.IsValid() && was.endpoint != p.endpoint && now.Endpoint != nil && endpointOf(now) != p.endpoint {
 			// Starting afresh shakes hands at once. A peer that has tried the old address would wait 5 s or more.
 			changes, now = append(changes, wgtypes.PeerConfig{PublicKey: key, Remove: true}), wgtypes.Peer{}
 		}
 		switch {
-		case p.rivals == nil && (now.Endpoint == nil || was.endpoint != p.endpoint):
+		case p.rivals == nil && p.endpoint.IsValid() && (now.Endpoint == nil || was.endpoint != p.endpoint):
 			change.Endpoint = net.UDPAddrFromAddrPort(p.endpoint)
 		case p.rivals != nil && time.Since(now.LastHandshakeTime) >= sessionLife:
 			next := slices.Index(p.rivals, endpointOf(now)) + 1
@@ -105,9 +116,9 @@ func plan(want, last peerSet, have []wgtypes.Peer, mayRemove, secondPass bool) (
 				change.AllowedIPs = append(change.AllowedIPs, net.IPNet{IP: addr.AsSlice(), Mask: net.CIDRMask(128, 128)})
 			}
 		}
-		if now.PersistentKeepaliveInterval != keepalive {
+		if now.PersistentKeepaliveInterval != p.keepalive {
 			if p.first || secondPass {
-				change.PersistentKeepaliveInterval = new(keepalive)
+				change.PersistentKeepaliveInterval = new(p.keepalive)
 			} else {
 				waiting = true
 			}

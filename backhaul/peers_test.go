@@ -13,7 +13,7 @@ func TestPlanTouchesOnlyWhatDiffers(t *testing.T) {
 	key, overlay := wgtypes.Key{1}, netip.MustParseAddr("fd00::1")
 	old, moved := netip.MustParseAddrPort("192.0.2.1:51820"), netip.MustParseAddrPort("[2001:db8::1]:51820")
 	at := func(endpoint netip.AddrPort) peerSet {
-		return peerSet{key: {endpoint: endpoint, overlay: []netip.Addr{overlay}}}
+		return peerSet{key: {endpoint: endpoint, overlay: []netip.Addr{overlay}, keepalive: keepalive}}
 	}
 	allowed := []net.IPNet{{IP: overlay.AsSlice(), Mask: net.CIDRMask(128, 128)}}
 	roamed := []wgtypes.Peer{{PublicKey: key, Endpoint: &net.UDPAddr{Port: 1}, AllowedIPs: allowed, PersistentKeepaliveInterval: keepalive}}
@@ -37,7 +37,7 @@ func TestPlanTouchesOnlyWhatDiffers(t *testing.T) {
 		"a restart keeps the kernel's sessions": {want: at(old), have: roamed,
 			change: &wgtypes.PeerConfig{Endpoint: net.UDPAddrFromAddrPort(old)}},
 		"a contested key with no session tries the next endpoint": {last: at(old), have: added, secondPass: true,
-			want:   peerSet{key: {endpoint: old, overlay: []netip.Addr{overlay}, rivals: []netip.AddrPort{old, moved}}},
+			want:   peerSet{key: {endpoint: old, overlay: []netip.Addr{overlay}, rivals: []netip.AddrPort{old, moved}, keepalive: keepalive}},
 			change: &wgtypes.PeerConfig{Endpoint: net.UDPAddrFromAddrPort(moved), PersistentKeepaliveInterval: new(keepalive)}},
 		"a removed node goes":                        {last: at(old), have: roamed, removes: true},
 		"a catalog that is refilling removes nobody": {last: at(old), have: roamed, unsynced: true},

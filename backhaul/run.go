@@ -100,6 +100,13 @@ func (b *Backhaul) keepPeers(ctx context.Context, device wg.Device, changed <-ch
 	var again <-chan time.Time // the second pass, for peers that had the first turn to shake hands
 	check := time.NewTimer(retryEvery)
 	defer check.Stop()
+	var (
+		edges  listener
+		listen <-chan time.Time
+	)
+	if b.config.OutboundOnly {
+		listen = time.Tick(listenEvery)
+	}
 	for {
 		secondPass := false
 		select {
@@ -111,6 +118,11 @@ func (b *Backhaul) keepPeers(ctx context.Context, device wg.Device, changed <-ch
 		case <-check.C:
 		case <-again:
 			again, secondPass = nil, true
+		case now := <-listen:
+			if err := b.keepOpen(device, &edges, now); err != nil {
+				return fmt.Errorf("keep %s open to the edges: %w", device.Name(), err)
+			}
+			continue
 		}
 		want, complete, err := b.wantedPeers()
 		if err != nil {
@@ -128,6 +140,17 @@ func (b *Backhaul) keepPeers(ctx context.Context, device wg.Device, changed <-ch
 		}
 		check.Reset(checkEvery)
 	}
+}
+
+func (b *Backhaul) keepOpen(device wg.Device, edges *listener, now time.Time) error {
+	have, err := device.Peers()
+	if err != nil {
+		return err
+	}
+	if changes := edges.plan(b.peers, have, now); len(changes) > 0 {
+		return device.SetPeers(changes)
+	}
+	return nil
 }
 
 // fitMTU only warns of a failure, because packets that do not fit are still sent, in fragments.
@@ -149,7 +172,7 @@ func (b *Backhaul) wantedPeers() (want peerSet, complete bool, err error) {
 		return nil, false, err
 	}
 	nodes, err := b.config.Reader.Nodes()
-	return peersOf(b.config.Self, nodes), complete, err
+	return peersOf(b.config.Self, b.config.OutboundOnly, nodes), complete, err
 }
 
 func (b *Backhaul) setPeers(device wg.Device, want peerSet, complete, secondPass bool) (waiting bool, err error) {

@@ -41,6 +41,7 @@ type NodeInfo struct {
 	SharedAddrs   []netip.Addr  // a worker's addresses, loopback aside, that sandboxes may share port by port
 	EgressPort    uint16        // on which an edge takes workers' tunnels
 	Egress        policy.Worker // what a worker's egress service governs
+	OutboundOnly  bool          // a worker that accepts no connection, and has no Advertise
 }
 
 var (
@@ -93,6 +94,7 @@ const (
 	infoNoDNS
 	infoSharedAddrs
 	infoEgressPort
+	infoOutboundOnly
 )
 
 func encodeGrant(m identity.Member) row.Fields {
@@ -116,6 +118,7 @@ func encodeInfo(n NodeInfo) string {
 	f.SetBool(infoServing, n.Serving)
 	f.SetInt(infoLevel, int64(n.Level))
 	f.SetBool(infoNoDNS, n.NoDNS)
+	f.SetBool(infoOutboundOnly, n.OutboundOnly)
 	f.SetInt(infoEgressPort, int64(n.EgressPort))
 	f.At[infoPublicIPs], f.At[infoSharedAddrs] = encodeAddrs(n.PublicIPs), encodeAddrs(n.SharedAddrs)
 	return f.Encode()
@@ -152,6 +155,7 @@ func nodeOf(r *row.Row) Node {
 		HTTPSPort: portOf(f.Int(infoHTTPSPort)), Serving: f.Bool(infoServing),
 		Level: max(Level(f.Int(infoLevel)), Level1), NoDNS: f.Bool(infoNoDNS), EgressPort: portOf(f.Int(infoEgressPort)),
 	}
+	n.OutboundOnly = f.Bool(infoOutboundOnly) && n.Roles == identity.Worker
 	n.Advertise, _ = netip.AddrFromSlice([]byte(f.At[infoAdvertise]))
 	copy(n.WireGuardKey[:], f.At[infoWireGuardKey])
 	n.PublicIPs, n.SharedAddrs = decodeAddrs(f.At[infoPublicIPs]), decodeAddrs(f.At[infoSharedAddrs])

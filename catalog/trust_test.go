@@ -101,7 +101,7 @@ func TestARemovedKeyStaysOutAndItsNameIsFree(t *testing.T) {
 
 	fresh := m.writer("w1")
 	ip := netip.MustParseAddr("2001:db8::1")
-	info := NodeInfo{"new", ip, 1, 2, "tun", 3, [32]byte{4}, 5, []netip.Addr{ip}, 6, true, "v1", Level2, true, []netip.Addr{ip}, 7445, policy.Worker{}}
+	info := NodeInfo{"new", ip, 1, 2, "tun", 3, [32]byte{4}, 5, []netip.Addr{ip}, 6, true, "v1", Level2, true, []netip.Addr{ip}, 7445, policy.Worker{}, false}
 	fresh.ok(fresh.SetNodeInfo(t.Context(), info))
 	converge(ams, sjc, fresh)
 	for _, n := range []*testNode{ams, sjc} {

@@ -43,7 +43,7 @@ func loadAPICert(dir datadir.Dir, advertise netip.Addr) (*tls.Certificate, error
 	if err != nil {
 		return nil, fmt.Errorf("%s and %s: %w; delete them to have new ones made", certPath, keyPath, err)
 	}
-	if slices.Contains(cert.Leaf.Subject.Organization, ownCertOrganization) && cert.Leaf.VerifyHostname(advertise.String()) != nil {
+	if advertise.IsValid() && slices.Contains(cert.Leaf.Subject.Organization, ownCertOrganization) && cert.Leaf.VerifyHostname(advertise.String()) != nil {
 		return nil, nil
 	}
 	return &cert, nil
@@ -87,7 +87,10 @@ func makeAPICert(certPath, keyPath, name string, advertise netip.Addr, listen st
 		KeyUsage: x509.KeyUsageDigitalSignature, ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth},
 		BasicConstraintsValid: true,
 		DNSNames:              []string{name, "localhost"},
-		IPAddresses:           []net.IP{advertise.AsSlice(), net.IPv4(127, 0, 0, 1), net.IPv6loopback},
+		IPAddresses:           []net.IP{net.IPv4(127, 0, 0, 1), net.IPv6loopback},
+	}
+	if advertise.IsValid() {
+		template.IPAddresses = append(template.IPAddresses, advertise.AsSlice())
 	}
 	if bound, err := netip.ParseAddrPort(listen); err == nil && !bound.Addr().IsUnspecified() {
 		template.IPAddresses = append(template.IPAddresses, bound.Addr().AsSlice())

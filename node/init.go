@@ -15,6 +15,7 @@ import (
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/typed"
+	"github.com/sandmesh/sandmesh/node/internal/enrol"
 )
 
 // InitOptions describes a new mesh and its first node.
@@ -50,6 +51,9 @@ func Init(ctx context.Context, options InitOptions) (created bool, err error) {
 	site, err := options.check("roles="+roles.String(), "domain="+domain.Name, "dialect="+domain.Dialect)
 	if err != nil {
 		return false, err
+	}
+	if site.config.OutboundOnly {
+		return false, &OptionError{"set", enrol.OnlyWorkers(roles)}
 	}
 	return site.build(func() (*identity.Self, []byte, error) {
 		authority, err := identity.NewAuthority()

@@ -9,6 +9,7 @@ package node
 import (
 	"context"
 	"log/slog"
+	"net/netip"
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
@@ -35,6 +36,10 @@ type Options struct {
 	Opened   func(*catalog.Store) // called before gossip starts
 	Volatile bool                 // do not wait for the disk
 	Proofs   *catalog.ProofCache  // shared by the nodes of the process
+
+	// Locate is for the simulator, in which direct mode stands in for WireGuard. It returns
+	// where an outbound-only worker is, as an edge would learn from that worker's packets.
+	Locate func(worker string) netip.Addr
 }
 
 // Run runs the services until one fails or ctx ends, which cuts their streams at once.

@@ -102,6 +102,9 @@ func newProcess(options Options, h *handover.Process) (*process, error) {
 	if p.dir, p.self, p.config, err = load(p.Dir, p.Environ); err != nil {
 		return nil, err
 	}
+	if err := options.checkOutbound(p.self.Roles, p.config); err != nil {
+		return nil, err
+	}
 	if p.Services, err = choose(p.Services, p.self.Roles, p.config); err != nil {
 		return nil, err
 	}
@@ -141,6 +144,9 @@ var ErrNotNeeded = errors.New("not needed")
 func Check(options Options) error {
 	dir, self, c, err := load(options.Dir, options.Environ)
 	if err != nil {
+		return err
+	}
+	if err := options.checkOutbound(self.Roles, c); err != nil {
 		return err
 	}
 	services, err := choose(options.Services, self.Roles, c)

@@ -85,7 +85,7 @@ func (p *process) openNode(ctx context.Context, s *service) (err error) {
 	c := daemon.Config{
 		Dir: p.dir, Self: p.self, Settings: p.config, Network: p.Network, Now: p.Now, Log: s.log, Metrics: s.metrics,
 		Hook: p.inputs.hook, WebhookSecret: p.inputs.webhookSecret, Listeners: s.bound, ReloadError: p.reloadError,
-		Pending: p.Pending, Opened: p.Opened, Volatile: p.Volatile, Proofs: p.Proofs,
+		Pending: p.Pending, Opened: p.Opened, Volatile: p.Volatile, Proofs: p.Proofs, Simulated: p.Locate != nil,
 	}
 	if c.Socket, err = p.listenUnix(ctx, s); err != nil {
 		return err
@@ -111,8 +111,10 @@ func (p *process) openNode(ctx context.Context, s *service) (err error) {
 	s.closers = append(s.closers, d)
 	s.run, s.status = func(ctx context.Context) error { return d.Run(ctx, p.info()) }, d.Status
 	p.bound.gossip, p.bound.peer = d.Ports()
-	s.bound["gossip.port"] = netip.AddrPortFrom(p.config.Advertise, p.bound.gossip).String()
-	s.bound["gossip.peer_port"] = netip.AddrPortFrom(p.config.Advertise, p.bound.peer).String()
+	if !p.config.OutboundOnly {
+		s.bound["gossip.port"] = netip.AddrPortFrom(p.config.Advertise, p.bound.gossip).String()
+		s.bound["gossip.peer_port"] = netip.AddrPortFrom(p.config.Advertise, p.bound.peer).String()
+	}
 	return nil
 }
 
@@ -120,7 +122,7 @@ func (p *process) openNode(ctx context.Context, s *service) (err error) {
 func (p *process) info() catalog.NodeInfo {
 	c := p.config
 	info := catalog.NodeInfo{
-		Region: c.Region, Advertise: c.Advertise, Version: version.Current().Version,
+		Region: c.Region, Advertise: c.Advertise, OutboundOnly: c.OutboundOnly, Version: version.Current().Version,
 		BackhaulMode: c.Backhaul.Mode, BackhaulPort: cmp.Or(c.Backhaul.Port, p.bound.backhaul),
 	}
 	_, info.WireGuardKey = p.self.WireGuard()
@@ -151,7 +153,7 @@ func (p *process) backhaulConfig() backhaul.Config {
 	c := p.config
 	return backhaul.Config{
 		Self: p.self, Mode: backhaul.Mode(c.Backhaul.Mode), Bind: c.Bind, Port: c.Backhaul.Port, MTU: c.Backhaul.MTU,
-		Reader: p.reader, Network: p.Network,
+		Reader: p.reader, Network: p.Network, OutboundOnly: c.OutboundOnly, Locate: p.Locate,
 	}
 }
 

@@ -23,6 +23,8 @@ type Setup struct {
 	Region    string
 	Advertise netip.Addr // where other nodes reach this one
 	Set       []string   // KEY=VALUE, for the config file
+
+	OutboundOnly bool // a worker that accepts no connection, and so has no Advertise
 }
 
 // An OptionError means that the options were wrong in themselves, and nothing was done.
@@ -72,6 +74,9 @@ type site struct {
 	file    []byte // sandmesh.toml
 	config  *config.Config
 	receipt receipt
+
+	// checkMove lets a repeat give the node another address. It judges the config file that would result.
+	checkMove func(self *identity.Self, file []byte) error
 }
 
 // check judges the options, without touching the disk. The terms are what else a repeat must match.
@@ -85,6 +90,12 @@ func (s Setup) check(terms ...string) (*site, error) {
 		return nil, &OptionError{"region", err}
 	}
 	assignments := []string{"region=" + region, "advertise=" + s.Advertise.String()}
+	if s.OutboundOnly {
+		if s.Advertise.IsValid() {
+			return nil, &OptionError{"outbound-only", errors.New("such a worker has no address to advertise: give one of the two")}
+		}
+		assignments[1] = "outbound_only=true"
+	}
 	if _, err := config.Render(assignments); err != nil {
 		return nil, &OptionError{"advertise", errors.Unwrap(err)}
 	}
@@ -111,10 +122,14 @@ func (s *site) build(enrol func() (self *identity.Self, caPEM []byte, err error)
 		return false, err
 	}
 	defer unlock()
-	if exists, err := s.inspect(); exists || err != nil {
+	existing, moved, err := s.inspect()
+	if err != nil || existing != nil && !moved {
 		return false, err
 	}
 	defer func() { err = errors.Join(err, adoptAll(s.dir)) }()
+	if moved {
+		return true, s.move(existing)
+	}
 	if err := datadir.WriteJSON(s.dir.Path(receiptFile), receiptVersion, s.receipt); err != nil {
 		return false, err
 	}
@@ -136,6 +151,31 @@ func (s *site) build(enrol func() (self *identity.Self, caPEM []byte, err error)
 	}
 	s.receipt.Done = true
 	return true, datadir.WriteJSON(s.dir.Path(receiptFile), receiptVersion, s.receipt)
+}
+
+// move writes the new address into the config, and then the receipt, so that it can be repeated too.
+func (s *site) move(self *identity.Self) error {
+	path := s.dir.Path(datadir.ConfigFile)
+	file, err := os.ReadFile(path)
+	if err != nil {
+		return err
+	}
+	file = config.Readdress(file, s.config.Advertise)
+	c, err := config.Parse(path, file, nil)
+	if err != nil {
+		return err
+	}
+	if err := checkOutboundMode(c); err != nil {
+		return err
+	}
+	if err := s.checkMove(self, file); err != nil {
+		return err
+	}
+	if err := durable.WriteFile(path, file, 0o644); err != nil {
+		return err
+	}
+	s.receipt.Done = true
+	return datadir.WriteJSON(s.dir.Path(receiptFile), receiptVersion, s.receipt)
 }
 
 // adoptAll gives what a setup or a restore may have made, and nothing else, to the directory's owner.
@@ -161,31 +201,40 @@ func claim(dir datadir.Dir) (unlock func(), err error) {
 	return func() { lock.Close() }, nil
 }
 
-// inspect reports whether this very node is in the directory, and fails if anything else of value is.
-func (s *site) inspect() (exists bool, err error) {
+// inspect returns this very node if it is in the directory, and whether it was set up
+// with another address. It fails if anything else of value is there.
+func (s *site) inspect() (existing *identity.Self, moved bool, err error) {
 	var before receipt
 	errReceipt := datadir.ReadJSON(s.dir.Path(receiptFile), receiptVersion, &before)
 	if errReceipt != nil && !errors.Is(errReceipt, fs.ErrNotExist) {
-		return false, errReceipt
+		return nil, false, errReceipt
 	}
 	self, err := identity.Load(string(s.dir))
 	switch {
 	case err == nil && slices.Equal(before.Terms, s.receipt.Terms):
-		return true, nil
+		return self, false, nil
+	case err == nil && s.checkMove != nil && slices.Equal(withoutAddress(before.Terms), withoutAddress(s.receipt.Terms)):
+		return self, true, nil
 	case err == nil:
-		return false, fmt.Errorf("%s already holds the node %s, set up with other options%s: edit its %s to change settings, or name an empty directory with --dir",
+		return nil, false, fmt.Errorf("%s already holds the node %s, set up with other options%s: edit its %s to change settings, or name an empty directory with --dir",
 			s.dir, self.Name, differences(before.Terms, s.receipt.Terms), datadir.ConfigFile)
 	case !errors.Is(err, identity.ErrNotEnrolled):
-		return false, err
+		return nil, false, err
 	case errReceipt == nil && !before.Done:
-		return false, nil
+		return nil, false, nil
 	}
 	for _, name := range []string{datadir.CatalogFile, datadir.ConfigFile, datadir.CAFile, identity.MeshKeyFile, identity.NodeKeyFile} {
 		if _, err := os.Lstat(s.dir.Path(name)); err == nil {
-			return false, fmt.Errorf("%s is in the way, and is never overwritten: move it away, or name an empty directory with --dir", s.dir.Path(name))
+			return nil, false, fmt.Errorf("%s is in the way, and is never overwritten: move it away, or name an empty directory with --dir", s.dir.Path(name))
 		}
 	}
-	return false, nil
+	return nil, false, nil
+}
+
+func withoutAddress(terms []string) []string {
+	return slices.DeleteFunc(slices.Clone(terms), func(term string) bool {
+		return strings.HasPrefix(term, "advertise=") || strings.HasPrefix(term, "outbound_only=")
+	})
 }
 
 // removeCatalog deletes what an interrupted init left of one.

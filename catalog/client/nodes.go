@@ -28,6 +28,8 @@ type Node struct {
 	LagAgeMillis *int64 `json:"lag_age_ms,omitempty"`
 
 	ClockOffsetMillis int64 `json:"clock_offset_ms"` // its clock minus the answering node's
+
+	OutboundOnly bool `json:"outbound_only"` // a worker that accepts no connection; its Address is empty
 }
 
 // Status is a node's account of itself.

@@ -14,6 +14,7 @@
 //
 //	internal/datagram   datagrams, on memberlist, which encrypts them and detects failures
 //	peer                calls between members, over mTLS
+//	internal/session    both of these, for workers that accept no connection
 //	membership          who is a member, who is live, and how far behind
 //	internal/tombstone  the collection of tombstones
 //	antientropy         digests and syncs
@@ -42,6 +43,7 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/metrics"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/pages"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/roster"
+	"github.com/sandmesh/sandmesh/catalog/gossip/internal/session"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/task"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/tombstone"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/transport"
@@ -63,7 +65,7 @@ const (
 // tickInterval is the period of all that a node does at rest.
 const tickInterval = time.Second
 
-// Config is what a [Node] needs. Self, Store, Dir and Advertise are required.
+// Config is what a [Node] needs. Self, Store and Dir are required, and Advertise or OutboundOnly.
 type Config struct {
 	Self    *identity.Self
 	Store   *catalog.Store
@@ -75,6 +77,10 @@ type Config struct {
 	GossipPort uint16           // UDP and TCP; 0 takes a free one
 	PeerPort   uint16           // TLS; 0 takes a free one
 	Seeds      []netip.AddrPort // peer ports to try, beside those that the node remembers
+
+	// OutboundOnly makes a worker bind no port. It keeps sessions to writers instead, in its Region if it can.
+	OutboundOnly bool
+	Region       string
 
 	// Enrol serves a handshaken client of [peer.JoinProtocol]. The connection is
 	// closed when it returns. With nil, such clients are refused.
@@ -110,6 +116,8 @@ type Node struct {
 	socket   *datagram.Socket
 	listener net.Listener
 	port     *peer.Port
+	carrier  *session.Carrier // nil if the node is outbound-only
+	worker   *session.Worker  // nil unless it is
 
 	rejoiner  *membership.Rejoiner
 	collector *tombstone.Collector
@@ -120,7 +128,7 @@ type Node struct {
 
 // New binds the node's ports and loads its keys. Nothing is sent before [Node.Run].
 func New(cfg Config) (n *Node, err error) {
-	if cfg.Self == nil || cfg.Store == nil || cfg.Dir == "" || !cfg.Advertise.IsValid() {
+	if cfg.Self == nil || cfg.Store == nil || cfg.Dir == "" || !cfg.Advertise.IsValid() && !cfg.OutboundOnly {
 		return nil, errors.New("gossip needs an identity, a store, a directory and an address to advertise")
 	}
 	if cfg.Network == nil {
@@ -146,21 +154,24 @@ func New(cfg Config) (n *Node, err error) {
 	return n, nil
 }
 
-func (n *Node) listen() error {
+func (n *Node) listen() (err error) {
 	cfg := n.cfg
-	carrier, err := transport.Listen(cfg.Network, cfg.Bind, cfg.Advertise, cfg.GossipPort)
-	if err != nil {
-		return fmt.Errorf("gossip.port %d: %w", cfg.GossipPort, err)
+	datagrams := datagram.Config{Self: cfg.Self, Keys: n.keys, Roster: n.roster, Metrics: n.metrics}
+	addr := roster.SessionAddr(roster.IDOf(cfg.Self.Key))
+	contact := wire.Contact{Addr: addr.Addr().AsSlice(), GossipPort: addr.Port(), PeerPort: addr.Port()}
+	if !cfg.OutboundOnly {
+		if datagrams.Transport, err = transport.Listen(cfg.Network, cfg.Bind, cfg.Advertise, cfg.GossipPort); err != nil {
+			return fmt.Errorf("gossip.port %d: %w", cfg.GossipPort, err)
+		}
+		if n.listener, err = cfg.Network.Listen(context.Background(), "tcp", transport.ListenAddr(cfg.Bind, cfg.PeerPort)); err != nil {
+			return errors.Join(fmt.Errorf("gossip.peer_port %d: %w", cfg.PeerPort, err), datagrams.Transport.Shutdown())
+		}
+		contact = wire.Contact{Addr: cfg.Advertise.AsSlice(), GossipPort: datagrams.Transport.Addr().Port(), PeerPort: transport.Port(n.listener)}
 	}
-	n.socket = datagram.New(datagram.Config{Self: cfg.Self, Transport: carrier, Keys: n.keys, Roster: n.roster, Metrics: n.metrics})
-	if n.listener, err = cfg.Network.Listen(context.Background(), "tcp", transport.ListenAddr(cfg.Bind, cfg.PeerPort)); err != nil {
-		return errors.Join(fmt.Errorf("gossip.peer_port %d: %w", cfg.PeerPort, err), n.socket.Close())
-	}
-	gossipPort, peerPort := n.Ports()
+	n.socket = datagram.New(datagrams)
 	n.port = peer.NewPort(peer.Config{
 		Self: cfg.Self, Network: cfg.Network, Listener: n.listener, Keys: n.keys, Enrol: cfg.Enrol, Metrics: n.metrics,
-		Contact:  wire.Contact{Addr: cfg.Advertise.AsSlice(), GossipPort: gossipPort, PeerPort: peerPort},
-		Removals: cfg.Store.Replica(),
+		Contact: contact, Removals: cfg.Store.Replica(),
 	})
 	return nil
 }
@@ -170,13 +181,14 @@ func (n *Node) wire() (err error) {
 	n.Calls = peer.NewCalls(n.port, n.roster)
 	tracking := membership.Config{
 		Self: self, Store: store, Network: n.cfg.Network, Roster: n.roster, Socket: n.socket, Port: n.port,
-		Tasks: &n.tasks, Now: n.cfg.Now, Metrics: n.metrics,
+		Tasks: &n.tasks, Now: n.cfg.Now, Metrics: n.metrics, OutboundOnly: n.cfg.OutboundOnly,
 		Held: func(digest [16]byte) bool { return digest == store.Replica().Digest() || history.Has(digest) },
 	}
 	if n.Members, err = membership.NewTracker(tracking); err != nil {
 		return err
 	}
 	n.PortCheck, n.CopyCheck = membership.NewPortCheck(n.Members), membership.NewCopyCheck(tracking, filepath.Join(n.cfg.Dir, copyFile))
+	introduced := n.wireSessions()
 	n.rejoiner = membership.NewRejoiner(n.Members, filepath.Join(n.cfg.Dir, PeersFile), n.cfg.Seeds)
 	n.collector = tombstone.New(tombstone.Config{
 		Self: self, Store: store, Roster: n.roster, Port: n.port, Members: n.Members, Tasks: &n.tasks, Metrics: n.metrics,
@@ -190,13 +202,13 @@ func (n *Node) wire() (err error) {
 	n.comparer = antientropy.NewComparer(n.Sync)
 	n.rejoiner.Met = n.comparer.Met
 	pushing := broadcast.Config{
-		Self: self, Replica: store.Replica(), Roster: n.roster, Socket: n.socket, Introduced: n.Members.Introduced(),
+		Self: self, Replica: store.Replica(), Roster: n.roster, Socket: n.socket, Introduced: introduced,
 		Removals: n.Removals, Syncer: n.Sync, History: history, Tasks: &n.tasks, Metrics: n.metrics,
 	}
 	n.pusher, n.Receiver = broadcast.NewPusher(pushing), broadcast.NewReceiver(pushing)
 	n.Waiter = broadcast.NewWaiter(n.Receiver, n.cfg.Acted)
 	n.pages = pages.New(pages.Config{
-		Self: self, Store: store, Roster: n.roster, Socket: n.socket, Port: n.port, Introduced: n.Members.Introduced(),
+		Self: self, Store: store, Roster: n.roster, Socket: n.socket, Port: n.port, Introduced: introduced,
 		RemovalsKnown: n.Removals.Known(), Tasks: &n.tasks, Metrics: n.metrics,
 	})
 
@@ -207,14 +219,36 @@ func (n *Node) wire() (err error) {
 	return n.metrics.Register(n.cfg.Metrics)
 }
 
-// Ports returns the ports that were bound. The node's row must name them.
+// wireSessions returns a channel that is closed once the node knows the members, and can send to them.
+func (n *Node) wireSessions() <-chan struct{} {
+	cfg := session.Config{Self: n.cfg.Self, Region: n.cfg.Region, Roster: n.roster, Socket: n.socket, Port: n.port, Tasks: &n.tasks, Metrics: n.metrics}
+	const help = "Open sessions between this node and outbound-only workers, or on one of those, writers."
+	if !n.cfg.OutboundOnly {
+		n.carrier = session.NewCarrier(cfg)
+		n.metrics.Gauge("sessions", help, n.carrier.Sessions)
+		return n.Members.Introduced()
+	}
+	n.worker = session.NewWorker(cfg, n.Members.Introduced(), n.CopyCheck.FoundBy)
+	n.metrics.Gauge("sessions", help, func() int {
+		names, _ := n.worker.Carriers()
+		return len(names)
+	})
+	return n.worker.Connected()
+}
+
+// Ports returns the ports that were bound, or zeros if the node is outbound-only. Its row must name them.
 func (n *Node) Ports() (gossip, peer uint16) {
+	if n.cfg.OutboundOnly {
+		return 0, 0
+	}
 	return n.socket.Addr().Port(), transport.Port(n.listener)
 }
 
 // Close releases the ports of a node that will not be run. Run does so by itself.
 func (n *Node) Close() error {
-	_ = n.listener.Close() // fails only when closed already
+	if n.listener != nil {
+		_ = n.listener.Close() // fails only when closed already
+	}
 	return n.socket.Close()
 }
 
@@ -237,6 +271,9 @@ func (n *Node) Run(ctx context.Context) error {
 	} {
 		n.tasks.Go(loop)
 	}
+	if n.worker != nil {
+		n.tasks.Go(n.worker.Run)
+	}
 	err := n.CopyCheck.Run(ctx)
 	stop()
 	err = errors.Join(err, n.Close())
@@ -252,6 +289,9 @@ func (n *Node) Run(ctx context.Context) error {
 // tick is the one timer that runs at rest.
 func (n *Node) tick(ctx context.Context) {
 	for ok := true; ok; ok = wait.Sleep(ctx, wait.Jitter(tickInterval)) {
+		if n.carrier != nil {
+			n.carrier.Tick()
+		}
 		n.Members.Tick()
 		n.Removals.Tick()
 		n.comparer.Tick()
@@ -260,7 +300,7 @@ func (n *Node) tick(ctx context.Context) {
 		n.collector.Tick()
 		n.CopyCheck.Tick()
 		n.PortCheck.Tick()
-		if n.PortCheck.Blocked() != (membership.Blocked{}) {
+		if n.PortCheck.Blocked() != (membership.Blocked{}) || n.Members.Deaf() {
 			n.Sync.Offer()
 		}
 	}

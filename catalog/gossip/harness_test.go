@@ -43,6 +43,8 @@ type node struct {
 	skew time.Duration
 	tune func(*Config)
 
+	ended chan error // if set, takes what Run returns
+
 	// These belong to one boot.
 	*Node
 	replica *catalog.Replica
@@ -54,6 +56,7 @@ type node struct {
 // inWorld runs a story on virtual time, in a mesh that has formed. A node's name
 // gives its roles: the first is also a control node, one with "edge" in its name
 // an edge, any other a worker, and one that ends in "-ro" is read-only.
+// One that begins with "nat" is outbound-only.
 func inWorld(t *testing.T, names string, story func(w *world)) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
@@ -148,16 +151,28 @@ func (n *node) start() *node {
 	if first && n != w.nodes[0] {
 		cfg.Seeds = []netip.AddrPort{netip.AddrPortFrom(w.nodes[0].addr, 7947)}
 	}
+	info := catalog.NodeInfo{Region: "test", Advertise: n.addr, GossipPort: 7946, PeerPort: 7947, BackhaulMode: "direct", ForwarderPort: 7443, Level: catalog.TopLevel}
+	if strings.HasPrefix(n.self.Name, "nat") {
+		cfg.OutboundOnly, cfg.Advertise = true, netip.Addr{}
+		info.OutboundOnly, info.Advertise, info.GossipPort, info.PeerPort = true, netip.Addr{}, 0, 0
+	}
 	if n.tune != nil {
 		n.tune(&cfg)
 	}
 	n.Node, n.replica = must(New(cfg)), n.db.Replica()
+	n.Calls.Handle("echo", 8, echo)
 
 	ctx, cancel := context.WithCancel(context.Background())
 	var services errgroup.Group
 	services.Go(func() error { return n.db.Run(ctx) })
-	err := n.db.SetNodeInfo(ctx, catalog.NodeInfo{Region: "test", Advertise: n.addr, GossipPort: 7946, PeerPort: 7947, BackhaulMode: "direct", ForwarderPort: 7443, Level: catalog.TopLevel})
-	services.Go(func() error { return n.Run(ctx) })
+	err := n.db.SetNodeInfo(ctx, info)
+	services.Go(func() error {
+		if n.ended == nil {
+			return n.Run(ctx)
+		}
+		n.ended <- n.Run(ctx)
+		return nil
+	})
 	n.halt = func() {
 		host.Kill()
 		cancel()

@@ -22,6 +22,9 @@ type Status struct {
 	Blocked  membership.Blocked
 	KeyEpoch uint32   // 1 at first, and one more for each rotation
 	HeldUpBy []string // the members that keep tombstones from being collected
+
+	Carriers   []string // of an outbound-only worker: the writers to which it has a session
+	Connecting bool     // it is still opening its first
 }
 
 // Progress is how far a sync has come.
@@ -47,6 +50,15 @@ func (n *Node) Status() Status {
 		s.Sync = &Progress{Peer: name, Done: store.Sync.Rows, Total: store.Sync.Total}
 	}
 	trouble, alone := n.Members.Trouble(), s.Members > 1 && s.Live == 1
+	var noSession error
+	if n.worker != nil {
+		s.Carriers, noSession = n.worker.Carriers()
+		select {
+		case <-n.worker.Connected():
+		default:
+			s.Connecting = true
+		}
+	}
 	switch {
 	case s.Removed:
 		s.Problem = "this node was removed from the mesh; to come back, join from an empty data directory"
@@ -54,6 +66,8 @@ func (n *Node) Status() Status {
 		s.Problem = fmt.Sprintf("%v; the last attempt: %v", antientropy.ErrRemovalsUnknown, trouble)
 	case trouble != nil && !s.Ready:
 		s.Problem = trouble.Error()
+	case noSession != nil:
+		s.Problem = "this outbound-only worker has no session, and must be able to open TCP to a writer's gossip.peer_port: " + noSession.Error()
 	case trouble != nil && alone:
 		s.Problem = "no other member answers: " + trouble.Error()
 	case !s.Ready && n.roster.Count(roster.Writers) == 0 && len(n.rejoiner.Remembered()) == 0:

@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/sandmesh/sandmesh/internal/datadir"
+	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/typed"
 	"github.com/sandmesh/sandmesh/node"
 )
@@ -24,10 +25,10 @@ func (c *cli) setupFlags(cmd *cobra.Command) func() (node.Setup, error) {
 	flags.StringVar(&setup.Region, "region", "", "its region, such as ams")
 	advertise := flags.String("advertise", "", "the `IP` address at which other nodes reach it")
 	flags.StringArrayVar(&setup.Set, "set", nil, "write `KEY=VALUE` into sandmesh.toml; may be repeated")
-	require(cmd, "name", "region", "advertise")
+	require(cmd, "name", "region")
 	return func() (node.Setup, error) {
 		var err error
-		if setup.Advertise, err = netip.ParseAddr(strings.Trim(*advertise, " []")); err != nil {
+		if setup.Advertise, err = netip.ParseAddr(strings.Trim(*advertise, " []")); err != nil && flags.Changed("advertise") {
 			return setup, usagef("--advertise: %q is not an IP address, such as 192.0.2.1 or 2001:db8::1", *advertise)
 		}
 		setup.Dir = cmp.Or(c.namedDir(), string(datadir.System))
@@ -58,7 +59,7 @@ func (c *cli) initCommand() *cobra.Command {
 	cmd.Flags().StringVar(&options.Domain, "domain", "", "the base domain of the sandboxes' URLs")
 	cmd.Flags().StringVar(&options.Roles, "roles", "control,edge,worker", "this node's roles; the first node needs control")
 	dialectFlag(cmd, &options.Dialect)
-	require(cmd, "domain")
+	require(cmd, "advertise", "domain")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
 		if options.Setup, err = setup(); err != nil {
 			return err
@@ -74,23 +75,33 @@ func (c *cli) initCommand() *cobra.Command {
 
 func (c *cli) joinCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "join TOKEN --name NAME --region REGION --advertise IP",
+		Use:   "join TOKEN --name NAME --region REGION (--advertise IP | --outbound-only)",
 		Short: "Enrol this node in a mesh",
 		Args:  cobra.MaximumNArgs(1),
 	}
 	setup := c.setupFlags(cmd)
 	tokenFile := cmd.Flags().String("token-file", "", "read the token from `FILE`, or from stdin if it is -")
+	outboundOnly := cmd.Flags().Bool("outbound-only", false, "for a worker behind NAT: it needs no address and no open port")
+	skipChecks := cmd.Flags().Bool("skip-checks", false, "do not check that this host can run the node, or that the mesh can reach it")
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
-		var options node.JoinOptions
+		options := node.JoinOptions{SkipChecks: *skipChecks, Environ: os.Environ()}
 		if options.Setup, err = setup(); err != nil {
 			return err
+		}
+		if options.OutboundOnly = *outboundOnly; !options.OutboundOnly && !options.Advertise.IsValid() {
+			return usagef("give --advertise, with the address at which other nodes reach this one, or --outbound-only for a worker that they cannot reach")
 		}
 		if options.Token, err = readInvite(cmd, args, *tokenFile); err != nil {
 			return err
 		}
-		created, err := node.Join(cmd.Context(), options)
-		if err == nil {
-			c.reportSetup(cmd, created, "Joined the mesh as", options.Setup)
+		_, errMember := identity.Load(options.Dir)
+		changed, err := node.Join(cmd.Context(), options)
+		switch {
+		case err != nil:
+		case changed && errMember == nil:
+			cmd.PrintErrf("Changed how the mesh reaches %s, in %s. If it is running, restart it.\n", options.Name, options.Dir)
+		default:
+			c.reportSetup(cmd, changed, "Joined the mesh as", options.Setup)
 		}
 		return err
 	}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strconv"
@@ -37,7 +38,7 @@ func (c *cli) nodesCommand() *cobra.Command {
 					rtt = fmt.Sprintf("%.1fms", n.RTTMillis)
 				}
 			}
-			out.row(printable(n.Name), printable(n.Region), strings.Join(n.Roles, ","), n.Address, describeNode(n, top), rtt, lag)
+			out.row(printable(n.Name), printable(n.Region), strings.Join(n.Roles, ","), cmp.Or(n.Address, "-"), describeNode(n, top), rtt, lag)
 		}
 		return out.flush()
 	}
@@ -57,6 +58,7 @@ func describeNode(n client.Node, topLevel int) string {
 		{n.Status == "up" && !n.Draining && !n.Serving && slices.Contains(n.Roles, "edge"), "not-serving"},
 		{n.Confined, "confined"},
 		{n.ReadOnly && !n.Confined, "read-only"},
+		{n.OutboundOnly, "outbound-only"},
 		{n.Ephemeral, "ephemeral"},
 		{n.Level < topLevel, fmt.Sprint("level-", n.Level)},
 	} {

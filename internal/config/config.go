@@ -18,6 +18,8 @@ type Config struct {
 	Advertise netip.Addr
 	Bind      netip.Addr // invalid for all addresses
 
+	OutboundOnly bool // a worker that accepts no connection; Advertise is then invalid
+
 	Gossip struct {
 		Port, PeerPort uint16
 		Seeds          []netip.AddrPort
@@ -86,6 +88,7 @@ func (c *Config) settings() []setting {
 	return []setting{
 		{"region", text(&c.Region, ParseLabel), ""},
 		{"advertise", text(&c.Advertise, parseReachable), ""},
+		{"outbound_only", flag(&c.OutboundOnly), "false"},
 		{"bind", text(&c.Bind, parseOptionalAddr), ""},
 
 		{"gossip.port", number(&c.Gossip.Port, parsePort), "7946"},
@@ -165,10 +168,13 @@ func defaults() *Config {
 
 // complete checks what no single key can, and fills the defaults that depend on other keys.
 func (c *Config) complete() error {
+	if c.OutboundOnly {
+		c.Advertise = netip.Addr{}
+	}
 	switch {
 	case c.Region == "":
 		return errors.New(`region is not set: add a line such as region = "ams" above the first [section]`)
-	case !c.Advertise.IsValid():
+	case !c.Advertise.IsValid() && !c.OutboundOnly:
 		return errors.New(`advertise is not set: add a line such as advertise = "192.0.2.1" above the first [section]`)
 	case (c.ACME.EABKeyID == "") != (c.ACME.EABKeyFile == ""):
 		return errors.New("only one of acme.eab_key_id and acme.eab_key_file is set: set both, or neither")
@@ -180,10 +186,10 @@ func (c *Config) complete() error {
 		return fmt.Errorf("egress.networks and egress.private may each have %d entries: list wider networks", maxEgressRanges)
 	case c.Gossip.Port != 0 && c.Gossip.Port == c.Gossip.PeerPort:
 		return errors.New("gossip.port and gossip.peer_port are the same: change one")
-	case c.Bind.IsValid() && !c.Bind.IsUnspecified() && c.Bind.Is4() != c.Advertise.Is4():
+	case !c.OutboundOnly && c.Bind.IsValid() && !c.Bind.IsUnspecified() && c.Bind.Is4() != c.Advertise.Is4():
 		return errors.New("one of bind and advertise is IPv4 and the other IPv6: change one, or leave bind empty")
 	}
-	if len(c.Edge.PublicIPs) == 0 {
+	if len(c.Edge.PublicIPs) == 0 && !c.OutboundOnly {
 		c.Edge.PublicIPs = []netip.Addr{c.Advertise}
 	}
 	return nil

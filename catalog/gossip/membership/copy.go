@@ -60,7 +60,7 @@ func NewCopyCheck(cfg Config, path string) *CopyCheck {
 		alone: make(chan struct{}), stop: make(chan error, 1),
 	}
 	c.before, _ = readPeers(path) // without it the row leads to the copy as well, only later
-	if own, err := cfg.Store.Reader().Node(cfg.Self.Name); err == nil && own.Key == cfg.Self.Key {
+	if own, err := cfg.Store.Reader().Node(cfg.Self.Name); err == nil && own.Key == cfg.Self.Key && !own.OutboundOnly {
 		c.before = append(c.before, netip.AddrPortFrom(own.Advertise, own.PeerPort))
 	}
 	cfg.Port.Handle(callCopy, maxCopies, c.answer)
@@ -144,6 +144,15 @@ func (c *CopyCheck) answer(_ context.Context, from identity.Member, request []by
 		defer c.yield(addr)
 	}
 	return s.Write(wire.Marshal(stays))
+}
+
+// FoundBy stops this copy of an outbound-only worker. Such copies cannot call each other, but their carrier sees both.
+func (c *CopyCheck) FoundBy(carrier string) {
+	select {
+	case c.stop <- fmt.Errorf("%w: %s has a session with an older %s. Stop that one to move the node here; for a second node, join from an empty directory",
+		ErrCopy, carrier, c.cfg.Self.Name):
+	default:
+	}
 }
 
 // yield notes where the other copy is, so that a supervisor's restart finds it before it disturbs the row.

@@ -57,6 +57,9 @@ func NewPortCheck(tracker *Tracker) *PortCheck {
 
 // Blocked returns what is known without asking.
 func (c *PortCheck) Blocked() (blocked Blocked) {
+	if c.cfg.OutboundOnly {
+		return Blocked{}
+	}
 	c.mu.Lock()
 	if time.Since(c.found) < verdictLife {
 		blocked = c.blocked
@@ -83,13 +86,16 @@ func (c *PortCheck) Tick() {
 	}
 	due := time.Since(c.tried) >= interval
 	c.mu.Unlock()
-	if due && c.cfg.Store.Ready() && time.Since(c.tracker.started) >= firstCheck {
+	if due && !c.cfg.OutboundOnly && c.cfg.Store.Ready() && time.Since(c.tracker.started) >= firstCheck {
 		c.checks.Go(struct{}{}, func(ctx context.Context) { c.Check(ctx) })
 	}
 }
 
 // Check asks members to call back, and returns [PortCheck.Blocked].
 func (c *PortCheck) Check(ctx context.Context) Blocked {
+	if c.cfg.OutboundOnly {
+		return Blocked{}
+	}
 	var asked []roster.Member
 	for range witnesses {
 		member, ok := c.cfg.Roster.Pick(func(p *roster.Peer, live bool) bool {

@@ -141,7 +141,7 @@ func (r *Rejoiner) Run(ctx context.Context) {
 
 // peersToRemember takes writers, since only they can refill a catalog, starting at this node's own place so that nodes differ.
 func (r *Rejoiner) peersToRemember() []netip.AddrPort {
-	writers := r.cfg.Roster.Select(roster.Writers)
+	writers := r.cfg.Roster.Select(roster.ReachableWriters)
 	start, _ := slices.BinarySearchFunc(writers, roster.IDOf(r.cfg.Self.Key), func(w roster.Member, id roster.ID) int { return w.ID().Compare(id) })
 	peers := make([]netip.AddrPort, min(len(writers), maxKnownPeers))
 	for i := range peers {

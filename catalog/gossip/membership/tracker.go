@@ -16,6 +16,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+	"unique"
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/datagram"
@@ -48,6 +49,8 @@ type Config struct {
 	Tasks   *task.Group
 	Now     func() time.Time // the wall clock
 	Metrics *metrics.Set
+
+	OutboundOnly bool // this node has no port to check
 }
 
 // A Member is a node of the mesh, as this node sees it.
@@ -209,16 +212,23 @@ func (t *Tracker) put(node catalog.Node, level catalog.Level) {
 	if node.Key == t.cfg.Self.Key {
 		return
 	}
-	t.cfg.Roster.Put(roster.Peer{
+	p := roster.Peer{
 		Key:        node.Key,
 		Name:       strings.Clone(node.Name), // or it would keep the whole row in memory
+		Region:     unique.Make(node.Region).Value(),
 		Addr:       node.Advertise,
 		GossipPort: node.GossipPort,
 		PeerPort:   node.PeerPort,
 		Roles:      node.Roles,
 		ReadOnly:   node.ReadOnly,
 		Outdated:   node.Level < level,
-	})
+	}
+	// Whatever a row says, no member gets another's session address.
+	if node.OutboundOnly || p.Outbound() {
+		addr := roster.SessionAddr(p.ID())
+		p.Addr, p.GossipPort, p.PeerPort = addr.Addr(), addr.Port(), addr.Port()
+	}
+	t.cfg.Roster.Put(p)
 }
 
 // NoteAttempt keeps the outcome of an attempt to reach a peer, for [Tracker.Trouble].

@@ -5,6 +5,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"time"
 
@@ -51,7 +52,7 @@ func (p *Port) DialSelf(ctx context.Context, addr netip.AddrPort) (*Conn, error)
 func (p *Port) dial(ctx context.Context, addr netip.AddrPort, accept func(identity.Member) error) (*Conn, error) {
 	connecting, cancel := context.WithTimeout(ctx, ConnectTimeout)
 	defer cancel()
-	raw, err := p.cfg.Network.DialContext(connecting, "tcp", addr.String())
+	raw, err := p.connect(connecting, addr)
 	if err != nil {
 		return nil, err
 	}
@@ -68,6 +69,13 @@ func (p *Port) dial(ctx context.Context, addr netip.AddrPort, accept func(identi
 	}
 	c.Stream = wire.Stream{Conn: conn, Timeout: FrameTimeout}
 	return c, nil
+}
+
+func (p *Port) connect(ctx context.Context, addr netip.AddrPort) (net.Conn, error) {
+	if worker, outbound := roster.SessionID(addr); outbound {
+		return p.divert(ctx, worker)
+	}
+	return p.cfg.Network.DialContext(ctx, "tcp", addr.String())
 }
 
 // Close closes the connection. It may be called again.

@@ -2,8 +2,8 @@
 //
 // A call is one mTLS connection. Both sides know each other's certificate, no
 // removed member gets past its first frame, and every call trades the gossip key.
-// [Port.Serve] takes any connection and [Port.Dial] opens one through the node's
-// [network.Network], so a call does not depend on what carries it.
+// A call does not depend on what carries it: [Port.Serve] takes any connection, and
+// [Port.Dial] reaches an outbound-only worker through one of its sessions.
 //
 // Replication's own calls use the [Port]. The node's other parts use [Calls].
 package peer
@@ -21,6 +21,7 @@ import (
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/keyring"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/metrics"
+	"github.com/sandmesh/sandmesh/catalog/gossip/internal/roster"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/transport"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/wire"
 	"github.com/sandmesh/sandmesh/internal/identity"
@@ -73,11 +74,11 @@ type Removals interface {
 	TakeRemoval(ctx context.Context, proof []byte) error
 }
 
-// Config is what a [Port] needs. Only Enrol may be nil.
+// Config is what a [Port] needs. Only Enrol and Listener may be nil.
 type Config struct {
 	Self     *identity.Self
 	Network  network.Network
-	Listener net.Listener
+	Listener net.Listener // nil on an outbound-only worker
 	Contact  wire.Contact // where this node says that it listens
 	Keys     *keyring.Ring
 	Removals Removals
@@ -94,6 +95,7 @@ type Port struct {
 	tls     *tls.Config
 	pending transport.Pending
 	kinds   map[string]*kind // filled before Run, and then only read
+	divert  func(context.Context, roster.ID) (net.Conn, error)
 
 	mu sync.Mutex // guards the counts in kinds
 }
@@ -130,6 +132,11 @@ func (p *Port) Handle(name string, limit int, serve Handler) {
 	p.kinds[name] = &kind{serve: serve, limit: limit}
 }
 
+// Divert has dial open the connections to outbound-only workers. It must be called before Run.
+func (p *Port) Divert(dial func(ctx context.Context, worker roster.ID) (net.Conn, error)) {
+	p.divert = dial
+}
+
 // Contact is where this node says that it listens.
 func (p *Port) Contact() wire.Contact { return p.cfg.Contact }
 
@@ -144,6 +151,9 @@ func (p *Port) Admit(member identity.Member) error {
 
 // Run serves the listener until that is closed, and returns when ctx has ended the calls.
 func (p *Port) Run(ctx context.Context) {
+	if p.cfg.Listener == nil {
+		return
+	}
 	var calls sync.WaitGroup
 	defer calls.Wait()
 	transport.Accept(ctx, p.cfg.Listener, func(conn net.Conn) {

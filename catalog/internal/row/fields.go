@@ -6,7 +6,7 @@ import (
 )
 
 // KnownFields is how many fields of a part can be read or set. A version that needs more raises it.
-const KnownFields = 16
+const KnownFields = 17
 
 // Fields is the content of a part: strings, known by their position. A later
 // version adds fields at the end, and this one keeps them when it sets its own.

@@ -206,6 +206,9 @@ func (w *walk) findWorker(context.Context) (string, *gate.Error) {
 	}
 	w.worker = node
 	detail := fmt.Sprintf("%s in %s, at %s", name, node.Region, node.Advertise)
+	if node.OutboundOnly {
+		detail = fmt.Sprintf("%s in %s, outbound-only", name, node.Region)
+	}
 	if !e.Node.Live(name) {
 		return detail + "; gossip has lost it", nil // its forwarder may be serving all the same
 	}
@@ -224,6 +227,9 @@ func (w *walk) backhaul(ctx context.Context) (string, *gate.Error) {
 	if worker.BackhaulMode == "direct" {
 		way, port = "TCP to "+netip.AddrPortFrom(worker.Advertise, worker.ForwarderPort).String(), fmt.Sprintf("TCP port %d (forwarder.port)", worker.ForwarderPort)
 	}
+	if worker.OutboundOnly {
+		way = "the WireGuard session that " + worker.Name + " opens"
+	}
 	conn, err := w.edge.Dial(ctx, worker)
 	if err == nil {
 		conn.Close()
@@ -237,6 +243,9 @@ func (w *walk) backhaul(ctx context.Context) (string, *gate.Error) {
 	detail := fmt.Sprintf("%s: %v", way, err)
 	if !w.edge.Node.Live(worker.Name) {
 		return detail, gate.WorkerUnreachable.At(gate.Backhaul, "%s is down or cut off altogether: start it, or check its network", worker.Name)
+	}
+	if worker.OutboundOnly {
+		return detail, gate.WorkerUnreachable.At(gate.Backhaul, "let %s send UDP to the backhaul.port of %s, and see `sandmesh doctor` on it", worker.Name, w.edge.Self)
 	}
 	return detail, gate.WorkerUnreachable.At(gate.Backhaul, "let %s and %s reach each other on %s, and see `sandmesh status` on both", w.edge.Self, worker.Name, port)
 }

@@ -62,6 +62,8 @@ type Config struct {
 	Opened   func(*catalog.Store)
 	Volatile bool
 	Proofs   *catalog.ProofCache
+
+	Simulated bool // direct mode stands in for WireGuard
 }
 
 // A Daemon is one run of the node service.
@@ -109,9 +111,14 @@ func New(c Config) (*Daemon, error) {
 
 func (d *Daemon) wire() (err error) {
 	c := d.Settings
+	if c.OutboundOnly && d.store.Ready() {
+		if err := d.reader.RequireLevel(catalog.Level2, "outbound_only"); err != nil {
+			return err
+		}
+	}
 	gc := gossip.Config{
 		Self: d.Self, Store: d.store, Dir: string(d.Dir), Network: d.Network, Log: d.Log, Metrics: d.Metrics,
-		Bind: c.Bind, Advertise: c.Advertise, GossipPort: c.Gossip.Port, PeerPort: c.Gossip.PeerPort,
+		Bind: c.Bind, Advertise: c.Advertise, GossipPort: c.Gossip.Port, PeerPort: c.Gossip.PeerPort, OutboundOnly: c.OutboundOnly, Region: c.Region,
 		Seeds: append(loadSeeds(d.Dir, d.Log), c.Gossip.Seeds...), Acted: d.acted, Redo: d.redo, Now: d.Now,
 	}
 	d.secrets = &secretKeeper{dir: d.Dir, store: d.store, reader: d.reader, now: d.Now, log: d.Log}
@@ -119,7 +126,8 @@ func (d *Daemon) wire() (err error) {
 		d.secrets.vault = vault.NewRotator(d.Self, d.store, d.Log)
 		gc.Enrol = enrol.NewServer(enrol.ServerConfig{
 			Store: enrol.Store{Dir: d.Dir}, Self: d.Self, Members: d.reader, Extras: d.welcomeExtras, Admitted: d.secrets.giveVault,
-			Now: d.Now, Log: d.Log, Metrics: d.Metrics,
+			Live: func(name string) bool { return d.mesh.Members.Live(name) }, Remove: d.removeReplaced, DirectDialsIn: !d.Simulated,
+			Network: d.Network, Now: d.Now, Log: d.Log, Metrics: d.Metrics,
 		}).Serve
 	}
 	if d.mesh, err = gossip.New(gc); err != nil {

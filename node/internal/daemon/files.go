@@ -73,7 +73,7 @@ func (d *Daemon) welcomeExtras() (caPEM []byte, seeds []netip.AddrPort, err erro
 		if !members[i].Live || members[i].Name == d.Self.Name {
 			continue
 		}
-		if n, err := d.reader.Node(members[i].Name); err == nil && !n.ReadOnly {
+		if n, err := d.reader.Node(members[i].Name); err == nil && !n.ReadOnly && !n.OutboundOnly {
 			seeds = append(seeds, netip.AddrPortFrom(n.Advertise, n.PeerPort))
 		}
 	}

@@ -38,11 +38,14 @@ func (d *Daemon) nodes(ctx context.Context) ([]client.Node, error) {
 	for i, n := range rows {
 		m := seen[n.Name]
 		nodes[i] = client.Node{
-			Name: n.Name, Region: n.Region, Roles: n.Roles.Names(), Address: n.Advertise.String(), Status: "down",
+			Name: n.Name, Region: n.Region, Roles: n.Roles.Names(), OutboundOnly: n.OutboundOnly, Status: "down",
 			Self: n.Name == d.Self.Name, ReadOnly: n.ReadOnly, Confined: n.Confined, Ephemeral: n.Ephemeral > 0, Draining: n.Draining,
 			Serving: n.Serving, Lag: m.Lag, LagAgeMillis: ageOf(m.LagAt), RTTAgeMillis: ageOf(m.RTTAt),
 			Version: n.Version, Level: int(n.Level),
 			ClockOffsetMillis: m.ClockOffset.Round(time.Millisecond).Milliseconds(),
+		}
+		if n.Advertise.IsValid() {
+			nodes[i].Address = n.Advertise.String()
 		}
 		if nodes[i].RTTAgeMillis != nil {
 			nodes[i].RTTMillis = m.RTT.Seconds() * 1000

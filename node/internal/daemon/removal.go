@@ -153,6 +153,12 @@ func (r *remover) remove(ctx context.Context, name string, key identity.Key) (pa
 	return paused, nil
 }
 
+// removeReplaced removes a dead ephemeral node whose name a newcomer takes.
+func (d *Daemon) removeReplaced(ctx context.Context, name string, key identity.Key) error {
+	_, err := d.remover.remove(ctx, name, key)
+	return err
+}
+
 // minSweepPause spaces the looks at the members, whose round trips change all the time.
 const minSweepPause = time.Second
 

@@ -26,8 +26,13 @@ func (d *Daemon) ownStatus(mesh gossip.Status) client.Service {
 		s.Detail = d.whyNotSynced(mesh)
 	case !d.announcer.announced.Load():
 		s.Detail = "writing its own row"
+	case mesh.Connecting:
+		s.Detail = "opening its sessions"
 	default:
 		s.Ready, s.Detail = true, fmt.Sprintf("%d of %d members up", mesh.Live, mesh.Members)
+		if len(mesh.Carriers) > 0 {
+			s.Detail += "; outbound-only, through " + strings.Join(mesh.Carriers, " and ")
+		}
 	}
 	return s
 }

@@ -116,6 +116,9 @@ func judgeBackhaul(peers []backhaul.Peer, reaches []reach, now time.Time) (findi
 			continue
 		case peer.Connected(now):
 			findings = append(findings, ok(check, "%s shook hands %s ago", peer.Name, max(now.Sub(peer.LastHandshake), 0).Round(time.Second)))
+		case !peer.Endpoint.IsValid():
+			findings = append(findings, fail(check, peer.Name+" is outbound-only, and has opened no WireGuard session to this node",
+				"let it send UDP to this node's backhaul.port, and check that its backhaul runs"))
 		default:
 			findings = append(findings, fail(check, fmt.Sprintf("no WireGuard handshake with %s at %s", peer.Name, peer.Endpoint),
 				fmt.Sprintf("open UDP port %d to it and backhaul.port from it, and check that its backhaul runs", peer.Endpoint.Port())))

@@ -5,6 +5,7 @@ package doctor
 import (
 	"context"
 	"fmt"
+	"os"
 	"slices"
 	"time"
 
@@ -13,6 +14,7 @@ import (
 	"github.com/sandmesh/sandmesh/internal/config"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/network"
 	"github.com/sandmesh/sandmesh/node/internal/probe"
 )
 
@@ -64,6 +66,20 @@ func Examine(ctx context.Context, p Subject) []Finding {
 	e.checkWriters()
 	e.checkDomains()
 	e.checkCertificates()
+	return e.findings
+}
+
+// ExamineHost runs the checks that need no node yet: whether this host could run the services in p.Status.
+func ExamineHost(ctx context.Context, p Subject) []Finding {
+	e := &exam{Subject: p}
+	if _, onHost := p.Network.(*network.System); onHost {
+		e.checkKernelTLS()
+		// The package's unit gives the backhaul a privilege that its user's own commands lack.
+		if p.Dir != datadir.System || os.Geteuid() == 0 {
+			e.checkWireGuard()
+		}
+	}
+	e.checkPorts(ctx)
 	return e.findings
 }
 

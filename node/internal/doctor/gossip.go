@@ -33,6 +33,12 @@ func (e *exam) checkGossip(ctx context.Context) {
 		case err != nil || n.Self:
 		case answered(n):
 			findings = append(findings, ok(check, "%s answers in %.1f ms, and is %d writes behind", n.Name, n.RTTMillis, n.Lag))
+		case n.OutboundOnly:
+			findings = append(findings, fail(check, n.Name+" is outbound-only, and does not answer through its sessions", fmt.Sprintf(
+				"start its node, let it open TCP to the writers' gossip.peer_port, or use `sandmesh nodes rm %s` if it is gone", n.Name)))
+		case e.Config.OutboundOnly:
+			findings = append(findings, fail(check, fmt.Sprintf("%s does not answer at %s", n.Name, n.Address), fmt.Sprintf(
+				"run `sandmesh doctor` there, and let this node open TCP to its port %d", row.PeerPort)))
 		default:
 			findings = append(findings, fail(check, fmt.Sprintf("%s does not answer at %s", n.Name, n.Address), fmt.Sprintf(
 				"start its node, open UDP and TCP port %d and TCP port %d both ways, or use `sandmesh nodes rm %s` if it is gone",

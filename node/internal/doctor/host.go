@@ -97,7 +97,7 @@ func (e *exam) checkPorts(ctx context.Context) {
 	var good []string
 	for _, p := range e.ports() {
 		s, needed := e.service(p.service)
-		if !needed || p.addr == "" {
+		if !needed || p.addr == "" || e.Config.OutboundOnly && strings.HasPrefix(p.key, "gossip.") {
 			continue
 		}
 		var err error
@@ -108,7 +108,7 @@ func (e *exam) checkPorts(ctx context.Context) {
 		switch {
 		case err == nil:
 			good = append(good, p.kind+" "+cmp.Or(s.Listeners[p.key], p.addr))
-		case errors.Is(err, syscall.EADDRINUSE) && p.service == ipc.Backhaul && e.hasOverlayAddress():
+		case errors.Is(err, syscall.EADDRINUSE) && p.service == ipc.Backhaul && e.Self != nil && e.hasOverlayAddress():
 			good = append(good, p.kind+" "+p.addr) // a kernel device outlives its service
 		case errors.Is(err, syscall.EADDRINUSE):
 			e.note(fail(check, name+" is taken", `find what holds it with "ss -tulpn" and stop that, or change `+p.key))

@@ -24,7 +24,7 @@ const (
 	purpose     identity.Purpose = "join/1"
 	maxRequest                   = 4 << 10
 	maxReply                     = 256 << 10
-	maxExchange                  = 30 * time.Second
+	maxExchange                  = 45 * time.Second
 	maxDial                      = 10 * time.Second
 )
 
@@ -35,11 +35,24 @@ type request struct {
 	Proof  []byte `json:"proof"`
 
 	Level catalog.Level `json:"level"` // of the newcomer's build; the first release says none
+
+	OutboundOnly bool   `json:"outbound_only,omitzero"`
+	DryRun       bool   `json:"dry_run,omitzero"` // asks for a Preview; the first release admits all the same
+	Reach        *Reach `json:"reach,omitempty"`
 }
 
 type reply struct {
 	Refusal *Refusal `json:"refusal,omitempty"`
 	Welcome *Welcome `json:"welcome,omitempty"`
+	Preview *Preview `json:"preview,omitempty"`
+
+	Level catalog.Level `json:"level,omitzero"` // of the control node's build; the first release says none
+}
+
+// A Preview says that a node would be admitted, and as what.
+type Preview struct {
+	Roles   identity.Roles `json:"roles"`
+	Control identity.Roles `json:"control"` // those of the node that answers
 }
 
 // A Welcome is all that a new node needs before its first sync.
@@ -62,36 +75,72 @@ func binding(conn *tls.Conn) ([]byte, error) {
 	return state.ExportKeyingMaterial("EXPORTER-"+protocol, nil, 32)
 }
 
-// Join redeems a token for the holder of key. It may be repeated with the same key and name.
-func Join(ctx context.Context, dial network.DialFunc, token Token, name string, key identity.PrivateKey) (*Welcome, error) {
+// A Newcomer is a node that asks to join.
+type Newcomer struct {
+	Dial         network.DialFunc
+	Token        Token
+	Name         string
+	Key          identity.PrivateKey
+	OutboundOnly bool
+}
+
+// Join redeems the token. It may be repeated with the same key and name.
+func (n Newcomer) Join(ctx context.Context) (*Welcome, error) {
+	answer, err := n.exchange(ctx, request{})
+	if err == nil && answer.Welcome == nil {
+		err = fmt.Errorf("the control node at %s gave an empty answer", n.Token.Addr)
+	}
+	return answer.Welcome, err
+}
+
+// Preview fails as Join would, and spends nothing. Unless reach is nil, the control node also tries those ports.
+func (n Newcomer) Preview(ctx context.Context, reach *Reach) (Preview, error) {
+	answer, err := n.exchange(ctx, request{DryRun: true, Reach: reach})
+	switch {
+	case err != nil:
+		return Preview{}, err
+	case answer.Preview != nil:
+		return *answer.Preview, nil
+	case answer.Welcome == nil:
+		return Preview{}, fmt.Errorf("the control node at %s gave an empty answer", n.Token.Addr)
+	}
+	self, err := identity.NewSelf(n.Key, answer.Welcome.Credentials)
+	if err != nil {
+		return Preview{}, fmt.Errorf("the control node's answer: %w", err)
+	}
+	return Preview{Roles: self.Roles}, nil
+}
+
+func (n Newcomer) exchange(ctx context.Context, req request) (reply, error) {
+	token := n.Token
 	ctx, cancel := context.WithTimeout(ctx, maxExchange)
 	defer cancel()
 	dialCtx, cancelDial := context.WithTimeout(ctx, maxDial)
 	defer cancelDial()
-	raw, err := dial(dialCtx, "tcp", token.Addr.String())
+	raw, err := n.Dial(dialCtx, "tcp", token.Addr.String())
 	if err != nil {
-		return nil, fmt.Errorf("cannot reach the control node: %w; check `sandmesh status` there, and that TCP port %d is open", err, token.Addr.Port())
+		return reply{}, fmt.Errorf("cannot reach the control node: %w; check `sandmesh status` there, and that TCP port %d is open", err, token.Addr.Port())
 	}
 	defer raw.Close()
 	defer context.AfterFunc(ctx, func() { raw.Close() })()
 
 	config := identity.JoinTLS(token.Mesh)
 	config.NextProtos = []string{protocol}
-	answer, err := ask(ctx, tls.Client(raw, config), token, name, key)
+	answer, err := n.ask(ctx, tls.Client(raw, config), req)
 	switch {
 	case errors.Is(err, identity.ErrStranger):
-		return nil, fmt.Errorf("wrong invite: %s is not a control node of the mesh that made it; ask for a new one", token.Addr)
+		return reply{}, fmt.Errorf("wrong invite: %s is not a control node of the mesh that made it; ask for a new one", token.Addr)
 	case err != nil:
-		return nil, fmt.Errorf("talk to the control node at %s: %w; the same command may be run again", token.Addr, errors.Join(ctx.Err(), err))
+		return reply{}, fmt.Errorf("talk to the control node at %s: %w; the same command may be run again", token.Addr, errors.Join(ctx.Err(), err))
 	case answer.Refusal != nil:
-		return nil, answer.Refusal
-	case answer.Welcome == nil:
-		return nil, fmt.Errorf("the control node at %s gave an empty answer", token.Addr)
+		return reply{}, answer.Refusal
+	case n.OutboundOnly && answer.Level < catalog.Level2:
+		return reply{}, fmt.Errorf("%s needs mesh level %d: upgrade every node, the control node at %s too", outboundWorker, catalog.Level2, token.Addr)
 	}
-	return answer.Welcome, nil
+	return answer, nil
 }
 
-func ask(ctx context.Context, conn *tls.Conn, token Token, name string, key identity.PrivateKey) (answer reply, err error) {
+func (n Newcomer) ask(ctx context.Context, conn *tls.Conn, req request) (answer reply, err error) {
 	if err := conn.HandshakeContext(ctx); err != nil {
 		return answer, err
 	}
@@ -99,8 +148,9 @@ func ask(ctx context.Context, conn *tls.Conn, token Token, name string, key iden
 	if err != nil {
 		return answer, err
 	}
-	public := key.Public()
-	req := request{Secret: token.secret[:], Name: name, Key: public[:], Proof: key.Sign(purpose, bound), Level: catalog.TopLevel}
+	public := n.Key.Public()
+	req.Secret, req.Name, req.Key, req.Proof = n.Token.secret[:], n.Name, public[:], n.Key.Sign(purpose, bound)
+	req.Level, req.OutboundOnly = catalog.TopLevel, n.OutboundOnly
 	if err := json.NewEncoder(conn).Encode(req); err != nil {
 		return answer, err
 	}

@@ -10,6 +10,7 @@ import (
 	"io/fs"
 	"log/slog"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -18,13 +19,16 @@ import (
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/internal/config"
 	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/network"
 )
 
 // Members is what a [Server] asks of the catalog.
 type Members interface {
 	Ready() (bool, error)
 	Level() (catalog.Level, error)
+	RequireLevel(catalog.Level, string) error
 	Node(name string) (catalog.Node, error)
+	Nodes() ([]catalog.Node, error)
 	Removed(identity.Key) (bool, error)
 	Project(name string) (catalog.Project, error)
 	WorkerIsForeign(worker, project string) (bool, error)
@@ -38,9 +42,16 @@ type ServerConfig struct {
 	Extras  func() (caPEM []byte, seeds []netip.AddrPort, err error) // for each [Welcome]
 	// Admitted is called before a newcomer gets its answer. After an error it is refused, and may ask again.
 	Admitted func(context.Context, identity.Key, identity.Roles) error
-	Now      func() time.Time
-	Log      *slog.Logger
-	Metrics  prometheus.Registerer
+	// Live says whether a member answers, and Remove revokes one that does not.
+	Live   func(name string) bool
+	Remove func(ctx context.Context, name string, key identity.Key) error
+	// DirectDialsIn is false only in the simulator, where direct mode stands in for WireGuard.
+	DirectDialsIn bool
+
+	Network network.Network
+	Now     func() time.Time
+	Log     *slog.Logger
+	Metrics prometheus.Registerer
 }
 
 // A Server redeems invites.
@@ -63,16 +74,16 @@ func (s *Server) Serve(ctx context.Context, conn *tls.Conn) {
 	defer cancel()
 	defer context.AfterFunc(ctx, func() { conn.NetConn().Close() })()
 
-	var answer reply
+	answer := reply{Level: catalog.TopLevel}
 	req, err := readRequest(conn)
 	if err == nil {
-		answer.Welcome, err = s.admit(ctx, req)
+		err = s.answer(ctx, req, &answer)
 	}
 	log := s.Log.With("name", req.Name, "from", conn.RemoteAddr())
-	if err == nil {
+	if answer.Welcome != nil {
 		s.joins.WithLabelValues("admitted").Inc()
 		log.Info("admitted a node")
-	} else {
+	} else if err != nil {
 		if !errors.As(err, &answer.Refusal) {
 			answer.Refusal = &Refusal{"control_failed", "the control node could not admit this one: see its log"}
 		}
@@ -91,35 +102,89 @@ func readRequest(conn *tls.Conn) (request, error) {
 	if name, err := config.ParseLabel(req.Name); err != nil || name != req.Name || len(req.Secret) != secretSize || len(req.Key) != len(identity.Key{}) {
 		return request{}, bad
 	}
+	if req.Reach != nil && !req.Reach.valid() {
+		return request{}, bad
+	}
 	if bound, err := binding(conn); err != nil || !identity.Key(req.Key).Verify(purpose, bound, req.Proof) {
 		return request{}, bad
 	}
 	return req, nil
 }
 
+func (s *Server) answer(ctx context.Context, req request, answer *reply) error {
+	invite, err := s.findInvite(req)
+	if err != nil {
+		return err
+	}
+	s.awaitDeath(ctx, invite, req.Name, identity.Key(req.Key))
+	if !req.DryRun {
+		answer.Welcome, err = s.admit(ctx, req)
+		return err
+	}
+	if invite, _, err = s.judge(req); err != nil {
+		return err
+	}
+	if req.Reach != nil {
+		if err := req.Reach.check(ctx, s.Network, invite.Roles == identity.Worker); err != nil {
+			return err
+		}
+	}
+	answer.Preview = &Preview{Roles: invite.Roles, Control: s.Self.Roles}
+	return nil
+}
+
+func (s *Server) findInvite(req request) (Invite, error) {
+	invite, err := s.Store.find(secret(req.Secret))
+	if errors.Is(err, fs.ErrNotExist) {
+		err = &Refusal{"invite_unknown", "the invite is wrong or was revoked: make another with `sandmesh invite`"}
+	}
+	return invite, err
+}
+
+// judge changes nothing. It returns the invite that admits the newcomer, and the dead nodes whose name it takes.
+func (s *Server) judge(req request) (invite Invite, dead []holder, err error) {
+	if invite, err = s.findInvite(req); err != nil {
+		return invite, nil, err
+	}
+	key := identity.Key(req.Key)
+	holders, err := s.rivals(req.Name, key)
+	if err != nil {
+		return invite, nil, err
+	}
+	succeeds := s.succeeds(invite, req.Name, holders)
+	if succeeds {
+		invite.Used -= len(holders)
+	}
+	if s.Store.usedBy(invite, key) != req.Name {
+		if err := usable(invite, s.Now()); err != nil {
+			return invite, nil, err
+		}
+	}
+	if err := s.checkKey(key); err != nil {
+		return invite, nil, err
+	}
+	if len(holders) > 0 && (!succeeds || s.anyAlive(req.Name, holders)) {
+		return invite, nil, nameTaken(req.Name)
+	}
+	if err := s.checkProject(req.Name, invite.Project); err != nil {
+		return invite, nil, err
+	}
+	if err := s.checkLevel(max(req.Level, catalog.Level1)); err != nil {
+		return invite, nil, err
+	}
+	if req.OutboundOnly {
+		err = s.checkOutbound(invite.Roles)
+	}
+	return invite, holders, err
+}
+
 func (s *Server) admit(ctx context.Context, req request) (*Welcome, error) {
 	s.turn <- struct{}{}
 	defer func() { <-s.turn }()
 
-	invite, err := s.Store.find(secret(req.Secret))
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, &Refusal{"invite_unknown", "the invite is wrong or was revoked: make another with `sandmesh invite`"}
-	} else if err != nil {
-		return nil, err
-	}
 	key := identity.Key(req.Key)
-	if s.Store.usedBy(invite, key) != req.Name {
-		if err := usable(invite, s.Now()); err != nil {
-			return nil, err
-		}
-	}
-	if err := s.checkName(req.Name, key); err != nil {
-		return nil, err
-	}
-	if err := s.checkProject(req.Name, invite.Project); err != nil {
-		return nil, err
-	}
-	if err := s.checkLevel(max(req.Level, catalog.Level1)); err != nil {
+	invite, dead, err := s.judge(req)
+	if err != nil {
 		return nil, err
 	}
 	welcome := new(Welcome)
@@ -130,7 +195,10 @@ func (s *Server) admit(ctx context.Context, req request) (*Welcome, error) {
 	if welcome.Credentials, err = s.Self.Authority.Admit(key, grant); err != nil {
 		return nil, err
 	}
-	if err := s.Store.spend(invite, req.Name, key); err != nil {
+	if err := s.replace(ctx, invite, req.Name, dead); err != nil {
+		return nil, err
+	}
+	if err := s.Store.spend(invite, req.Name, key, s.Now()); err != nil {
 		return nil, err
 	}
 	if err := s.Admitted(ctx, key, grant.Roles); err != nil {
@@ -185,8 +253,37 @@ func (s *Server) checkProject(name, project string) error {
 	return err
 }
 
-// checkName refuses a removed key, and a name that another key holds.
-func (s *Server) checkName(name string, key identity.Key) error {
+// outboundWorker is the subject of the refusals that concern one.
+const outboundWorker = "an outbound-only worker"
+
+// OnlyWorkers says why a node with these roles cannot be outbound-only.
+func OnlyWorkers(roles identity.Roles) error {
+	return fmt.Errorf("only a node that is just a worker can be outbound-only: others must reach one with the roles %s", roles)
+}
+
+// checkOutbound refuses a worker that this mesh could not use without dialling it.
+func (s *Server) checkOutbound(roles identity.Roles) error {
+	const reason = "outbound_only"
+	if roles != identity.Worker {
+		return &Refusal{reason, OnlyWorkers(roles).Error()}
+	}
+	err := s.Members.RequireLevel(catalog.Level2, outboundWorker)
+	if _, low := errors.AsType[*catalog.LevelError](err); low {
+		return &Refusal{reason, err.Error()}
+	} else if err != nil {
+		return err
+	}
+	nodes, err := s.Members.Nodes()
+	i := slices.IndexFunc(nodes, func(n catalog.Node) bool { return n.Roles.Has(identity.Edge) && n.BackhaulMode == "direct" })
+	if i >= 0 && s.DirectDialsIn {
+		return &Refusal{reason, fmt.Sprintf(`the edge %s has backhaul.mode "direct", so it opens a connection to the worker for each tunnel, `+
+			"and %s accepts none: use a WireGuard mode on the edges", nodes[i].Name, outboundWorker)}
+	}
+	return err
+}
+
+// checkKey refuses a removed key.
+func (s *Server) checkKey(key identity.Key) error {
 	if ready, err := s.Members.Ready(); err != nil {
 		return err
 	} else if !ready {
@@ -197,20 +294,5 @@ func (s *Server) checkName(name string, key identity.Key) error {
 	} else if removed {
 		return &Refusal{"key_removed", "this directory's key was removed from the mesh: join from an empty directory"}
 	}
-	taken := &Refusal{"name_taken", fmt.Sprintf("the name %s is taken: choose another, or free it with `sandmesh nodes rm %[1]s`", name)}
-	if member, err := s.Members.Node(name); err == nil && member.Key != key {
-		return taken
-	} else if err != nil && !errors.Is(err, catalog.ErrNotFound) {
-		return err
-	}
-	holder, err := s.Store.Holder(name)
-	if errors.Is(err, fs.ErrNotExist) || holder == key {
-		return nil
-	} else if err != nil {
-		return err
-	}
-	if removed, err := s.Members.Removed(holder); err != nil || removed {
-		return err
-	}
-	return taken
+	return nil
 }

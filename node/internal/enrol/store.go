@@ -151,23 +151,37 @@ func (s Store) usedBy(invite Invite, key identity.Key) string {
 }
 
 type admission struct {
-	Key []byte `json:"key"`
+	Key []byte    `json:"key"`
+	At  time.Time `json:"at,omitzero"`
+}
+
+func (a admission) key() (key identity.Key) {
+	copy(key[:], a.Key)
+	return key
+}
+
+func (s Store) admission(name string) (a admission, err error) {
+	err = datadir.ReadJSON(s.Dir.Path(AdmittedFolder, name+".json"), storeVersion, &a)
+	return a, err
 }
 
 // Holder returns the key that this control node last admitted under a valid name, or fs.ErrNotExist.
-func (s Store) Holder(name string) (key identity.Key, err error) {
-	var a admission
-	err = datadir.ReadJSON(s.Dir.Path(AdmittedFolder, name+".json"), storeVersion, &a)
-	copy(key[:], a.Key)
-	return key, err
+func (s Store) Holder(name string) (identity.Key, error) {
+	a, err := s.admission(name)
+	return a.key(), err
+}
+
+// refund forgets that an invite admitted a key.
+func (s Store) refund(invite Invite, key identity.Key) error {
+	return os.Remove(s.usePath(invite, key))
 }
 
 // spend records a use, and then the name. A join that is repeated after a crash between them completes both.
-func (s Store) spend(invite Invite, name string, key identity.Key) error {
+func (s Store) spend(invite Invite, name string, key identity.Key, now time.Time) error {
 	if err := durable.WriteFile(s.usePath(invite, key), []byte(name), 0o600); err != nil {
 		return err
 	}
-	return s.write(admission{key[:]}, AdmittedFolder, name+".json")
+	return s.write(admission{key[:], now}, AdmittedFolder, name+".json")
 }
 
 func (s Store) write(content any, name ...string) error {

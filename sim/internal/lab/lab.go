@@ -131,7 +131,7 @@ func (w *World) Form(ctx context.Context, progress func(string)) ([]*play.Boot, 
 	var boots []*play.Boot
 	for i, m := range w.machines {
 		progress(fmt.Sprintf("forming the mesh: %d of %d nodes started", i, len(w.machines)))
-		spec := rig.NodeSpec{Name: m.Name, Region: m.Region, Roles: m.Role(), Host: m.host}
+		spec := rig.NodeSpec{Name: m.Name, Region: m.Region, Roles: m.Role(), Host: m.host, OutboundOnly: m.OutboundOnly}
 		if m.Confined {
 			spec.InviteFlags = []string{}
 		}
@@ -166,6 +166,11 @@ func (w *World) wire(ctx context.Context) (err error) {
 			return err
 		}
 		w.machines = append(w.machines, m)
+		if n.OutboundOnly {
+			if err := m.host.Masquerade(ctx); err != nil {
+				return err
+			}
+		}
 		if n.Edge {
 			edges[n.Region] = append(edges[n.Region], m.host)
 			continue

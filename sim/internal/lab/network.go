@@ -3,7 +3,6 @@ package lab
 import (
 	"context"
 	"fmt"
-	"net/netip"
 	"strconv"
 	"strings"
 
@@ -69,15 +68,9 @@ func (w *World) Heal(ctx context.Context) error {
 
 // Readdress implements [play.World]. The faults in force follow the machine.
 func (w *World) Readdress(ctx context.Context, i int) error {
-	host := w.machines[i].host
-	next := host.Addr.As4()
-	next[2]++ // no lab has enough hosts to use this byte
-	for _, change := range [][2]string{{"delete", host.Addr.String()}, {"add", netip.AddrFrom4(next).String()}} {
-		if _, err := host.Run(ctx, "ip", "address", change[0], change[1]+"/16", "dev", "eth0"); err != nil {
-			return err
-		}
+	if err := w.machines[i].host.Readdress(ctx); err != nil {
+		return err
 	}
-	host.Addr = netip.AddrFrom4(next)
 	for _, cut := range w.cuts {
 		if err := w.rig.Cut(ctx, w.hosts(cut[0]), w.hosts(cut[1])); err != nil {
 			return err

@@ -71,6 +71,7 @@ func (p *player) audit(ctx context.Context) {
 					}
 					others++
 					cutSince, isCut := cut[[2]int{other, m.node}]
+					isCut = isCut && !n.OutboundOnly && !p.Nodes[m.node].OutboundOnly // a carrier may go round the cut
 					deadSince, isDead := dead[other]
 					silent := isCut && cutSince < then || isDead && deadSince < then
 					if !silent && !p.ledger.Behind(m.node, other, then) {

@@ -26,6 +26,7 @@ type NodeSpec struct {
 	InviteFlags  []string          // such as --read-only; nil is --writer, and an empty list the default
 	Host         *Host             // default: a new one
 	Advertise    netip.Addr        // default: the host's IPv4 address
+	OutboundOnly bool              // a worker that joins with that flag, and no address
 	Binary       string            // default: the rig's
 }
 
@@ -70,7 +71,12 @@ func (r *Rig) AddNode(ctx context.Context, spec NodeSpec) (n *Node, err error) {
 		}
 		args = []string{"join", strings.TrimSpace(token)}
 	}
-	args = append(args, "--name", spec.Name, "--region", spec.Region, "--advertise", spec.Advertise.String())
+	args = append(args, "--name", spec.Name, "--region", spec.Region)
+	if spec.OutboundOnly {
+		args = append(args, "--outbound-only")
+	} else {
+		args = append(args, "--advertise", spec.Advertise.String())
+	}
 	for _, key := range slices.Sorted(maps.Keys(n.Set)) {
 		args = append(args, "--set", key+"="+n.Set[key])
 	}

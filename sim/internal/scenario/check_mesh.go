@@ -22,7 +22,10 @@ func (f *faults) checkMesh() {
 			s.Nodes = append(s.Nodes, Node{Name: fmt.Sprintf("%s-edge-%d", r.Name, i+1), Region: r.Name, Edge: true})
 		}
 		for i := range r.Workers {
-			s.Nodes = append(s.Nodes, Node{Name: fmt.Sprintf("%s-worker-%d", r.Name, i+1), Region: r.Name, Confined: i >= r.Workers-r.Confined})
+			s.Nodes = append(s.Nodes, Node{
+				Name: fmt.Sprintf("%s-worker-%d", r.Name, i+1), Region: r.Name,
+				Confined: i >= r.Workers-r.Confined, OutboundOnly: i >= r.Workers-r.OutboundOnly,
+			})
 		}
 	}
 	for i, r := range s.Regions {
@@ -59,6 +62,10 @@ func (f *faults) checkRegions() {
 			f.add(join(path, "confined"), "confined says how many of the region's %d workers are confined, and cannot be %d", r.Workers, r.Confined)
 		case i == 0 && r.Edges == 0 && r.Confined == r.Workers:
 			f.add(join(path, "confined"), "the first node founds the mesh, and cannot be confined: give %s an edge, or another worker", r.Name)
+		case r.OutboundOnly > r.Workers:
+			f.add(join(path, "outbound_only"), "outbound_only says how many of the region's %d workers accept no connection, and cannot be %d", r.Workers, r.OutboundOnly)
+		case i == 0 && r.Edges == 0 && r.OutboundOnly == r.Workers:
+			f.add(join(path, "outbound_only"), "the first node founds the mesh, and cannot be outbound-only: give %s an edge, or another worker", r.Name)
 		case nodes > maxNodes:
 			f.add(path, "region %s takes the mesh beyond the limit of %d nodes", r.Name, maxNodes)
 			return

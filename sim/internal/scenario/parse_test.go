@@ -83,6 +83,8 @@ func TestRefusalsNameTheLineAndTheCause(t *testing.T) {
 		{steps(web, `expect = { failed_requests = 0 }`), "f:15: failed_requests counts the requests of traffic steps"},
 		{steps(`expect = { query = "SELECT 1" }`), "f:12: expect lacks rows"},
 		{steps(`freeze = { node = "ams-edge-1", service = "forwarder", for = "1s" }`), `f:12: ams-edge-1 has no service "forwarder"`},
+		{mesh + "outbound_only = 2", "f:10: outbound_only says how many of the region's 1 workers"},
+		{`regions = [{ name = "ams", workers = 1, outbound_only = 1 }]`, "f:1: the first node founds the mesh, and cannot be outbound-only"},
 		{mesh + "confined = 2", "f:10: confined says how many of the region's 1 workers"},
 		{`regions = [{ name = "ams", workers = 1, confined = 1 }]`, "f:1: the first node founds the mesh"},
 		{steps(`overwrite = "ams-edge-1"`), "f:12: ams-edge-1 has no backup"},

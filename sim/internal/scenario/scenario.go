@@ -103,16 +103,19 @@ type Region struct {
 	Edges    int    `toml:"edges"`
 	Workers  int    `toml:"workers"`
 	Confined int    `toml:"confined"` // how many of the workers, counted from the last; the others are writers
+
+	OutboundOnly int `toml:"outbound_only"` // how many of the workers, counted from the last
 }
 
 // A Node is one member of the mesh.
 type Node struct {
-	Name        string
-	Region      string
-	Edge        bool // else a worker
-	Confined    bool // a worker that may write only its own sandboxes
-	Overwritten bool // a step restores its catalog while it runs
-	Freezes     bool // a step freezes one of its services, so each runs as a process of its own
+	Name         string
+	Region       string
+	Edge         bool // else a worker
+	Confined     bool // a worker that may write only its own sandboxes
+	OutboundOnly bool // a worker that accepts no connection
+	Overwritten  bool // a step restores its catalog while it runs
+	Freezes      bool // a step freezes one of its services, so each runs as a process of its own
 }
 
 // Services lists what can be frozen on the node.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"net/netip"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -47,7 +48,7 @@ func (w *World) Start(ctx context.Context, i int) (*play.Boot, error) {
 	m.boot = b
 	options := node.Options{
 		Dir: string(m.dir), Environ: m.environ(), Network: host, Now: m.now, Log: w.log.With("node", m.Name),
-		Volatile: true, Proofs: w.proofs, Opened: func(store *catalog.Store) {
+		Locate: w.locate, Volatile: true, Proofs: w.proofs, Opened: func(store *catalog.Store) {
 			if b.store.Swap(store) == nil {
 				close(opened)
 			}
@@ -84,7 +85,12 @@ func (b *boot) awaitChange(ctx context.Context, cursor int64) {
 	time.Sleep(time.Millisecond)
 }
 
-func (m *machine) environ() []string { return []string{"SANDMESH_ADVERTISE=" + m.addr().String()} }
+func (m *machine) environ() []string {
+	return []string{"SANDMESH_ADVERTISE=" + m.addr().String(), "SANDMESH_BACKHAUL_MODE=direct"}
+}
+
+// locate stands in for WireGuard, by which an edge learns where an outbound-only worker is.
+func (w *World) locate(worker string) netip.Addr { return w.machines[w.scenario.Index(worker)].addr() }
 
 // Freeze implements [play.World].
 func (w *World) Freeze(i int, service string) (thaw func(), _ error) {

@@ -141,6 +141,10 @@ func (w *World) Form(ctx context.Context, progress func(string)) ([]*play.Boot, 
 }
 
 func (m *machine) setup() node.Setup {
+	if m.OutboundOnly { // join refuses direct mode, which the machine's environment brings back
+		set := append(slices.Clone(settings), "backhaul.mode=netstack")
+		return node.Setup{Dir: string(m.dir), Name: m.Name, Region: m.Region, OutboundOnly: true, Set: set}
+	}
 	return node.Setup{Dir: string(m.dir), Name: m.Name, Region: m.Region, Advertise: m.addr(), Set: settings}
 }
 
@@ -159,6 +163,7 @@ func (w *World) enrol(ctx context.Context, progress func(string)) error {
 	for _, m := range w.machines[1:] {
 		group.Go(func() (err error) {
 			options := node.JoinOptions{Setup: m.setup(), Token: tokens[scenario.Node{Edge: m.Edge, Confined: m.Confined}], Network: w.net.Host(m.addr())}
+			options.SkipChecks = true // a lossy link would fail them
 			for range joinAttempts {
 				if _, err = node.Join(ctx, options); err == nil {
 					progress(fmt.Sprintf("forming the mesh: %d of %d nodes enrolled", enrolled.Add(1)+1, len(w.machines)))

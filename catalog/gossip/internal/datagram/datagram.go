@@ -1,9 +1,8 @@
 // Package datagram sends and receives gossip's datagrams. They ride on
 // memberlist, which encrypts them, and whose verdicts on members go to the roster.
 //
-// A datagram is addressed by a member's gossip address and leaves through the
-// node's [network.Network]. That is the one seam at which another carrier, such
-// as a session, can take the place of UDP.
+// A datagram is addressed by a member's gossip address. It leaves by UDP, unless
+// [Socket.Divert] hands it to the session of an outbound-only worker.
 package datagram
 
 import (
@@ -42,7 +41,7 @@ const (
 // Config is what a [Socket] needs.
 type Config struct {
 	Self      *identity.Self
-	Transport *transport.Transport
+	Transport *transport.Transport // nil on an outbound-only worker, which runs no memberlist
 	Keys      *keyring.Ring
 	Roster    *roster.Roster
 	Metrics   *metrics.Set
@@ -62,15 +61,23 @@ type Socket struct {
 	id       roster.ID
 	handlers map[wire.Kind]func(from roster.ID, body []byte) error // filled before Start, and then only read
 	list     atomic.Pointer[memberlist.Memberlist]                 // nil until Start
+	divert   func(wire.Datagram, netip.AddrPort) bool              // set before Start
+	turn     chan struct{}                                         // held while a datagram is delivered
 }
 
 // New returns a socket that neither sends nor receives until it is started.
 func New(cfg Config) *Socket {
-	return &Socket{cfg: cfg, id: roster.IDOf(cfg.Self.Key), handlers: map[wire.Kind]func(roster.ID, []byte) error{}}
+	return &Socket{cfg: cfg, id: roster.IDOf(cfg.Self.Key), handlers: map[wire.Kind]func(roster.ID, []byte) error{}, turn: make(chan struct{}, 1)}
 }
+
+// Divert offers f every datagram that is sent. Those that it takes do not go out by UDP.
+func (s *Socket) Divert(f func(d wire.Datagram, to netip.AddrPort) (taken bool)) { s.divert = f }
 
 // Start starts memberlist.
 func (s *Socket) Start(probes Probes) error {
+	if s.cfg.Transport == nil {
+		return nil
+	}
 	c := memberlist.DefaultLANConfig()
 	c.Name = listName(s.id, s.Addr())
 	c.Transport = s.cfg.Transport
@@ -100,12 +107,18 @@ func (s *Socket) Close() error {
 	if list := s.list.Load(); list != nil {
 		return list.Shutdown()
 	}
+	if s.cfg.Transport == nil {
+		return nil
+	}
 	return s.cfg.Transport.Shutdown()
 }
 
 // Linger is how long the last probe of a closed socket may take to time out.
 // memberlist offers no way to wait for that.
 func (s *Socket) Linger() time.Duration {
+	if s.cfg.Transport == nil {
+		return 0
+	}
 	return time.Duration(s.list.Load().GetHealthScore()+1) * probeInterval
 }
 
@@ -113,7 +126,11 @@ func (s *Socket) Linger() time.Duration {
 func (s *Socket) Addr() netip.AddrPort { return s.cfg.Transport.Addr() }
 
 // Join trades memberlist's lists with the member at a gossip address, over TCP.
+// It does nothing if either of the two is outbound-only.
 func (s *Socket) Join(addr netip.AddrPort) error {
+	if _, outbound := roster.SessionID(addr); outbound || s.cfg.Transport == nil {
+		return nil
+	}
 	if _, err := s.list.Load().Join([]string{addr.String()}); err != nil {
 		return fmt.Errorf("a member's gossip port does not answer over TCP: %w", errors.Unwrap(err))
 	}
@@ -133,8 +150,13 @@ func listedID(node *memberlist.Node) (id roster.ID) {
 	return id
 }
 
-// Handle makes f the receiver of one kind of datagram. It runs on memberlist's
-// goroutine, so it must not block. The sender may be unknown to the roster, and
+// HandleRaw is [Handle] for a body that is not msgpack. An error counts it as malformed.
+func HandleRaw(s *Socket, kind wire.Kind, f func(from roster.ID, body []byte) error) {
+	s.handlers[kind] = f
+}
+
+// Handle makes f the receiver of one kind of datagram. Receivers run
+// one at a time, so it must not block. The sender may be unknown to the roster, and
 // only the gossip key vouches for it.
 func Handle[T any](s *Socket, kind wire.Kind, f func(from roster.ID, msg T)) {
 	s.handlers[kind] = func(from roster.ID, body []byte) error {
@@ -159,25 +181,36 @@ func HandleMember[T any](s *Socket, kind wire.Kind, f func(from roster.Member, m
 
 // Send sends one datagram to each address. Like the network, it may lose them.
 func Send[T any](s *Socket, kind wire.Kind, msg T, to ...netip.AddrPort) {
-	list := s.list.Load()
-	if list == nil || len(to) == 0 {
+	if len(to) == 0 {
 		return
 	}
-	datagram := wire.Datagram{Kind: kind, From: s.id, Body: wire.Marshal(msg)}.Bytes()
-	if len(datagram) > wire.MaxDatagram {
-		s.cfg.Metrics.Drop(metrics.Oversize)
-		return
-	}
+	d := wire.Datagram{Kind: kind, From: s.id, Body: wire.Marshal(msg)}
+	encoded := d.Bytes()
 	for _, addr := range to {
-		if err := list.SendToAddress(memberlist.Address{Addr: addr.String()}, datagram); err != nil {
-			s.cfg.Metrics.Drop(metrics.SendFailed)
+		if s.divert == nil || !s.divert(d, addr) {
+			s.write(encoded, addr)
 		}
 	}
-	s.cfg.Metrics.Sent.Add(float64(len(to) * len(datagram)))
+	s.cfg.Metrics.Sent.Add(float64(len(to) * len(encoded)))
 }
 
-// Deliver hands one decrypted datagram to its receiver. Calls must not overlap.
+// SendUDP sends a datagram that may be another member's.
+func (s *Socket) SendUDP(d wire.Datagram, to netip.AddrPort) { s.write(d.Bytes(), to) }
+
+func (s *Socket) write(datagram []byte, to netip.AddrPort) {
+	switch list := s.list.Load(); {
+	case list == nil:
+	case len(datagram) > wire.MaxDatagram:
+		s.cfg.Metrics.Drop(metrics.Oversize)
+	case list.SendToAddress(memberlist.Address{Addr: to.String()}, datagram) != nil:
+		s.cfg.Metrics.Drop(metrics.SendFailed)
+	}
+}
+
+// Deliver hands one decrypted datagram to its receiver.
 func (s *Socket) Deliver(buf []byte) {
+	s.turn <- struct{}{}
+	defer func() { <-s.turn }()
 	s.cfg.Metrics.Received.Add(float64(len(buf)))
 	datagram, err := wire.ParseDatagram(buf)
 	receiver, known := s.handlers[datagram.Kind]

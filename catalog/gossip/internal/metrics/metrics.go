@@ -32,6 +32,7 @@ const (
 	NotPushed     Drop = "not_pushed"
 	Oversize      Drop = "oversize"
 	SendFailed    Drop = "send_failed"
+	NoSession     Drop = "no_session"
 )
 
 // warnInterval is the least time between two warnings.

@@ -115,11 +115,11 @@ func (r *Roster) List(id ID, alive bool) {
 	r.judge(e, r.now())
 }
 
-// Lost draws one member, and returns it if memberlist does not hold it alive.
+// Lost draws one member that can be dialled, and returns it if memberlist does not hold it alive.
 func (r *Roster) Lost() (Member, bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	e := pick(r.entries, rand.Uint64(), Any)
+	e := pick(r.reachable(), rand.Uint64(), Any)
 	if e == nil || r.listed[e.ID()] > 0 {
 		return Member{}, false
 	}

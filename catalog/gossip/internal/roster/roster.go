@@ -2,7 +2,8 @@
 // of them are live, how far away, and how far behind.
 //
 // Who is a member is the catalog's to say. Whether one is live is memberlist's,
-// unless this node has fresher evidence of its own.
+// unless this node has fresher evidence of its own. Where an outbound-only worker
+// is the judge or the judged, its carriers' word takes the place of memberlist's.
 package roster
 
 import (
@@ -38,7 +39,8 @@ func (id ID) position() uint64 { return binary.BigEndian.Uint64(id[:]) >> 1 }
 type Peer struct {
 	Key        identity.Key
 	Name       string
-	Addr       netip.Addr
+	Region     string
+	Addr       netip.Addr // with the ports, a [SessionAddr] if it is outbound-only
 	GossipPort uint16
 	PeerPort   uint16
 	Roles      identity.Roles
@@ -88,6 +90,7 @@ type Roster struct {
 
 	mu      sync.Mutex // guards what follows; never held across I/O
 	entries []*entry   // by ID
+	tree    []*entry   // those that are reachable; nil after a change
 	names   map[string]*entry
 	listed  map[ID]uint8 // how many of a member's addresses memberlist holds alive
 	changed wait.Broadcast
@@ -98,11 +101,13 @@ type Roster struct {
 	deaf    bool // no datagram reaches this node, so a missing pong proves nothing
 	asking  bool // some entry may have asks left
 	healing bool // memberlist has found a member again since Doubtful last ran
+
+	subscribers map[ID]bool // see Subscribe
 }
 
 // New returns an empty roster.
 func New() *Roster {
-	return &Roster{start: time.Now(), names: map[string]*entry{}, listed: map[ID]uint8{}}
+	return &Roster{start: time.Now(), names: map[string]*entry{}, listed: map[ID]uint8{}, subscribers: map[ID]bool{}}
 }
 
 func (r *Roster) now() time.Duration { return time.Since(r.start) }
@@ -155,7 +160,7 @@ func (r *Roster) Put(p Peer) {
 		r.trust(e, r.now())
 		e.asks, r.asking = secondOpinions, true
 	}
-	r.watch.stale = true
+	r.watch.stale, r.tree = true, nil
 	r.changed.Raise()
 }
 
@@ -173,7 +178,7 @@ func (r *Roster) remove(e *entry) {
 	i, _ := r.search(e.ID())
 	r.entries = slices.Delete(r.entries, i, i+1)
 	delete(r.names, e.Name)
-	r.watch.stale = true
+	r.watch.stale, r.tree = true, nil
 }
 
 // Get returns the member with the given ID.

@@ -17,6 +17,9 @@ type Span struct{ From, To uint64 }
 // Everyone is the span that holds every member.
 func Everyone() Span { return Span{To: 1 << 63} }
 
+// subscribersOnly holds no member, but is not the zero Span, so its receiver still tells its subscribers.
+func subscribersOnly() Span { return Span{From: 1, To: 1} }
+
 // A Hop is one member to send a message to, and the span that it is to cover.
 type Hop struct {
 	To   netip.AddrPort
@@ -25,17 +28,21 @@ type Hop struct {
 
 // Relay returns the hops that cover a span. The salt chooses the relays, which
 // spreads the work. The message's origin is left out.
+//
+// Outbound-only workers are not in the tree. Each subscribes to one of its carriers,
+// and is among the hops whenever that carrier is asked to cover a span.
 func (r *Roster) Relay(span Span, origin ID, salt uint64) []Hop {
 	if span == (Span{}) {
 		return nil
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	tree := r.reachable()
 	index := func(position uint64) int {
-		return sort.Search(len(r.entries), func(i int) bool { return r.entries[i].ID().position() >= position })
+		return sort.Search(len(tree), func(i int) bool { return tree[i].ID().position() >= position })
 	}
 	first := index(span.From)
-	members := r.entries[first:max(first, index(span.To))]
+	members := tree[first:max(first, index(span.To))]
 	parts := min(fanout, len(members))
 	hops := make([]Hop, 0, parts)
 	for i := range parts {
@@ -54,8 +61,16 @@ func (r *Roster) Relay(span Span, origin ID, salt uint64) []Hop {
 		}
 		if hi-lo == 1 {
 			part = Span{}
+			if !relay.ReadOnly && len(tree) < len(r.entries) {
+				part = subscribersOnly()
+			}
 		}
 		hops = append(hops, Hop{relay.GossipAddr(), part})
+	}
+	for id := range r.subscribers {
+		if id != origin && r.find(id) != nil {
+			hops = append(hops, Hop{To: SessionAddr(id)})
+		}
 	}
 	return hops
 }

@@ -1,6 +1,7 @@
 package wire
 
 import (
+	"crypto/tls"
 	"encoding/binary"
 	"fmt"
 	"io"
@@ -74,6 +75,15 @@ type Uptime struct {
 type Stream struct {
 	Conn    net.Conn
 	Timeout time.Duration
+}
+
+// Cut closes the connection under the stream's TLS. It sends no close_notify, which could block.
+func (s Stream) Cut() {
+	conn := s.Conn
+	if secured, ok := conn.(*tls.Conn); ok {
+		conn = secured.NetConn()
+	}
+	_ = conn.Close() // fails only when closed already
 }
 
 // Write sends one frame.

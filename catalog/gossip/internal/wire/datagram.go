@@ -47,6 +47,8 @@ const (
 	KindPong
 	KindAwait
 	KindActed
+	KindForward
+	KindVouch
 
 	// KindActivity is the first of the kinds that are set aside for activity.
 	KindActivity Kind = 32

@@ -1,0 +1,119 @@
+package node_test
+
+import (
+	"net/netip"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/sandmesh/sandmesh/internal/datadir"
+	"github.com/sandmesh/sandmesh/node"
+)
+
+func TestJoinChecksTheAddressAndTheHost(t *testing.T) {
+	inMesh(t, "control,edge", func(t *testing.T, m *mesh, home *member) {
+		token := home.invite(node.InviteOptions{Roles: "worker", Uses: 1})
+		worker := m.newMember("worker")
+		own := worker.Advertise
+
+		worker.Advertise = home.Advertise // the same ports are open there, but it is another machine
+		wantText(t, worker.join(token), "unreachable: the control node cannot reach this node at 192.0.2.1 on 7946/udp, 7946/tcp, 7947/tcp, 7443/tcp")
+		worker.Advertise = own
+		m.net.SetFilter(func(kind string, _, to netip.AddrPort) bool { return kind != "udp" || to.Addr() != own })
+		err := worker.join(token)
+		wantText(t, err, "on 7946/udp: open these ports")
+		wantText(t, err, "--outbound-only")
+		m.net.SetFilter(nil)
+
+		squatter, err := worker.host.Listen(t.Context(), "tcp", ":7947")
+		check(t, err)
+		wantText(t, worker.join(token), "gossip.peer_port tcp :7947 is taken")
+		check(t, squatter.Close())
+
+		check(t, worker.join(token)) // no failure spent the invite
+		worker.up().publish("web")
+		wantText(t, home.visit("web"), "200 web")
+
+		closed := m.newMember("closed")
+		closed.Advertise = netip.MustParseAddr("192.0.2.200")
+		_, err = node.Join(t.Context(), node.JoinOptions{Setup: closed.Setup, Token: home.invite(node.InviteOptions{Roles: "worker"}), Network: closed.host, SkipChecks: true})
+		check(t, err)
+	})
+}
+
+func TestRepeatedJoinTakesANewAddress(t *testing.T) {
+	inMesh(t, "control,edge", func(t *testing.T, m *mesh, home *member) {
+		token := home.invite(node.InviteOptions{Roles: "worker", Uses: 1, TTL: time.Minute})
+		worker := m.newMember("worker")
+		check(t, worker.join(token))
+		worker.up().down()
+		edited := "# mine\r\n" + strings.ReplaceAll(string(worker.read(datadir.ConfigFile)), "\n", "\r\n")
+		check(t, os.WriteFile(worker.path(datadir.ConfigFile), []byte("\ufeff"+edited), 0o644))
+		time.Sleep(time.Minute)
+
+		moved := m.newMember("worker")
+		moved.Dir = worker.Dir
+		wrong := moved.Advertise
+		moved.Advertise = netip.MustParseAddr("192.0.2.200")
+		wantText(t, moved.join(token), "unreachable")
+		moved.Advertise = wrong
+		check(t, moved.join(token))
+		if got, want := string(moved.read(datadir.ConfigFile)), strings.Replace(edited, "192.0.2.2", "192.0.2.3", 1); strings.ReplaceAll(got, "\r", "") != strings.ReplaceAll(want, "\r", "") {
+			t.Errorf("the config is now:\n%s", got)
+		}
+		moved.up()
+		within(t, 10*time.Second, "the mesh has the new address", func() bool { return home.sees("worker").Address == "192.0.2.3" })
+
+		moved.Region = "sjc"
+		wantText(t, moved.join(token), "set up with other options")
+	})
+}
+
+func TestEmptyDirectoryTakesADeadEphemeralsName(t *testing.T) {
+	inMesh(t, "control,edge", func(t *testing.T, m *mesh, home *member) {
+		terms := node.InviteOptions{Roles: "worker", Uses: 1, Ephemeral: time.Hour}
+		token := home.invite(terms)
+		check(t, m.newMember("pod").join(token)) // it dies before it has run
+		first := m.newMember("pod")
+		check(t, first.join(token))
+		first.up()
+
+		second := m.newMember("pod")
+		wantText(t, second.join(token), "name_taken")
+		first.down()
+		wantText(t, second.join(home.invite(terms)), "name_taken")
+		check(t, second.join(token)) // at once, while the mesh still takes the first for live
+		second.up().publish("web")
+		wantText(t, home.visit("web"), "200 web")
+		wantText(t, m.newMember("other").join(token), "invite_used_up")
+
+		first.start()
+		within(t, 20*time.Second, "the first learns that it is out", func() bool {
+			return strings.Contains(first.status(0).Services[0].Detail, "was removed")
+		})
+
+		lasting := home.invite(node.InviteOptions{Roles: "worker"})
+		check(t, m.newMember("lasting").join(lasting))
+		time.Sleep(time.Minute)
+		wantText(t, m.newMember("lasting").join(lasting), "name_taken")
+	})
+}
+
+func TestOutboundOnlyIsRefusedWhereItCannotWork(t *testing.T) {
+	inMesh(t, "control,edge", func(t *testing.T, m *mesh, home *member) {
+		outbound := func(name string, set ...string) *member {
+			n := m.newMember(name, set...)
+			n.Advertise, n.OutboundOnly = netip.Addr{}, true
+			return n
+		}
+		token := home.invite(node.InviteOptions{Roles: "worker"})
+		wantText(t, outbound("direct").join(token), `--outbound-only: with backhaul.mode "direct" edges open a connection`)
+		wantText(t, outbound("netstack", "backhaul.mode=netstack").join(token), `the edge home has backhaul.mode "direct"`)
+		wantText(t, outbound("edge", "backhaul.mode=netstack").join(home.invite(node.InviteOptions{Roles: "edge"})), "just a worker")
+
+		edited := []string{"SANDMESH_OUTBOUND_ONLY=true"}
+		wantText(t, node.Check(node.Options{Dir: home.Dir, Environ: edited}), "just a worker")
+		wantText(t, node.Check(node.Options{Dir: home.admit("worker", "worker").Dir, Environ: edited}), `with backhaul.mode "direct"`)
+	})
+}
