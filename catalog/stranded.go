@@ -76,6 +76,7 @@ func closingEdit(worker string, theirs, held *row.Row) (e Edit, needed bool) {
 		return e, true
 	}
 	e.Sandbox = lostAccess(theirs, merged)
+	addLostEgress(e.Sandbox, columnsOf(merged))
 	open, closed := sandboxOf(theirs), sandboxOf(merged)
 	if open.addressKey() != closed.addressKey() { // another tenant may be there by now
 		closed.Losses = []Loss{{Port: wholeAddress}}
@@ -112,6 +113,25 @@ func lostAccess(theirs, merged *row.Row) *SandboxRow {
 		c.Ports = "[" + strings.Join(kept, ",") + "]"
 	}
 	return c
+}
+
+// addLostEgress gives c the policy of merged. It may leave a network or lose a secret by that, but gains neither.
+func addLostEgress(c, merged *SandboxRow) {
+	if merged.Network != c.Network {
+		c.Network = ""
+	}
+	var had []string
+	if old := policyOf(c.Egress); old != nil {
+		had = old.Secrets
+	}
+	gained := func(secret string) bool { return !slices.Contains(had, secret) }
+	c.Egress = merged.Egress
+	var fields map[string]json.RawMessage
+	if p := policyOf(c.Egress); p != nil && slices.ContainsFunc(p.Secrets, gained) && json.Unmarshal([]byte(c.Egress), &fields) == nil {
+		fields["secrets"], _ = json.Marshal(slices.DeleteFunc(p.Secrets, gained)) // strings always marshal
+		text, _ := json.Marshal(fields)                                           // it was JSON before
+		c.Egress = string(text)
+	}
 }
 
 // keepsClosed reports whether a row must stay as it is held, and then notes what is to be made again.

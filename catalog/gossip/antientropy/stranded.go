@@ -14,8 +14,12 @@ import (
 )
 
 const (
-	// strandedAfter is how long every writer must lack a write before a read-only node gives it up. It also spaces the checks.
+	// strandedAfter is how long every writer must lack a write before a read-only node gives it up.
 	strandedAfter = 10 * time.Second
+	// strandedPause follows a check that found nothing, or met a writer that is away or refilling.
+	strandedPause = 5 * time.Second
+	// vectorTries is how often a writer is asked for its vector, since one lost call would begin that time again.
+	vectorTries = 3
 	// maxRedone is how many lost changes a confined worker has a writer make at once.
 	maxRedone = 16
 )
@@ -26,7 +30,11 @@ const (
 func (s *Syncer) checkStranded() {
 	s.stranded.Go(struct{}{}, func(ctx context.Context) {
 		before, _ := s.unsharedWithWriters(ctx)
-		if !wait.Sleep(ctx, strandedAfter) || len(before) == 0 {
+		if len(before) == 0 {
+			wait.Sleep(ctx, strandedPause)
+			return
+		}
+		if !wait.Sleep(ctx, strandedAfter) {
 			return
 		}
 		after, source := s.unsharedWithWriters(ctx)
@@ -71,13 +79,21 @@ func (s *Syncer) unsharedWithWriters(ctx context.Context) (rest vector.Vector, s
 	rand.Shuffle(len(writers), func(i, j int) { writers[i], writers[j] = writers[j], writers[i] })
 	rest = s.replica.Unshared(nil)
 	for _, writer := range writers {
-		theirs, ready, err := s.cfg.Collector.VectorOf(ctx, writer)
-		rest = vector.Without(rest, theirs)
-		if err != nil || !ready || len(rest) == 0 {
+		theirs, ok := s.readyVectorOf(ctx, writer)
+		if rest = vector.Without(rest, theirs); !ok || len(rest) == 0 {
 			return nil, source
 		}
 	}
 	return rest, writers[0]
+}
+
+func (s *Syncer) readyVectorOf(ctx context.Context, writer roster.Member) (_ vector.Vector, ok bool) {
+	for range vectorTries {
+		if theirs, ready, err := s.cfg.Collector.VectorOf(ctx, writer); err == nil {
+			return theirs, ready
+		}
+	}
+	return nil, false
 }
 
 func (s *Syncer) giveUp(ctx context.Context, stranded vector.Vector, source roster.Member) ([]catalog.Edit, error) {
