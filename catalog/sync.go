@@ -36,6 +36,7 @@ const (
 
 	flagFull  = 1 << 0 // asks for a full copy, or announces one
 	flagReady = 1 << 1 // the sender has finished its own first sync
+	flagShort = 1 << 2 // see shortrequest.go
 
 	// The upper half of the flags is the level of the sender's build, less one.
 	levelShift = 4
@@ -115,7 +116,7 @@ func (h *syncHeader) keepOwn(key identity.Key) {
 
 // Send answers a peer's request. Emit must not keep a frame, and may block.
 func (r *Replica) Send(ctx context.Context, request []byte, emit func(frame []byte) error) error {
-	if len(request) < 2 {
+	if len(request) < 2 || request[1]&flagShort != 0 {
 		return errMalformedSync
 	}
 	if err := checkSyncVersion(request[0]); err != nil {

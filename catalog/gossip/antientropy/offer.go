@@ -68,7 +68,7 @@ func (s *Syncer) takeOffer(ctx context.Context, from identity.Member, _ []byte, 
 	if !s.cfg.Store.Ready() || s.removals.Unknown() {
 		return fmt.Errorf("%s offers writes before this node can take any", from.Name)
 	}
-	if err := stream.Write(s.replica.Request()); err != nil {
+	if err := stream.Write(s.replica.ShortRequest()); err != nil {
 		return err
 	}
 	if _, err := s.merge(ctx, from, stream); err != nil {

@@ -29,6 +29,8 @@ import (
 
 const (
 	callSync = "sync"
+	// askWhole is the frame that answers a short request under another floor. The whole request follows it.
+	askWhole = "w"
 
 	// maxPulls is how many peers a node connects to at once. It syncs with one at
 	// a time, but a peer that cannot be reached must not keep it from the next.
@@ -94,7 +96,16 @@ func NewSyncer(cfg Config, removals *Removals) *Syncer {
 	return s
 }
 
-func (s *Syncer) serve(ctx context.Context, from identity.Member, request []byte, stream wire.Stream) error {
+func (s *Syncer) serve(ctx context.Context, from identity.Member, request []byte, stream wire.Stream) (err error) {
+	request, ok := s.replica.WholeRequest(request)
+	if !ok {
+		if err := stream.Write([]byte(askWhole)); err != nil {
+			return err
+		}
+		if request, err = stream.Read(); err != nil {
+			return err
+		}
+	}
 	return s.replica.Send(ctx, request, func(frame []byte) error {
 		if s.cfg.Keys.Bars(from.Key) {
 			return fmt.Errorf("%s was removed during its sync", from.Name)
@@ -246,7 +257,7 @@ func (s *Syncer) setPeer(name string) {
 
 func (s *Syncer) receive(ctx context.Context, conn *peer.Conn) error {
 	cfg, wasReady, began := s.cfg, s.cfg.Store.Ready(), time.Now()
-	if err := conn.Call(callSync, s.replica.Request()); err != nil {
+	if err := conn.Call(callSync, s.replica.ShortRequest()); err != nil {
 		return err
 	}
 	applied, err := s.merge(ctx, conn.Peer, conn.Stream)
@@ -265,8 +276,15 @@ func (s *Syncer) receive(ctx context.Context, conn *peer.Conn) error {
 
 // merge stores the frames of one sync.
 func (s *Syncer) merge(ctx context.Context, from identity.Member, stream wire.Stream) (catalog.Applied, error) {
+	asked := false
 	applied, err := s.replica.Receive(ctx, from, func() ([]byte, error) {
 		frame, err := stream.Read()
+		if string(frame) == askWhole && !asked {
+			asked = true
+			if err = stream.Write(s.replica.Request()); err == nil {
+				frame, err = stream.Read()
+			}
+		}
 		s.cfg.Metrics.Received.Add(float64(len(frame)))
 		return frame, err
 	})

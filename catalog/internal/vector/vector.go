@@ -105,6 +105,14 @@ func Parse(b []byte) (Vector, error) {
 // A Digest is a hash of a vector that can be kept up one origin at a time.
 type Digest [16]byte
 
+// Digest hashes the whole vector.
+func (v Vector) Digest() (d Digest) {
+	for o, spans := range v {
+		d.Toggle(o, spans)
+	}
+	return d
+}
+
 // Toggle adds an origin's spans to the digest, or takes them out again.
 func (d *Digest) Toggle(o Origin, spans Spans) {
 	if len(spans) == 0 {
