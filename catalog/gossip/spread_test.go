@@ -122,6 +122,42 @@ func TestWritesThatOutrunGossipAreSyncedAndNobodyIsDeclaredDead(t *testing.T) {
 	})
 }
 
+func TestABurstIsSyncedFromTheEdgesAndNotOnlyFromItsOrigin(t *testing.T) {
+	const workers = 16
+	names := "a edge other-edge"
+	for i := range workers {
+		names += fmt.Sprint(" w", i, "-ro")
+	}
+	inWorld(t, names, func(w *world) {
+		a := w.node("a")
+		syncs, sent := w.counted("syncs_total", "ok"), a.counted("bytes_total", "sent")
+		a.exec(`WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 60)
+			INSERT INTO sandboxes (id, state, labels) SELECT 's' || i, 'paused', json_object('pad', hex(zeroblob(1750))) FROM n`)
+		w.converge(10 * time.Second)
+		// Digests send some of the workers to the origin too.
+		copies := (a.counted("bytes_total", "sent") - sent) / (60 * 3500)
+		if syncs = w.counted("syncs_total", "ok") - syncs; syncs < workers || copies >= workers {
+			t.Errorf("the origin sent %d copies, in %d syncs", copies, syncs)
+		}
+	})
+}
+
+func TestNodesWithDifferentFloorsSync(t *testing.T) {
+	inWorld(t, "a b", func(w *world) {
+		a, b := w.node("a"), w.node("b")
+		w.check(a.db.RaiseLevel(w.t.Context()))
+		w.converge(time.Second)
+		all := b.replica.Vector()
+		must(b.replica.Collect(w.t.Context(), all, all))
+		w.net.SetFilter(func(kind string, _, _ netip.AddrPort) bool { return kind != "udp" })
+		a.publish("web")
+		w.check(b.Sync.CatchUp(w.t.Context(), "a"))
+		if b.sandbox("web") == nil {
+			t.Error("the sync did not bring the row")
+		}
+	})
+}
+
 func TestUnchangedRewritesSendNothing(t *testing.T) {
 	inWorld(t, "a edge", func(w *world) {
 		a := w.node("a")

@@ -18,6 +18,10 @@ const (
 	// wantTimeout is how long an origin has to send writes again, and maxWants how often it is asked before a sync.
 	wantTimeout = 300 * time.Millisecond
 	maxWants    = 3
+	// A burst that is only announced would have every member sync it from its origin. In a mesh of more than
+	// maxPullers, those that do not route by it give the edges edgeHeadStart, and then take it from any of those.
+	maxPullers    = 16
+	edgeHeadStart = time.Second
 	// maxGaps bounds the origins with gaps. Digests find the rest.
 	maxGaps = 1024
 )
@@ -28,6 +32,7 @@ type gap struct {
 	asking  uint64 // the head when the timer was set; what came since has not had its time
 	covered uint64 // how far the writes ran unbroken at the last want
 	wants   int    // sent since covered last rose
+	burst   bool   // the writes were not pushed, and are to be synced from an edge
 	due     time.Time
 }
 
@@ -37,10 +42,23 @@ func (r *Receiver) onHead(_ roster.ID, head wire.Head) {
 		head.Route.Span = hop.Span
 		datagram.Send(r.cfg.Socket, wire.KindHead, head, hop.To)
 	}
-	if head.Pull {
-		r.pullOrigin(head.Origin, head.Number)
-	} else {
+	switch relayed := head.Route != (wire.Route{}); {
+	case !head.Pull:
 		r.expect(head.Origin, head.Number)
+	case relayed && !r.cfg.Self.Roles.Has(identity.Edge) && r.cfg.Roster.Count(roster.Any) > maxPullers:
+		r.expectBurst(head.Origin, head.Number)
+	default:
+		r.pullOrigin(head.Origin, head.Number)
+	}
+}
+
+// expectBurst notes that an origin has written up to a number, and has not pushed it all.
+func (r *Receiver) expectBurst(origin [16]byte, number uint64) {
+	r.expect(origin, number)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if g := r.gaps[origin]; g != nil && !g.burst {
+		g.burst, g.due = true, time.Now().Add(edgeHeadStart)
 	}
 }
 
@@ -70,6 +88,7 @@ const (
 	remedyNone remedy = iota // it has closed
 	remedyWant
 	remedyPull
+	remedyPullEdge
 )
 
 // remedy judges a gap by how far the origin's writes now run unbroken.
@@ -80,6 +99,8 @@ func (g *gap) remedy(covered uint64) remedy {
 	switch {
 	case covered >= g.head:
 		return remedyNone
+	case g.burst:
+		return remedyPullEdge
 	case g.wants == maxWants, g.head-covered > maxScan:
 		return remedyPull
 	}
@@ -89,11 +110,15 @@ func (g *gap) remedy(covered uint64) remedy {
 // repairGaps acts on the gaps that are due. It returns when the next one is, or 0 if there is none.
 func (r *Receiver) repairGaps() (next time.Duration) {
 	now := time.Now()
-	var wants, pulls []wire.Run
+	var wants, pulls, bursts []wire.Run
 	r.mu.Lock()
 	for origin, g := range r.gaps {
 		if !g.due.After(now) {
 			switch g.remedy(r.covered(origin, g.head)) {
+			case remedyPullEdge:
+				bursts = append(bursts, wire.Run{Origin: origin, Last: g.head})
+				delete(r.gaps, origin)
+				continue
 			case remedyPull:
 				pulls = append(pulls, wire.Run{Origin: origin, Last: g.head})
 				fallthrough
@@ -115,6 +140,9 @@ func (r *Receiver) repairGaps() (next time.Duration) {
 	}
 	for _, run := range pulls {
 		r.pullOrigin(run.Origin, run.Last)
+	}
+	for _, run := range bursts {
+		r.pullEdge(run.Origin, run.Last)
 	}
 	return next
 }
@@ -148,4 +176,14 @@ func (r *Receiver) pullOrigin(origin [16]byte, number uint64) {
 	if author, ok := r.cfg.Roster.Get(wire.Run{Origin: origin}.Author()); ok && needed() {
 		r.cfg.Syncer.Pull(author.PeerAddr(), needed)
 	}
+}
+
+// pullEdge is like pullOrigin, but syncs with a random edge if there is one. What that still lacks is left to the digests.
+func (r *Receiver) pullEdge(origin [16]byte, number uint64) {
+	edge, ok := r.cfg.Roster.Pick(func(p *roster.Peer, live bool) bool { return roster.Edges(p, live) && roster.LiveWriters(p, live) })
+	if !ok {
+		r.pullOrigin(origin, number)
+		return
+	}
+	r.cfg.Syncer.Pull(edge.PeerAddr(), func() bool { return !r.cfg.Replica.Covers(origin, number) })
 }
