@@ -65,9 +65,9 @@ func Scenario(seed int) []byte {
 	g.now += 5 * time.Second
 	g.step("heal = true")
 	for _, node := range g.nodes {
-		if g.lying[node] {
+		if g.lying[node] && slices.Contains(g.confined, node) {
 			g.step("wipe = %q", node)
-		} else if g.dead[node] {
+		} else if g.dead[node] || g.lying[node] {
 			g.step("restart = %q", node)
 		}
 		// An edge that is a year ahead makes certificates that no client takes yet.
@@ -212,9 +212,8 @@ func (g *generator) fault() {
 		g.revive("readdress = %q", node)
 	case choice == 14:
 		g.revive(pick(g, []string{"wipe = %q", "readdress = %q"}), node)
-	case choice == 15 && slices.Contains(g.confined, node):
-		g.lying[node] = true
-		g.revive("lie = %q", node)
+	case choice == 15:
+		g.lie(node)
 	case g.backedUp[node] && g.IntN(2) == 0:
 		g.try("overwrite = %q", node)
 	case g.backedUp[node]:
@@ -222,6 +221,15 @@ func (g *generator) fault() {
 	default:
 		g.backedUp[node] = true
 		g.try("backup = %q", node)
+	}
+}
+
+// lie makes a node lie in its syncs. A writer's lie is about signed rows, so another node then needs them all.
+func (g *generator) lie(node string) {
+	g.lying[node] = true
+	g.revive("lie = %q", node)
+	if victim := pick(g, g.nodes); !slices.Contains(g.confined, node) && !slices.Contains([]string{node, g.anchor, g.landlord}, victim) {
+		g.revive("wipe = %q", victim)
 	}
 }
 

@@ -104,6 +104,12 @@ func TestASkippedSyncIsCaught(t *testing.T) {
 	]`, claimToHaveSynced, "but ams-edge-1 holds nothing", ledger.Agreement, ledger.Durability)
 }
 
+func TestAWriterThatHidesSignedRowsIsCaughtAndMendedByARestart(t *testing.T) {
+	const lies = `{ at = "1s", lie = "ams-worker-1" }, `
+	wantBroken(t, pair+`steps = [`+lies+`]`, noTampering, "in the signed records, secret/ca is", ledger.Agreement)
+	wantBroken(t, pair+`steps = [`+lies+`{ at = "2s", restart = "ams-worker-1" }]`, noTampering, "PASS")
+}
+
 func TestAWriteThatNeverReachedTheDiskIsCaught(t *testing.T) {
 	loseTheCatalog := func(w *virtual.World, node int) error { return os.Remove(w.Dir(node).Path(datadir.CatalogFile)) }
 	wantBroken(t, pair+`steps = [

@@ -48,6 +48,13 @@ func (p *player) disturb(ctx context.Context, step scenario.Step) error {
 	case "overwrite":
 		return p.overwrite(ctx, step)
 	case "lie":
+		if node := p.Index(step.Lie); !p.Nodes[node].Confined {
+			p.note(Fault, "restart %s, which then leaves signed rows out of its syncs", step.Lie)
+			if err := p.reboot(ctx, nil, node); err != nil {
+				return err
+			}
+			return p.hideRecords(ctx, node)
+		}
 		p.note(Fault, "restart %s with a vector that claims writes which it lacks", step.Lie)
 		p.auditor.lying[p.Index(step.Lie)].Store(true)
 		return p.reboot(ctx, p.inflateVector, p.Index(step.Lie))

@@ -13,6 +13,7 @@ import (
 
 	"modernc.org/sqlite"
 
+	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/sim/internal/scenario"
 )
@@ -39,6 +40,20 @@ func (p *player) inflateVector(ctx context.Context, node int) error {
 	}
 	defer db.Close()
 	_, err = db.ExecContext(ctx, "UPDATE _origins SET seen = "+firstMillion)
+	return err
+}
+
+// hideRecords takes the mesh's keys and certificates out of a running node's file. Its vector, and the
+// sums that it keeps in memory, go on claiming them, so each of its syncs says that there are none to send.
+//
+// The level stays. A writer without it would misplace routes, which any writer can do without lying.
+func (p *player) hideRecords(ctx context.Context, node int) error {
+	db, err := sql.Open("sqlite", p.catalogOf(node)+"?_pragma=busy_timeout(5000)")
+	if err != nil {
+		return err
+	}
+	defer db.Close()
+	_, err = db.ExecContext(ctx, "DELETE FROM _rows WHERE tbl = ? AND key NOT LIKE 'level/%'", int(catalog.Records))
 	return err
 }
 

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
 )
 
@@ -14,7 +15,7 @@ import (
 const pageSize = 200
 
 // agree requires that all running nodes are ready and hold the same rows: both
-// what their edges route by, and what SQL shows their users.
+// what their edges route by, what SQL shows their users, and the mesh's keys.
 func (p *player) agree(ctx context.Context) error {
 	members := p.members()
 	if len(members) == 0 {
@@ -29,21 +30,44 @@ func (p *player) agree(ctx context.Context) error {
 		return errors.New(wrong.Text)
 	}
 	for _, t := range [][2]string{{"sandboxes", "id"}, {"links", "token_sha256"}, {"hosts", "name"}, {"domains", "name"}} {
-		var want map[string][]string
-		for _, m := range members {
-			got, err := m.table(ctx, t[0], t[1], "*")
-			if err != nil {
-				return err
-			}
-			if want == nil {
-				want = got
-			}
-			if key, differs := firstDifference(want, got); differs {
-				return fmt.Errorf("in %s, %s is %.200v on %s but %.200v on %s", t[0], key, want[key], members[0].name, got[key], m.name)
-			}
+		if err := alike(members, t[0], func(m *member) (map[string][]string, error) { return m.table(ctx, t[0], t[1], "*") }); err != nil {
+			return err
+		}
+	}
+	return alike(members, "the signed records", (*member).records)
+}
+
+// alike requires that read gives the same rows, by key, on all the members.
+func alike(members []*member, what string, read func(*member) (map[string][]string, error)) error {
+	var want map[string][]string
+	for _, m := range members {
+		got, err := read(m)
+		if err != nil {
+			return err
+		}
+		if want == nil {
+			want = got
+		}
+		if key, differs := firstDifference(want, got); differs {
+			return fmt.Errorf("in %s, %s is %.200v on %s but %.200v on %s", what, key, want[key], members[0].name, got[key], m.name)
 		}
 	}
 	return nil
+}
+
+// records returns the version of each of the mesh's keys.
+func (m *member) records() (map[string][]string, error) {
+	all := map[string][]string{}
+	for _, kind := range []catalog.RecordKind{catalog.SecretRecord, catalog.APIKeyRecord, catalog.VaultRecord} {
+		records, err := m.Reader.Records(kind, "")
+		if err != nil {
+			return nil, fmt.Errorf("on %s: %w", m.name, err)
+		}
+		for _, r := range records {
+			all[string(kind)+"/"+r.Key] = []string{fmt.Sprint("the write at clock ", r.Stamp.Clock)}
+		}
+	}
+	return all, nil
 }
 
 func firstDifference(a, b map[string][]string) (key string, differs bool) {
