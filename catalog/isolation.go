@@ -27,6 +27,9 @@ func requireProject(t txn, name string) (Project, error) {
 	if name != DefaultProject && t.tables.level < Level2 {
 		return Project{}, requireLevel(&t.View, Level2, "a project")
 	}
+	if name == DefaultProject && !t.tables.hasProjects {
+		return NewProject(name), nil
+	}
 	p, err := readProject(&t.View, name)
 	if err != nil {
 		return p, cmp.Or[error](t.Err, &FieldError{"project", fmt.Sprintf("%s is not in the projects table; add it there first", name)})
@@ -91,6 +94,9 @@ func errHeld(column string) error {
 }
 
 func checkNameOwner(t txn, p *Project, column, name string) error {
+	if !t.tables.hasProjects {
+		return nil
+	}
 	if owner := nameOwner(&t.View, name); owner != "" && owner != p.Name {
 		return errHeld(column)
 	}

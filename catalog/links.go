@@ -104,10 +104,21 @@ func relistLinks(t txn, id string) {
 	if !t.tables.hasLinks.Load() {
 		return
 	}
+	// Only the first release let a sandbox have so many. Their rows go later, a few at a time.
+	if !t.tables.keepPublic && !t.Load(Sandboxes, id).Served() && len(someLinksOf(&t.View, id, maxLinks+1)) > maxLinks {
+		t.Exec(`DELETE FROM links WHERE sandbox = ?`, id)
+		t.Feed(Change{Table: Everything})
+		return
+	}
 	for _, r := range t.Owned(Links, id) {
 		listed := listLink(t, linkOf(r))
 		feed(t, Change{Table: Links, Key: r.Key, Deleted: !listed})
 	}
+}
+
+// someLinksOf returns up to limit of the links that name a sandbox's id.
+func someLinksOf(v *engine.View, id string, limit int) []*row.Row {
+	return v.Rows(`SELECT data FROM _rows INDEXED BY _rows_by_owner WHERE tbl = 4 AND owner = ? LIMIT ?`, id, limit)
 }
 
 // opens reports whether the life that a link was made for goes on.
@@ -171,19 +182,56 @@ func countNewLink(t txn, sandbox string) error {
 	return nil
 }
 
-// deleteLinksOf precedes the delete of a sandbox. A link to a later life that has not arrived here is left alone.
+// deleteLinksOf precedes the delete of a sandbox. If that has more links than one may have
+// now, they are left to the sweep. They open nothing meanwhile, since their life has ended.
 func deleteLinksOf(t txn, sandbox engine.Stored) error {
 	if !t.tables.hasLinks.Load() {
 		return nil
 	}
-	for _, r := range t.Owned(Links, sandbox.Key) {
-		if !linkOf(r).Life.After(sandbox.Life) {
-			if err := originateDelete(t, engine.Stored{Row: r}); err != nil {
+	links := someLinksOf(&t.View, sandbox.Key, maxLinks+1)
+	if len(links) <= maxLinks {
+		_, err := deleteLinksUpTo(t, links, sandbox.Life)
+		return err
+	}
+	t.Finally(func() {
+		select {
+		case t.tables.overlinked <- sandbox.Row:
+		default: // each link then goes when it expires, as after a restart
+		}
+	}, nil)
+	return nil
+}
+
+// deleteLinksUpTo deletes those of some links that were made for a life or an earlier
+// one, and returns how many. A link to a later life that has not arrived here is left alone.
+func deleteLinksUpTo(t txn, links []*row.Row, life Stamp) (deleted int, err error) {
+	for _, r := range links {
+		if linkOf(r).Life.After(life) {
+			continue
+		}
+		if err := originateDelete(t, engine.Stored{Row: r}); err != nil {
+			return deleted, err
+		}
+		deleted++
+	}
+	return deleted, nil
+}
+
+// maxOverlinked bounds the deleted sandboxes whose links wait for the sweep.
+const maxOverlinked = 64
+
+// deleteLeftLinks deletes the links that [deleteLinksOf] has left, in many short transactions.
+func deleteLeftLinks(ctx context.Context, ts *tables) (err error) {
+	for err == nil && len(ts.overlinked) > 0 { // nothing else receives
+		sandbox := <-ts.overlinked
+		for deleted := 1; deleted > 0 && err == nil; {
+			_, err = ts.write(ctx, func(t txn) (err error) {
+				deleted, err = deleteLinksUpTo(t, someLinksOf(&t.View, sandbox.Key, maxSweep), sandbox.Life)
 				return err
-			}
+			})
 		}
 	}
-	return nil
+	return err
 }
 
 const (

@@ -1,6 +1,7 @@
 package catalog
 
 import (
+	"fmt"
 	"testing"
 	"time"
 )
@@ -22,5 +23,29 @@ func TestALinkToAllPortsWaitsForTheLevel(t *testing.T) {
 	})
 	if err == nil {
 		t.Error("a port out of range was taken")
+	}
+}
+
+func TestTheDeleteOfASandboxWithTooManyLinksLeavesThemToTheSweep(t *testing.T) {
+	ams, _ := pair(t)
+	const links = maxLinks + 1
+	ams.update(func(tx *Tx) (err error) {
+		for i := 0; i < links && err == nil; i++ {
+			tx.t.tables.linkCount = linkCount{sandbox: "web"} // the first release did not count
+			err = tx.PutLink(Link{TokenSHA256: fmt.Sprintf("%064x", i), Sandbox: "web", Port: 3000, Expires: time.Now().Add(time.Hour)})
+		}
+		return err
+	})
+	if result := ams.update(func(tx *Tx) error { return tx.DeleteSandbox("web") }); len(result.Stamps) != 1 {
+		t.Errorf("the delete made %d writes", len(result.Stamps))
+	}
+	_, err := ams.Reader().Link(fmt.Sprintf("%064x", 0))
+	wantError(t, err, ErrNotFound)
+	if listed := ams.count(`SELECT count(*) FROM links`); listed != 0 {
+		t.Errorf("%d links are listed", listed)
+	}
+	ams.ok(deleteLeftLinks(t.Context(), ams.Replica().tables))
+	if deleted := ams.count(`SELECT count(*) FROM _rows WHERE tbl = 4 AND state = 1`); deleted != links {
+		t.Errorf("%d of %d links are deleted", deleted, links)
 	}
 }

@@ -102,6 +102,7 @@ func (g *guardedSums) read() [allBuckets]uint64 {
 
 // Replaced implements [engine.Tables].
 func (ts *tables) Replaced(t *engine.Txn, table Table, key string, was, now *row.Row) {
+	ts.hasProjects = ts.hasProjects || table == Projects
 	if guarded(table, key) {
 		t.Finally(func() {
 			ts.sums.toggle(was)

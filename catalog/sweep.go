@@ -23,6 +23,7 @@ func sweep(ctx context.Context, ts *tables) {
 		_ = deleteOldUsage(ctx, ts)
 		if ts.engine.State().Ready && !ts.self.ReadOnly {
 			_ = deleteExpiredLinks(ctx, ts)
+			_ = deleteLeftLinks(ctx, ts)
 			_ = bindHosts(ctx, ts)
 			_ = writeLateEpitaphs(ctx, ts)
 			_ = deleteOldEpitaphs(ctx, ts)

@@ -90,6 +90,7 @@ type tables struct {
 	hasLinks        atomic.Bool // false spares every new sandbox a search for its links
 	committedNaming atomic.Pointer[naming]
 	superseded      chan *row.Row // sandboxes that still need an epitaph
+	overlinked      chan *row.Row // deleted sandboxes whose links are still there
 
 	// The rest belongs to the running transaction.
 	naming      *naming
@@ -98,6 +99,7 @@ type tables struct {
 	level       Level
 	crowds      crowds
 	linkCount   linkCount
+	hasProjects bool // false spares every new sandbox the search for its project and its name's owner
 	hasContests bool // false spares every change of a sandbox a search for its contests
 	// keepPublic is set while writes must leave the public tables alone.
 	keepPublic bool
@@ -120,6 +122,7 @@ type txn struct {
 
 func newTables(cfg engine.Config) *tables {
 	ts := &tables{self: cfg.Self, ordered: descriptors, crowds: crowds{}, superseded: make(chan *row.Row, maxSuperseded)}
+	ts.overlinked = make(chan *row.Row, maxOverlinked)
 	cfg.Tables = ts
 	ts.engine = engine.New(cfg)
 	ts.activity = newActivityStore(ts)
@@ -144,6 +147,7 @@ func (ts *tables) write(ctx context.Context, run func(txn) error) (engine.Receip
 // Load implements [engine.Tables].
 func (ts *tables) Load(v *engine.View) {
 	ts.level, ts.hasContests = readLevel(v), v.Number(`SELECT 1 FROM _contests LIMIT 1`) != 0
+	ts.hasProjects = v.Number(`SELECT 1 FROM _rows WHERE tbl = 10 LIMIT 1`) != 0
 	ts.sums.load(v)
 	ts.naming = readNaming(v)
 	ts.committedNaming.Store(ts.naming)
