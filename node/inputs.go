@@ -34,6 +34,7 @@ type inputs struct {
 	apiCert       *tls.Certificate // nil until the node service has made one
 	webhookSecret []byte
 	acmeRoots     []byte // PEM
+	egressRoots   []byte // PEM
 	eabKey        string // in unpadded base64url
 }
 
@@ -68,6 +69,10 @@ func readInputs(dir datadir.Dir, roles identity.Roles, c *config.Config, service
 	if edge && c.ACME.CAFile != "" {
 		in.acmeRoots, err = readRoots(dir.Resolve(c.ACME.CAFile))
 		note("acme.ca_file", err)
+	}
+	if edge && c.Egress.CAFile != "" {
+		in.egressRoots, err = readRoots(dir.Resolve(c.Egress.CAFile))
+		note("egress.ca_file", err)
 	}
 	if edge && c.ACME.EABKeyFile != "" {
 		in.eabKey, err = readEABKey(dir.Resolve(c.ACME.EABKeyFile))

@@ -60,7 +60,7 @@ type process struct {
 
 	reader  *catalog.Reader
 	overlay *backhaul.Backhaul
-	bound   struct{ gossip, peer, backhaul, forwarder, https uint16 } // the ports opened, for where the config says 0
+	bound   struct{ gossip, peer, backhaul, forwarder, https, outbound uint16 } // the ports opened, for where the config says 0
 	running map[string]*service
 
 	reloadFailure atomic.Pointer[string] // why the last handover failed; the services' statuses read it
@@ -180,7 +180,7 @@ func choose(named []string, roles identity.Roles, c *config.Config) ([]string, e
 	case c.Backhaul.Mode == "netstack" && slices.Contains(needed, ipc.Backhaul):
 		return nil, errors.New("backhaul.mode netstack keeps its network inside one process: use plain `sandmesh run`, or another mode")
 	case slices.Contains(needed, ipc.Backhaul) && c.Backhaul.Port == 0, roles.Has(identity.Worker) && c.Forwarder.Port == 0,
-		roles.Has(identity.Edge) && strings.HasSuffix(c.Edge.HTTPS, ":0"):
+		roles.Has(identity.Edge) && (strings.HasSuffix(c.Edge.HTTPS, ":0") || c.Edge.EgressPort == 0):
 		return nil, errors.New("the node cannot announce a port 0 that another process opens: use plain `sandmesh run`, or fix the ports")
 	}
 	return chosen, nil

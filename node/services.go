@@ -137,7 +137,7 @@ func (p *process) info() catalog.NodeInfo {
 	}
 	if p.self.Roles.Has(identity.Edge) {
 		info.PublicIPs, info.HTTPSPort = c.Edge.PublicIPs, cmp.Or(listenPort(c.Edge.HTTPS), p.bound.https)
-		info.NoDNS = c.Edge.DNS == ""
+		info.NoDNS, info.EgressPort = c.Edge.DNS == "", cmp.Or(c.Edge.EgressPort, p.bound.outbound)
 	}
 	return info
 }
@@ -208,16 +208,12 @@ func (p *process) openForwarder(ctx context.Context, s *service) error {
 	if err != nil {
 		return err
 	}
-	c, addr := p.config, fmt.Sprintf(":%d", p.config.Forwarder.Port)
-	name := "forwarder on the overlay" + addr
-	if c.Backhaul.Mode == string(backhaul.Direct) {
-		name = "forwarder on " + c.Bind.String() + addr
-	}
-	ln, err := inherit(p, s, name, net.FileListener, func() (net.Listener, error) { return overlay.Listen(ctx, c.Forwarder.Port) })
+	c := p.config
+	ln, err := p.listenOnOverlay(ctx, s, overlay, "forwarder.port", c.Forwarder.Port)
 	if err != nil {
-		return explainListen("forwarder.port", addr, err)
+		return err
 	}
-	p.bound.forwarder, s.bound["forwarder.port"] = portOf(ln), ln.Addr().String()
+	p.bound.forwarder = portOf(ln)
 
 	fc := forwarder.Config{
 		Self: p.self, Reader: p.reader, Signal: s.ipc.Signal, Listener: ln,
@@ -248,6 +244,7 @@ func (p *process) ownPorts() []uint16 {
 	listeners := []string{c.Admin.Listen, c.API.Listen}
 	if p.self.Roles.Has(identity.Edge) {
 		listeners = append(listeners, c.Edge.HTTPS, c.Edge.HTTP, c.Edge.SSH, c.Edge.DNS, c.Edge.Health)
+		ports = append(ports, c.Edge.EgressPort, p.bound.outbound)
 	}
 	for _, addr := range listeners {
 		ports = append(ports, listenPort(addr))
@@ -293,6 +290,12 @@ func (p *process) openEdge(ctx context.Context, s *service) error {
 		if ec.DNSPacket, err = p.listenPacket(ctx, s, "edge.dns", net.JoinHostPort(host, strconv.Itoa(int(portOf(ec.DNS))))); err != nil {
 			return err
 		}
+	}
+	if ec.Egress, err = p.edgeEgress(ctx, s, overlay); err != nil {
+		return err
+	}
+	if ec.Egress.Listener != nil {
+		p.bound.outbound = portOf(ec.Egress.Listener)
 	}
 	if ec.AccessLog, err = p.openLog(s, c.AccessLog); err != nil {
 		return fmt.Errorf("edge.access_log: %w", err)

@@ -37,6 +37,7 @@ type Config struct {
 	Edge struct {
 		HTTPS, HTTP, SSH, DNS                 string
 		Health                                string
+		EgressPort                            uint16
 		HTTPMode                              string
 		HTTP2                                 bool
 		PublicIPs, AnycastIPs                 []netip.Addr
@@ -110,6 +111,7 @@ func (c *Config) settings() []setting {
 		{"edge.ssh", text(&c.Edge.SSH, parseListen), ""},
 		{"edge.dns", text(&c.Edge.DNS, parseListen), ""},
 		{"edge.health", text(&c.Edge.Health, parseListen), ""},
+		{"edge.egress_port", number(&c.Edge.EgressPort, parsePort), "7445"},
 		{"edge.public_ips", list(&c.Edge.PublicIPs, parseReachable), ""},
 		{"edge.anycast_ips", list(&c.Edge.AnycastIPs, parseReachable), ""},
 		{"edge.trusted_proxies", list(&c.Edge.TrustedProxies, parseNetwork), ""},
