@@ -130,9 +130,9 @@ func (m appMesh) jupyter() {
 	}
 }
 
-// psql asks for TLS in PostgreSQL's own way, before any handshake. The port is private, and a link's host name opens it.
-func (m appMesh) psql() {
-	t, psql := m.t, testenv.Program(m.t, "psql")
+// postgres prepares a new PostgreSQL server, which trusts the user dev.
+func (m appMesh) postgres() *exec.Cmd {
+	t := m.t
 	servers, _ := filepath.Glob("/usr/lib/postgresql/*/bin/postgres") // the pattern is sound
 	if len(servers) == 0 {
 		testenv.Lacks(t, "a PostgreSQL server")
@@ -145,7 +145,13 @@ func (m appMesh) psql() {
 	cmd := exec.Command(testenv.Program(t, "setpriv"), "--reuid=nobody", "--regid=nogroup", "--clear-groups", "sh", "-c",
 		`"$0/initdb" --no-sync -U dev data && exec "$0/postgres" -D data -h '*' -k '' -c hba_file=hba.conf -c shared_memory_type=mmap -c dynamic_shared_memory_type=mmap`, filepath.Dir(servers[0]))
 	cmd.Dir, cmd.Env = dir, []string{"PATH=/usr/bin:/bin", "LANG=C"}
-	m.sandbox("db", cmd, "--port", "5432/tcp")
+	return cmd
+}
+
+// psql asks for TLS in PostgreSQL's own way, before any handshake. The port is private, and a link's host name opens it.
+func (m appMesh) psql() {
+	t, psql := m.t, testenv.Program(m.t, "psql")
+	m.sandbox("db", m.postgres(), "--port", "5432/tcp")
 	host := strings.TrimPrefix(m.sandmesh(m.worker, "link", "db", "5432", "--host", "--wait", "30s"), "https://")
 	for _, mode := range []string{"sslmode=require", "sslmode=verify-full sslrootcert=" + m.caFile()} {
 		eventually(t, func() error {

@@ -77,6 +77,7 @@ type machine struct {
 	scenario.Node
 	host      *rig.Host
 	sandboxes *rig.Host // of a worker: it answers for every target
+	internet  *rig.Host // of a worker that governs them: where their own connections lead
 	node      *rig.Node
 	processes map[string]*rig.Process // by service; one for all is under ""
 	reader    *catalog.Reader
@@ -134,6 +135,9 @@ func (w *World) Form(ctx context.Context, progress func(string)) ([]*play.Boot, 
 		spec := rig.NodeSpec{Name: m.Name, Region: m.Region, Roles: m.Role(), Host: m.host, OutboundOnly: m.OutboundOnly}
 		if m.Confined {
 			spec.InviteFlags = []string{}
+		}
+		if m.Governs {
+			spec.Set = play.EgressSettings()
 		}
 		if m.Edge && w.scenario.Anycast {
 			spec.Set = map[string]string{"edge.anycast_ips": rig.AnycastIPs}
@@ -196,8 +200,16 @@ func (w *World) addSandboxes(ctx context.Context, m *machine) (err error) {
 	if _, err := m.sandboxes.Run(ctx, "ip", "route", "add", "local", scenario.Targets.String(), "dev", "lo"); err != nil {
 		return err
 	}
-	_, err = m.host.Run(ctx, "ip", "route", "add", scenario.Targets.String(), "via", there.Addr().String())
-	return err
+	if _, err := m.host.Run(ctx, "ip", "route", "add", scenario.Targets.String(), "via", there.Addr().String()); err != nil || !m.Governs {
+		return err
+	}
+	if _, err := m.sandboxes.Run(ctx, "ip", "route", "add", "default", "via", here.Addr().String()); err != nil {
+		return err
+	}
+	if m.internet, err = w.rig.AddIsland(m.Name + "-internet"); err != nil {
+		return err
+	}
+	return m.host.Link(m.internet, []netip.Prefix{netip.PrefixFrom(play.InternetAddr.Next(), 30)}, []netip.Prefix{netip.PrefixFrom(play.InternetAddr, 30)})
 }
 
 // Dir implements [play.World].
@@ -221,6 +233,12 @@ func (w *World) Start(ctx context.Context, i int) (*play.Boot, error) {
 		boot.DialEdge = func(ctx context.Context) (net.Conn, error) { return m.host.DialContext(ctx, "tcp", "127.0.0.1:443") }
 	} else if boot.Apps, err = m.sandboxes.Listen(ctx, "tcp", fmt.Sprint(":", play.AppPort)); err != nil {
 		return nil, err
+	}
+	if m.Governs {
+		boot.Outbound = &play.Outbound{Dial: m.sandboxes.DialFrom}
+		if err := boot.Outbound.ListenAsInternet(ctx, m.internet); err != nil {
+			return nil, err
+		}
 	}
 	m.processes = map[string]*rig.Process{}
 	for _, service := range services {

@@ -68,6 +68,8 @@ func (p *player) try(ctx context.Context, e *scenario.Expect, since mark) (want 
 	switch e.Kind {
 	case "status":
 		return p.tryRequest(ctx, e)
+	case "reaches", "cannot_reach":
+		return p.tryOutbound(ctx, e)
 	case "converged":
 		err := p.agree(ctx)
 		if *e.Converged {
@@ -193,6 +195,8 @@ func (p *player) served(ctx context.Context) verdict {
 			case err != nil:
 				return verdictOf(fmt.Errorf("on %s: %w", edge.name, err))
 			case !row.Access.Public:
+				want.status, want.code = http.StatusUnauthorized, "token_required"
+			case slices.ContainsFunc(row.Access.Ports, func(port catalog.Port) bool { return port.Internal }):
 				want.status, want.code = http.StatusUnauthorized, "token_required"
 			case row.Placement.Paused && !row.Settings.Wake:
 				want.status, want.code = http.StatusServiceUnavailable, "paused"

@@ -44,6 +44,10 @@ func (p *player) admit(ctx context.Context, node int, boot *Boot) error {
 	if boot.Apps != nil {
 		m.tasks.Go(func() { p.apps.serve(m) })
 	}
+	if boot.Outbound != nil {
+		m.tasks.Go(func() { serveInternet(m) })
+		m.tasks.Go(func() { serveNames(m) })
+	}
 	if p.hears[node] {
 		m.tasks.Go(func() { p.hear(m) })
 	}

@@ -82,6 +82,8 @@ type Boot struct {
 	// Apps accepts what the forwarder sends to [AppPort] of any address in
 	// scenario.Targets. It is nil on an edge.
 	Apps net.Listener
+	// Outbound is nil unless the node governs its sandboxes.
+	Outbound *Outbound
 	// Stopped yields why the node has ended.
 	Stopped <-chan error
 }

@@ -109,7 +109,16 @@ func (p *player) publish(ctx context.Context, on int, id, worker string, spec *s
 	place := ledger.Place{Worker: worker, Target: p.apps.start(id, worker, spec.Target)}
 	row := client.Sandbox{
 		ID: id, Worker: worker, Target: place.Target.String(), Ports: []client.Port{{Port: AppPort}},
-		Access: client.Public, IdleTimeout: int64(spec.IdleTimeout.Seconds()), Wake: spec.Wake,
+		Access: client.Public, IdleTimeout: int64(spec.IdleTimeout.Seconds()), Wake: spec.Wake, Network: spec.Network,
+	}
+	if spec.Internal {
+		row.Ports[0].Access = client.Internal
+	}
+	if spec.Egress != "" {
+		var err error
+		if row.Egress, err = client.ParseEgress([]byte(spec.Egress)); err != nil {
+			return err
+		}
 	}
 	if spec.Token != "" {
 		row.Access, row.Token = client.Private, spec.Token

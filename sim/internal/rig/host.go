@@ -66,6 +66,12 @@ func (h *Host) DialContext(ctx context.Context, kind, addr string) (net.Conn, er
 	return within(h.ns, func() (net.Conn, error) { return new(network.System).DialContext(ctx, kind, addr) })
 }
 
+// DialFrom opens a TCP connection from one of the host's addresses.
+func (h *Host) DialFrom(ctx context.Context, from netip.Addr, to netip.AddrPort) (net.Conn, error) {
+	dialer := net.Dialer{LocalAddr: net.TCPAddrFromAddrPort(netip.AddrPortFrom(from, 0))}
+	return within(h.ns, func() (net.Conn, error) { return dialer.DialContext(ctx, "tcp", to.String()) })
+}
+
 // Run runs a program on the host to its end, and returns what it wrote to stdout.
 // An error includes what it wrote to stderr.
 func (h *Host) Run(ctx context.Context, program string, args ...string) (string, error) {

@@ -132,6 +132,9 @@ func (n *Node) Services() []string {
 	if worker {
 		services = append(services, "forwarder")
 	}
+	if worker && n.Set["egress.networks"] != "" {
+		services = append(services, "egress")
+	}
 	return services
 }
 

@@ -31,6 +31,7 @@ func (f *faults) checkSteps() {
 		f.add(join("steps", maxSteps), "this step is beyond the limit of %d", maxSteps)
 		return
 	}
+	s.markGoverning()
 	order := make([]int, len(s.Steps))
 	for i := range order {
 		order[i] = i
@@ -187,6 +188,7 @@ func (r *rehearsal) publish(path string, p *Publish) {
 	case p.IdleTimeout.Duration%time.Second != 0:
 		r.add(join(path, "idle_timeout"), "idle_timeout must be whole seconds, not %v", p.IdleTimeout)
 	}
+	r.egressOf(path, p)
 	ids := p.IDs()
 	if id := ids[len(ids)-1]; !sandboxID.MatchString(id) {
 		r.add(join(path, "id"), "an id is 1 to 57 of a-z, 0-9 and inner hyphens, not %q", id)
@@ -231,6 +233,8 @@ func (r *rehearsal) volume(path, key string, rate float64, d Duration) float64 {
 // qualifiers lists the keys that may stand beside each kind of expectation, besides within.
 var qualifiers = map[string][]string{
 	"status":           {"sandbox", "edge", "client", "token", "error", "worker", "faster_than"},
+	"reaches":          {"sandbox", "worker", "faster_than"},
+	"cannot_reach":     {"sandbox", "faster_than"},
 	"query":            {"rows", "on"},
 	"ready":            {"on"},
 	"tombstones":       {"on"},
@@ -255,6 +259,8 @@ func (r *rehearsal) expect(path string, e *Expect) {
 		r.add(path, "expect lacks sandbox")
 	case e.Kind == "status":
 		r.request(path, e)
+	case e.Kind == "reaches", e.Kind == "cannot_reach":
+		r.outbound(path, e)
 	case e.Kind == "failed_requests" && !r.sentTraffic:
 		r.add(path, "failed_requests counts the requests of traffic steps, and none comes before it: add one")
 	case e.Kind == "query" && e.Rows == nil:

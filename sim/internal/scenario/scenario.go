@@ -114,14 +114,18 @@ type Node struct {
 	Edge         bool // else a worker
 	Confined     bool // a worker that may write only its own sandboxes
 	OutboundOnly bool // a worker that accepts no connection
+	Governs      bool // a worker with the egress service
 	Overwritten  bool // a step restores its catalog while it runs
 	Freezes      bool // a step freezes one of its services, so each runs as a process of its own
 }
 
 // Services lists what can be frozen on the node.
 func (n Node) Services() []string {
-	if n.Edge {
+	switch {
+	case n.Edge:
 		return []string{"node", "edge"}
+	case n.Governs:
+		return []string{"node", "forwarder", "egress"}
 	}
 	return []string{"node", "forwarder"}
 }
@@ -236,6 +240,9 @@ type Publish struct {
 	Wake        bool       `toml:"wake"`
 	Upsert      bool       `toml:"upsert"` // a plain PUT, for which a node that lacks the id asks the others
 	LabelBytes  int        `toml:"label_bytes"`
+	Network     string     `toml:"network"`
+	Egress      string     `toml:"egress"`   // a policy, in JSON
+	Internal    bool       `toml:"internal"` // its port is for its network alone
 }
 
 // IDs lists the sandboxes that p publishes.
@@ -317,6 +324,10 @@ type Expect struct {
 	Error      string   `toml:"error"`
 	Worker     string   `toml:"worker"`
 	FasterThan Duration `toml:"faster_than"`
+
+	// A host that Sandbox sends a request to.
+	Reaches     string `toml:"reaches,action"`
+	CannotReach string `toml:"cannot_reach,action"`
 
 	Converged  *bool    `toml:"converged,action"`
 	Served     bool     `toml:"served,action"`

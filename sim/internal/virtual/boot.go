@@ -43,6 +43,15 @@ func (w *World) Start(ctx context.Context, i int) (*play.Boot, error) {
 			return nil, err
 		}
 	}
+	if m.Governs {
+		host.AddLocal(play.InternetAddr)
+		started.Outbound = &play.Outbound{Dial: func(_ context.Context, from netip.Addr, to netip.AddrPort) (net.Conn, error) {
+			return host.DialRedirected(from, to, egressPort)
+		}}
+		if err := started.Outbound.ListenAsInternet(ctx, host); err != nil {
+			return nil, err
+		}
+	}
 	alive, cancel := context.WithCancel(context.Background())
 	b := &boot{host: host, processes: map[string]*vnet.Process{}, cancel: cancel}
 	m.boot = b

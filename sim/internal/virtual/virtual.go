@@ -30,8 +30,9 @@ const (
 	// joiners is how many nodes enrol at once.
 	joiners = 16
 	// joinAttempts gets a node enrolled over a lossy link.
-	joinAttempts  = 5
-	forwarderPort = 7443 // the default
+	joinAttempts = 5
+	// The defaults of forwarder.port and egress.port.
+	forwarderPort, egressPort = 7443, 7444
 )
 
 // settings depart from the defaults only where a virtual host has no kernel to offer.
@@ -141,11 +142,17 @@ func (w *World) Form(ctx context.Context, progress func(string)) ([]*play.Boot, 
 }
 
 func (m *machine) setup() node.Setup {
+	set := slices.Clone(settings)
+	if m.Governs {
+		for key, value := range play.EgressSettings() {
+			set = append(set, key+"="+value)
+		}
+	}
 	if m.OutboundOnly { // join refuses direct mode, which the machine's environment brings back
-		set := append(slices.Clone(settings), "backhaul.mode=netstack")
+		set = append(set, "backhaul.mode=netstack")
 		return node.Setup{Dir: string(m.dir), Name: m.Name, Region: m.Region, OutboundOnly: true, Set: set}
 	}
-	return node.Setup{Dir: string(m.dir), Name: m.Name, Region: m.Region, Advertise: m.addr(), Set: settings}
+	return node.Setup{Dir: string(m.dir), Name: m.Name, Region: m.Region, Advertise: m.addr(), Set: set}
 }
 
 func (w *World) enrol(ctx context.Context, progress func(string)) error {
