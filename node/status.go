@@ -65,7 +65,7 @@ func statusWithoutNode(ctx context.Context, options StatusOptions, why error) (c
 	prober := probe.Prober{Dir: dir, Network: networkOr(options.Network)}
 	others := prober.Statuses(ctx, probe.Needed(self.Roles, c.Backhaul.Mode)[1:])
 	return client.Status{
-		Name: self.Name, Region: c.Region, Roles: self.Roles.Names(), ReadOnly: self.ReadOnly, Confined: self.Confined,
+		Name: self.Name, Region: c.Region, Roles: self.Roles.Names(), ReadOnly: self.ReadOnly, Confined: self.Confined, Project: self.Project,
 		Services: append([]client.Service{prober.Silent(ipc.Node, why)}, others...), Warnings: probe.ReloadWarnings(others),
 	}, nil
 }

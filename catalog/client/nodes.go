@@ -38,7 +38,8 @@ type Status struct {
 	Region   string    `json:"region"`
 	Roles    []string  `json:"roles"`
 	ReadOnly bool      `json:"read_only"`
-	Confined bool      `json:"confined"` // as for a [Node]
+	Confined bool      `json:"confined"`          // as for a [Node]
+	Project  string    `json:"project,omitempty"` // the only one that it writes in, if its invite named one
 	Version  string    `json:"version"`
 	Ready    bool      `json:"ready"` // all that its roles need is ready
 	Services []Service `json:"services"`

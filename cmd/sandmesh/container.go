@@ -69,7 +69,7 @@ func (c *cli) joinFromEnvironment(cmd *cobra.Command) error {
 			return fmt.Errorf("%s: %w", envTokenFile, cmp.Or(errors.Unwrap(err), err))
 		}
 	}
-	_, err = node.Join(cmd.Context(), node.JoinOptions{Setup: setup, Token: token})
+	_, err = node.Join(cmd.Context(), node.JoinOptions{Setup: setup, Token: token, Environ: os.Environ()})
 	if wrong, ok := errors.AsType[*node.OptionError](err); ok {
 		return fmt.Errorf("%s: %w", config.EnvName(strings.ReplaceAll(wrong.Option, "-", "_")), wrong.Err)
 	} else if err != nil {
@@ -81,8 +81,11 @@ func (c *cli) joinFromEnvironment(cmd *cobra.Command) error {
 
 func setupFromEnvironment(dir string) (setup node.Setup, err error) {
 	get := func(name string) string { return strings.TrimSpace(os.Getenv(name)) }
-	envRegion, envAdvertise := config.EnvName("region"), config.EnvName("advertise")
+	envRegion, envAdvertise, envOutbound := config.EnvName("region"), config.EnvName("advertise"), config.EnvName("outbound_only")
 	setup = node.Setup{Dir: dir, Name: kubename.Worker(get(envName)), Region: get(envRegion)}
+	if setup.OutboundOnly, err = strconv.ParseBool(cmp.Or(get(envOutbound), "false")); err != nil {
+		return setup, fmt.Errorf("%s: must be true or false", envOutbound)
+	}
 	var missing []string
 	for _, name := range []string{envName, envRegion} {
 		if get(name) == "" {
@@ -93,8 +96,8 @@ func setupFromEnvironment(dir string) (setup node.Setup, err error) {
 		if setup.Advertise, err = netip.ParseAddr(strings.Trim(address, "[]")); err != nil {
 			return setup, fmt.Errorf("%s: %q is not an IP address, such as 192.0.2.1 or 2001:db8::1", envAdvertise, address)
 		}
-	} else {
-		missing = append(missing, envAdvertise)
+	} else if !setup.OutboundOnly {
+		missing = append(missing, envAdvertise+" (or, for a worker, "+envOutbound+"=true)")
 	}
 	if missing != nil {
 		return setup, fmt.Errorf("to join, also set %s", strings.Join(missing, ", "))

@@ -32,7 +32,8 @@ func newRoot() *cobra.Command {
 	addGroup(root, "Set up and run",
 		c.devCommand(), c.initCommand(), c.inviteCommand(), c.joinCommand(), c.runCommand())
 	addGroup(root, "Sandboxes",
-		c.publishCommand(), c.unpublishCommand(), c.lsCommand(), c.watchCommand(), c.sqlCommand(), c.linkCommand(), c.connectCommand())
+		c.publishCommand(), c.unpublishCommand(), c.lsCommand(), c.watchCommand(), c.sqlCommand(), c.linkCommand(), c.connectCommand(),
+		c.dockerCommand())
 	addGroup(root, "Operate",
 		c.statusCommand(), c.dashboardCommand(), c.doctorCommand(), c.explainCommand(), c.nodesCommand(), c.drainCommand(), c.undrainCommand(),
 		c.certCommand(), c.apikeyCommand(), c.secretCommand(), c.backupCommand(), c.restoreCommand())

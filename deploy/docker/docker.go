@@ -92,12 +92,14 @@ func locate(ctx context.Context, config Config) (site, error) {
 	if err != nil {
 		return site{}, err
 	}
-	s := site{worker: node.Name, project: cmp.Or(config.Project, "default"), domain: config.Domain}
+	s := site{worker: node.Name, project: cmp.Or(config.Project, node.Project, "default"), domain: config.Domain}
 	switch {
 	case !slices.Contains(node.Roles, "worker"):
 		return s, fmt.Errorf("%s is no worker, so it cannot serve containers: run this on a node with that role", node.Name)
 	case node.ReadOnly && !node.Confined:
 		return s, fmt.Errorf("%s is read-only: join it again with `sandmesh invite --roles worker`", node.Name)
+	case node.Confined && s.project != cmp.Or(node.Project, "default"):
+		return s, fmt.Errorf("%s may not write in the project %s: join it again with `sandmesh invite --roles worker --project %[2]s`", node.Name, s.project)
 	case s.project == "default": // which has no prefix
 		return s, nil
 	}

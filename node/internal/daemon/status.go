@@ -63,7 +63,7 @@ func (d *Daemon) fullStatus(ctx context.Context) client.Status {
 	mesh, store := d.mesh.Status(), d.store.Status()
 	d.mesh.PortCheck.Refresh()
 	status := client.Status{
-		Name: d.Self.Name, Region: d.Settings.Region, Roles: d.Self.Roles.Names(), ReadOnly: d.Self.ReadOnly, Confined: d.Self.Confined,
+		Name: d.Self.Name, Region: d.Settings.Region, Roles: d.Self.Roles.Names(), ReadOnly: d.Self.ReadOnly, Confined: d.Self.Confined, Project: d.Self.Project,
 		Version: version.Current().Version, Services: d.services(ctx),
 		Members: mesh.Members, LiveMembers: mesh.Live, FloorHeldBy: mesh.HeldUpBy,
 		Lag: mesh.Lag.Writes, LagAgeMillis: ageOf(mesh.Lag.At), BlockedPorts: d.portNames(mesh.Blocked),
