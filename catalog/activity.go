@@ -81,6 +81,7 @@ type UsageReport struct {
 	AsOf    time.Time // every byte before this moment is in this report or an accepted one
 	Usage   []Usage   // those that changed since the last accepted report
 	Final   bool      // the process is ending
+	Egress  bool      `json:",omitempty"` // it is the egress service's, and so says nothing of the forwarder
 }
 
 // A WakeRequest asks for one paused placement to be woken.

@@ -7,6 +7,7 @@ import (
 	"net"
 
 	"github.com/sandmesh/sandmesh/internal/record"
+	"github.com/sandmesh/sandmesh/internal/socket"
 )
 
 var errNotLinux = fmt.Errorf("%w: it needs Linux", ErrUnavailable)
@@ -22,3 +23,6 @@ func Attach(net.Conn) error { return errNotLinux }
 
 // New needs Linux.
 func New(net.Conn, record.Keys, func(int)) (*Conn, error) { return nil, errNotLinux }
+
+// Splice needs Linux.
+func Splice(_, _ *socket.Conn, _, _ func(int)) error { return errNotLinux }

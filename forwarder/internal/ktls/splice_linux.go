@@ -68,6 +68,22 @@ func (c *Conn) ReceiveTo(dst *socket.Conn, moved func(n int)) error {
 	return c.readErr
 }
 
+// Splice is [Conn.SendFrom] between two plain sockets, with the same pipes.
+func Splice(dst, src *socket.Conn, moved, copied func(n int)) error {
+	h := &hop{copied: copied}
+	defer h.release()
+	for {
+		if _, err := src.ReadWith((*fill)(h)); errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil {
+			return record.PlainError{Err: err}
+		}
+		if err := h.flushTo(dst, moved); err != nil {
+			return err
+		}
+	}
+}
+
 // takeControl reads the next record, which holds no data.
 func (c *Conn) takeControl() error {
 	message := &receive{payload: make([]byte, 64)} // an alert has 2 bytes, a KeyUpdate 5

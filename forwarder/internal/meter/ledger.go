@@ -19,10 +19,11 @@ const (
 	maxReport     = 2048        // lives in one report
 )
 
-// Config is what a Ledger needs. Only Dir may be left out.
+// Config is what a Ledger needs. Dir and Egress may be left out.
 type Config struct {
 	Report func(context.Context, catalog.UsageReport) error
 	Dir    string // where the counts wait while the node is down
+	Egress bool   // the meters count connections that the sandboxes opened
 	Now    func() time.Time
 	Log    *slog.Logger
 	Failed func() // called for each report that the node did not take
@@ -200,6 +201,7 @@ func (l *Ledger) report(ctx context.Context, final bool) error {
 func (l *Ledger) send(ctx context.Context, report catalog.UsageReport) error {
 	ctx, cancel := context.WithTimeout(ctx, reportTimeout)
 	defer cancel()
+	report.Egress = l.config.Egress
 	return l.config.Report(ctx, report)
 }
 
@@ -208,7 +210,7 @@ func (l *Ledger) pending() (meters []*Meter, counts []catalog.Usage, heartbeat b
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for m := range l.active {
-		switch usage := m.usage(); {
+		switch usage := m.usage(l.config.Egress); {
 		case usage != m.reported || m.ended && m.tunnels == 0 && !m.settled:
 			meters, counts = append(meters, m), append(counts, usage)
 		case m.tunnels == 0:

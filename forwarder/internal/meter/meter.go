@@ -54,8 +54,14 @@ func (m *Meter) LastSilence() Silence {
 	return Silence{}
 }
 
-func (m *Meter) usage() catalog.Usage {
-	return catalog.Usage{Sandbox: m.sandbox, Life: m.life, BytesIn: m.In.Load(), BytesOut: m.Out.Load(), LastActive: m.LastActive()}
+func (m *Meter) usage(egress bool) catalog.Usage {
+	usage := catalog.Usage{Sandbox: m.sandbox, Life: m.life, LastActive: m.LastActive()}
+	if egress {
+		usage.EgressIn, usage.EgressOut = m.In.Load(), m.Out.Load()
+	} else {
+		usage.BytesIn, usage.BytesOut = m.In.Load(), m.Out.Load()
+	}
+	return usage
 }
 
 func fromNanos(n int64) time.Time {

@@ -48,7 +48,7 @@ func (l *Ledger) checkpoint() {
 
 func sum(usage []catalog.Usage) (bytes uint64) {
 	for _, u := range usage {
-		bytes += u.BytesIn + u.BytesOut
+		bytes += u.BytesIn + u.BytesOut + u.EgressIn + u.EgressOut
 	}
 	return bytes
 }

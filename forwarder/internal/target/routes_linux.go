@@ -43,7 +43,7 @@ func (r *Routes) LeadsToSandbox(addr netip.Addr) (bool, error) {
 	}
 	sandbox, known := r.devices[route.LinkIndex]
 	if !known {
-		if sandbox, err = isSandboxDevice(route.LinkIndex); err != nil {
+		if sandbox, err = IsSandboxDevice(route.LinkIndex); err != nil {
 			return false, err
 		}
 		r.devices[route.LinkIndex] = sandbox
@@ -66,12 +66,13 @@ func lookUp(addr netip.Addr, options *netlink.RouteGetOptions) (*netlink.Route, 
 	return &routes[0], nil
 }
 
-func isSandboxDevice(index int) (bool, error) {
+// IsSandboxDevice is [Routes.LeadsToSandbox] for the device with an index, without a cache.
+func IsSandboxDevice(index int) (bool, error) {
 	link, err := netlink.LinkByIndex(index)
 	if err != nil {
 		return false, err
 	}
-	if uplink, err := hasDefaultRoute(index); uplink || err != nil {
+	if uplink, err := HasDefaultRoute(index); uplink || err != nil {
 		return false, err
 	}
 	if link.Type() != "bridge" {
@@ -87,9 +88,9 @@ func isSandboxDevice(index int) (bool, error) {
 	return false, err
 }
 
-// hasDefaultRoute asks which of a device's routes covers an address that no network uses, in either
+// HasDefaultRoute asks which of a device's routes covers an address that no network uses, in either
 // family. Half of all addresses counts as a default too, because a VPN overrides one with two such halves.
-func hasDefaultRoute(index int) (bool, error) {
+func HasDefaultRoute(index int) (bool, error) {
 	for _, unused := range []string{"192.0.0.8", "100::1"} { // RFC 7600 and RFC 6666
 		route, err := lookUp(netip.MustParseAddr(unused), &netlink.RouteGetOptions{OifIndex: index, FIBMatch: true})
 		if err != nil {

@@ -43,6 +43,7 @@ type Watch struct {
 	turn     chan struct{}
 	clocks   map[string]*clock
 	counters counters
+	outbound outbound
 	wall     wallClock
 }
 
@@ -182,10 +183,14 @@ func (w *Watch) Report(ctx context.Context, report catalog.UsageReport) error {
 	}
 	if w.wall.leapt(w.Now()) {
 		// The time skipped was no silence, and this report may be from either side of it.
-		w.counters = counters{}
+		w.counters, w.outbound = counters{}, outbound{}
 		return nil
 	}
-	return w.judge(ctx, w.counters.hear(report), w.clocks)
+	if report.Egress {
+		w.outbound.hear(report)
+		return w.judge(ctx, time.Time{}, w.clocks)
+	}
+	return w.judge(ctx, w.outbound.holdBack(w.counters.hear(report)), w.clocks)
 }
 
 func (w *Watch) judge(ctx context.Context, horizon time.Time, clocks map[string]*clock) error {

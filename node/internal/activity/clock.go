@@ -93,3 +93,26 @@ func (cs *counters) hear(report catalog.UsageReport) (horizon time.Time) {
 	}
 	return horizon
 }
+
+// outbound tracks the egress processes of this worker. Their reports can only delay a verdict of
+// idle, and never bring one about. While none runs, no sandbox can send, so there is nothing to wait for.
+type outbound struct {
+	counters counters
+	horizon  time.Time
+}
+
+func (o *outbound) hear(report catalog.UsageReport) {
+	if horizon := o.counters.hear(report); len(o.counters.asOf) == 0 {
+		o.horizon = time.Time{}
+	} else if !horizon.IsZero() {
+		o.horizon = horizon
+	}
+}
+
+// holdBack returns the time up to which the bytes of both directions are known, given that of the forwarder's.
+func (o *outbound) holdBack(horizon time.Time) time.Time {
+	if o.horizon.Before(horizon) && horizon.Sub(o.horizon) <= counterTimeout {
+		return o.horizon
+	}
+	return horizon
+}

@@ -1,0 +1,89 @@
+package egress
+
+import (
+	"time"
+
+	"github.com/sandmesh/sandmesh/internal/logqueue"
+	"github.com/sandmesh/sandmesh/internal/logring"
+	"github.com/sandmesh/sandmesh/internal/policy"
+)
+
+// A journal counts and logs each connection when it ends, and each query that a policy objects to.
+type journal struct {
+	worker  string
+	recent  *logring.Ring
+	file    *logqueue.Writer // nil without egress.log
+	now     func() time.Time
+	metrics *metrics
+}
+
+func newJournal(config Config, m *metrics) *journal {
+	j := &journal{worker: config.Worker, recent: config.Recent, now: config.Now, metrics: m}
+	if config.Entries != nil {
+		j.file = logqueue.New(config.Entries, func(lines int) { m.logDropped.Add(float64(lines)) })
+	}
+	return j
+}
+
+func (j *journal) close() error {
+	if j.file == nil {
+		return nil
+	}
+	return j.file.Close()
+}
+
+func (j *journal) connection(c *conn) {
+	c.mu.Lock()
+	e := logring.Entry{
+		Protocol: "tcp", Address: c.to.Addr().String(), Port: c.to.Port(),
+		BytesIn: c.in.Load(), BytesOut: c.out.Load(), DurationMillis: logring.Millis(time.Since(c.began)),
+	}
+	e.Host, _ = policy.Name(c.hello) // a malformed one is left out
+	if c.hello == "" && len(c.names) > 0 {
+		e.Host = c.names[0]
+	}
+	verdict, f := c.verdict, c.failure
+	c.mu.Unlock()
+
+	outcome := describe(&e, verdict)
+	if f != nil {
+		e.Error, e.Message, outcome = f.code, f.message, f.code
+		if f.byPolicy() {
+			e.Verdict = logring.Refused
+		}
+	}
+	if isDummy(c.to.Addr()) {
+		e.Address = ""
+	}
+	j.metrics.countConnection(outcome)
+	j.add(c.box, &e)
+}
+
+// query takes a name that [policy.Name] has passed, or none.
+func (j *journal) query(box *sandbox, name string, v policy.Verdict) {
+	e := logring.Entry{Protocol: "dns", Host: name}
+	describe(&e, v)
+	j.add(box, &e)
+}
+
+func describe(e *logring.Entry, v policy.Verdict) (outcome string) {
+	e.Rule = v.Rule
+	switch {
+	case !v.Allowed:
+		e.Verdict, e.Error, e.Message = logring.Refused, codeRefused, v.String()
+		return codeRefused
+	case v.Reported:
+		e.Verdict, e.Message = logring.Reported, v.String()
+		return outcomeReported
+	}
+	e.Verdict = logring.Allowed
+	return outcomeAllowed
+}
+
+func (j *journal) add(box *sandbox, e *logring.Entry) {
+	e.Kind, e.Project, e.Sandbox, e.Worker = logring.Egress, box.project, box.id, j.worker
+	j.recent.Add(e)
+	if j.file != nil {
+		_ = logring.WriteLine(j.file, j.now(), logring.Egress, *e) // the queue neither blocks nor fails
+	}
+}

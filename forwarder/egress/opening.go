@@ -1,0 +1,63 @@
+package egress
+
+import (
+	"errors"
+	"io"
+	"slices"
+	"time"
+
+	"github.com/sandmesh/sandmesh/forwarder/egress/internal/sniff"
+	"github.com/sandmesh/sandmesh/internal/socket"
+)
+
+const (
+	// openingRoom holds most openings in one read.
+	openingRoom = 2 << 10
+	// maxOpeningReads bounds the work for a client that sends a byte at a time, as each read looks at all again.
+	maxOpeningReads = 4096
+	// malformedName stands for a name that could not be read. No rule matches it.
+	malformedName = "?"
+)
+
+// An opening is a client's first bytes, held until they have been judged.
+type opening struct {
+	sniff.Opening
+	bytes []byte
+	reads int
+}
+
+func (o *opening) read(client *socket.Conn) error {
+	o.bytes = slices.Grow(o.bytes, openingRoom)
+	n, err := client.Read(o.bytes[len(o.bytes):min(cap(o.bytes), sniff.MaxOpening)])
+	o.bytes, o.reads = o.bytes[:len(o.bytes)+n], o.reads+1
+	ended := errors.Is(err, io.EOF)
+	if err != nil && !ended {
+		return err
+	}
+	o.Opening = sniff.Read(o.bytes, ended || o.reads >= maxOpeningReads)
+	return nil
+}
+
+// await reads for as long as the opening is incomplete, but no longer than a positive patience.
+func (o *opening) await(client *socket.Conn, patience time.Duration) {
+	if o.State != sniff.Incomplete {
+		return
+	}
+	if patience > 0 {
+		_ = client.SetReadDeadline(time.Now().Add(patience)) // fails only once closed, and so does the read
+		defer func() { _ = client.SetReadDeadline(time.Time{}) }()
+	}
+	for o.State == sniff.Incomplete {
+		if o.read(client) != nil {
+			return // if the client has failed, the next read finds that out too
+		}
+	}
+}
+
+// hello is the name for [policy.Conn].
+func (o *opening) hello() string {
+	if o.Malformed {
+		return malformedName
+	}
+	return o.Name
+}
