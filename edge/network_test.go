@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
+	"path/filepath"
 	"strings"
 	"testing"
 	"time"
@@ -18,6 +19,7 @@ import (
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/edge"
 	"github.com/sandmesh/sandmesh/forwarder/egress/viaedge"
+	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/wstunnel"
 )
 
@@ -255,6 +257,48 @@ func TestAPrivateStreamEndsWithEitherRow(t *testing.T) {
 			m.sql(change)
 			wantCut(t, conn)
 		}
+	})
+}
+
+func TestACatalogThatIsBeingRefilledCutsNoCaller(t *testing.T) {
+	link := catalogLink(filepath.Join(t.TempDir(), "catalog.db"))
+	simulate(t, func(t *testing.T, m *mesh) {
+		m.publish("db", 0, tcpPort(m.worker.serveConns(echoes)), inShop)
+		m.publishCaller("gone", inShop)
+		m.publishCaller("kept", inShop)
+		gone, kept := must(m.call("gone", "db")), must(m.call("kept", "db"))
+
+		empty := filepath.Join(t.TempDir(), "catalog.db")
+		m.ok(must(catalog.Open(catalog.Config{Path: empty, Self: m.self, Volatile: true})).Close())
+		link.pointAt(m, empty)
+		must(m.store.Exec(t.Context(), catalog.Statement{SQL: "DELETE FROM sandboxes WHERE id = 'gone'"}))
+		time.Sleep(2 * time.Second)
+		wantEcho(t, gone)
+
+		link.pointAt(m, m.catalogFile)
+		wantCut(t, gone)
+		wantEcho(t, kept)
+	}, link.option)
+}
+
+func TestOnlyAWorkerThatIsAMemberGetsATunnel(t *testing.T) {
+	simulate(t, func(t *testing.T, m *mesh) {
+		other := m.addWorker("w2", "sjc")
+		m.publish("db", 0, tcpPort(m.worker.serveConns(echoes)), inShop)
+		m.publishCaller("web", inShop, row{"worker": "w2"})
+		web, genuine := m.row("web"), other.self
+		for _, roles := range []identity.Roles{identity.Edge, identity.Worker} { // the second has the name, and not the key
+			other.self = must(m.authority.Enrol(identity.Grant{Name: "w2", Roles: roles}))
+			if _, err := other.dialer().Private(t.Context(), web, "db", 80); !errors.Is(err, viaedge.ErrNoEdge) {
+				t.Errorf("another %v got %v", roles, err)
+			}
+		}
+		other.self = genuine
+		conn := must(other.dialer().Private(t.Context(), web, "db", 80))
+		defer conn.Abort()
+		wantEcho(t, conn)
+		m.ok(m.store.RemoveKey(t.Context(), "w2", genuine.Key))
+		wantCut(t, conn)
 	})
 }
 
