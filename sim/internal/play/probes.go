@@ -57,7 +57,7 @@ func (p *player) probe(ctx context.Context) {
 func (p *player) probeOnce(ctx context.Context, edge *member, pr *probe) {
 	defer pr.busy.Store(false)
 	at := p.now()
-	a := p.ask(ctx, edge, request{sandbox: pr.sandbox, token: p.lastPublish(pr.sandbox, at).Token, pooled: pr.pooled})
+	a := p.ask(ctx, edge, request{sandbox: pr.sandbox, token: p.lastPublish(pr.sandbox, at).Token, pooled: pr.pooled, probe: true})
 	if now := a.outcome() + a.worker; now != pr.last && ctx.Err() == nil && edge.ctx.Err() == nil {
 		pr.last = now
 		p.record(Entry{At: at, Kind: Probe, Text: fmt.Sprintf("%s → %s: %v", edge.name, pr.sandbox, a)})

@@ -27,6 +27,7 @@ type request struct {
 	sandbox, token string
 	post           string // a name for a POST; empty for a GET
 	pooled         bool   // share connections with requests for other sandboxes
+	probe          bool
 }
 
 // An answer is what came of a request.
@@ -104,7 +105,7 @@ func (p *player) ask(ctx context.Context, edge *member, v request) answer {
 	if ctx.Err() == nil {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		p.requests = append(p.requests, Request{At: at, Took: a.took, Edge: edge.node, Outcome: a.outcome()})
+		p.requests = append(p.requests, Request{At: at, Took: a.took, Edge: edge.node, Sandbox: v.sandbox, Probe: v.probe, Outcome: a.outcome()})
 	}
 	return a
 }

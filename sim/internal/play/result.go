@@ -77,6 +77,8 @@ type Heal struct {
 type Request struct {
 	At, Took time.Duration
 	Edge     int
+	Sandbox  string
+	Probe    bool   // the simulator's own look, and no step of the scenario
 	Outcome  string // "200", or such as "503 worker_unreachable"
 }
 

@@ -2,6 +2,7 @@ package report
 
 import (
 	"fmt"
+	"maps"
 	"math"
 	"slices"
 	"strings"
@@ -202,12 +203,31 @@ func (c *chart) frame(heading, peak string) float64 {
 type bar struct {
 	from, to      time.Duration
 	total, failed int
+	probes        int           // among the total
 	lastFailure   time.Duration // when the slowest of those that failed ended
-	example       string        // an outcome of those that failed
+	causes        map[cause]int // of those that failed
 }
 
+type cause struct{ outcome, sandbox string }
+
+// maxNamed bounds the sandboxes that a tooltip names for one outcome.
+const maxNamed = 5
+
+// String has a line for each way in which requests failed, with its sandboxes.
 func (b bar) String() string {
-	return strings.TrimSuffix(fmt.Sprintf("%s to %s: %d of %d failed: %s", clock(b.from), clock(b.to), b.failed, b.total, b.example), ": ")
+	text := fmt.Sprintf("%s to %s: %d failed, of %s and %s", clock(b.from), clock(b.to), b.failed, count(b.total-b.probes, "request"), count(b.probes, "probe"))
+	sandboxes := map[string][]string{}
+	for c, n := range b.causes {
+		sandboxes[c.outcome] = append(sandboxes[c.outcome], fmt.Sprintf("%s (%d)", c.sandbox, n))
+	}
+	for _, outcome := range slices.Sorted(maps.Keys(sandboxes)) {
+		named := slices.Sorted(slices.Values(sandboxes[outcome]))
+		if len(named) > maxNamed {
+			named = append(named[:maxNamed], fmt.Sprintf("and %d more", len(named)-maxNamed))
+		}
+		text += "\n" + outcome + ": " + strings.Join(named, ", ")
+	}
+	return text
 }
 
 // barWidth is a whole number of probe intervals, so that steady probes make level bars.
@@ -228,8 +248,15 @@ func (c *chart) bars(group func(play.Request) int) map[int][]bar {
 		from := min(q.At, c.end).Truncate(width)
 		b := &groups[group(q)][from/width]
 		b.from, b.to, b.total = from, from+width, b.total+1
+		if q.Probe {
+			b.probes++
+		}
 		if q.Failed() {
-			b.failed, b.example, b.lastFailure = b.failed+1, q.Outcome, max(b.lastFailure, q.At+q.Took)
+			if b.causes == nil {
+				b.causes = map[cause]int{}
+			}
+			b.causes[cause{q.Outcome, q.Sandbox}]++
+			b.failed, b.lastFailure = b.failed+1, max(b.lastFailure, q.At+q.Took)
 		}
 	}
 	return groups
@@ -241,7 +268,7 @@ func (c *chart) requests() {
 		return
 	}
 	peak := slices.MaxFunc(bars, func(a, b bar) int { return a.total - b.total }).total
-	bottom := c.frame(fmt.Sprintf("Requests per %v, served and failed", c.barWidth()), fmt.Sprint(peak))
+	bottom := c.frame(fmt.Sprintf("Requests and probes per %v, served and failed", c.barWidth()), fmt.Sprint(peak))
 	for _, b := range bars {
 		for _, part := range []struct {
 			n     int

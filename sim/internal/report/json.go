@@ -66,7 +66,7 @@ func JSON(w io.Writer, r *play.Result) error {
 		OK: r.OK(), Scenario: r.Scenario.Name, Seed: r.Scenario.Seed, Nodes: len(r.Scenario.Nodes),
 		Duration: millis(r.Duration), Writes: r.Writes,
 		Propagation: inMillis(r.Propagation), EdgePropagation: inMillis(r.EdgePropagation),
-		Heals: []heal{}, BytesSent: map[string]int64{}, Requests: outcomes(r),
+		Heals: []heal{}, BytesSent: map[string]int64{}, Requests: outcomes(r.Requests),
 		Failures: failures(r), Ignored: r.Ignored, Timeline: []entry{},
 	}
 	for _, h := range r.Heals {

@@ -142,12 +142,15 @@ func figures(r *play.Result) []figure {
 		}
 		all = append(all, figure{"converged after heal", strings.Join(times, ", ")})
 	}
-	if counts := outcomes(r); len(counts) > 0 {
+	for _, name := range []string{"requests", "probes"} {
+		counts := outcomes(slices.DeleteFunc(slices.Clone(r.Requests), func(q play.Request) bool { return q.Probe != (name == "probes") }))
 		var parts []string
 		for _, outcome := range slices.Sorted(maps.Keys(counts)) {
 			parts = append(parts, fmt.Sprintf("%d × %s", counts[outcome], outcome))
 		}
-		all = append(all, figure{"requests", strings.Join(parts, ", ")})
+		if len(parts) > 0 {
+			all = append(all, figure{name, strings.Join(parts, ", ")})
+		}
 	}
 	sent := slices.Sorted(slices.Values(r.BytesSent))
 	median := sent[len(sent)/2]
@@ -155,9 +158,9 @@ func figures(r *play.Result) []figure {
 		size(float64(median)), size(float64(median)/cmp.Or(r.Duration.Seconds(), 1)), size(float64(sent[len(sent)-1])))})
 }
 
-func outcomes(r *play.Result) map[string]int {
+func outcomes(requests []play.Request) map[string]int {
 	counts := map[string]int{}
-	for _, request := range r.Requests {
+	for _, request := range requests {
 		counts[request.Outcome]++
 	}
 	return counts
