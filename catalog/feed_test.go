@@ -118,7 +118,7 @@ func TestListingPagesAndFilters(t *testing.T) {
 	ams.sql(`WITH RECURSIVE n(i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n WHERE i < 9)
 		INSERT INTO sandboxes (id, worker, target, app, labels)
 		SELECT 's' || i, iif(i % 2, 'w', 'w-2'), '10.0.0.' || (9 - i), iif(i < 2, 'app', NULL), json_object('n', i % 3, 'k' || i, 'a=b') FROM n`)
-	for q, want := range map[Query]string{
+	for q, want := range map[*Query]string{
 		{Limit: 5}:                  "[[s0 s1 s2 s3 s4] [s5 s6 s7 s8 s9]]",
 		{Limit: 3, Worker: "w"}:     "[[s1 s3 s5] [s7 s9]]",
 		{Label: "n=0", Worker: "w"}: "[[s3 s9]]",
@@ -129,7 +129,7 @@ func TestListingPagesAndFilters(t *testing.T) {
 	} {
 		var pages [][]string
 		for more := true; more; more = q.After != "" {
-			page := must(ams.Reader().List(q))
+			page := must(ams.Reader().List(*q))
 			var ids []string
 			for _, c := range page.Rows {
 				ids = append(ids, c.ID)

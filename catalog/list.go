@@ -5,6 +5,7 @@ import (
 	"strings"
 
 	"github.com/sandmesh/sandmesh/catalog/internal/engine"
+	"github.com/sandmesh/sandmesh/catalog/internal/row"
 	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
 )
 
@@ -21,8 +22,11 @@ type Query struct {
 	Worker  string
 	Label   string // a key, or key=value
 	Search  string // part of the id
-	After   string // the Next of the page before
-	Limit   int    // 0 is 100; at most 10,000
+	// Where, unless it is nil, must hold too. Labels is JSON text, for [HasLabel].
+	Where func(id, labels string) bool
+
+	After string // the Next of the page before
+	Limit int    // 0 is 100; at most 10,000
 }
 
 // A Page is part of a listing, by id.
@@ -39,37 +43,60 @@ func (r *Reader) List(q Query) (Page, error) {
 	}
 	return readSnapshot(r.pool, func(v *engine.View) (Page, error) {
 		page, size := Page{Cursor: v.LastCursor()}, 0
-		visit := func(s *sqlite.Stmt) bool {
-			r := v.Parse(s.Text(0))
-			switch {
-			case r == nil:
-				return false
-			case q.Project != "" && projectOfRow(r) != q.Project, q.Worker != "" && r.Fields(placementPart).At[fieldWorker] != q.Worker:
-			case q.Label != "" && !hasLabel(r.Fields(settingsPart).At[fieldLabels], q.Label):
-			case len(page.Rows) == min(q.Limit, maxPage) || size >= maxPageBytes:
+		q.scan(v, func(r *row.Row, bytes int) bool {
+			if len(page.Rows) == min(q.Limit, maxPage) || size >= maxPageBytes {
 				page.Next = page.Rows[len(page.Rows)-1].ID
-			default:
-				page.Rows, size = append(page.Rows, sandboxRowOf(r)), size+len(s.Raw(0))
+				return false
 			}
-			return page.Next == ""
-		}
-		switch {
-		case q.Project != "" && q.Project != DefaultProject:
-			v.While(`SELECT data FROM sandboxes CROSS JOIN _rows ON tbl = 1 AND key = id
-				WHERE project = ? AND project <> 'default' AND id > ? AND _rows.state = 0 AND instr(id, ?) ORDER BY id`, visit, q.Project, q.After, q.Search)
-		case q.Worker == "":
-			v.While(`SELECT data FROM _rows WHERE tbl = 1 AND key > ? AND state = 0 AND instr(key, ?) ORDER BY key`, visit, q.After, q.Search)
-		default:
-			v.While(`SELECT data FROM _rows WHERE tbl = 1 AND key IN (
-				SELECT key FROM _rows INDEXED BY _rows_by_owner WHERE tbl = 1 AND owner >= ? AND owner < ? AND key > ? AND instr(key, ?)
-			) ORDER BY key`, visit, q.Worker+" ", q.Worker+"!", q.After, q.Search)
-		}
+			page.Rows, size = append(page.Rows, sandboxRowOf(r)), size+bytes
+			return true
+		})
 		return page, nil
 	})
 }
 
-// hasLabel compares a label that is no string by its JSON text.
-func hasLabel(labels, selector string) bool {
+// CountMatches counts the sandboxes that a query selects, on all of its pages. Unless that is all of them, it reads each.
+func (r *Reader) CountMatches(q Query) (int64, error) {
+	if q.Project == "" && q.Worker == "" && q.Label == "" && q.Search == "" && q.Where == nil {
+		return r.Count()
+	}
+	q.After = ""
+	return readSnapshot(r.pool, func(v *engine.View) (n int64, _ error) {
+		q.scan(v, func(*row.Row, int) bool { n++; return true })
+		return n, nil
+	})
+}
+
+// scan yields the rows that the query selects, by id and with their stored sizes, until yield returns false.
+func (q *Query) scan(v *engine.View, yield func(r *row.Row, bytes int) bool) {
+	visit := func(s *sqlite.Stmt) bool {
+		r := v.Parse(s.Text(0))
+		switch {
+		case r == nil:
+			return false
+		case q.Project != "" && projectOfRow(r) != q.Project, q.Worker != "" && r.Fields(placementPart).At[fieldWorker] != q.Worker:
+		case q.Label != "" && !HasLabel(r.Fields(settingsPart).At[fieldLabels], q.Label):
+		case q.Where != nil && !q.Where(r.Key, r.Fields(settingsPart).At[fieldLabels]):
+		default:
+			return yield(r, len(s.Raw(0)))
+		}
+		return true
+	}
+	switch {
+	case q.Project != "" && q.Project != DefaultProject:
+		v.While(`SELECT data FROM sandboxes CROSS JOIN _rows ON tbl = 1 AND key = id
+			WHERE project = ? AND project <> 'default' AND id > ? AND _rows.state = 0 AND instr(id, ?) ORDER BY id`, visit, q.Project, q.After, q.Search)
+	case q.Worker == "":
+		v.While(`SELECT data FROM _rows WHERE tbl = 1 AND key > ? AND state = 0 AND instr(key, ?) ORDER BY key`, visit, q.After, q.Search)
+	default:
+		v.While(`SELECT data FROM _rows WHERE tbl = 1 AND key IN (
+			SELECT key FROM _rows INDEXED BY _rows_by_owner WHERE tbl = 1 AND owner >= ? AND owner < ? AND key > ? AND instr(key, ?)
+		) ORDER BY key`, visit, q.Worker+" ", q.Worker+"!", q.After, q.Search)
+	}
+}
+
+// HasLabel reports whether labels have a key, or key=value. It compares a value that is no string by its JSON text.
+func HasLabel(labels, selector string) bool {
 	key, want, exact := strings.Cut(selector, "=")
 	mentioned := strings.Contains(labels, `"`+key+`"`) && strings.Contains(labels, want)
 	if !mentioned && !strings.Contains(labels, `\`) { // without escapes, the text tells

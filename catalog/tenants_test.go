@@ -123,7 +123,7 @@ func TestGoAndSQLiteReadAlikeWhatTheFirstReleaseTook(t *testing.T) {
 		t.Helper()
 		shown := fmt.Sprint(sjc.sql(`SELECT port, r.access, labels ->> 'a' FROM routes r, sandboxes WHERE sandbox = 'odd' AND id = 'odd'`))
 		s := sjc.sandbox("odd")
-		if p := s.Access.Ports; shown != "[[80 private 2] [82 public 2]]" || p[0].Public || p[1].Port != 82 || !hasLabel(s.Settings.Labels, "a=2") {
+		if p := s.Access.Ports; shown != "[[80 private 2] [82 public 2]]" || p[0].Public || p[1].Port != 82 || !HasLabel(s.Settings.Labels, "a=2") {
 			t.Errorf("SQL shows %s, and Go reads %+v", shown, s.Access)
 		}
 	}

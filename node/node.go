@@ -31,6 +31,8 @@ type Options struct {
 
 	// The rest is for programs that run many nodes in one process.
 
+	// PlainPort gives the port at which another of the nodes serves sandboxes without TLS, for the dashboard's links.
+	PlainPort func() uint16
 	// Pending says what else the program has yet to start, or "". Until then the node's status is not ready.
 	Pending  func() string
 	Opened   func(*catalog.Store) // called before gossip starts

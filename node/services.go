@@ -24,12 +24,14 @@ import (
 	"github.com/sandmesh/sandmesh/edge"
 	"github.com/sandmesh/sandmesh/forwarder"
 	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/logring"
 	"github.com/sandmesh/sandmesh/internal/proxyheader"
 	"github.com/sandmesh/sandmesh/internal/version"
 	"github.com/sandmesh/sandmesh/node/internal/daemon"
 	"github.com/sandmesh/sandmesh/node/internal/doctor"
 	"github.com/sandmesh/sandmesh/node/internal/explain"
 	"github.com/sandmesh/sandmesh/node/internal/ipc"
+	"github.com/sandmesh/sandmesh/node/internal/logs"
 	"github.com/sandmesh/sandmesh/node/internal/lookup"
 	"github.com/sandmesh/sandmesh/node/internal/probe"
 	"github.com/sandmesh/sandmesh/node/internal/serve"
@@ -85,7 +87,7 @@ func (p *process) openNode(ctx context.Context, s *service) (err error) {
 	c := daemon.Config{
 		Dir: p.dir, Self: p.self, Settings: p.config, Network: p.Network, Now: p.Now, Log: s.log, Metrics: s.metrics,
 		Hook: p.inputs.hook, WebhookSecret: p.inputs.webhookSecret, Listeners: s.bound, ReloadError: p.reloadError,
-		Pending: p.Pending, Opened: p.Opened, Volatile: p.Volatile, Proofs: p.Proofs, Simulated: p.Locate != nil,
+		Pending: p.Pending, PlainPort: p.PlainPort, Opened: p.Opened, Volatile: p.Volatile, Proofs: p.Proofs, Simulated: p.Locate != nil,
 	}
 	if c.Socket, err = p.listenUnix(ctx, s); err != nil {
 		return err
@@ -300,6 +302,8 @@ func (p *process) openEdge(ctx context.Context, s *service) error {
 	if ec.AccessLog, err = p.openLog(s, c.AccessLog); err != nil {
 		return fmt.Errorf("edge.access_log: %w", err)
 	}
+	ec.Recent = logring.New(p.Now)
+	logs.Route(&s.routes, ec.Recent)
 	e, err := edge.New(ec)
 	if err != nil {
 		return err

@@ -11,15 +11,19 @@ import (
 
 func (c *cli) explainCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "explain URL",
-		Short: "Walk a URL's path, and say where it fails and why",
+		Use:   "explain URL|REQUEST_ID",
+		Short: "Say where a URL fails and why, or what became of a request",
 		Long: "Has an edge take each step of a request, up to a trial connection to the app.\n" +
-			"It wakes nothing and needs no token. At a step that fails it names the fix, and exits 1.",
+			"It wakes nothing and needs no token. At a step that fails it names the fix, and exits 1.\n" +
+			"Given a request id, it asks every edge what became of that request.",
 		Args: cobra.ExactArgs(1),
 	}
 	edge := cmd.Flags().String("edge", "", "the edge to go through (default this node, else the nearest)")
 	asJSON := jsonFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if isRequestID(args[0]) {
+			return c.explainRequest(cmd, args[0], *asJSON)
+		}
 		x, err := c.client().Explain(cmd.Context(), args[0], *edge)
 		if err != nil {
 			return err

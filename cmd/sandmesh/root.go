@@ -35,7 +35,7 @@ func newRoot() *cobra.Command {
 		c.publishCommand(), c.unpublishCommand(), c.lsCommand(), c.watchCommand(), c.sqlCommand(), c.linkCommand(), c.connectCommand(),
 		c.dockerCommand())
 	addGroup(root, "Operate",
-		c.statusCommand(), c.dashboardCommand(), c.doctorCommand(), c.explainCommand(), c.nodesCommand(), c.drainCommand(), c.undrainCommand(),
+		c.statusCommand(), c.dashboardCommand(), c.doctorCommand(), c.explainCommand(), c.logsCommand(), c.nodesCommand(), c.drainCommand(), c.undrainCommand(),
 		c.certCommand(), c.apikeyCommand(), c.secretCommand(), c.backupCommand(), c.restoreCommand())
 	root.AddCommand(c.versionCommand())
 	return root

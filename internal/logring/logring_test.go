@@ -184,3 +184,26 @@ func FuzzLongStringsAreCutAndKeysAreNot(f *testing.F) {
 		}
 	})
 }
+
+func TestTalliesCountAgeOutAndSeeARecovery(t *testing.T) {
+	r, c := newRing()
+	closed := func(sandbox string) *Entry {
+		return &Entry{Kind: Request, Sandbox: sandbox, Worker: "w", Port: 80, Status: 502, Error: "port_closed", Hop: "app"}
+	}
+	r.Add(closed("old"))
+	c.Time = c.Add(time.Hour)
+	r.Add(closed("mended"))
+	r.Add(&Entry{Kind: Request, Sandbox: "mended", Worker: "w", Port: 80, Status: 200})
+	r.Add(closed("broken"))
+	c.Time = c.Add(time.Second)
+	r.Add(closed("broken"))
+	r.Add(&Entry{Kind: Request, Sandbox: "broken", Worker: "w", Port: 81, Status: 200})
+	r.Add(&Entry{Kind: Egress, Sandbox: "broken", Verdict: Refused})
+	want := []Tally{
+		{Sandbox: "broken", Port: 80, Status: 502, Error: "port_closed", Hop: "app", Count: 2},
+		{Sandbox: "mended", Port: 80, Status: 502, Error: "port_closed", Hop: "app", Count: 1, AgoMillis: 1000, Recovered: true},
+	}
+	if got := r.Tallies(time.Minute); !slices.Equal(got, want) {
+		t.Errorf("got %+v\nwant %+v", got, want)
+	}
+}

@@ -88,11 +88,12 @@ const maxStart = 2 * time.Minute
 // A run is one start of the mesh.
 type run struct {
 	Options
-	root  datadir.Dir
-	log   *slog.Logger
-	tasks *errgroup.Group
-	ctx   context.Context // of the tasks
-	up    atomic.Bool     // the demo has answered through both edges
+	root      datadir.Dir
+	log       *slog.Logger
+	tasks     *errgroup.Group
+	ctx       context.Context // of the tasks
+	up        atomic.Bool     // the demo has answered through both edges
+	plainPort atomic.Uint32   // of the first edge's HTTP listener, once that is known
 }
 
 // pending keeps a script's `status --wait` from returning when the first node is ready and no edge is.
@@ -223,7 +224,7 @@ func (r *run) start(ctx context.Context, mesh *Mesh) error {
 	}
 	mesh.Backhaul, mesh.Relay = home[ipc.Backhaul].Path, home[ipc.Forwarder].Path
 
-	// Every port is new at each start, so the others are told where the founder is now.
+	// The gossip ports are new at each start, so the others are told where the founder is now.
 	seed := config.EnvName("gossip.seeds") + "=" + home[ipc.Node].Listeners["gossip.peer_port"]
 	edges := make([]Edge, 2)
 	group, groupCtx := errgroup.WithContext(ctx)
@@ -245,6 +246,7 @@ func (r *run) start(ctx context.Context, mesh *Mesh) error {
 		return err
 	}
 	mesh.Edges = edges
+	r.plainPort.Store(uint32(edges[0].HTTP.Port()))
 	api := r.client(joiners[0])
 	defer api.Close()
 	signIn, _ := node.SignInToDashboard(ctx, api) // none if the user turned admin.listen off
@@ -284,7 +286,8 @@ func (r *run) launch(ctx context.Context, m member, environ ...string) (map[stri
 	ready := make(chan struct{})
 	options := node.Options{
 		Dir: r.root.Path(m.name), Log: r.log.With("node", m.name), Ready: func() { close(ready) }, Pending: r.pending,
-		Environ: slices.Concat(r.Environ, environ, []string{config.EnvName("edge.https") + "=" + r.httpsAddr(m)}),
+		PlainPort: func() uint16 { return uint16(r.plainPort.Load()) },
+		Environ:   slices.Concat(r.Environ, environ, r.lastAddresses(m), []string{config.EnvName("edge.https") + "=" + r.httpsAddr(m)}),
 	}
 	r.tasks.Go(func() error {
 		if err := node.Run(r.ctx, options); err != nil {
@@ -305,7 +308,10 @@ func (r *run) launch(ctx context.Context, m member, environ ...string) (map[stri
 			err = fmt.Errorf("%s: %s: %s", m.name, s.Name, s.Detail)
 		}
 	}
-	return services, cmp.Or(err, ctx.Err())
+	if err := cmp.Or(err, ctx.Err()); err != nil {
+		return services, err
+	}
+	return services, r.saveAddresses(m, services)
 }
 
 func (r *run) client(m member) *client.Client {

@@ -40,6 +40,8 @@ type Config struct {
 	Await func(ctx context.Context, write catalog.Result) (pending, unreachable []string)
 	// Touch restarts a sandbox's idle clock.
 	Touch func(ctx context.Context, id string) error
+	// Logs gathers recent entries from the mesh.
+	Logs func(context.Context, client.LogQuery) (client.Logs, error)
 
 	Log     *slog.Logger
 	Now     func() time.Time
@@ -63,6 +65,7 @@ type Server struct {
 	projectStreams  streamCounts
 	makingKey       chan struct{} // holds a token from the check of a key's name until it is stored
 	pages, largeSQL turns
+	logReads        turns
 
 	requests    *prometheus.CounterVec
 	refusals    *prometheus.CounterVec
@@ -88,6 +91,7 @@ func (s *Server) routes() []route {
 
 		{"POST", sqlPath, s.runSQL, wait},
 		{"GET", "/v1/events", s.streamEvents, []string{"after", "project", "sandbox", "type", "heartbeat"}},
+		{"GET", "/v1/logs", paged(s.logReads, s.listLogs), []string{"project", "sandbox", "request_id", "errors", "kind", "after", "limit"}},
 		{"GET", "/v1/usage", paged(s.pages, s.listUsage), []string{"project", "ended_after", "after", "limit"}},
 
 		{"GET", "/v1/domains", s.listDomains, nil},
@@ -148,6 +152,7 @@ func New(config Config) *Server {
 		streams:     make(chan struct{}, maxStreams),
 		makingKey:   make(chan struct{}, 1),
 		pages:       newTurns("pages", maxPages),
+		logReads:    newTurns("reads of logs", maxLogReads),
 		largeSQL:    newTurns("large SQL requests", maxLargeSQL),
 		requests:    counter("requests_total", "Requests, by route.", "route"),
 		refusals:    counter("refusals_total", "Requests that got an error, by its code.", "code"),

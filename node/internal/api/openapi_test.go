@@ -179,6 +179,8 @@ func TestOpenAPIMatchesTheHandlersAndTheClient(t *testing.T) {
 		{"Event", jsonFields[eventJSON]()},
 		{"Usage", jsonFields[usageJSON]()},
 		{"Usage", jsonFields[client.Usage]()},
+		{"Logs", jsonFields[client.Logs]()},
+		{"LogEntry", jsonFields[client.LogEntry]()},
 		{"Domain", namesIn(domainSchema)},
 		{"Domain", jsonFields[domainJSON]()},
 		{"Host", namesIn(hostSchema)},

@@ -24,6 +24,7 @@ var scopesOf = map[string]client.Scopes{
 	"POST /v1/sandboxes/{id}/touch": client.ScopeShare,
 
 	"GET /v1/events": client.ScopeRead,
+	"GET /v1/logs":   client.ScopeRead,
 	"GET /v1/usage":  client.ScopeRead,
 
 	"GET /v1/hosts":           client.ScopeRead,

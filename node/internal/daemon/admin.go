@@ -1,7 +1,6 @@
 package daemon
 
 import (
-	"context"
 	"log/slog"
 	"net/http"
 	"net/netip"
@@ -12,7 +11,6 @@ import (
 	dto "github.com/prometheus/client_model/go"
 
 	"github.com/sandmesh/sandmesh/catalog/client"
-	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/node/internal/dashboard"
 	"github.com/sandmesh/sandmesh/node/internal/ipc"
 	"github.com/sandmesh/sandmesh/node/internal/probe"
@@ -30,14 +28,11 @@ func (d *Daemon) adminRoutes(dash http.Handler) http.Handler {
 }
 
 func (d *Daemon) newDashboard() *dashboard.Dashboard {
-	c := dashboard.Config{
+	return dashboard.New(dashboard.Config{
 		Key: d.Self.PrivateKey, Now: d.Now, RequireKey: d.api.RequireKey,
 		Reader: d.reader, Status: d.fullStatus, Nodes: d.nodes, Hosts: []string{d.Self.Name, d.Settings.Advertise.String()},
-	}
-	if d.Self.Roles.Has(identity.Edge) {
-		c.EdgeMetrics = func(ctx context.Context) ([]*dto.MetricFamily, error) { return d.prober.Metrics(ctx, ipc.Edge) }
-	}
-	return dashboard.New(c)
+		Live: d.mesh.Members.Live, Logs: d.logs, PlainPort: d.PlainPort,
+	})
 }
 
 // signIn is `sandmesh dashboard`.

@@ -29,6 +29,7 @@ import (
 	"github.com/sandmesh/sandmesh/node/internal/enrol"
 	"github.com/sandmesh/sandmesh/node/internal/explain"
 	"github.com/sandmesh/sandmesh/node/internal/ipc"
+	"github.com/sandmesh/sandmesh/node/internal/logs"
 	"github.com/sandmesh/sandmesh/node/internal/lookup"
 	"github.com/sandmesh/sandmesh/node/internal/probe"
 	"github.com/sandmesh/sandmesh/node/internal/serve"
@@ -58,10 +59,11 @@ type Config struct {
 	Metrics *prometheus.Registry
 
 	// These are optional, and mean what they do in node.Options.
-	Pending  func() string
-	Opened   func(*catalog.Store)
-	Volatile bool
-	Proofs   *catalog.ProofCache
+	Pending   func() string
+	PlainPort func() uint16
+	Opened    func(*catalog.Store)
+	Volatile  bool
+	Proofs    *catalog.ProofCache
 
 	Simulated bool // direct mode stands in for WireGuard
 }
@@ -77,6 +79,7 @@ type Daemon struct {
 	proxy    *confine.Proxy // nil unless the node is a confined worker
 	apiCert  *apicert.Source
 	webhook  *webhook.Sender // nil is off
+	logs     *logs.Mesh
 	explain  *explain.Explainer
 	watch    *activity.Watch // nil unless the node is a worker
 	hub      ipc.Hub
@@ -138,6 +141,7 @@ func (d *Daemon) wire() (err error) {
 		self: d.Self, store: d.store, reader: d.reader, mesh: d.mesh, hub: &d.hub, prober: d.prober, siblings: d.siblings, log: d.Log,
 	}
 	d.remover = &remover{self: d.Self, dir: d.Dir, store: d.store, reader: d.reader, mesh: d.mesh, secrets: d.secrets, log: d.Log}
+	d.logs = logs.New(logs.Config{Self: d.Self, Reader: d.reader, Calls: d.mesh.Calls, Live: d.mesh.Members.Live, Prober: d.prober, Services: d.siblings})
 	d.wireWrites()
 	d.apiCert = apicert.New(apicert.Config{Self: d.Self, Reader: d.reader, Gossip: d.mesh, Now: d.Now})
 	if err := d.wireWebhook(); err != nil {
@@ -180,9 +184,7 @@ func (d *Daemon) runOnStore(ctx context.Context, info catalog.NodeInfo) error {
 	defer flush()
 	serveOn(d.Socket, d.auditSocket(audit, d.socketRoutes()))
 	if d.Admin != nil {
-		dash := d.newDashboard()
-		group.Go(func() error { return dash.Run(ctx) })
-		serveOn(d.Admin, d.adminRoutes(dash))
+		serveOn(d.Admin, d.adminRoutes(d.newDashboard()))
 	}
 	if d.API != nil {
 		config := d.APITLS.Clone()

@@ -14,7 +14,7 @@ func (d *Daemon) wireWrites() {
 	d.lookup = lookup.New(lookup.Config{Self: d.Self, Store: d.store, Gossip: d.mesh, Prober: d.prober})
 	c := api.Config{
 		Store: d.store, Self: d.Self, Fetch: d.lookup.Sandbox, Await: d.await, Unserved: d.lookup.Unserved, Touch: d.store.Touch,
-		Log: d.Log, Now: d.Now, Metrics: d.Metrics,
+		Logs: d.logs.Read, Log: d.Log, Now: d.Now, Metrics: d.Metrics,
 	}
 	switch {
 	case d.Self.Confined:

@@ -1,5 +1,5 @@
 // Package dashboard is the read-only web page on admin.listen: nodes, sandboxes
-// and recent errors. Its three files are embedded as they are, and load nothing else.
+// and their recent requests. Its files are embedded as they are, and load nothing else.
 // They hold no data, and are served to anyone; all that they fetch needs a sign-in or an API key.
 package dashboard
 
@@ -13,13 +13,11 @@ import (
 	"strings"
 	"time"
 
-	dto "github.com/prometheus/client_model/go"
-
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/internal/identity"
-	"github.com/sandmesh/sandmesh/internal/wait"
 	"github.com/sandmesh/sandmesh/node/internal/api"
+	"github.com/sandmesh/sandmesh/node/internal/logs"
 )
 
 //go:embed static
@@ -39,39 +37,57 @@ type Config struct {
 	Reader *catalog.Reader
 	Status func(context.Context) client.Status
 	Nodes  func(context.Context) ([]client.Node, error)
-	// EdgeMetrics scrapes this node's edge. It is nil on a node that has none.
-	EdgeMetrics func(context.Context) ([]*dto.MetricFamily, error)
+	Live   func(node string) bool
+	Logs   Logs
+	// PlainPort, if it is not nil and gives a port, is where an edge on this host serves sandboxes
+	// without TLS. Links under .localhost then lead there, as no browser trusts the mesh's own CA.
+	PlainPort func() uint16
 	// Hosts are the names that it answers to, beside localhost and the address that a request arrives at.
 	Hosts []string
 }
+
+// Logs is the part of a [logs.Mesh] that the dashboard uses.
+type Logs interface {
+	ReadNear(ctx context.Context, q client.LogQuery, worker string) (client.Logs, error)
+	Failures(ctx context.Context, within time.Duration) (logs.Failures, error)
+}
+
+// failureWindow is how far back the overview counts failures. overview.js names it in a heading.
+const failureWindow = 15 * time.Minute
 
 // A Dashboard is an [http.Handler] for the paths "/" and "/dashboard/".
 type Dashboard struct {
 	config Config
 	mux    *http.ServeMux
-	errors errorHistory
 }
 
-// New returns a dashboard. It serves at once; [Dashboard.Run] adds the errors from when nobody was looking.
+// New returns a dashboard.
 func New(config Config) *Dashboard {
 	d := &Dashboard{config: config, mux: http.NewServeMux()}
-	for pattern, file := range map[string]string{"/{$}": "page.html", "/dashboard/page.js": "page.js", "/dashboard/page.css": "page.css"} {
-		d.mux.HandleFunc("GET "+pattern, func(w http.ResponseWriter, r *http.Request) { http.ServeFileFS(w, r, static, "static/"+file) })
+	d.mux.HandleFunc("GET /{$}", func(w http.ResponseWriter, r *http.Request) { http.ServeFileFS(w, r, static, "static/page.html") })
+	d.mux.HandleFunc("GET /dashboard/{file}", func(w http.ResponseWriter, r *http.Request) {
+		http.ServeFileFS(w, r, static, "static/"+r.PathValue("file"))
+	})
+	for name, handler := range map[string]http.HandlerFunc{
+		"overview":  d.serveOverview,
+		"sandboxes": answer(d.listSandboxes),
+		"sandbox":   answer(d.getSandbox),
+		"logs":      answer(d.listLogs),
+		"failures":  answer(func(r *http.Request) (logs.Failures, error) { return config.Logs.Failures(r.Context(), failureWindow) }),
+	} {
+		d.mux.Handle("GET /dashboard/"+name, d.requireSignIn(handler))
 	}
-	d.mux.Handle("GET /dashboard/overview", d.requireSignIn(d.serveOverview))
-	d.mux.Handle("GET /dashboard/sandboxes", d.requireSignIn(d.serveSandboxes))
 	return d
 }
 
-// Run samples the edge's errors until ctx ends.
-func (d *Dashboard) Run(ctx context.Context) error {
-	for d.config.EdgeMetrics != nil {
-		d.sampleErrors(ctx)
-		if !wait.Sleep(ctx, errorGrain) {
-			break
+func answer[Out any](handle func(*http.Request) (Out, error)) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		if out, err := handle(r); err != nil {
+			api.WriteError(w, err)
+		} else {
+			api.WriteJSON(w, http.StatusOK, out)
 		}
 	}
-	return nil
 }
 
 func (d *Dashboard) ServeHTTP(w http.ResponseWriter, r *http.Request) {
@@ -110,7 +126,6 @@ type overview struct {
 	Status    client.Status `json:"status"`
 	Nodes     []client.Node `json:"nodes"`
 	Sandboxes int64         `json:"sandboxes"`
-	Errors    []errorCount  `json:"errors"` // null without an edge
 }
 
 func (d *Dashboard) serveOverview(w http.ResponseWriter, r *http.Request) {
@@ -118,9 +133,5 @@ func (d *Dashboard) serveOverview(w http.ResponseWriter, r *http.Request) {
 	// A node that cannot read its catalog says why in its status, which is then all the more worth showing.
 	o.Nodes, _ = d.config.Nodes(r.Context())
 	o.Sandboxes, _ = d.config.Reader.Count()
-	if d.config.EdgeMetrics != nil {
-		d.sampleErrors(r.Context())
-		o.Errors = d.errors.recent()
-	}
 	api.WriteJSON(w, http.StatusOK, o)
 }

@@ -2,26 +2,21 @@ package dashboard
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
-	"io"
 	"net"
 	"net/http"
 	"net/http/httptest"
 	"net/netip"
-	"os/exec"
+	"net/url"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
-	"testing/synctest"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
-	dto "github.com/prometheus/client_model/go"
-
 	"github.com/sandmesh/sandmesh/catalog"
-	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/internal/identity"
-	"github.com/sandmesh/sandmesh/internal/testenv"
 )
 
 const markup = `<b id=bold>bold</b>`
@@ -34,14 +29,15 @@ func check(t testing.TB, err error) {
 }
 
 // filled returns a catalog of sandboxes box-1 and up. Each tenth is on w0, and box-7 has markup for a label.
-func filled(t testing.TB, rows int) *catalog.Reader {
+func filled(t testing.TB, rows int) *catalog.Store {
 	authority, err := identity.NewAuthority()
 	check(t, err)
-	self, err := authority.Enrol(identity.Grant{Name: "n1", Roles: identity.Control})
+	self, err := authority.Enrol(identity.Grant{Name: "n1", Roles: identity.Control | identity.Worker})
 	check(t, err)
 	store, err := catalog.Open(catalog.Config{Path: filepath.Join(t.TempDir(), "catalog.db"), Self: self, Founder: true, Volatile: true})
 	check(t, err)
 	t.Cleanup(func() { store.Close() })
+	check(t, store.SetNodeInfo(t.Context(), catalog.NodeInfo{Region: "ams", Advertise: netip.MustParseAddr("192.0.2.1"), Level: catalog.TopLevel}))
 	_, err = store.Update(t.Context(), func(tx *catalog.Tx) error {
 		err := tx.PutDomain(catalog.Domain{Name: "mesh.test"})
 		for i := 1; i <= rows && err == nil; i++ {
@@ -56,20 +52,26 @@ func filled(t testing.TB, rows int) *catalog.Reader {
 		return err
 	})
 	check(t, err)
-	return store.Reader()
+	return store
 }
 
-// edgeErrors stands in for an edge's metrics.
-func edgeErrors() (*prometheus.CounterVec, func(context.Context) ([]*dto.MetricFamily, error)) {
-	counter := prometheus.NewCounterVec(prometheus.CounterOpts{Name: errorsMetric}, []string{"code"})
-	registry := prometheus.NewRegistry()
-	registry.MustRegister(counter)
-	return counter, func(context.Context) ([]*dto.MetricFamily, error) { return registry.Gather() }
+func put(t testing.TB, store *catalog.Store, rows ...catalog.SandboxRow) {
+	t.Helper()
+	for _, row := range rows {
+		_, err := store.Update(t.Context(), func(tx *catalog.Tx) error {
+			_, err := tx.PutSandbox(row)
+			return err
+		})
+		check(t, err)
+	}
 }
 
 // signedIn returns a dashboard whose node has a key, and takes no API key.
 func signedIn(config Config) *Dashboard {
 	config.Key, config.Now = identity.NewPrivateKey(), time.Now
+	if config.Live == nil {
+		config.Live = func(string) bool { return true }
+	}
 	config.RequireKey = func(http.Handler) http.Handler { return http.NotFoundHandler() }
 	return New(config)
 }
@@ -86,7 +88,7 @@ func get(d *Dashboard, url string) (int, string) {
 }
 
 func TestForeignHostIsRefused(t *testing.T) {
-	d := signedIn(Config{Reader: filled(t, 1), Hosts: []string{"admin.example"}})
+	d := signedIn(Config{Reader: filled(t, 1).Reader(), Hosts: []string{"admin.example"}})
 	for host, want := range map[string]int{
 		"localhost:7900": 200, "LOCALHOST.": 200, "127.0.0.1:7900": 200, "[::1]:7900": 200, "[::1]": 200, "192.0.2.1:7900": 200, "Admin.example:7900": 200,
 		"other.example": 403, "localhost.other.example": 403, "127.0.0.1.other.example": 403, "80-web.sandmesh.localhost:7900": 403, "192.0.2.2": 403,
@@ -111,101 +113,96 @@ func FuzzToken(f *testing.F) {
 	})
 }
 
-func TestSearchFindsABoundedPageAndNoSecret(t *testing.T) {
-	d := signedIn(Config{Reader: filled(t, 60)})
-	for query, want := range map[string]int{
-		"": pageSize, "after=box-6": 4, "q=X-5": 11, "q=worker:w0": 6, "q=worker:w0+x-5": 1, "q=label:note": 1, "q=note=other": 0, "q=%25": 0,
-	} {
-		_, body := get(d, "http://localhost/dashboard/sandboxes?"+query)
-		if got := strings.Count(body, `"id":`); got != want {
-			t.Errorf("?%s finds %d sandboxes, want %d", query, got, want)
-		}
-		if strings.Contains(body, "5ec2e7") {
-			t.Errorf("?%s shows a token's hash", query)
-		}
+func list(t *testing.T, d *Dashboard, query string) (page sandboxPage) {
+	t.Helper()
+	status, body := get(d, "http://localhost/dashboard/sandboxes?"+query)
+	if status != http.StatusOK || strings.Contains(body, "5ec2e7") {
+		t.Fatalf("?%s fails, or shows a token's hash: %s", query, body)
 	}
+	check(t, json.Unmarshal([]byte(body), &page))
+	return page
 }
 
-func TestErrorsAgeOutAndSurviveARestartOfTheEdge(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		counter, scrape := edgeErrors()
-		counter.WithLabelValues("paused").Add(1000) // before this node started
-		d := New(Config{EdgeMetrics: scrape})
-		go d.Run(t.Context()) //nolint:errcheck // it cannot fail
-		after := func(wait time.Duration, want string) {
-			t.Helper()
-			time.Sleep(wait)
-			got := ""
-			for _, c := range d.errors.recent() {
-				got += fmt.Sprintf("%s=%d ", c.Code, c.Count)
-			}
-			if got != want {
-				t.Errorf("recent errors are %q, want %q", got, want)
-			}
-		}
-		after(time.Second, "")
-		counter.WithLabelValues("paused").Add(3)
-		counter.WithLabelValues("port_closed").Add(5)
-		after(10*time.Minute, "port_closed=5 paused=3 ")
-		counter.Reset()
-		counter.WithLabelValues("paused").Add(4)
-		after(time.Minute, "paused=7 port_closed=5 ")
-		after(6*time.Minute, "paused=4 ")
-		after(time.Hour, "")
-	})
-}
-
-func TestPageRendersInChromiumAndLabelsStayText(t *testing.T) {
-	chromium := testenv.Program(t, "chromium")
-	counter, scrape := edgeErrors()
-	d := signedIn(Config{
-		Reader: filled(t, 20), EdgeMetrics: scrape,
-		Status: func(context.Context) client.Status {
-			return client.Status{Name: "n1", Services: []client.Service{{Name: "edge", Detail: "it is tired"}}}
-		},
-		Nodes: func(context.Context) ([]client.Node, error) {
-			return []client.Node{
-				{Name: "near", Region: "ams", Roles: []string{"worker"}, Status: "up", RTTMillis: 12.34, Lag: 1234, LagAgeMillis: new(int64(5))},
-				{Name: "far", Region: markup, Roles: []string{"edge"}, Status: "down"},
-			}, nil
-		},
-	})
-	d.sampleErrors(t.Context())
-	counter.WithLabelValues("port_closed").Add(42)
-	server := httptest.NewServer(d)
-	defer server.Close()
-
-	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
-	defer cancel()
-	open := func(path string) string {
-		browser := exec.CommandContext(ctx, chromium, "--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage", "--user-data-dir="+t.TempDir(),
-			"--no-proxy-server", "--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-			"--virtual-time-budget=1000", "--dump-dom", server.URL+path)
-		browser.Stderr = io.Discard
-		out, err := browser.Output()
+func execute(t *testing.T, store *catalog.Store, statements ...string) {
+	t.Helper()
+	for _, sql := range statements {
+		_, err := store.Exec(t.Context(), catalog.Statement{SQL: sql})
 		check(t, err)
-		return string(out)
 	}
-	if page := open("/"); !strings.Contains(page, `<form id="sign-in">`) || strings.Contains(page, ">box-") {
-		t.Errorf("without a sign-in the page is:\n%s", page)
-	}
-	page := open("/?q=7#token=" + tokenOf(d))
-	const asText = "&lt;b id=bold&gt;bold&lt;/b&gt;"
-	for _, want := range []string{
-		"edge is not ready: it is tired", ">12.3 ms<", ">lag 1,234<", ">down<", "<h3>" + asText,
-		"<code>port_closed</code><b>42</b>", ">box-7<", ">box-17<", `href="https://80-box-7.mesh.test"`, ">note=" + asText + "<",
+}
+
+func TestSearchFindsTheRightRowsAndCountsThem(t *testing.T) {
+	store := filled(t, 60)
+	execute(t, store,
+		`UPDATE sandboxes SET labels = '{"team": "red", "tier": 1}', app = 'shop' WHERE id IN ('box-1', 'box-2')`,
+		`UPDATE sandboxes SET labels = '{"team": "red", "tier": 2, "owner": "Ann Lee", "repo": "https://git.example/a"}' WHERE id = 'box-3'`,
+		`UPDATE sandboxes SET labels = '{"team": "blue", "tier": 1, "owner": "Ann"}' WHERE id = 'box-4'`,
+		`INSERT INTO hosts (name, sandbox, port) VALUES ('www.example.test', 'box-5', 80)`)
+	d := signedIn(Config{Reader: store.Reader()})
+	for text, want := range map[string]string{
+		"worker:w0 X-5": "box-50", "x-5 8": "box-58", "label:note": "box-7", "note=other": "", "%": "", "project:other": "",
+		"team=red tier=1": "box-1 box-2", "tier=1 team=blue": "box-4", "team=red x-2": "box-2", "repo=https://git.example/a": "box-3",
+		"owner=Ann": "box-4", "owner=Ann Lee": "box-3", `owner="Ann Lee" tier=2`: "box-3", "owner=Ann Lee tier=1": "",
+		"https://80-box-1.mesh.test:8443/a?b=c": "box-1", "80-BOX-1.mesh.test": "box-1", "https://box-6.mesh.test": "box-6",
+		"http://80-shop.mesh.test": "box-1 box-2", "https://www.example.test/": "box-5", "https://80-nobody.mesh.test": "", "https://": "",
 	} {
-		if !strings.Contains(page, want) {
-			t.Errorf("the page lacks %s", want)
+		page := list(t, d, "q="+url.QueryEscape(text))
+		var ids []string
+		for _, s := range page.Sandboxes {
+			ids = append(ids, s.ID)
+		}
+		if got := strings.Join(ids, " "); got != want || page.Matches != int64(len(ids)) {
+			t.Errorf("%q finds %q and counts %d, want %q", text, got, page.Matches, want)
 		}
 	}
-	if strings.Contains(page, `<b id="bold">`) || strings.Contains(page, ">box-8<") || t.Failed() {
-		t.Errorf("the page is:\n%s", page)
+	for query, want := range map[string]int{"": pageSize, "q=box": pageSize, "after=box-6": 4, "q=box&after=box-6": 4} {
+		if page := list(t, d, query); len(page.Sandboxes) != want || page.Matches != 60 {
+			t.Errorf("?%s shows %d of %d, want %d of 60", query, len(page.Sandboxes), page.Matches, want)
+		}
+	}
+}
+
+func FuzzSearch(f *testing.F) {
+	for _, seed := range []string{`a="b c" d`, `label: x`, `"`, `label:a=b c worker:d e`, "://"} {
+		f.Add(seed, true)
+	}
+	f.Fuzz(func(t *testing.T, text string, spaced bool) {
+		if s := parseSearch(text, spaced); strings.Contains(strings.Join(append(s.labels, s.parts...), ""), `"`) {
+			t.Errorf("%q is read as %+v", text, s)
+		}
+	})
+}
+
+func TestARowIsShownAsTheEdgesTreatIt(t *testing.T) {
+	store := filled(t, 0)
+	check(t, store.RaiseLevel(t.Context()))
+	execute(t, store,
+		`INSERT INTO domains (name, dialect) VALUES ('daytona.test', 'daytona'), ('dev.localhost', 'native')`,
+		`INSERT INTO projects (name, allow_public) VALUES ('closed', 0)`)
+	put(t, store,
+		catalog.SandboxRow{ID: "a", Worker: "n1", Target: "10.0.0.1", Access: "public", AllPorts: true, Ports: `[80,
+			{"port": 81, "access": "private"}, {"port": 82, "access": "internal"}, {"port": 22, "protocol": "ssh"}, {"port": 5432, "protocol": "tcp"}]`},
+		catalog.SandboxRow{ID: "b", State: "paused", Access: "public", Ports: "[22222]", Domain: "daytona.test"},
+		catalog.SandboxRow{ID: "c", State: "paused", Access: "public", Ports: "[80]", Project: "closed"},
+		catalog.SandboxRow{ID: "d", Worker: "typo", Target: "10.0.0.2", Ports: "[80]", Domain: "dev.localhost"})
+	d := signedIn(Config{Reader: store.Reader(), Live: func(string) bool { return false }, PlainPort: func() uint16 { return 8080 }})
+	var got []string
+	for _, s := range list(t, d, "").Sandboxes {
+		got = append(got, fmt.Sprint(s.Problem, s.Ports))
+	}
+	want := []string{
+		"worker is down[{80 http public https://80-a.mesh.test} {81 http private https://81-a.mesh.test} {82 http internal } {22 ssh private } {5432 tcp public } {0 http public }]",
+		"[{22222 http private https://22222-b.daytona.test}]",
+		"[{80 http private https://80-c.mesh.test}]",
+		"no such worker[{80 http private http://80-d.dev.localhost:8080}]",
+	}
+	if !slices.Equal(got, want) {
+		t.Errorf("got  %q\nwant %q", got, want)
 	}
 }
 
 func BenchmarkRefreshWith100000Sandboxes(b *testing.B) {
-	d := signedIn(Config{Reader: filled(b, 100_000)})
+	d := signedIn(Config{Reader: filled(b, 100_000).Reader()})
 	for _, query := range []string{"", "q=99999", "q=worker:w3", "q=label:note"} {
 		b.Run(query, func(b *testing.B) {
 			for b.Loop() {

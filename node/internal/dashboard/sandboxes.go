@@ -2,84 +2,81 @@ package dashboard
 
 import (
 	"errors"
+	"fmt"
 	"net/http"
-	"strings"
-	"time"
+	"slices"
 
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/node/internal/api"
 )
 
 // pageSize bounds the work of one refresh, in the node and in the browser.
 const pageSize = 50
 
-// A sandbox is what the page shows of a row. Token hashes and SSH keys stay out.
-type sandbox struct {
-	ID         string   `json:"id"`
-	State      string   `json:"state"` // running, idle, paused or waking
-	Access     string   `json:"access"`
-	Worker     string   `json:"worker"`
-	Labels     string   `json:"labels"` // JSON text
-	URLs       []string `json:"urls"`
-	BytesIn    uint64   `json:"bytes_in"`
-	BytesOut   uint64   `json:"bytes_out"`
-	LastActive int64    `json:"last_active"` // Unix milliseconds, or 0
+type sandboxPage struct {
+	Sandboxes []sandbox `json:"sandboxes"`
+	Next      string    `json:"next"`
+	Matches   int64     `json:"matches"` // on all pages
+	Now       int64     `json:"now"`     // the browser's clock may differ
 }
 
-// parseSearch reads the search box: worker:NAME, label:KEY[=VALUE] or KEY=VALUE, and a part of the id.
-func parseSearch(text string) (q catalog.Query) {
-	for word := range strings.FieldsSeq(text) {
-		if worker, ok := strings.CutPrefix(word, "worker:"); ok {
-			q.Worker = worker
-		} else if label, ok := strings.CutPrefix(word, "label:"); ok || strings.Contains(word, "=") {
-			q.Label = label
-		} else {
-			q.Search = strings.ToLower(word)
+func (d *Dashboard) listSandboxes(r *http.Request) (answer sandboxPage, err error) {
+	text, reader := r.FormValue("q"), d.config.Reader
+	if len(text) > maxSearch {
+		return answer, &catalog.FieldError{Field: "q", Reason: fmt.Sprintf("a search may have at most %d bytes", maxSearch)}
+	}
+	query, matches, err := d.count(parseSearch(text, false))
+	// "owner=Ann Lee" may be a label and a part of an id. If nothing is both, it is a value with a space.
+	if spaced := parseSearch(text, true); err == nil && matches == 0 && !slices.Equal(spaced.labels, parseSearch(text, false).labels) {
+		query, matches, err = d.count(spaced)
+	}
+	answer = sandboxPage{Sandboxes: []sandbox{}, Matches: matches, Now: d.config.Now().UnixMilli()}
+	if err != nil || matches == 0 {
+		return answer, err
+	}
+	query.After, query.Limit = r.FormValue("after"), pageSize
+	page, err := reader.List(query)
+	for _, row := range page.Rows {
+		switch s, err := d.describe(row); {
+		case err == nil:
+			answer.Sandboxes = append(answer.Sandboxes, s)
+		case !errors.Is(err, catalog.ErrNotFound): // which is one that was deleted just now
+			return answer, err
 		}
 	}
-	return q
+	answer.Next = page.Next
+	return answer, err
 }
 
-func (d *Dashboard) serveSandboxes(w http.ResponseWriter, r *http.Request) {
-	query := parseSearch(r.FormValue("q"))
-	query.After, query.Limit = r.FormValue("after"), pageSize
-	page, err := d.config.Reader.List(query)
-	shown := make([]sandbox, len(page.Rows))
-	for i := 0; i < len(shown) && err == nil; i++ {
-		shown[i], err = d.describe(page.Rows[i])
+func (d *Dashboard) count(s search) (query catalog.Query, matches int64, err error) {
+	if query, err = s.query(d.config.Reader); err == nil {
+		matches, err = d.config.Reader.CountMatches(query)
 	}
+	return query, matches, err
+}
+
+// getSandbox answers with an empty page for an id that names nothing, as its entries may still be there to show.
+func (d *Dashboard) getSandbox(r *http.Request) (sandboxPage, error) {
+	answer := sandboxPage{Sandboxes: []sandbox{}, Now: d.config.Now().UnixMilli()}
+	var s sandbox
+	row, err := d.config.Reader.Row(r.FormValue("id"))
+	if err == nil {
+		s, err = d.describe(row)
+	}
+	if errors.Is(err, catalog.ErrNotFound) {
+		return answer, nil
+	}
+	answer.Sandboxes, answer.Matches = append(answer.Sandboxes, s), 1
+	return answer, err
+}
+
+// listLogs takes the parameters of /v1/logs. A page asks every few seconds, so of the workers only a sandbox's own is asked.
+func (d *Dashboard) listLogs(r *http.Request) (client.Logs, error) {
+	q, err := api.LogQueryOf(r)
 	if err != nil {
-		api.WriteError(w, err)
-		return
+		return client.Logs{}, err
 	}
-	api.WriteJSON(w, http.StatusOK, struct {
-		Sandboxes []sandbox `json:"sandboxes"`
-		Next      string    `json:"next"`
-		Now       int64     `json:"now"` // the browser's clock may differ
-	}{shown, page.Next, time.Now().UnixMilli()})
-}
-
-func (d *Dashboard) describe(row catalog.SandboxRow) (sandbox, error) {
-	activity, err := d.config.Reader.Activity(row.ID)
-	if err != nil && !errors.Is(err, catalog.ErrNotFound) { // deleted just now
-		return sandbox{}, err
-	}
-	s := sandbox{
-		ID: row.ID, State: row.State, Access: row.Access, Worker: row.Worker, Labels: row.Labels, URLs: []string{},
-		BytesIn: activity.BytesIn, BytesOut: activity.BytesOut,
-	}
-	if !activity.LastActive.IsZero() {
-		s.LastActive = activity.LastActive.UnixMilli()
-	}
-	switch paused := row.State == "paused"; {
-	case paused && !activity.WakeSince.IsZero():
-		s.State = "waking"
-	case !paused && !activity.IdleSince.IsZero():
-		s.State = "idle"
-	}
-	routes, err := d.config.Reader.Routes(row)
-	for _, route := range routes {
-		s.URLs = append(s.URLs, route.URL)
-	}
-	return s, err
+	row, _ := d.config.Reader.Row(q.Sandbox) // without one, every worker is asked
+	return d.config.Logs.ReadNear(r.Context(), q, row.Worker)
 }
