@@ -58,7 +58,8 @@ type Client struct {
 
 // A connectFunc opens a connection for an exchange. The early bytes travel right behind the preamble. If the
 // app speaks TLS there must be none, and protocol is the name that the handshake offers.
-type connectFunc func(ctx context.Context, x *Exchange, dest *Dest, early []byte, protocol string) (carrier, appConn, error)
+// It takes a copy of the Dest, which would otherwise be allocated for every request.
+type connectFunc func(ctx context.Context, x *Exchange, dest Dest, early []byte, protocol string) (carrier, appConn, error)
 
 // NewClient returns a Client, which must be closed.
 func NewClient(tunnels *tunnel.Dialer) *Client {
@@ -133,12 +134,12 @@ func (c *Client) open(x *Exchange, dest *Dest, early []byte, protocol string) (c
 	if ctx.Err() != nil {
 		return nil, nil, ErrAborted
 	}
-	return c.connect(ctx, x, dest, early, protocol)
+	return c.connect(ctx, x, *dest, early, protocol)
 }
 
 // through connects to apps by way of their workers' forwarders.
 func through(tunnels *tunnel.Dialer) connectFunc {
-	return func(ctx context.Context, x *Exchange, dest *Dest, early []byte, protocol string) (carrier, appConn, error) {
+	return func(ctx context.Context, x *Exchange, dest Dest, early []byte, protocol string) (carrier, appConn, error) {
 		t, err := tunnels.Open(ctx, dest.Route, early, early == nil || x.idempotent())
 		if err != nil || dest.Protocol != catalog.HTTPS {
 			return t, t, err

@@ -55,7 +55,7 @@ func (r *Remote) Do(x *Exchange) error {
 	return r.client.doHTTP1(x, dest)
 }
 
-func (r *Remote) connect(ctx context.Context, _ *Exchange, _ *Dest, _ []byte, protocol string) (carrier, appConn, error) {
+func (r *Remote) connect(ctx context.Context, _ *Exchange, _ Dest, _ []byte, protocol string) (carrier, appConn, error) {
 	offer := []string{"http/1.1"}
 	if protocol == "h2" {
 		offer = []string{"h2", "http/1.1"} // a host that lacks all that is offered would fail the handshake
