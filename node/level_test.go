@@ -10,6 +10,8 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/edge/certadmin"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/node/internal/ipc"
 )
@@ -55,5 +57,12 @@ func TestTheLevelRisesWhenTheLastOldServiceHasGone(t *testing.T) {
 
 		draining.Close()
 		within(t, 10*time.Second, "the level is raised", func() bool { return home.status(0).Level == 2 })
+
+		reader := catalog.OpenReader(filepath.Join(home.Dir, datadir.CatalogFile))
+		defer reader.Close()
+		within(t, 30*time.Second, "the mesh gets the egress CA that it was founded without", func() bool {
+			_, err := certadmin.EgressCAPEM(reader, time.Now())
+			return err == nil
+		})
 	})
 }

@@ -124,7 +124,7 @@ func (d *Daemon) wire() (err error) {
 		Bind: c.Bind, Advertise: c.Advertise, GossipPort: c.Gossip.Port, PeerPort: c.Gossip.PeerPort, OutboundOnly: c.OutboundOnly, Region: c.Region,
 		Seeds: append(loadSeeds(d.Dir, d.Log), c.Gossip.Seeds...), Acted: d.acted, Redo: d.redo, Now: d.Now,
 	}
-	d.secrets = &secretKeeper{dir: d.Dir, store: d.store, reader: d.reader, now: d.Now, log: d.Log}
+	d.secrets = &secretKeeper{self: d.Self, dir: d.Dir, store: d.store, reader: d.reader, now: d.Now, log: d.Log}
 	if d.Self.Authority != nil {
 		d.secrets.vault = vault.NewRotator(d.Self, d.store, d.Log)
 		gc.Enrol = enrol.NewServer(enrol.ServerConfig{

@@ -27,8 +27,9 @@ const (
 	retrySecrets = 10 * time.Second
 )
 
-// A secretKeeper looks after ca.pem and the vault's keys.
+// A secretKeeper looks after ca.pem, the vault's keys and the egress CA.
 type secretKeeper struct {
+	self   *identity.Self
 	dir    datadir.Dir
 	store  *catalog.Store
 	reader *catalog.Reader
@@ -69,6 +70,11 @@ func (k *secretKeeper) lookAtSecrets(ctx context.Context) (again time.Duration) 
 	// The raise of the level is a change of the catalog, so it needs no timer.
 	if err := k.vault.Reconcile(ctx); err != nil && !errors.As(err, new(*catalog.LevelError)) && ctx.Err() == nil {
 		k.log.Warn("cannot bring the vault's keys up to date", "err", err)
+		again = retrySecrets
+	}
+	certs := certadmin.Certificates{Self: k.self, Reader: k.reader, Node: k.store}
+	if err := certs.EnsureEgressCA(ctx, k.now()); err != nil && !errors.As(err, new(*catalog.LevelError)) && ctx.Err() == nil {
+		k.log.Warn("cannot make the egress CA", "err", err)
 		again = retrySecrets
 	}
 	return again
