@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"io"
 	"log"
 	"net/netip"
 	"os"
@@ -11,8 +12,9 @@ import (
 	"syscall"
 )
 
-// enter runs in the new namespace. It waits for its end of the cable, and becomes the command.
-const enter = `read -r addr && ip addr add "$addr" dev eth0 && ip link set eth0 up && ip link set lo up && exec "$@"`
+// enter runs in the new namespace. It waits for its end of the cable and then for its release, and becomes the command.
+const enter = `read -r addr host && ip addr add "$addr" dev eth0 && ip link set eth0 up && ip link set lo up &&
+	ip route add default via "$host" && read -r _ && exec "$@"`
 
 // A box is a process group in a network namespace. That is no defence against
 // the command: real sandboxes are virtual machines or containers.
@@ -20,9 +22,10 @@ type box struct {
 	addr   netip.Addr
 	pid    int
 	frozen bool
+	stdin  io.WriteCloser
 }
 
-// startBox runs a command at the second address of network, with the host at
+// startBox readies a command at the second address of network, with the host at
 // the first. The namespace and its cable vanish with the last process in it.
 func startBox(network netip.Prefix, command []string, ended func(error)) (*box, error) {
 	cmd := exec.Command("sh", append([]string{"-c", enter, "sh"}, command...)...)
@@ -32,7 +35,6 @@ func startBox(network netip.Prefix, command []string, ended func(error)) (*box, 
 	if err != nil {
 		return nil, err
 	}
-	defer stdin.Close()
 	if err := cmd.Start(); err != nil {
 		return nil, fmt.Errorf("start the command in a network namespace, which needs root: %w", err)
 	}
@@ -42,7 +44,7 @@ func startBox(network netip.Prefix, command []string, ended func(error)) (*box, 
 	}()
 
 	host := network.Addr().Next()
-	b := &box{addr: host.Next(), pid: cmd.Process.Pid}
+	b := &box{addr: host.Next(), pid: cmd.Process.Pid, stdin: stdin}
 	cable := "box" + strconv.Itoa(b.pid)
 	ip := exec.Command("ip", "-batch", "-")
 	ip.Stdin = strings.NewReader(fmt.Sprintf(
@@ -51,9 +53,15 @@ func startBox(network netip.Prefix, command []string, ended func(error)) (*box, 
 		b.kill()
 		return nil, fmt.Errorf("connect the namespace with iproute2: %w: %s", err, out)
 	}
-	fmt.Fprintf(stdin, "%s/30\n", b.addr)
+	fmt.Fprintf(stdin, "%s/30 %s\n", b.addr, host)
 	log.Printf("started process %d at %s", b.pid, b.addr)
 	return b, nil
+}
+
+// release lets the command run.
+func (b *box) release() {
+	fmt.Fprintln(b.stdin) // if that fails, the process has ended, which startBox reports
+	b.stdin.Close()
 }
 
 func (b *box) freeze() error { return b.become(true, syscall.SIGSTOP, "frozen") }

@@ -15,4 +15,5 @@ func startBox(netip.Prefix, []string, func(error)) (*box, error) { return nil, e
 
 func (*box) freeze() error { return errNotLinux }
 func (*box) thaw() error   { return errNotLinux }
+func (*box) release()      {}
 func (*box) kill()         {}

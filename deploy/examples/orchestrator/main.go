@@ -30,8 +30,13 @@ func main() {
 		port    = flag.Int("port", 3000, "the port that the command listens on, at every address")
 		idle    = flag.Duration("idle", 30*time.Second, "freeze the command after this long without a byte")
 		network netip.Prefix
+		egress  = new(client.Egress) // which lifts the policy of a row that an earlier run has left
 	)
 	flag.TextVar(&network, "net", netip.MustParsePrefix("10.99.0.0/30"), "an unused IPv4 /30, within forwarder.networks if that is set")
+	flag.Func("egress", `what the command may reach, such as {"default": "deny", "allow": ["pypi.org"]}; -net must be within egress.networks`, func(text string) (err error) {
+		egress, err = client.ParseEgress([]byte(text))
+		return err
+	})
 	flag.Usage = func() {
 		fmt.Fprintln(os.Stderr, "Usage: orchestrator [flags] COMMAND [ARG]...")
 		flag.PrintDefaults()
@@ -49,6 +54,7 @@ func main() {
 		Access:      client.Public,
 		IdleTimeout: int64(*idle / time.Second),
 		Wake:        true,
+		Egress:      egress,
 	})
 	stop()
 	if err != nil && !errors.Is(err, context.Canceled) {

@@ -55,6 +55,7 @@ func run(ctx context.Context, api *client.Client, network netip.Prefix, command 
 	if err != nil {
 		return fmt.Errorf("publish: %w", err)
 	}
+	box.release() // only now is the policy in force, and an earlier tenant's gone
 	for _, url := range published.URLs {
 		fmt.Println(url)
 	}
