@@ -2,8 +2,11 @@ package client
 
 import (
 	"bytes"
+	"context"
 	"encoding/json"
 	"errors"
+	"net/http"
+	"net/url"
 )
 
 // An Egress is a policy for what a sandbox may reach. In a write, the zero Egress removes the policy.
@@ -41,4 +44,20 @@ func ParseEgress(text []byte) (*Egress, error) {
 		return nil, errors.New(`default: is required: "deny" or "allow"`)
 	}
 	return e, nil
+}
+
+// A Verdict says whether a sandbox may open a connection, and why.
+type Verdict struct {
+	Allowed  bool     `json:"allowed"`
+	Reported bool     `json:"reported,omitempty"` // allowed only because the policy is in report mode
+	By       string   `json:"by"`                 // row, project, worker, internal or network
+	Rule     string   `json:"rule,omitempty"`     // the entry that decided, or why none did
+	Add      string   `json:"add,omitempty"`      // the entry of Allow that is missing
+	Secrets  []string `json:"secrets,omitempty"`  // that an edge adds
+	Detail   string   `json:"detail"`             // all this in a sentence
+}
+
+// ExplainEgress judges a connection from a sandbox to HOST:PORT. It sends nothing, and looks up no name.
+func (c *Client) ExplainEgress(ctx context.Context, id, to string) (Verdict, error) {
+	return call[Verdict](ctx, c, http.MethodGet, itemPath("sandboxes", id)+"/egress?to="+url.QueryEscape(to), nil)
 }

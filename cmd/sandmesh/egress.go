@@ -8,6 +8,8 @@ import (
 	"os"
 	"strings"
 
+	"github.com/spf13/cobra"
+
 	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/internal/policy"
 	"github.com/sandmesh/sandmesh/internal/typed"
@@ -42,4 +44,21 @@ func readPolicy(value string) (*client.Egress, error) {
 		return nil, err
 	}
 	return client.ParseEgress(text)
+}
+
+// explainEgress is `explain ID --to HOST:PORT`.
+func (c *cli) explainEgress(cmd *cobra.Command, id, to string, asJSON bool) error {
+	verdict, err := c.client().ExplainEgress(cmd.Context(), id, typed.Word(to))
+	switch {
+	case err != nil:
+		return err
+	case asJSON:
+		err = printJSON(cmd, verdict)
+	default:
+		_, err = fmt.Fprintln(cmd.OutOrStdout(), printable(verdict.Detail))
+	}
+	if err == nil && !verdict.Allowed {
+		return fmt.Errorf("%s cannot reach %s", printable(id), printable(to))
+	}
+	return err
 }

@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"io"
 	"maps"
+	"net/http"
+	"net/url"
 	"os"
 	"slices"
 	"strconv"
@@ -285,10 +287,7 @@ func (p *publisher) put(s client.Sandbox) (client.Written, error) {
 			}
 			next.Token = p.madeToken
 		}
-		written, err := p.api.Put(ctx, next, append(slices.Clip(p.wait), guard)...)
-		if lift := p.lifted(s, written.Sandbox); err == nil && lift != (client.Patch{}) {
-			return p.api.Patch(ctx, s.ID, lift, p.wait...)
-		}
+		written, err := p.write(next, append(slices.Clip(p.wait), guard))
 		if !client.HasCode(err, client.CodePreconditionFailed) {
 			return written, err
 		}
@@ -296,19 +295,27 @@ func (p *publisher) put(s client.Sandbox) (client.Written, error) {
 	return client.Written{}, fmt.Errorf("another writer keeps changing %s: try again", s.ID)
 }
 
-// lifted returns the patch for the flags that were given an empty value, which to Put means that the column stays.
-func (p *publisher) lifted(asked, stored client.Sandbox) (patch client.Patch) {
+// write is [client.Client.Put], but that it also sends the flags that were given an empty value, which Put would leave out and so keep.
+func (p *publisher) write(s client.Sandbox, opts []client.Option) (written client.Written, err error) {
+	body := struct {
+		client.Sandbox
+		RateLimit *int64  `json:"rate_limit,omitempty"`
+		Network   *string `json:"network,omitempty"`
+		Device    *string `json:"device,omitempty"`
+	}{Sandbox: s}
 	given := p.cmd.Flags().Changed
-	if given("rate-limit") && asked.RateLimit != stored.RateLimit {
-		patch.RateLimit = &asked.RateLimit
+	if given("rate-limit") {
+		body.RateLimit = &s.RateLimit
 	}
-	if given("network") && asked.Network != stored.Network {
-		patch.Network = &asked.Network
+	if given("network") {
+		body.Network = &s.Network
 	}
-	if given("device") && asked.Device != stored.Device {
-		patch.Device = &asked.Device
+	if given("device") {
+		body.Device = &s.Device
 	}
-	return patch
+	segment := strings.ReplaceAll(url.PathEscape(s.ID), ".", "%2E") // so that even an id of dots reaches the node, to be refused by name
+	err = p.api.Do(p.cmd.Context(), http.MethodPut, "/v1/sandboxes/"+segment, body, &written, opts...)
+	return written, err
 }
 
 // report prints the outcome of a write, and returns its error. A row that cannot be

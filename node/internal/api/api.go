@@ -88,6 +88,7 @@ func (s *Server) routes() []route {
 		{"PATCH", "/v1/sandboxes/{id}", s.patchSandbox, wait},
 		{"DELETE", "/v1/sandboxes/{id}", s.deleteSandbox, wait},
 		{"POST", "/v1/sandboxes/{id}/touch", s.touchSandbox, nil},
+		{"GET", "/v1/sandboxes/{id}/egress", s.explainEgress, []string{"to"}},
 
 		{"POST", sqlPath, s.runSQL, wait},
 		{"GET", "/v1/events", s.streamEvents, []string{"after", "project", "sandbox", "type", "heartbeat"}},

@@ -170,6 +170,7 @@ func TestOpenAPIMatchesTheHandlersAndTheClient(t *testing.T) {
 		{"Sandbox", append(jsonFields[client.Patch](), "id", "life", "project", "urls", "version", "activity", "pending", "unreachable")},
 		{"Port", jsonFields[client.Port]()},
 		{"Egress", jsonFields[client.Egress]()},
+		{"Verdict", jsonFields[client.Verdict]()},
 		{"Activity", jsonFields[client.Activity]()},
 		{"Page", jsonFields[client.Page]()},
 		{"Statement", jsonFields[client.Statement]()},

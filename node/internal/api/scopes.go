@@ -22,6 +22,7 @@ var scopesOf = map[string]client.Scopes{
 	"PATCH /v1/sandboxes/{id}":      client.ScopeShare | client.ScopePlace,
 	"DELETE /v1/sandboxes/{id}":     client.ScopePlace,
 	"POST /v1/sandboxes/{id}/touch": client.ScopeShare,
+	"GET /v1/sandboxes/{id}/egress": client.ScopeRead,
 
 	"GET /v1/events": client.ScopeRead,
 	"GET /v1/logs":   client.ScopeRead,
