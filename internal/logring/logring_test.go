@@ -207,3 +207,24 @@ func TestTalliesCountAgeOutAndSeeARecovery(t *testing.T) {
 		t.Errorf("got %+v\nwant %+v", got, want)
 	}
 }
+
+// BenchmarkAdd adds a usual entry to a full ring.
+func BenchmarkAdd(b *testing.B) {
+	for _, sandboxes := range []int{1, 100, 10_000} {
+		b.Run(fmt.Sprint(sandboxes, " sandboxes"), func(b *testing.B) {
+			r, names := New(time.Now), make([]string, sandboxes)
+			for i := range names {
+				names[i] = fmt.Sprint("box-", i)
+			}
+			e := Entry{
+				Kind: Request, RequestID: "5d0c1f6e0b7a4c9e21f3a8b4", Client: "203.0.113.9", Protocol: "HTTP/2.0", Method: "GET", Path: "/api/items",
+				Project: "default", Worker: "sjc-1", Port: 3000, Status: 200,
+			}
+			b.ReportAllocs()
+			for i := 0; b.Loop(); i++ {
+				e.Sandbox = names[i%sandboxes]
+				r.Add(&e)
+			}
+		})
+	}
+}
