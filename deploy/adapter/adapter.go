@@ -18,7 +18,7 @@ import (
 // The labels that mark a row. A project's key cannot write them.
 const (
 	OwnerLabel  = "sandmesh.adapter" // [Config.Owner]
-	objectLabel = "sandmesh.object"  // [Object.Name], for people
+	ObjectLabel = "sandmesh.object"  // [Object.Name]
 	uidLabel    = "sandmesh.uid"     // [Object.UID]
 	tokenLabel  = "sandmesh.token"   // present while the row's token is the object's
 )

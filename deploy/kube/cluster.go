@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -51,14 +52,14 @@ func newCluster(config Config) *cluster {
 	return c
 }
 
-// watch starts the mirrors, and reports whether all were filled before ctx ended.
+// watch starts the mirrors, and reports whether all had settled before ctx ended.
 // It calls changed whenever a row may have to change.
 func (c *cluster) watch(ctx context.Context, tasks *sync.WaitGroup, changed func()) bool {
 	tasks.Go(func() {
 		<-ctx.Done()
 		c.reporter.queue.ShutDown()
 	})
-	synced := slices.Concat(
+	informers := slices.Concat(
 		c.sandboxes.start(ctx, tasks, c.config, func(before, after *object[sandboxState]) {
 			o := cmp.Or(after, before)
 			c.reporter.queue.Add(ref{sandboxes, o.Namespace, o.Name})
@@ -78,7 +79,24 @@ func (c *cluster) watch(ctx context.Context, tasks *sync.WaitGroup, changed func
 		}),
 		c.secrets.start(ctx, tasks, c.config, func(_, _ *object[secretState]) { changed() }),
 	)
-	return cache.WaitForCacheSync(ctx.Done(), synced...)
+	var settled []cache.InformerSynced
+	for _, i := range informers {
+		settled = append(settled, i.settled)
+		tasks.Go(func() {
+			select {
+			case <-i.HasSyncedChecker().Done():
+				changed()
+			case <-ctx.Done():
+			}
+		})
+	}
+	return cache.WaitForCacheSync(ctx.Done(), settled...)
+}
+
+// unseen reports whether a namespace is served but has never been listed in full, as when it lacks its RoleBinding.
+// That must hold up no other namespace. Nor does it show that its objects are gone.
+func (c *cluster) unseen(namespace string) bool {
+	return c.sandboxes.lacks(namespace) || c.pods.lacks(namespace) || c.secrets.lacks(namespace)
 }
 
 func concernsUs(pod *object[podState]) bool {
@@ -90,13 +108,34 @@ func (c *cluster) List(ctx context.Context) ([]adapter.Object, error) {
 	if err := c.readTenants(ctx); err != nil {
 		return nil, err
 	}
+	// Asked once, so that a namespace which is seen meanwhile is in one of the two loops below.
+	unseen := map[string]bool{}
+	for _, namespace := range watchedNamespaces(c.config.Projects) {
+		if c.unseen(namespace) {
+			unseen[namespace] = true
+		}
+	}
+	if unseen[metav1.NamespaceAll] {
+		return nil, errors.New("cannot list all namespaces: is there a ClusterRoleBinding?")
+	}
 	var objects []adapter.Object
 	for _, r := range slices.Concat(c.sandboxes.annotated(), c.pods.annotated()) {
-		if o, ok := c.object(r); ok {
+		if o, ok := c.object(r); ok && !unseen[r.namespace] {
 			objects = append(objects, o)
 		}
 	}
-	return objects, nil
+	if len(unseen) == 0 {
+		return objects, nil
+	}
+	// The rows of an unseen namespace stand in for its objects. Get fails for those, so they are left as they are.
+	_, err := c.config.Mesh.Each(ctx, client.Filter{Label: adapter.OwnerLabel + "=" + c.config.owner()}, func(row client.Sandbox) error {
+		name, _ := row.Labels[adapter.ObjectLabel].(string)
+		if o := (adapter.Object{ID: row.ID, Name: name}); unseen[refOf(o).namespace] {
+			objects = append(objects, o)
+		}
+		return nil
+	})
+	return objects, err
 }
 
 // readTenants asks the mesh for the projects' prefixes.
@@ -128,7 +167,11 @@ func (c *cluster) readTenants(ctx context.Context) error {
 
 // Get implements [adapter.Runtime].
 func (c *cluster) Get(_ context.Context, listed adapter.Object) (adapter.Object, error) {
-	if o, ok := c.object(refOf(listed)); ok {
+	r := refOf(listed)
+	if c.unseen(r.namespace) {
+		return adapter.Object{}, fmt.Errorf("cannot list the namespace %s: has it a RoleBinding?", r.namespace)
+	}
+	if o, ok := c.object(r); ok {
 		return o, nil
 	}
 	return adapter.Object{}, adapter.ErrGone

@@ -46,6 +46,8 @@ type Config struct {
 	Log            *slog.Logger
 }
 
+func (c Config) owner() string { return "kube/" + c.Cluster }
+
 // Run takes turns with the controller's other replicas until ctx ends. The rows stay when it returns.
 func Run(ctx context.Context, config Config) error {
 	host, err := os.Hostname()
@@ -63,7 +65,7 @@ func Run(ctx context.Context, config Config) error {
 // lead does the work of one term. It starts from empty mirrors, so it knows nothing that is older than the term.
 func lead(ctx context.Context, config Config) {
 	c := newCluster(config)
-	reconciler := adapter.New(adapter.Config{API: config.Mesh, Runtime: c, Owner: "kube/" + config.Cluster, Log: config.Log})
+	reconciler := adapter.New(adapter.Config{API: config.Mesh, Runtime: c, Owner: config.owner(), Log: config.Log})
 
 	var tasks sync.WaitGroup
 	defer tasks.Wait()

@@ -3,7 +3,10 @@ package kube
 import (
 	"cmp"
 	"context"
+	"maps"
+	"slices"
 	"sync"
+	"sync/atomic"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -29,11 +32,20 @@ type mirror[State comparable] struct {
 
 	// There is one informer for each namespace, so that a RoleBinding in each is
 	// enough. If all namespaces are served there is one, under [metav1.NamespaceAll].
-	stores map[string]cache.Indexer
+	informers map[string]*informer
+	noAPI     sync.Once // logs that the cluster lacks the kind
 }
 
+type informer struct {
+	cache.SharedIndexInformer
+	failed atomic.Bool // at least once
+}
+
+// settled reports whether it has been filled, or has tried and failed.
+func (i *informer) settled() bool { return i.HasSynced() || i.failed.Load() }
+
 // start begins to fill the mirror. In a call of changed, before or after may be nil.
-func (m *mirror[State]) start(ctx context.Context, tasks *sync.WaitGroup, config Config, changed func(before, after *object[State])) (synced []cache.InformerSynced) {
+func (m *mirror[State]) start(ctx context.Context, tasks *sync.WaitGroup, config Config, changed func(before, after *object[State])) []*informer {
 	typed := func(item any) *object[State] {
 		if missed, ok := item.(cache.DeletedFinalStateUnknown); ok {
 			item = missed.Obj
@@ -41,9 +53,10 @@ func (m *mirror[State]) start(ctx context.Context, tasks *sync.WaitGroup, config
 		o, _ := item.(*object[State])
 		return o
 	}
-	m.stores = map[string]cache.Indexer{}
+	m.informers = map[string]*informer{}
 	for _, namespace := range watchedNamespaces(config.Projects) {
-		informer := cache.NewSharedIndexInformer(m.source(config, namespace), new(unstructured.Unstructured), 0, cache.Indexers{bySandbox: indexBySandbox})
+		informer := &informer{SharedIndexInformer: cache.NewSharedIndexInformer(
+			m.source(config, namespace), new(unstructured.Unstructured), 0, cache.Indexers{bySandbox: indexBySandbox})}
 		// These three fail only once the informer has started.
 		_ = informer.SetTransform(func(item any) (any, error) {
 			if u, ok := item.(*unstructured.Unstructured); ok {
@@ -53,6 +66,7 @@ func (m *mirror[State]) start(ctx context.Context, tasks *sync.WaitGroup, config
 		})
 		_ = informer.SetWatchErrorHandlerWithContext(func(ctx context.Context, _ *cache.Reflector, err error) {
 			if ctx.Err() == nil && !apierrors.IsNotFound(err) {
+				informer.failed.Store(true)
 				config.Log.Warn("cannot watch; trying again", "kind", m.kind.name, "namespace", cmp.Or(namespace, AllNamespaces), "err", err)
 			}
 		})
@@ -61,10 +75,10 @@ func (m *mirror[State]) start(ctx context.Context, tasks *sync.WaitGroup, config
 			UpdateFunc: func(before, after any) { changed(typed(before), typed(after)) },
 			DeleteFunc: func(before any) { changed(typed(before), nil) },
 		})
-		m.stores[namespace], synced = informer.GetIndexer(), append(synced, informer.HasSynced)
+		m.informers[namespace] = informer
 		tasks.Go(func() { informer.RunWithContext(ctx) })
 	}
-	return synced
+	return slices.Collect(maps.Values(m.informers))
 }
 
 func watchedNamespaces(projects map[string]string) (namespaces []string) {
@@ -79,7 +93,6 @@ func watchedNamespaces(projects map[string]string) (namespaces []string) {
 
 func (m *mirror[State]) source(config Config, namespace string) *cache.ListWatch {
 	api := config.Kubernetes.Resource(m.kind.resource).Namespace(namespace)
-	var said sync.Once
 	return &cache.ListWatch{
 		ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
 			options.FieldSelector = m.fields
@@ -91,7 +104,7 @@ func (m *mirror[State]) source(config Config, namespace string) *cache.ListWatch
 			list, err := api.List(ctx, options)
 			if apierrors.IsNotFound(err) && m.kind == sandboxes {
 				// The watch fails too, so the informer goes on asking, and finds the CRD when it comes.
-				said.Do(func() {
+				m.noAPI.Do(func() {
 					config.Log.Info("the cluster has no such API, so only pods are published", "api", m.kind.apiVersion())
 				})
 				return new(unstructured.UnstructuredList), nil
@@ -112,20 +125,27 @@ func indexBySandbox(item any) ([]string, error) {
 	return nil, nil
 }
 
-func (m *mirror[State]) store(namespace string) cache.Indexer {
-	return cmp.Or(m.stores[namespace], m.stores[metav1.NamespaceAll])
+// informer returns nil for a namespace that is not served.
+func (m *mirror[State]) informer(namespace string) *informer {
+	return cmp.Or(m.informers[namespace], m.informers[metav1.NamespaceAll])
+}
+
+// lacks reports whether a namespace is served, but has never been listed.
+func (m *mirror[State]) lacks(namespace string) bool {
+	i := m.informer(namespace)
+	return i != nil && !i.HasSynced()
 }
 
 // get returns nil if there is no such object.
 func (m *mirror[State]) get(namespace, name string) *object[State] {
-	item, _, _ := m.store(namespace).GetByKey(namespace + "/" + name) // a store in memory has no errors
+	item, _, _ := m.informer(namespace).GetStore().GetByKey(namespace + "/" + name) // a store in memory has no errors
 	o, _ := item.(*object[State])
 	return o
 }
 
 // controlledBy returns a Sandbox's objects.
 func (m *mirror[State]) controlledBy(sandbox *object[sandboxState]) (objects []*object[State]) {
-	items, _ := m.store(sandbox.Namespace).ByIndex(bySandbox, sandboxKey(sandbox.Namespace, sandbox.UID)) // the index exists
+	items, _ := m.informer(sandbox.Namespace).GetIndexer().ByIndex(bySandbox, sandboxKey(sandbox.Namespace, sandbox.UID)) // the index exists
 	for _, item := range items {
 		objects = append(objects, item.(*object[State]))
 	}
@@ -134,8 +154,8 @@ func (m *mirror[State]) controlledBy(sandbox *object[sandboxState]) (objects []*
 
 // annotated lists the objects that ask for a row.
 func (m *mirror[State]) annotated() (refs []ref) {
-	for _, store := range m.stores {
-		for _, item := range store.List() {
+	for _, i := range m.informers {
+		for _, item := range i.GetStore().List() {
 			if o := item.(*object[State]); o.settings != nil {
 				refs = append(refs, ref{m.kind, o.Namespace, o.Name})
 			}
