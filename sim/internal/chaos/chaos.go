@@ -25,8 +25,8 @@ type generator struct {
 	text bytes.Buffer
 	now  time.Duration
 
-	regions, nodes, workers, confined []string
-	// anchor is a writer that keeps its catalog and its address. Without one a mesh
+	regions, nodes, workers, confined, outbound []string
+	// anchor is a writer that keeps its catalog and its address, and can be reached. Without one a mesh
 	// needs an operator: to restore with --alone, or to name a new seed.
 	anchor string
 	// landlord is the worker that gives one address to one tenant after another. It keeps its catalog
@@ -95,8 +95,8 @@ func (g *generator) mesh() {
 		} else {
 			workers += g.IntN(2)
 		}
-		confined := g.IntN(workers + 1)
-		fmt.Fprintf(&g.text, "\n[[regions]]\nname = %q\nedges = %d\nworkers = %d\nconfined = %d\n", region, edges, workers, confined)
+		confined, outbound := g.IntN(workers+1), g.IntN(workers+1)
+		fmt.Fprintf(&g.text, "\n[[regions]]\nname = %q\nedges = %d\nworkers = %d\nconfined = %d\noutbound_only = %d\n", region, edges, workers, confined, outbound)
 		for n := range edges {
 			g.nodes = append(g.nodes, fmt.Sprintf("%s-edge-%d", region, n+1))
 		}
@@ -106,9 +106,14 @@ func (g *generator) mesh() {
 			if n >= workers-confined {
 				g.confined = append(g.confined, name)
 			}
+			if n >= workers-outbound {
+				g.outbound = append(g.outbound, name)
+			}
 		}
 	}
-	writers := slices.DeleteFunc(slices.Clone(g.nodes), func(node string) bool { return slices.Contains(g.confined, node) })
+	writers := slices.DeleteFunc(slices.Clone(g.nodes), func(node string) bool {
+		return slices.Contains(g.confined, node) || slices.Contains(g.outbound, node)
+	})
 	g.anchor, g.landlord = pick(g, writers), pick(g, g.workers)
 }
 
