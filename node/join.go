@@ -132,7 +132,7 @@ const skipAdvice = "If that will be mended before the node runs, join with --ski
 
 func (j joiner) checkHost(ctx context.Context, roles identity.Roles, c *config.Config) error {
 	subject := doctor.Subject{Prober: probe.Prober{Dir: j.site.dir, Network: networkOr(j.Network)}, Config: c}
-	for _, name := range probe.Needed(roles, c.Backhaul.Mode) {
+	for _, name := range probe.Needed(roles, c) {
 		subject.Status.Services = append(subject.Status.Services, client.Service{Name: name})
 	}
 	var faults []string

@@ -20,7 +20,7 @@ import (
 // Options says what to run. Only Dir is required.
 type Options struct {
 	Dir      string
-	Services []string // of node, backhaul, edge and forwarder; nil is all that the roles need
+	Services []string // of node, backhaul, edge, forwarder and egress; nil is all that the roles need
 	Environ  []string // SANDMESH_*=value entries that override the config file
 
 	Network network.Network  // nil is the host's

@@ -33,10 +33,12 @@ import (
 
 // allServices is in the order of starting. They stop in reverse, so that the
 // node is there to take the forwarder's last counts.
-var allServices = []string{ipc.Node, ipc.Backhaul, ipc.Forwarder, ipc.Edge}
+var allServices = []string{ipc.Node, ipc.Backhaul, ipc.Forwarder, ipc.Egress, ipc.Edge}
 
 // overlaps reports whether two processes may run a service at once, in a handover.
-func overlaps(service string) bool { return service == ipc.Edge || service == ipc.Forwarder }
+func overlaps(service string) bool {
+	return service == ipc.Edge || service == ipc.Forwarder || service == ipc.Egress
+}
 
 func only(name string) func(string) bool { return func(service string) bool { return service == name } }
 
@@ -70,7 +72,7 @@ type process struct {
 	fail    context.CancelCauseFunc
 }
 
-// A service is one of the four, opened and perhaps running.
+// A service is one of the five, opened and perhaps running.
 type service struct {
 	name    string
 	log     *slog.Logger
@@ -134,7 +136,7 @@ func newLogger(c *config.Config, to io.Writer) *slog.Logger {
 	return slog.New(slog.NewTextHandler(to, &slog.HandlerOptions{Level: level}))
 }
 
-// ErrUnknownService means that a name is none of the four services.
+// ErrUnknownService means that a name is none of the five services.
 var ErrUnknownService = errors.New("unknown service")
 
 // ErrNotNeeded means that the node's roles and config have no use for a service.
@@ -158,7 +160,7 @@ func Check(options Options) error {
 
 // choose returns the services to run, in the order of starting.
 func choose(named []string, roles identity.Roles, c *config.Config) ([]string, error) {
-	needed := probe.Needed(roles, c.Backhaul.Mode)
+	needed := probe.Needed(roles, c)
 	if len(named) == 0 {
 		named = needed
 	}
@@ -166,6 +168,9 @@ func choose(named []string, roles identity.Roles, c *config.Config) ([]string, e
 		if !slices.Contains(allServices, name) {
 			guess, _ := typed.Nearest(strings.ToLower(name), allServices)
 			return nil, fmt.Errorf("%w %q; did you mean %q?", ErrUnknownService, name, guess)
+		}
+		if name == ipc.Egress && !slices.Contains(needed, name) {
+			return nil, fmt.Errorf("%s is %w except on a worker that has egress.networks set", name, ErrNotNeeded)
 		}
 		if !slices.Contains(needed, name) {
 			return nil, fmt.Errorf("%s is %w on a node with roles %s and backhaul.mode %s: run %s",

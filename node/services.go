@@ -79,6 +79,8 @@ func (p *process) openFollower(ctx context.Context, s *service) (err error) {
 		return p.openBackhaul(s)
 	case ipc.Forwarder:
 		return p.openForwarder(ctx, s)
+	case ipc.Egress:
+		return p.openEgress(ctx, s)
 	}
 	return p.openEdge(ctx, s)
 }
@@ -243,6 +245,9 @@ func (p *process) openForwarder(ctx context.Context, s *service) error {
 func (p *process) ownPorts() []uint16 {
 	c := p.config
 	ports := []uint16{c.Gossip.Port, c.Gossip.PeerPort, p.bound.gossip, p.bound.peer, p.bound.forwarder}
+	if len(c.Egress.Networks) > 0 {
+		ports = append(ports, c.Egress.Port)
+	}
 	listeners := []string{c.Admin.Listen, c.API.Listen}
 	if p.self.Roles.Has(identity.Edge) {
 		listeners = append(listeners, c.Edge.HTTPS, c.Edge.HTTP, c.Edge.SSH, c.Edge.DNS, c.Edge.Health)

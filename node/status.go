@@ -63,7 +63,7 @@ func statusWithoutNode(ctx context.Context, options StatusOptions, why error) (c
 		return client.Status{}, err
 	}
 	prober := probe.Prober{Dir: dir, Network: networkOr(options.Network)}
-	others := prober.Statuses(ctx, probe.Needed(self.Roles, c.Backhaul.Mode)[1:])
+	others := prober.Statuses(ctx, probe.Needed(self.Roles, c)[1:])
 	return client.Status{
 		Name: self.Name, Region: c.Region, Roles: self.Roles.Names(), ReadOnly: self.ReadOnly, Confined: self.Confined, Project: self.Project,
 		Services: append([]client.Service{prober.Silent(ipc.Node, why)}, others...), Warnings: probe.ReloadWarnings(others),

@@ -52,6 +52,7 @@ type Config struct {
 		Default           string
 		Resolvers         []netip.AddrPort // none leaves it to the host's
 		CAFile, Log       string
+		Port              uint16
 	}
 	Worker struct {
 		Hook        string
@@ -122,6 +123,7 @@ func (c *Config) settings() []setting {
 		{"edge.access_log", text(&c.Edge.AccessLog, parsePath), ""},
 
 		{"egress.networks", list(&c.Egress.Networks, parseNetwork), ""},
+		{"egress.port", number(&c.Egress.Port, parsePort), "7444"},
 		{"egress.default", text(&c.Egress.Default, oneOf("allow", "deny")), "allow"},
 		{"egress.private", list(&c.Egress.Private, parseNetwork), ""},
 		{"egress.resolvers", list(&c.Egress.Resolvers, parseResolver), ""},

@@ -49,7 +49,7 @@ func TestPackageHoldsValidUnitsAndAWorkingBinary(t *testing.T) {
 		check(t, os.WriteFile(unit, []byte(strings.ReplaceAll(string(text), "/usr/bin/sandmesh", sandmesh)), 0o600))
 		check(t, os.Chmod(unit, 0o644))
 	}
-	if complaints := run(t, nil, analyze, append([]string{"verify", root + "/lib/systemd/system/sandmesh.target"}, units...)...); len(units) != 5 || strings.Contains(complaints, "sandmesh") {
+	if complaints := run(t, nil, analyze, append([]string{"verify", root + "/lib/systemd/system/sandmesh.target"}, units...)...); len(units) != 6 || strings.Contains(complaints, "sandmesh") {
 		t.Errorf("%d units; systemd-analyze says: %s", len(units), complaints)
 	}
 

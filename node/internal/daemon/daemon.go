@@ -98,7 +98,7 @@ type Daemon struct {
 func New(c Config) (*Daemon, error) {
 	d := &Daemon{
 		Config: c, prober: probe.Prober{Dir: c.Dir, Network: c.Network},
-		siblings: probe.Needed(c.Self.Roles, c.Settings.Backhaul.Mode)[1:],
+		siblings: probe.Needed(c.Self.Roles, c.Settings)[1:],
 	}
 	if err := d.openStore(); err != nil {
 		return nil, err
@@ -232,7 +232,7 @@ func (d *Daemon) signalFeed(ctx context.Context) {
 	}
 }
 
-// acted returns once this node's edge and forwarder have acted on the feed up to cursor.
+// acted returns once this node's edge, forwarder and egress have acted on the feed up to cursor.
 func (d *Daemon) acted(ctx context.Context, cursor int64) error {
 	for _, service := range d.siblings {
 		if service == ipc.Backhaul {

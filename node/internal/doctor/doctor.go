@@ -59,6 +59,7 @@ func Examine(ctx context.Context, p Subject) []Finding {
 	e.checkServices()
 	e.checkKernelTLS()
 	e.checkWireGuard()
+	e.checkEgress(ctx)
 	e.checkPorts(ctx)
 	e.checkDescriptors(ctx)
 	e.checkGossip(ctx)

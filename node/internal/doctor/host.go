@@ -84,6 +84,7 @@ func (e *exam) ports() []port {
 		{ipc.Edge, "edge.https", "tcp", c.Edge.HTTPS}, {ipc.Edge, "edge.http", "tcp", c.Edge.HTTP},
 		{ipc.Edge, "edge.ssh", "tcp", c.Edge.SSH}, {ipc.Edge, "edge.health", "tcp", c.Edge.Health},
 		{ipc.Edge, "edge.dns", "udp", c.Edge.DNS}, {ipc.Edge, "edge.dns", "tcp", c.Edge.DNS},
+		{ipc.Egress, "egress.port", "udp", at("", c.Egress.Port)}, {ipc.Egress, "egress.port", "tcp", at("", c.Egress.Port)},
 	}
 	if c.Backhaul.Mode == string(backhaul.Direct) {
 		return append(ports, port{ipc.Forwarder, "forwarder.port", "tcp", at(bind, c.Forwarder.Port)})

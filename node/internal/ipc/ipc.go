@@ -1,4 +1,4 @@
-// Package ipc is how backhaul, edge and forwarder talk to their node, over api.sock.
+// Package ipc is how the other services talk to their node, over api.sock.
 // It holds both ends: a [Client] in each service, and the node's [Hub].
 //
 // Each service keeps one session: an upgraded HTTP connection that carries JSON
@@ -32,6 +32,7 @@ const (
 	Backhaul  = "backhaul"
 	Edge      = "edge"
 	Forwarder = "forwarder"
+	Egress    = "egress"
 )
 
 // An edge's session has a heartbeat, as each end must notice that the other

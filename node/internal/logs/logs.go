@@ -40,7 +40,7 @@ func New(config Config) *Mesh {
 	return m
 }
 
-func hasRing(service string) bool { return service == ipc.Edge || service == egressService }
+func hasRing(service string) bool { return service == ipc.Edge || service == ipc.Egress }
 
 // Read returns the newest entries that match a query, whose limit must be set.
 func (m *Mesh) Read(ctx context.Context, q client.LogQuery) (client.Logs, error) {

@@ -32,9 +32,6 @@ const (
 	meshTimeout    = 15 * time.Second
 )
 
-// egressService is the other service that has a ring, beside the edge.
-const egressService = "egress"
-
 // A question is for all the rings of one node.
 type question struct {
 	logring.Query
@@ -72,7 +69,7 @@ func (m *Mesh) askServices(ctx context.Context, q question) answer {
 	var mu sync.Mutex // guards a
 	var asking sync.WaitGroup
 	for _, service := range m.Services {
-		if service != ipc.Edge && (service != egressService || q.Kind == logring.Request) {
+		if service != ipc.Edge && (service != ipc.Egress || q.Kind == logring.Request) {
 			continue
 		}
 		asking.Go(func() {

@@ -23,6 +23,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/backhaul"
 	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/internal/config"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/network"
@@ -32,10 +33,10 @@ import (
 // maxWait is how long a service has to answer.
 const maxWait = 3 * time.Second
 
-// Needed lists the services that a node with these roles runs, node first.
-func Needed(roles identity.Roles, backhaulMode string) []string {
+// Needed lists the services that a node with these roles and this config runs, node first.
+func Needed(roles identity.Roles, c *config.Config) []string {
 	services := []string{ipc.Node}
-	if roles.Has(identity.Edge|identity.Worker) && backhaulMode != "direct" {
+	if roles.Has(identity.Edge|identity.Worker) && c.Backhaul.Mode != "direct" {
 		services = append(services, ipc.Backhaul)
 	}
 	if roles.Has(identity.Edge) {
@@ -43,6 +44,9 @@ func Needed(roles identity.Roles, backhaulMode string) []string {
 	}
 	if roles.Has(identity.Worker) {
 		services = append(services, ipc.Forwarder)
+	}
+	if roles.Has(identity.Worker) && len(c.Egress.Networks) > 0 {
+		services = append(services, ipc.Egress)
 	}
 	return services
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -171,4 +172,10 @@ func (h *Host) addGuest(ctx context.Context, name string, attach func(*Guest) (g
 		"ip route add default via %[4]s", "ip route add default via %[5]s",
 		"mount --bind %[6]s /etc/resolv.conf", // each host has mounts of its own
 	}, "; "), g.NIC, g.Addr, g.Addr6, gateway4, gateway6, resolvConf)
+}
+
+// DialFrom is [Host.DialContext] for TCP from one of the guest's addresses.
+func (g *Guest) DialFrom(ctx context.Context, source netip.Addr, to netip.AddrPort) (net.Conn, error) {
+	dialer := net.Dialer{LocalAddr: net.TCPAddrFromAddrPort(netip.AddrPortFrom(source, 0)), KeepAlive: -1}
+	return within(g.ns, func() (net.Conn, error) { return dialer.DialContext(ctx, "tcp", to.String()) })
 }

@@ -1,0 +1,86 @@
+package node
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"time"
+
+	"github.com/sandmesh/sandmesh/catalog/client"
+	"github.com/sandmesh/sandmesh/forwarder/egress"
+	"github.com/sandmesh/sandmesh/forwarder/egress/viaedge"
+	"github.com/sandmesh/sandmesh/internal/logring"
+	"github.com/sandmesh/sandmesh/internal/network"
+	"github.com/sandmesh/sandmesh/internal/resolver"
+	"github.com/sandmesh/sandmesh/node/internal/doctor"
+	"github.com/sandmesh/sandmesh/node/internal/logs"
+)
+
+// maxEgressDial is how long a sandbox's connection waits for its destination.
+const maxEgressDial = 30 * time.Second
+
+// egressNetwork leaves keepalive to the service, which turns it on only for connections that last.
+func (p *process) egressNetwork() network.Network {
+	if !p.hostNet {
+		return p.Network
+	}
+	system := &network.System{ListenConfig: net.ListenConfig{KeepAlive: -1}, Dialer: net.Dialer{KeepAlive: -1, Timeout: maxEgressDial}}
+	system.ListenConfig.SetMultipathTCP(false) // a further subflow would be judged as another connection
+	return system
+}
+
+func (p *process) openEgress(ctx context.Context, s *service) (err error) {
+	c, nw := p.config, p.egressNetwork()
+	if c.Egress.Port == 0 {
+		return errors.New("egress.port is 0: give it a port, since nftables goes on redirecting to it while the service is down")
+	}
+	if p.hostNet {
+		if err := egress.CheckCapture(); err != nil {
+			return err
+		}
+	}
+	overlay, err := p.onOverlay()
+	if err != nil {
+		return err
+	}
+	ec := egress.Config{
+		Worker: p.self.Name, Settings: c.EgressWorker(), Reader: p.reader, Signal: s.ipc.Signal, Capture: p.hostNet,
+		Dial: nw.DialContext, Resolver: resolver.New(c.Egress.Resolvers, nw),
+		Edges: viaedge.NewDialer(viaedge.Config{
+			Self: p.self, Reader: p.reader, Dial: overlay.DialEdge, Live: s.ipc.Live, RTT: s.ipc.RTT, Log: s.log, Metrics: s.metrics,
+		}),
+		Dir: string(p.dir), Report: s.ipc.Report, Recent: logring.New(p.Now), Log: s.log, Now: p.Now, Metrics: s.metrics,
+	}
+	// A redirected packet arrives at the address of whichever device it came in on.
+	addr := fmt.Sprintf(":%d", c.Egress.Port)
+	ec.Streams, err = inherit(p, s, "egress.port tcp "+addr, net.FileListener, func() (net.Listener, error) { return nw.Listen(ctx, "tcp", addr) })
+	if err != nil {
+		return explainListen("egress.port", addr, err)
+	}
+	s.bound["egress.port"] = ec.Streams.Addr().String()
+	if ec.Queries, err = p.listenPacket(ctx, s, "egress.port", addr); err != nil {
+		return err
+	}
+	if ec.Entries, err = p.openLog(s, c.Egress.Log); err != nil {
+		return fmt.Errorf("egress.log: %w", err)
+	}
+	e, err := egress.New(ec)
+	if err != nil {
+		return err
+	}
+	s.closers = append(s.closers, e)
+	logs.Route(&s.routes, ec.Recent)
+	s.routes.Handle("GET "+doctor.EgressPath, doctor.EgressHandler(e))
+	s.run, s.drain = e.Run, e.Drain
+	s.status = func() client.Service {
+		status := e.Status()
+		detail := fmt.Sprintf("%d sandboxes, %d connections", status.Sandboxes, status.Connections)
+		if len(status.Unbound) > 0 {
+			detail += fmt.Sprintf("; %d on a bridge name no device, and get nothing", len(status.Unbound))
+		}
+		return client.Service{Ready: status.Ready, Detail: cmp.Or(status.Reason, detail)}
+	}
+	return nil
+}
