@@ -61,7 +61,7 @@ func New() (_ *Bench, err error) {
 	if err != nil {
 		return nil, errors.Join(err, b.rig.Close())
 	}
-	go serveApp(b.app)
+	go ServeApp(b.app)
 	return b, nil
 }
 

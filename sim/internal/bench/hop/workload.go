@@ -51,9 +51,9 @@ func checkBody(r io.Reader, size int64) error {
 	return nil
 }
 
-// serveApp checks the body of a request for /N, and answers with N bytes. It is
+// ServeApp checks the body of a request for /N, and answers with N bytes. It is
 // leaner than net/http's server, so that more of the machine is left to the hop.
-func serveApp(listener net.Listener) {
+func ServeApp(listener net.Listener) {
 	for {
 		conn, err := listener.Accept()
 		if err != nil {
