@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"io"
+	"math/rand/v2"
 	"net"
 	"slices"
 	"strings"
@@ -68,9 +69,10 @@ func BenchmarkSmallRequest(b *testing.B) {
 }
 
 // BenchmarkRingCost reports the request rate with the ring of recent entries as a share of the rate without it.
-// Two edges take turns in short rounds, and the median round counts, so that other load on the machine hits both alike.
+// The edges take turns in short rounds, and the median round counts, so that other load on the machine hits all alike.
+// A second edge without a ring shows how far two edges differ by chance.
 func BenchmarkRingCost(b *testing.B) {
-	const round = 100
+	const round = 10
 	timed := func(request func()) float64 {
 		began := time.Now()
 		for range round {
@@ -78,17 +80,27 @@ func BenchmarkRingCost(b *testing.B) {
 		}
 		return float64(time.Since(began))
 	}
-	without := smallRequests(b, nil)
-	for version, with := range smallRequests(b, logring.New(time.Now)) {
+	ring := logring.New(time.Now)
+	for range 10_000 { // an edge's ring is full within seconds, and its pages are then mapped
+		ring.Add(&logring.Entry{Sandbox: "web"})
+	}
+	with, without, twin := smallRequests(b, ring), smallRequests(b, nil), smallRequests(b, nil)
+	for version := range with {
 		b.Run(version, func(b *testing.B) {
-			var ratios []float64
+			edges := []func(){with[version], without[version], twin[version]}
+			var cost, noise []float64
 			for b.Loop() {
-				off, on := timed(without[version]), timed(with)
-				on, off = on+timed(with), off+timed(without[version])
-				ratios = append(ratios, off/on)
+				var took [3]float64
+				for _, i := range rand.Perm(len(edges)) {
+					edges[i]() // warms the caches
+					took[i] = timed(edges[i])
+				}
+				cost, noise = append(cost, took[1]/took[0]), append(noise, took[1]/took[2])
 			}
-			slices.Sort(ratios)
-			b.ReportMetric(ratios[len(ratios)/2], "rate-with/without")
+			slices.Sort(cost)
+			slices.Sort(noise)
+			b.ReportMetric(cost[len(cost)/2], "with/without")
+			b.ReportMetric(noise[len(noise)/2], "without/without")
 		})
 	}
 }
