@@ -63,8 +63,9 @@ export function startRequest(id) {
   });
 }
 
-export function startFailures() {
-  poll("logs", () => ({ kind: "request", errors: "true", limit: "200" }), every, (/** @type {Logs} */ { entries, reasons }) => {
+/** @param {string} sandbox empty for all */
+export function startFailures(sandbox) {
+  poll("logs", () => ({ sandbox, kind: "request", errors: "true", limit: "200" }), every, (/** @type {Logs} */ { entries, reasons }) => {
     alertMissing(startFailures, reasons);
     render(byID("failed"), requestTable(entries, "None that the edges remember.", true));
   });

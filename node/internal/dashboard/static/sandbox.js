@@ -67,6 +67,7 @@ function egressRow(e) {
 
 /** @param {string} id */
 export function startSandbox(id) {
+  byID("more-failures").setAttribute("href", `?${new URLSearchParams({ failures: id })}`);
   /** @type {SandboxPage | undefined} */
   let page;
   /** @type {Tally[]} */
@@ -101,8 +102,10 @@ export function startSandbox(id) {
   const samples = [];
   /** @type {{value: number, title: string, now: number}[]} */
   let history = [];
+  let clockOffset = 0; // the node's clock minus the browser's
   poll("sandbox", () => ({ id }), rowEvery, (/** @type {SandboxPage} */ answer) => {
     page = answer;
+    clockOffset = answer.now - Date.now();
     drawSummary();
     const value = answer.sandboxes.length ? rateOf(samples, answer.sandboxes[0], answer.now) : 0;
     history = [...history, { value, title: `${clock(answer.now)}: ${bytes(value)}/s`, now: answer.now }].slice(-bars);
@@ -125,7 +128,7 @@ export function startSandbox(id) {
   follow({ kind: "request", errors: "true" }, ({ entries }) => render(byID("sandbox-failures"), requestTable(entries, "None that the edges remember.")));
   follow({ kind: "request", limit: "500" }, (logs) => {
     render(byID("requests"), requestTable(logs.entries.slice(0, maxRows), "None that the edges remember."));
-    drawRate(logs, page?.now ?? Date.now());
+    drawRate(logs, Date.now() + clockOffset);
   });
 
   /** @type {{failed: LogEntry[], all: LogEntry[]}} */

@@ -64,7 +64,8 @@ const stories = {
     await shows('#rate rect.failed')
     await shows('#sandbox-failures', markup)
     assert.equal(await page.locator('#bold').count(), 0)
-    await page.locator('#sandbox-failures a').click()
+    await page.click('#more-failures')
+    await page.locator('#failed .id a').click()
     await shows('#request', 'nothing listens')
   },
 
