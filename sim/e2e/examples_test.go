@@ -102,6 +102,25 @@ func TestOrchestratorExampleFreezesAndThaws(t *testing.T) {
 	eventually(t, func() error { return isIn("XZ") })
 }
 
+func TestOrchestratorExampleHoldsItsCommandToAPolicy(t *testing.T) {
+	busybox := testenv.Program(t, "busybox")
+	o := withInternet(t)
+	n := o.setUpOnline(rig.NodeSpec{Name: "solo", Region: "ams", Roles: "edge,worker"}, true)
+	o.start(n, "")
+	ln, err := o.internet.Listen(t.Context(), "tcp", ":80")
+	check(t, err)
+	outside := &http.Server{Handler: says("hello from outside\n")}
+	go func() { _ = outside.Serve(ln) }() // ends at Close
+	defer outside.Close()
+
+	const script = `until "$0" wget -qO- http://198.51.100.1; do "$0" sleep 1; done; "$0" wget -qO- http://198.51.100.2; echo done; "$0" sleep 600`
+	orchestrator := startExample(t, n, "orchestrator", "-dir", n.Dir, "-net", "10.88.200.0/30", "-egress", `{"default": "deny", "allow": ["198.51.100.1:80"]}`,
+		busybox, "sh", "-c", script, busybox)
+	check(t, holds(printed(t, orchestrator, `(?s)hello from outside(.*)done`), "403 Forbidden"))
+	check(t, orchestrator.Signal(syscall.SIGTERM))
+	check(t, orchestrator.Wait(t.Context()))
+}
+
 // The page's sh blocks run as they stand, on other ports and with busybox for Python.
 func TestConnectYourOrchestratorPageWorks(t *testing.T) {
 	testenv.Program(t, "curl")
