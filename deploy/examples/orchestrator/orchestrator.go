@@ -55,7 +55,7 @@ func run(ctx context.Context, api *client.Client, network netip.Prefix, command 
 	if err != nil {
 		return fmt.Errorf("publish: %w", err)
 	}
-	box.release() // only now is the policy in force, and an earlier tenant's gone
+	box.release() // a governed address reaches nothing before it has a row
 	for _, url := range published.URLs {
 		fmt.Println(url)
 	}
