@@ -40,7 +40,7 @@ func All() []Benchmark {
 		{Name: "path", Summary: "a download along the whole path on tun, beside nginx and the bare link (root)", Run: benchPath},
 		{Name: "sockets", Summary: "what idle WebSockets cost the edge", Run: benchSockets},
 		{Name: "abuse", Summary: "hostile loads on an edge with little memory, beside honest visitors (arguments: which loads)", Sized: true, Run: benchAbuse},
-		{Name: "egress", Summary: "sandboxes' own connections, beside HAProxy and the bare route (root)", Run: benchEgress},
+		{Name: "egress", Summary: "sandboxes' own connections, beside HAProxy and the bare route (root; arguments: which workloads)", Run: benchEgress},
 		{Name: "chart", Summary: "draw an SVG chart from files that --json wrote", Run: drawChart},
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"os"
 	"runtime"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -34,6 +35,9 @@ const (
 	parallelDials = 10
 )
 
+// egressWorkloads names the comparisons, in their order.
+var egressWorkloads = []string{"download", "connections", "change", "flood"}
+
 type egressWay struct {
 	name, gap string
 	*outbound.Way
@@ -47,6 +51,11 @@ func benchEgress(ctx context.Context, o Options) error {
 	size, conns, changes, visits := int64(2<<30), 8000, 100, 500
 	if o.Quick {
 		size, conns, changes, visits = 256<<20, 1000, 20, 100
+	}
+	for _, name := range o.Args {
+		if !slices.Contains(egressWorkloads, name) {
+			return fmt.Errorf("no workload is named %q: choose from %s", name, strings.Join(egressWorkloads, ", "))
+		}
 	}
 	b, err := outbound.New(ctx)
 	if err != nil {
@@ -77,25 +86,32 @@ func benchEgress(ctx context.Context, o Options) error {
 	beside := func(name string, flood func(context.Context)) Contender {
 		return Contender{Name: name, Run: func(ctx context.Context) (Sample, error) { return few.honest(ctx, visits, flood), nil }}
 	}
-	return measureAll(ctx, o, "egress", Comparison{
+	all := []Comparison{{
 		Title: fmt.Sprintf("one download of %d MiB", size>>20), Metrics: []string{hopSpeed, hopCost, copiedBytes}, Rounds: speedRounds(o),
 		Contenders: each(ways[:3], func(ctx context.Context, w egressWay) (Sample, error) { return w.download(ctx, size) }),
 		Ratios:     []Ratio{{Metric: hopCost, Of: fewWay, To: haproxyWay, AtMost: 1}, {Metric: hopSpeed, Of: fewWay, To: bareWay}},
-	}, Comparison{
+	}, {
 		Title: "new connections, each with one small request", Metrics: []string{connRate, connCost},
 		Contenders: each(ways, func(ctx context.Context, w egressWay) (Sample, error) { return w.connect(ctx, conns) }),
 		Ratios:     []Ratio{{Metric: connCost, Of: fewWay, To: haproxyWay, AtMost: 1}, {Metric: connCost, Of: manyWay, To: fewWay, AtMost: 2}},
-	}, Comparison{
+	}, {
 		Title: "a PATCH of one policy, until it is enforced", Metrics: []string{changeTime},
 		Contenders: each(ways[2:], func(ctx context.Context, w egressWay) (Sample, error) { return w.change(ctx, changes) }),
 		Ratios:     []Ratio{{Metric: changeTime, Of: manyWay, To: fewWay, AtMost: 2}},
-	}, Comparison{
+	}, {
 		Title: "a query and a new connection of honest sandboxes", Metrics: []string{honestTime, honestWorst, honestFails},
 		Contenders: []Contender{
 			beside("alone", func(context.Context) {}),
 			beside("beside a flood of connections", few.FloodConnections), beside("beside a flood of queries", few.FloodQueries),
 		},
-	})
+	}}
+	var chosen []Comparison
+	for i, c := range all {
+		if len(o.Args) == 0 || slices.Contains(o.Args, egressWorkloads[i]) {
+			chosen = append(chosen, c)
+		}
+	}
+	return measureAll(ctx, o, "egress", chosen...)
 }
 
 // cpu is 0 for the bare route.
