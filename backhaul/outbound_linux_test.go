@@ -39,6 +39,12 @@ func testOutboundOnly(t *testing.T, mode Mode) {
 			t.Errorf("the edge has the worker at %s, want %s", got, want)
 		}
 		wantEcho(t, edge.dial("worker"))
+		row := must(m.catalog.Reader().Node("edge"))
+		row.EgressPort = forwarderPort // where it echoes
+		edge.echo()
+		back := must(worker.DialEdge(t.Context(), row))
+		wantEcho(t, back)
+		back.Close()
 		edge.stop()
 	}
 }

@@ -3,8 +3,10 @@ package node_test
 import (
 	"net/netip"
 	"os"
+	"path/filepath"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/sandmesh/sandmesh/internal/datadir"
@@ -54,10 +56,10 @@ func TestRepeatedJoinTakesANewAddress(t *testing.T) {
 
 		moved := m.newMember("worker")
 		moved.Dir = worker.Dir
-		wrong := moved.Advertise
+		right := moved.Advertise
 		moved.Advertise = netip.MustParseAddr("192.0.2.200")
 		wantText(t, moved.join(token), "unreachable")
-		moved.Advertise = wrong
+		moved.Advertise = right
 		check(t, moved.join(token))
 		if got, want := string(moved.read(datadir.ConfigFile)), strings.Replace(edited, "192.0.2.2", "192.0.2.3", 1); strings.ReplaceAll(got, "\r", "") != strings.ReplaceAll(want, "\r", "") {
 			t.Errorf("the config is now:\n%s", got)
@@ -115,5 +117,19 @@ func TestOutboundOnlyIsRefusedWhereItCannotWork(t *testing.T) {
 		edited := []string{"SANDMESH_OUTBOUND_ONLY=true"}
 		wantText(t, node.Check(node.Options{Dir: home.Dir, Environ: edited}), "just a worker")
 		wantText(t, node.Check(node.Options{Dir: home.admit("worker", "worker").Dir, Environ: edited}), `with backhaul.mode "direct"`)
+	})
+}
+
+func TestOutboundOnlyWaitsForTheLevel(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		m := newMesh(t)
+		home := m.newMember("home")
+		check(t, unpack(filepath.Join(releases, "v1", "home.zip"), home.Dir))
+		home.up()
+		worker := m.newMember("worker", "backhaul.mode=netstack")
+		worker.Advertise, worker.OutboundOnly = netip.Addr{}, true
+		err := worker.join(home.invite(node.InviteOptions{Roles: "worker"}))
+		wantText(t, err, "an outbound-only worker needs mesh level 2: upgrade all services on absent")
 	})
 }
