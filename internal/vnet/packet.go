@@ -97,6 +97,9 @@ func (s *packetConn) WriteTo(p []byte, addr net.Addr) (int, error) {
 		return 0, s.opError("write", syscall.EMSGSIZE)
 	}
 	from, to := s.host.route(s.at.port, netip.AddrPortFrom(udp.AddrPort().Addr().Unmap(), udp.AddrPort().Port()))
+	if s.at.ip.IsValid() && to.host == s.host { // only its own host can answer to an address from AddLocal
+		from.addr = s.at.addrPort()
+	}
 	s.host.net.sendPacket(from, to, p)
 	return len(p), nil
 }
