@@ -60,3 +60,10 @@ func TestAHealthCheckMayBeginWithAPROXYHeader(t *testing.T) {
 		}
 	}, "edge.health=:8081")
 }
+
+func TestAnEdgeWhoseEgressPortIsTakenStillServesVisitors(t *testing.T) {
+	inMesh(t, "control,edge,worker", func(t *testing.T, _ *mesh, home *member) {
+		home.publish("web")
+		wantText(t, home.visit("web"), "200 web")
+	}, "edge.health=:7445")
+}
