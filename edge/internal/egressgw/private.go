@@ -55,7 +55,8 @@ func (g *Gateway) servePrivate(ctx context.Context, t *tunnel) {
 	}
 	app, lease, refusal := g.cfg.Gate.Open(r)
 	g.answer(t, refusal)
-	if entry.Err = refusal; refusal == nil {
+	entry.Err = refusal
+	if refusal == nil {
 		entry.Answered = time.Now()
 		tcpproxy.Relay(lease, t.conn, app, &entry)
 	}

@@ -31,7 +31,8 @@ func (d *Dialer) keep(conn *Conn) bool {
 func (d *Dialer) forget(conn *Conn) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if delete(d.open[conn.edge.Key], conn); len(d.open[conn.edge.Key]) == 0 {
+	delete(d.open[conn.edge.Key], conn)
+	if len(d.open[conn.edge.Key]) == 0 {
 		delete(d.open, conn.edge.Key)
 	}
 }
