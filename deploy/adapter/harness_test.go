@@ -33,7 +33,7 @@ type world struct {
 	t            *testing.T
 	net          *vnet.Net
 	edge, worker *member
-	stopAdapter  func()
+	stop         func() // the adapter; under the runtime's lock
 }
 
 type member struct {
@@ -61,7 +61,7 @@ func inWorld(t *testing.T, confined bool, story func(t *testing.T, w *world)) {
 			check(t, err)
 			w.run(w.worker)
 		}
-		t.Cleanup(func() { w.stopAdapter() })
+		t.Cleanup(w.stopAdapter)
 		w.startAdapter()
 		story(t, w)
 	})
@@ -104,8 +104,13 @@ func (w *world) spawn(run func(context.Context) error) (stop func()) {
 func (w *world) startAdapter() {
 	log := slog.New(slog.NewTextHandler(w.t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn}))
 	r := adapter.New(adapter.Config{API: w.worker.Client, Runtime: w.runtime, Owner: "test", Log: log})
-	w.with(func() { w.changed = r.Changed })
-	w.stopAdapter = w.spawn(r.Run)
+	w.with(func() { w.changed, w.stop = r.Changed, w.spawn(r.Run) })
+}
+
+func (w *world) stopAdapter() {
+	var stop func()
+	w.with(func() { stop = w.stop })
+	stop()
 }
 
 // object is a public, running one at 10.8.x.y.

@@ -95,8 +95,8 @@ type move int
 
 const (
 	stay move = iota
-	pause
-	resume
+	toPaused
+	toRunning
 )
 
 // decide reads idle and wake from the row, where they last for as long as they hold. In all else
@@ -106,9 +106,9 @@ func decide(o Object, row *client.Sandbox) move {
 	case row == nil:
 		return stay
 	case o.State == Running && o.IdleTimeout > 0 && row.State == client.Running && row.Target == o.Target && row.Activity.IdleSince != 0:
-		return pause
+		return toPaused
 	case o.State == Paused && row.State == client.Paused && row.Activity.WakeSince != 0:
-		return resume
+		return toRunning
 	}
 	return stay
 }
@@ -148,7 +148,7 @@ func (t *task) converge(ctx context.Context, o *Object) error {
 // before the object, and the edges hold visitors from then on. If the adapter dies
 // between the two, the next one finds a running object, and lets its row run again.
 func (t *task) move(ctx context.Context, o Object, m move) error {
-	if m == resume {
+	if m == toRunning {
 		if err := t.Runtime.Resume(ctx, o); err != nil {
 			return fmt.Errorf("resume %s: %w", o.Name, err)
 		}

@@ -3,19 +3,21 @@ package e2e
 import (
 	"context"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"maps"
 	"net/http"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/sim/internal/rig"
 )
 
-// A dockerMesh is an edge, and a confined worker with Podman and `sandmesh docker`.
+// A dockerMesh is an edge, and a confined worker with Podman, `sandmesh docker` and the egress service.
 type dockerMesh struct {
-	*mesh
+	*outbound
 	edge, worker *member
 	podman       *podman
 	adapter      *rig.Process
@@ -23,13 +25,14 @@ type dockerMesh struct {
 	catalog      *client.Client // the edge's
 }
 
-func newDockerMesh(t *testing.T, set map[string]string) *dockerMesh {
-	d := &dockerMesh{mesh: inNamespaces(t)}
+func newDockerMesh(t *testing.T) *dockerMesh {
+	d := &dockerMesh{outbound: withInternet(t)}
 	host, err := d.AddHost("worker")
 	check(t, err)
 	d.podman = d.podmanOn(host)
 	d.edge = d.add(rig.NodeSpec{Name: "edge", Region: "ams", Roles: "edge"})
-	d.worker = d.add(rig.NodeSpec{Name: "worker", Region: "ams", Roles: "worker", InviteFlags: []string{}, Host: host, Set: set})
+	d.worker = d.setUpOnline(rig.NodeSpec{Name: "worker", Region: "ams", Roles: "worker", InviteFlags: []string{}, Host: host}, true)
+	d.start(d.worker, "")
 	d.visits, d.catalog = d.client(d.edge), client.Local(d.edge.Dir)
 	t.Cleanup(d.catalog.Close)
 	d.startAdapter()
@@ -78,7 +81,7 @@ func (d *dockerMesh) row(id string) client.Sandbox {
 }
 
 func TestLabelledContainersGetURLs(t *testing.T) {
-	d := newDockerMesh(t, nil)
+	d := newDockerMesh(t)
 	p := d.podman
 
 	t.Log("the one label gives a private URL")
@@ -147,4 +150,67 @@ func TestLabelledContainersGetURLs(t *testing.T) {
 	d.hasRows(map[string]string{"happy-turing": client.Running, "second": client.Running})
 	p.serve()
 	d.hasRows(map[string]string{"renamed": client.Running, "second": client.Running})
+
+	d.governsEgress()
+}
+
+// governsEgress runs two neighbours on Podman's bridge, each of which may reach one host outside.
+func (d *dockerMesh) governsEgress() {
+	t, p := d.t, d.podman
+	t.Log("a container reaches only what its label allows")
+	d.internet.Name("mine.test", "198.51.100.1")
+	d.internet.Name("theirs.test", "198.51.100.2")
+	ln, err := d.internet.Listen(t.Context(), "tcp", ":80")
+	check(t, err)
+	var strays atomic.Int64
+	outside := &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.URL.Path != "/" {
+			strays.Add(1)
+		}
+		fmt.Fprint(w, "outside")
+	})}
+	go func() { _ = outside.Serve(ln) }() // ends at Close
+	defer outside.Close()
+
+	flags := []string{"--dns", rig.Resolver, "--cap-add", "NET_ADMIN,NET_RAW"}
+	p.app("mine", appImage, append(public(`egress={"default": "deny", "allow": ["mine.test"]}`), flags...)...)
+	flags = append(flags, "--publish", "18080:8080")
+	neighbour := p.app("theirs", appImage, append(public(`egress={"default": "deny", "allow": ["theirs.test", "198.51.100.2"]}`), flags...)...)
+	// A container reaches nothing before its row is written, so this waits for what is allowed.
+	reaches := func(name, url string) {
+		t.Helper()
+		eventually(t, func() error {
+			out, err := p.try("exec", name, "/busybox", "timeout", "10", "/busybox", "wget", "-qO-", url)
+			return errors.Join(err, holds(out, "outside"))
+		})
+	}
+	misses := func(name, url string) {
+		t.Helper()
+		if out, err := p.try("exec", name, "/busybox", "timeout", "2", "/busybox", "wget", "-qO-", url); err == nil {
+			t.Errorf("%s got %q from %s", name, out, url)
+		}
+	}
+	reaches("mine", "http://mine.test/")
+	reaches("theirs", "http://198.51.100.2/")
+	direct := &http.Client{Transport: &http.Transport{DialContext: d.visitor.DialContext, DisableKeepAlives: true}}
+	check(t, answers(direct, "http://"+d.worker.Addr.String()+":18080/hostname", http.StatusOK, "theirs")) // Podman's own port still works
+	addr, mac := p.inspect("theirs", ".NetworkSettings.IPAddress"), p.inspect("theirs", ".NetworkSettings.MacAddress")
+	misses("mine", "http://theirs.test/stray")
+	misses("mine", "http://198.51.100.2/stray")
+	misses("mine", "http://"+addr+":8080/hostname")
+	misses("plain", "http://198.51.100.1/stray")
+
+	t.Log("with its neighbour's addresses it gets neither that one's policy nor its visitors")
+	gateway := p.inspect("mine", ".NetworkSettings.Gateway")
+	p.do("exec", "mine", "/busybox", "sh", "-ec", fmt.Sprintf(`ip address flush dev eth0; ip address add %s/16 dev eth0; ip route add default via %s
+		arping -U -c 1 -I eth0 %[1]s || true`, addr, gateway))
+	misses("mine", "http://198.51.100.2/stray")
+	check(t, answers(d.visits, neighbour, http.StatusOK, "theirs"))
+	p.do("exec", "mine", "/busybox", "ip", "link", "set", "eth0", "address", mac)
+	misses("mine", "http://198.51.100.2/stray")
+	p.do("rm", "--force", "--time", "0", "mine")
+	reaches("theirs", "http://theirs.test/")
+	if n := strays.Load(); n > 0 {
+		t.Errorf("%d requests got out", n)
+	}
 }

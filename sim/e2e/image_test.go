@@ -30,6 +30,9 @@ func TestEdgeAndWorkerRunFromTheImage(t *testing.T) {
 		t.Errorf("the image holds:\n%s", files)
 	}
 
+	p.do("run", "--rm", "--network", "none", image, "init", "--name", "first", "--region", "ams", "--advertise", "192.0.2.1", "--domain", rig.Domain)
+
+	t.Log("an edge joins from its environment")
 	control := m.add(rig.NodeSpec{Name: "control", Region: "ams", Roles: "control"})
 	node := func(name string, host *rig.Host, flags ...string) {
 		p.start(name, append(flags, "--cap-add", "NET_ADMIN", "--device", "/dev/net/tun", "--env", "SANDMESH_FORWARDER_KTLS=off",
@@ -53,6 +56,7 @@ func TestEdgeAndWorkerRunFromTheImage(t *testing.T) {
 	check(t, os.WriteFile(tokenFile, []byte(m.sandmesh(control, "invite", "--roles", "worker", "--ephemeral", "1h", "--uses", "0")+"\r\n"), 0o600))
 	url := p.app("web", appImage, public()...)
 	for _, data := range []string{"first", "empty"} {
+		t.Log("a worker serves from the volume", data)
 		p.do("rm", "--force", "--ignore", "--time", "0", "worker", "adapter")
 		shared := []string{"--network", "host", "--volume", data + ":/var/lib/sandmesh"}
 		node("worker", workerHost, append(shared, "--volume", tokenFile+":/token:ro", "--env", "SANDMESH_JOIN_TOKEN_FILE=/token")...)

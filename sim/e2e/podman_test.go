@@ -57,9 +57,8 @@ func (m *mesh) podmanOn(host *rig.Host) *podman {
 	p := &podman{m: m, host: host, rootfs: dir + "/busybox.tar", env: []string{
 		"CONTAINERS_CONF=" + dir + "/containers.conf", "CONTAINERS_STORAGE_CONF=" + dir + "/storage.conf",
 	}}
-	for _, private := range []string{"/run", "/var/lib", "/dev/shm"} {
-		_, err := host.Run(t.Context(), "mount", "-t", "tmpfs", "tmpfs", private)
-		check(t, err)
+	for _, private := range []string{"/run", "/var/lib/containers", "/dev/shm"} {
+		check(t, host.Shell(t.Context(), "mkdir -p %s; mount -t tmpfs tmpfs %[1]s", private))
 	}
 	t.Cleanup(func() {
 		if t.Failed() {
