@@ -16,14 +16,14 @@ const heapFloor = 32 << 20
 const forwarderGCPercent = 25
 
 // raiseHeapFloor makes the collector count heapFloor as live until release, in a process that may
-// run an edge. The block is never touched, so it takes no memory. A forwarder alone gets
+// run an edge or egress. The block is never touched, so it takes no memory. A forwarder alone gets
 // forwarderGCPercent instead. An operator's own tuning wins.
 func raiseHeapFloor(services []string) (release func()) {
 	if slices.Equal(services, []string{"forwarder"}) && os.Getenv("GOGC") == "" {
 		debug.SetGCPercent(forwarderGCPercent)
 	}
 	var block []byte
-	if (len(services) == 0 || slices.Contains(services, "edge")) && os.Getenv("GOGC") == "" && os.Getenv("GOMEMLIMIT") == "" {
+	if (len(services) == 0 || slices.Contains(services, "edge") || slices.Contains(services, "egress")) && os.Getenv("GOGC") == "" && os.Getenv("GOMEMLIMIT") == "" {
 		block = make([]byte, heapFloor)
 	}
 	return func() { runtime.KeepAlive(block) }

@@ -128,6 +128,12 @@ func (c *conn) grant() *grant {
 
 // servePublic returns why the connection is refused, or nil once it has been served.
 func (c *conn) servePublic(ctx context.Context, g *grant) *failure {
+	// The opening has often come by now. One verdict then does, and a veto costs no dial.
+	if err := c.opening.read(c.client.Poll); err != nil {
+		c.judge() // for the log
+		c.cut(nil)
+		return nil
+	}
 	refusal := c.judge()
 	if refusal != nil {
 		refusal = c.findName(ctx, g)
@@ -264,7 +270,8 @@ func (c *conn) explainDummy(g *grant) *failure {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.hello = hello; verdict.Allowed {
+	c.hello = hello
+	if verdict.Allowed {
 		return staleDummy
 	}
 	c.verdict = verdict

@@ -26,9 +26,12 @@ type opening struct {
 	reads int
 }
 
-func (o *opening) read(client *socket.Conn) error {
-	o.bytes = slices.Grow(o.bytes, openingRoom)
-	n, err := client.Read(o.bytes[len(o.bytes):min(cap(o.bytes), sniff.MaxOpening)])
+// read takes more, by [socket.Conn.Read] or [socket.Conn.Poll].
+func (o *opening) read(receive func([]byte) (int, error)) error {
+	if cap(o.bytes)-len(o.bytes) < openingRoom/4 {
+		o.bytes = slices.Grow(o.bytes, openingRoom)
+	}
+	n, err := receive(o.bytes[len(o.bytes):min(cap(o.bytes), sniff.MaxOpening)])
 	o.bytes, o.reads = o.bytes[:len(o.bytes)+n], o.reads+1
 	ended := errors.Is(err, io.EOF)
 	if err != nil && !ended {
@@ -48,7 +51,7 @@ func (o *opening) await(client *socket.Conn, patience time.Duration) {
 		defer func() { _ = client.SetReadDeadline(time.Time{}) }()
 	}
 	for o.State == sniff.Incomplete {
-		if o.read(client) != nil {
+		if o.read(client.Read) != nil {
 			return // if the client has failed, the next read finds that out too
 		}
 	}

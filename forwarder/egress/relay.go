@@ -73,7 +73,7 @@ func (c *conn) sendOpening(upstream *socket.Conn) (veto *failure, err error) {
 	o := &c.opening
 	defer func() { o.bytes = nil }()
 	for sent := 0; ; {
-		if o.hello() != "" {
+		if o.hello() != c.hello { // which only this goroutine changes
 			if veto = c.judge(); veto != nil {
 				return veto, nil
 			}
@@ -90,7 +90,7 @@ func (c *conn) sendOpening(upstream *socket.Conn) (veto *failure, err error) {
 		if o.State == sniff.Complete {
 			return nil, nil
 		}
-		if err := o.read(c.client); err != nil {
+		if err := o.read(c.client.Read); err != nil {
 			return nil, record.PlainError{Err: err}
 		}
 	}

@@ -70,7 +70,7 @@ func (c *Conn) ReceiveTo(dst *socket.Conn, moved func(n int)) error {
 
 // Splice is [Conn.SendFrom] between two plain sockets, with the same pipes.
 func Splice(dst, src *socket.Conn, moved, copied func(n int)) error {
-	h := &hop{copied: copied}
+	h := &hop{copied: copied, plain: true}
 	defer h.release()
 	for {
 		if _, err := src.ReadWith((*fill)(h)); errors.Is(err, io.EOF) {
@@ -98,6 +98,7 @@ func (c *Conn) takeControl() error {
 // copies them through a buffer. It holds either only while bytes are in it.
 type hop struct {
 	fromTLS bool
+	plain   bool // neither socket has TLS
 	copied  func(n int)
 
 	pipe   *pipe
@@ -158,6 +159,11 @@ func (h *fill) takePipe() (splices int) {
 // splice fills the pipe. A TLS socket gives one record to a splice, so those that have
 // arrived are gathered, and share the splice that takes them out.
 func (h *fill) splice(fd, splices int) syscall.Errno {
+	if h.plain {
+		n, failure := rawSplice(fd, h.pipe.write, wantedPipeSize)
+		h.held = n
+		return failure
+	}
 	for range splices {
 		n, err := unix.Splice(fd, nil, h.pipe.write, nil, maxRecords*record.MaxPayload, unix.SPLICE_F_NONBLOCK)
 		if err != nil {
@@ -178,7 +184,20 @@ func (h *fill) copy(fd int) syscall.Errno {
 	return errno(err)
 }
 
+// rawSplice does not tell the scheduler. Without encryption the call is short, and waking
+// the runtime's monitor to hand the processor on would cost a good part of what it does.
+func rawSplice(from, to, size int) (int, syscall.Errno) {
+	n, _, failure := syscall.RawSyscall6(unix.SYS_SPLICE, uintptr(from), 0, uintptr(to), 0, uintptr(size), unix.SPLICE_F_NONBLOCK)
+	if failure != 0 {
+		return 0, failure
+	}
+	return int(n), 0
+}
+
 func (h *flush) Do(fd uintptr) (int, syscall.Errno) {
+	if h.plain {
+		return rawSplice(h.pipe.read, int(fd), h.held)
+	}
 	n, err := unix.Splice(h.pipe.read, nil, int(fd), nil, h.held, unix.SPLICE_F_NONBLOCK)
 	return int(n), errno(err)
 }
