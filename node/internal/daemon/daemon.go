@@ -136,7 +136,7 @@ func (d *Daemon) wire() (err error) {
 	if d.mesh, err = gossip.New(gc); err != nil {
 		return err
 	}
-	d.members = &memberWatcher{self: d.Self, store: d.store, mesh: d.mesh, hub: &d.hub, log: d.Log}
+	d.members = &memberWatcher{egress: len(d.Settings.Egress.Networks) > 0, self: d.Self, store: d.store, mesh: d.mesh, hub: &d.hub, log: d.Log}
 	d.announcer = &announcer{
 		self: d.Self, store: d.store, reader: d.reader, mesh: d.mesh, hub: &d.hub, prober: d.prober, siblings: d.siblings, log: d.Log,
 	}

@@ -16,7 +16,7 @@ import (
 )
 
 // Looking at the members costs time in proportion to their number, so the pause
-// after each look is too. Only an edge routes by the answer; elsewhere it feeds events.
+// after each look is too. Only an edge routes requests by the answer; elsewhere it feeds events, and ranks the edges for egress.
 const (
 	edgePausePerMember  = 100 * time.Microsecond
 	otherPausePerMember = 5 * time.Millisecond
@@ -31,9 +31,11 @@ type memberWatcher struct {
 	mesh  *gossip.Node
 	hub   *ipc.Hub
 	log   *slog.Logger
+
+	egress bool // that service runs here
 }
 
-// watchMembers tells the edge who is alive, and the feed who came and went.
+// watchMembers tells edge and egress who is alive, and the feed who came and went.
 func (w *memberWatcher) watchMembers(ctx context.Context) {
 	isEdge, pause := w.self.Roles.Has(identity.Edge), otherPausePerMember
 	if isEdge {
@@ -46,7 +48,7 @@ func (w *memberWatcher) watchMembers(ctx context.Context) {
 
 	for {
 		changed, members := w.mesh.Members.Changed(), w.mesh.Members.List()
-		if isEdge {
+		if isEdge || w.egress {
 			w.hub.SetPeers(w.peers(members))
 		}
 		select {

@@ -39,6 +39,9 @@ type session struct {
 	withheld []catalog.Withheld // that it has not been sent
 }
 
+// routes reports whether the service chooses among members: an edge its workers, and egress its edges.
+func (s *session) routes() bool { return s.service == Edge || s.service == Egress }
+
 // FeedMoved tells every service to read the feed.
 func (h *Hub) FeedMoved() {
 	h.mu.Lock()
@@ -49,13 +52,13 @@ func (h *Hub) FeedMoved() {
 	}
 }
 
-// SetPeers tells the edges who is alive. The hub keeps the map.
+// SetPeers tells the services that route who is alive. The hub keeps the map.
 func (h *Hub) SetPeers(peers map[string]Peer) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.peers = peers
 	for s := range h.sessions {
-		if s.service == Edge {
+		if s.routes() {
 			s.newPeers = true
 			s.wake.Raise()
 		}
@@ -160,8 +163,9 @@ func (h *Hub) add(s *session) {
 		h.sessions = map[*session]struct{}{}
 	}
 	h.sessions[s] = struct{}{}
+	s.newPeers = s.routes()
 	if s.service == Edge {
-		s.newPeers, s.withheld = true, h.withheld
+		s.withheld = h.withheld
 	}
 }
 

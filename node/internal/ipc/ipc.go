@@ -46,7 +46,7 @@ const (
 // Down is a message from the node.
 type Down struct {
 	Feed    bool            `json:"feed,omitempty"`    // the change feed has moved
-	Members map[string]Peer `json:"members,omitempty"` // for an edge: those that changed in this session
+	Members map[string]Peer `json:"members,omitempty"` // for edge and egress: those that changed in this session
 	Gone    []string        `json:"gone,omitempty"`    // no longer members
 
 	// Withheld is for an edge: rows that it must not serve until its file has caught up.
