@@ -85,12 +85,13 @@ func (r *roster) takeChange() capture.Change {
 	return change
 }
 
-// apply costs the same for a row's change however many rows there are. The rarer changes, of a member, a project or a secret, visit them all.
+// apply costs the same for a row's change however many rows there are. A change of a project or of one of
+// its secrets reads that project's rows again, and one of the members' addresses reads them all.
 func (r *roster) apply(changes []catalog.Change) error {
 	defer func() { r.ledger.SetHeartbeat(r.timed > 0) }()
 	var everything, nodes bool
 	for _, c := range changes {
-		everything = everything || c.Table == catalog.Everything || c.Table == catalog.Projects || secrets.Changed(c)
+		everything = everything || c.Table == catalog.Everything
 		nodes = nodes || c.Table == catalog.Nodes
 	}
 	if everything || nodes {
@@ -107,13 +108,28 @@ func (r *roster) apply(changes []catalog.Change) error {
 		}
 	}
 	for _, c := range changes {
-		if c.Table == catalog.Sandboxes {
-			if err := r.readOne(c.Key); err != nil {
-				return fmt.Errorf("read %s: %w", c.Key, err)
+		for _, id := range r.affectedBy(c) {
+			if err := r.readOne(id); err != nil {
+				return fmt.Errorf("read %s: %w", id, err)
 			}
 		}
 	}
 	return nil
+}
+
+func (r *roster) affectedBy(c catalog.Change) (ids []string) {
+	if c.Table == catalog.Sandboxes {
+		return []string{c.Key}
+	}
+	if c.Table != catalog.Projects && !secrets.Changed(c) {
+		return nil
+	}
+	for id, p := range r.placed {
+		if c.Key == p.project || strings.Contains(c.Key, "/"+catalog.SecretKey(p.project, "")) {
+			ids = append(ids, id)
+		}
+	}
+	return ids
 }
 
 func (r *roster) readMembers() (changed bool, err error) {
@@ -250,14 +266,17 @@ func (r *roster) settle(addr netip.Addr, claims []*catalog.Sandbox) error {
 			old.setGrant(nil)
 		}
 	}
-	if r.change.Sandboxes[addr] = nil; box != nil {
+	r.change.Sandboxes[addr] = nil
+	if box != nil {
 		r.change.Sandboxes[addr] = g.forKernel()
 		box.setGrant(g)
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.owners[addr] = box; box == nil {
+	if box == nil {
 		delete(r.owners, addr)
+	} else {
+		r.owners[addr] = box
 	}
 	return nil
 }

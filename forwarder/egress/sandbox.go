@@ -54,7 +54,9 @@ func (g *grant) forKernel() *capture.Sandbox {
 	s := &capture.Sandbox{Device: g.row.Placement.Device, UDP: open}
 	for _, rule := range except {
 		for _, network := range policy.Forms(rule.Network) {
-			s.Except = append(s.Except, capture.Exception{Network: network, Port: rule.Port})
+			if network.Addr().Is4() == g.address().Is4() {
+				s.Except = append(s.Except, capture.Exception{Network: network, Port: rule.Port})
+			}
 		}
 	}
 	if open && (len(g.secrets) > 0 || deniesNames(g.judge.Row) || deniesNames(g.judge.Ceiling)) {

@@ -53,7 +53,8 @@ func (s *slots) release(box *sandbox) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.used--
-	if s.held[box]--; s.held[box] == 0 {
+	s.held[box]--
+	if s.held[box] == 0 {
 		delete(s.held, box)
 	}
 }

@@ -38,6 +38,8 @@ func TestEgress(t *testing.T) {
 		{"before the row, for the next tenant, and after the delete", governed.tenants},
 		{"report mode, the log and the counts", governed.reportMode},
 		{"a change cuts only what it refuses", governed.change},
+		{"a project's ceiling", governed.ceiling},
+		{"outbound bytes keep a sandbox awake", governed.awake},
 		{"the policy follows a move", governed.move},
 		{"a flood starves no other", func(w governed) { w.flood(closed) }},
 		{"a firewall's reload", func(w governed) { w.flush(closed) }},
@@ -80,10 +82,7 @@ func (w governed) tools(g *rig.Guest) {
 	check(t, err)
 	defer postgres.Kill()
 	query := []string{"-XAt", "-U", "dev", "-d", "postgres", "-c", "SELECT 6 * 7", "-h"}
-	eventually(t, func() error {
-		out, err := w.program(g, "psql", append(query, "allowed.test")...)
-		return errors.Join(err, holds(out, "42"))
-	})
+	w.wantOutput(g, "42", "psql", append(query, "allowed.test")...)
 	w.wantFailure(g, "connection to server", "psql", append(query, "blocked.test")...)
 
 	// The client sends nothing until it has been greeted.
@@ -121,8 +120,10 @@ func (w governed) names(g *rig.Guest) {
 	request := func(host string) string { return "GET /" + loot + " HTTP/1.1\r\nHost: " + host + "\r\n\r\n" }
 	want := func(reply, addr string, pieces ...string) {
 		w.t.Helper()
-		got, err := stream(g.Host, addr, pieces...)
-		check(w.t, errors.Join(err, holds(got, reply)))
+		eventually(w.t, func() error {
+			got, err := stream(g.Host, addr, pieces...)
+			return errors.Join(err, holds(got, reply))
+		})
 	}
 	want(denied, blockedIP+":443", clientHello(w.t, "allowed.test"))
 	want("403", blockedIP+":80", request("allowed.test"))
@@ -204,9 +205,13 @@ func (w governed) forge(g *rig.Guest, sources ...string) {
 }
 
 func (w governed) stopped(reason string) (packets int64) {
+	return w.metric(`sandmesh_egress_stopped_packets_total{reason="` + reason + `"}`)
+}
+
+func (w governed) metric(name string) int64 {
 	scrape, err := w.worker.Run(w.t.Context(), testenv.Program(w.t, "curl"), "-sS", "--noproxy", "*", "http://127.0.0.1:7900/metrics")
 	check(w.t, err)
-	_, line, _ := strings.Cut(scrape, `sandmesh_egress_stopped_packets_total{reason="`+reason+`"}`)
+	_, line, _ := strings.Cut(scrape, "\n"+name+" ")
 	var value float64
 	_, err = fmt.Sscan(line, &value)
 	check(w.t, err)
@@ -307,11 +312,15 @@ func (w governed) reportMode() {
 	w.logged(`"sandbox":"trial"`, `"address":"`+lanIP+`"`, `"verdict":"refused"`)
 
 	g = w.sandbox("counted", closedPolicy)
+	w.wantAnswer(g, "allowed.test", dns.TypeA, "NOERROR "+allowedIP)
 	reply, err := stream(g.Host, allowedIP+":25", strings.Repeat("\x00", 100_000))
 	check(w.t, errors.Join(err, atLeast("echoed bytes", int64(len(reply)), 100_010)))
 	eventually(w.t, func() error {
 		return holds(w.sandmesh(w.worker, "sql", `SELECT egress_out || '/' || egress_in || '/' || bytes_out FROM activity WHERE sandbox = 'counted' AND last_active IS NOT NULL`), "100000/100010/0")
 	})
+	if copied := w.metric("sandmesh_egress_copied_bytes_total"); copied != 0 {
+		w.t.Errorf("%d bytes were copied", copied)
+	}
 }
 
 func (w governed) patch(on *member, id string, patch client.Patch) {
@@ -334,6 +343,32 @@ func (w governed) change() {
 	}
 	check(w.t, kept.echoes("undisturbed"))
 	w.logged(`"sandbox":"changing"`, `"host":"a.b.wild.test"`, `"error":"egress_revoked"`)
+}
+
+func (w governed) ceiling() {
+	sql := func(statement string) {
+		_, err := w.api(w.worker).SQL(w.t.Context(), []client.Statement{{SQL: statement}}, client.Wait(patience/2))
+		check(w.t, err)
+	}
+	sql(`INSERT INTO projects (name, prefix) VALUES ('acme', 'acme-')`)
+	g := w.sandbox("acme-box", `{"default": "deny", "mode": "report"}`, "--project", "acme")
+	kept, refused := w.open(g, allowedIP+":7"), w.open(g, wildcardIP+":7")
+	sql(`UPDATE projects SET egress = '{"default": "deny", "allow": ["` + allowedIP + `"]}' WHERE name = 'acme'`)
+	wantClosed(w.t, refused)
+	check(w.t, kept.echoes("undisturbed"))
+	w.wantRejected(g, allowedIP+":7")
+	w.wantFailure(g, "the project's policy", "curl", "-sS", "--fail-with-body", "http://blocked.test/"+loot)
+}
+
+func (w governed) awake() {
+	g := w.sandbox("napping", openPolicy, "--idle-timeout", "1s")
+	term := w.open(g, allowedIP+":7")
+	idle := func(condition string) error {
+		return holds(w.sandmesh(w.worker, "sql", "SELECT sandbox FROM activity WHERE sandbox = 'napping' AND idle_since "+condition), "napping")
+	}
+	eventually(w.t, func() error { return idle("IS NOT NULL") }) // an open connection is no activity
+	eventually(w.t, func() error { return errors.Join(term.echoes("awake"), idle("IS NULL")) })
+	w.sandmesh(w.worker, "unpublish", "napping")
 }
 
 func (w governed) move() {

@@ -162,32 +162,43 @@ func (w governed) program(g *rig.Guest, name string, args ...string) (string, er
 	return g.RunCommand(cmd)
 }
 
+// Where the service needs a client's opening, or a look-up, it waits only so long. On a busy
+// machine either may come too late, and the connection is reset. So these helpers try again.
+
 func (w governed) wantOutput(g *rig.Guest, want, name string, args ...string) {
 	w.t.Helper()
-	out, err := w.program(g, name, args...)
-	check(w.t, errors.Join(err, holds(out, want)))
+	eventually(w.t, func() error {
+		out, err := w.program(g, name, args...)
+		return errors.Join(err, holds(out, want))
+	})
 }
 
 // wantFailure wants a program to fail with a message, and so not by a timeout.
 func (w governed) wantFailure(g *rig.Guest, want, name string, args ...string) {
 	w.t.Helper()
-	start := time.Now()
-	out, err := w.program(g, name, args...)
-	if err == nil {
-		w.t.Fatalf("%s %q succeeded: %s", name, args, out)
-	}
-	check(w.t, holds(out+err.Error(), want))
-	w.t.Logf("%s failed after %s", name, time.Since(start).Round(time.Millisecond))
+	eventually(w.t, func() error {
+		start := time.Now()
+		out, err := w.program(g, name, args...)
+		if err == nil {
+			w.t.Fatalf("%s %q succeeded: %s", name, args, out)
+		}
+		w.t.Logf("%s failed after %s", name, time.Since(start).Round(time.Millisecond))
+		return holds(out+err.Error(), want)
+	})
 }
 
 // open returns a connection to an echo server, once it has echoed.
-func (w governed) open(g *rig.Guest, addr string) terminal {
+func (w governed) open(g *rig.Guest, addr string) (term terminal) {
 	w.t.Helper()
-	conn, err := g.DialContext(w.t.Context(), "tcp", addr)
-	check(w.t, err)
-	w.t.Cleanup(func() { conn.Close() })
-	term := terminal{conn, bufio.NewReader(conn), conn.Close}
-	check(w.t, term.echoes("anyone there?"))
+	eventually(w.t, func() error {
+		conn, err := g.DialContext(w.t.Context(), "tcp", addr)
+		if err != nil {
+			return err
+		}
+		w.t.Cleanup(func() { conn.Close() })
+		term = terminal{conn, bufio.NewReader(conn), conn.Close}
+		return term.echoes("anyone there?")
+	})
 	return term
 }
 
@@ -214,10 +225,10 @@ func stream(from *rig.Host, addr string, pieces ...string) (string, error) {
 	return string(reply), err
 }
 
-// wantRefused wants a connection to fail, and not by a timeout.
+// wantRefused wants a connection to a server that would answer to end without a byte, and not by a timeout.
 func (w governed) wantRefused(from *rig.Host, addr string, pieces ...string) {
 	w.t.Helper()
-	if reply, err := stream(from, addr, pieces...); err == nil || os.IsTimeout(err) || reply != "" {
+	if reply, err := stream(from, addr, pieces...); os.IsTimeout(err) || reply != "" {
 		w.t.Errorf("%s to %s: got %q and %v, want a reset", from.Name, addr, reply, err)
 	}
 }

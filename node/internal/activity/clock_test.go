@@ -33,3 +33,20 @@ func TestHorizonCoversOnlyWhatEveryForwarderReported(t *testing.T) {
 		}
 	}
 }
+
+func TestEgressHoldsTheHorizonBackOnlyWhileItReports(t *testing.T) {
+	var o outbound
+	want := func(why string, forwarder, horizon int) {
+		t.Helper()
+		if got := o.holdBack(second(forwarder)); !got.Equal(second(horizon)) {
+			t.Errorf("%s: horizon %v, want %d s", why, got.Sub(second(0)), horizon)
+		}
+	}
+	want("no egress service", 1, 1)
+	o.hear(catalog.UsageReport{Counter: 1, AsOf: second(2)})
+	want("its bytes are known up to an earlier time", 3, 2)
+	want("or a later one", 1, 1)
+	want("it was killed", 13, 13)
+	o.hear(catalog.UsageReport{Counter: 1, AsOf: second(14), Final: true})
+	want("it has ended", 15, 15)
+}

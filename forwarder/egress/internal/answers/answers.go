@@ -158,7 +158,8 @@ func parse(text []byte) generation {
 func (s *Store) Remove() {
 	s.turn <- struct{}{}
 	defer s.endTurn()
-	if s.removed = true; s.path != "" { // what stays is removed at the next start
+	s.removed = true
+	if s.path != "" { // what stays is removed at the next start
 		_, _ = os.Remove(s.path), os.Remove(s.path+OldSuffix)
 	}
 }

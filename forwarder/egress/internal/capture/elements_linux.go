@@ -75,6 +75,42 @@ func (s *Sandbox) chain() string {
 	return fmt.Sprintf("except_%x", sum[:16])
 }
 
+// chains counts the sandboxes that use each chain of exceptions, and the rules in them all.
+type chains struct {
+	users map[string]int
+	rules int
+}
+
+// use reports whether the sandbox's exceptions, if it has any, have room.
+func (c *chains) use(s *Sandbox, d *delta) bool {
+	name := s.chain()
+	if name == "" {
+		return true
+	}
+	if c.users[name] == 0 {
+		if len(s.Except) > maxSandboxExceptions || c.rules+len(s.Except) > maxExceptions {
+			return false
+		}
+		c.rules += len(s.Except)
+		d.newChains[name] = s.Except
+	}
+	c.users[name]++
+	return true
+}
+
+func (c *chains) leave(s *Sandbox, d *delta) {
+	name := s.chain()
+	if name == "" {
+		return
+	}
+	c.users[name]--
+	if c.users[name] == 0 {
+		delete(c.users, name)
+		c.rules -= len(s.Except)
+		d.oldChains = append(d.oldChains, name)
+	}
+}
+
 // A delta is the difference between what the tables hold and what they should.
 type delta struct {
 	remove, add []element

@@ -117,7 +117,8 @@ func scanLinks(networks []netip.Prefix, known links) (links, error) {
 				continue
 			}
 		}
-		if found.devices[index] = true; link.Type() == "bridge" {
+		found.devices[index] = true
+		if link.Type() == "bridge" {
 			found.bridges[index] = leading[index]
 		}
 	}

@@ -15,8 +15,15 @@ import (
 	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
-// checkEvery is how often the tables are looked for, and their byte counts read.
-const checkEvery = time.Second
+const (
+	// checkEvery is how often the tables are looked for, and their byte counts read.
+	checkEvery = time.Second
+
+	// Each exception is a rule, and all rules must fit one transaction. A sandbox whose
+	// exceptions are too many, by themselves or with the others', may send no datagram.
+	maxSandboxExceptions = 128
+	maxExceptions        = 16 << 10
+)
 
 // Tables keeps the kernel's tables in step with the sandboxes and the host's devices.
 //
@@ -33,7 +40,7 @@ type Tables struct {
 	alive     *conn      // nil once released
 	failure   error      // of the last try to install them
 	sandboxes map[netip.Addr]*Sandbox
-	chains    map[string]int // how many sandboxes use each chain of exceptions
+	chains    chains
 	members   []netip.Addr
 	links     links
 	counted   map[element]uint64 // the kernel's byte counts, as last read
@@ -44,7 +51,7 @@ func Install(config Config, initial Change) (_ *Tables, err error) {
 	if err := errors.Join(Check(), checkUplinks(config.Networks)); err != nil {
 		return nil, err
 	}
-	t := &Tables{config: config, owner: fmt.Sprintf("owner_%016x", rand.Uint64()), sandboxes: map[netip.Addr]*Sandbox{}, chains: map[string]int{}}
+	t := &Tables{config: config, owner: fmt.Sprintf("owner_%016x", rand.Uint64()), sandboxes: map[netip.Addr]*Sandbox{}, chains: chains{users: map[string]int{}}}
 	if t.links, err = scanLinks(config.Networks, links{}); err != nil {
 		return nil, err
 	}
@@ -92,27 +99,23 @@ func (t *Tables) Apply(change Change) error {
 		d.replace(memberElements(t.members), memberElements(change.Members))
 		t.members = change.Members
 	}
-	var left []string // chains are counted down last, so that one which only changes hands stays
+	var left []*Sandbox // chains are counted down last, so that one which only changes hands stays
 	for addr, now := range change.Sandboxes {
+		if !t.chains.use(now, &d) {
+			t.config.Log.Warn("a sandbox may send no UDP, as the tables have no room for the addresses that it is denied", "address", addr, "rules", len(now.Except))
+			now = &Sandbox{Device: now.Device}
+		}
 		old := t.sandboxes[addr]
 		d.replace(old.elements(addr), now.elements(addr))
-		if t.sandboxes[addr] = now; now == nil {
+		left = append(left, old)
+		if now == nil {
 			delete(t.sandboxes, addr)
-		}
-		if name := now.chain(); name != "" {
-			if t.chains[name]++; t.chains[name] == 1 {
-				d.newChains[name] = now.Except
-			}
-		}
-		if name := old.chain(); name != "" {
-			left = append(left, name)
+		} else {
+			t.sandboxes[addr] = now
 		}
 	}
-	for _, name := range left {
-		if t.chains[name]--; t.chains[name] == 0 {
-			delete(t.chains, name)
-			d.oldChains = append(d.oldChains, name)
-		}
+	for _, old := range left {
+		t.chains.leave(old, &d)
 	}
 	return t.commit(d)
 }
