@@ -46,6 +46,29 @@ func TestOutboundOnlyWorkerShakesHandsWithASilentEdge(t *testing.T) {
 	}
 }
 
+// The edge comes back at every moment of the worker's cycle. One that joins was never heard, and one that restarts was.
+func TestOutboundOnlyWorkerShakesHandsSoonAfterAnEdgeStarts(t *testing.T) {
+	const limit = 4 * time.Second // which leaves one of the promised five for the handshake and a request
+	key := wgtypes.Key{1}
+	want := peerSet{key: {endpoint: netip.MustParseAddrPort("192.0.2.1:51820"), first: true, keepalive: keepaliveFromOutbound}}
+	for _, received := range []int64{0, 32} {
+		for back := time.Duration(0); back < time.Minute; back += 70 * time.Millisecond {
+			var l listener
+			device := wgtypes.Peer{PublicKey: key, ReceiveBytes: received} // by time 0, which the worker sees one look later
+			for at := listenEvery; ; at += listenEvery {
+				if at > back+limit {
+					t.Fatalf("no handshake by %v with an edge that is back since %v", at, back)
+				}
+				if changes := l.plan(want, []wgtypes.Peer{device}, time.Unix(0, 0).Add(at)); len(changes) > 0 && changes[0].Remove {
+					if device.ReceiveBytes = 0; at > back {
+						break
+					}
+				}
+			}
+		}
+	}
+}
+
 func TestEdgeLeavesAnOutboundOnlyWorkersEndpointToItsPackets(t *testing.T) {
 	authority, err := identity.NewAuthority()
 	if err != nil {

@@ -8,12 +8,17 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/keyring"
+	"github.com/sandmesh/sandmesh/catalog/gossip/internal/roster"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/session"
+	"github.com/sandmesh/sandmesh/catalog/gossip/internal/wire"
 	"github.com/sandmesh/sandmesh/catalog/gossip/membership"
+	"github.com/sandmesh/sandmesh/catalog/gossip/peer"
 	"github.com/sandmesh/sandmesh/internal/identity"
 )
 
@@ -144,21 +149,136 @@ func TestOutboundOnlyWorkerIsRemovedAndTheOtherGetsTheKey(t *testing.T) {
 }
 
 func TestCopyOfAnOutboundOnlyWorkerStops(t *testing.T) {
-	inWorld(t, "edge nat-ro", func(w *world) {
-		original := w.node("nat-ro")
-		twin := &node{w: w, self: original.self, dir: w.t.TempDir(), addr: w.freshAddr(), ended: make(chan error, 1)}
-		w.check(os.CopyFS(twin.dir, os.DirFS(original.dir)))
-		defer twin.start().stop()
-		select {
-		case err := <-twin.ended:
-			if !errors.Is(err, membership.ErrCopy) {
-				w.t.Fatal(err)
+	for _, writers := range []string{"edge", "edge edge-2 edge-3", "edge edge-dead"} {
+		inWorld(t, writers+" nat-ro", func(w *world) {
+			if strings.HasSuffix(writers, "dead") {
+				w.node("edge-dead").stop()
 			}
-		case <-time.After(10 * time.Second):
-			w.t.Fatal("both copies run")
+			original := w.node("nat-ro")
+			twin := &node{w: w, self: original.self, dir: w.t.TempDir(), addr: w.freshAddr(), ended: make(chan error, 1)}
+			w.check(os.CopyFS(twin.dir, os.DirFS(original.dir)))
+			defer twin.start().stop()
+			select {
+			case err := <-twin.ended:
+				if !errors.Is(err, membership.ErrCopy) {
+					w.t.Fatal(err)
+				}
+			case <-time.After(15 * time.Second):
+				w.t.Fatalf("both copies run beside %s", writers)
+			}
+			time.Sleep(3 * time.Second)
+			w.nodes[0].place("web", "nat-ro", time.Second)
+		})
+	}
+}
+
+// open makes a call that stays open until the test ends.
+func (n *node) open(to, name string, request []byte) (*peer.Conn, error) {
+	member, _ := n.roster.Named(to)
+	conn := must(n.port.DialMember(n.w.t.Context(), member.Peer))
+	return conn, conn.Call(name, request)
+}
+
+func TestOneCarriersWordDoesNotStopAWorker(t *testing.T) {
+	inWorld(t, "edge-1 edge-2 nat-ro", func(w *world) {
+		worker := w.node("nat-ro") // if it stops, the harness fails the test
+		// Only edge-1 is shown an older process, so it says what a carrier that lies would.
+		_, err := worker.open("edge-1", "session", wire.Marshal(wire.Hello{Boot: 1, For: time.Hour}))
+		w.check(err)
+		time.Sleep(10 * time.Second)
+		w.node("edge-2").place("web", "nat-ro", time.Second)
+	})
+}
+
+func TestOneWorkerCannotTakeAllOfACarriersCalls(t *testing.T) {
+	inWorld(t, "edge plain greedy-ro nat-ro", func(w *world) {
+		w.node("plain").stop() // which leaves one carrier
+		time.Sleep(10 * time.Second)
+		var (
+			calls sync.WaitGroup
+			taken atomic.Int32
+		)
+		for range 300 { // more than the worker serves at once
+			calls.Go(func() {
+				if _, err := w.node("greedy-ro").open("edge", "splice", wire.Marshal(roster.IDOf(w.node("nat-ro").self.Key))); err == nil {
+					taken.Add(1)
+				} else if !errors.Is(err, peer.ErrBusy) {
+					w.t.Error(err)
+				}
+			})
 		}
-		time.Sleep(3 * time.Second)
-		w.nodes[0].place("web", "nat-ro", time.Second)
+		calls.Wait()
+		time.Sleep(time.Second)
+		ctx, cancel := context.WithTimeout(w.t.Context(), 2*time.Second)
+		defer cancel()
+		if _, err := w.node("edge").Calls.Call(ctx, "nat-ro", "echo", nil); err != nil || taken.Load() != 32 {
+			w.t.Errorf("with %d calls held, another got %v", taken.Load(), err)
+		}
+		time.Sleep(10 * time.Second) // the worker hangs up on those that never shake hands
+		_, err := w.node("greedy-ro").Calls.Call(w.t.Context(), "nat-ro", "echo", nil)
+		w.check(err)
+	})
+}
+
+func TestVouchesForNobodyDoNotCrowdOutAWorker(t *testing.T) {
+	inWorld(t, "edge-1 edge-2 plain-ro nat-ro", func(w *world) {
+		worker, plain := w.node("nat-ro"), w.node("plain-ro")
+		worker.stop()
+		w.within(15*time.Second, "it is given up", func() bool { return !plain.Live("nat-ro") })
+		for i := range 200 {
+			ids := make([]roster.ID, wire.MaxVouched)
+			for j := range ids {
+				ids[j] = roster.ID{byte(i), byte(j)}
+			}
+			vouch := wire.Vouch{Carrier: roster.IDOf(w.nodes[0].self.Key), Workers: wire.JoinIDs(ids)}
+			plain.socket.Deliver(wire.Datagram{Kind: wire.KindVouch, Body: wire.Marshal(vouch)}.Bytes())
+		}
+		worker.start()
+		w.within(3*time.Second, "it is vouched for", func() bool { return plain.roster.Listed(roster.IDOf(worker.self.Key)) })
+	})
+}
+
+// WireGuard's part of these times is held in the package backhaul.
+func TestEdgeThatStartsReachesOutboundOnlyWorkersWithin5s(t *testing.T) {
+	inWorld(t, natMesh, func(w *world) {
+		reaches := func(edge *node, began time.Time) {
+			w.t.Helper()
+			w.within(5*time.Second, "it has the members", func() bool { return edge.Status().Ready && edge.Live("nat-ro") && edge.Live("nat-writer") })
+			for _, worker := range []string{"nat-ro", "nat-writer"} {
+				w.within(5*time.Second, "the worker knows the edge", func() bool { return w.node(worker).Live(edge.self.Name) })
+				w.within(5*time.Second, "it answers a call", func() bool { return edge.Members.Answers(w.t.Context(), worker) })
+			}
+			if took := time.Since(began); took > 5*time.Second {
+				w.t.Errorf("%s reached both after %v", edge.self.Name, took)
+			}
+			for range 20 {
+				if time.Sleep(time.Second); !edge.Live("nat-ro") || !edge.Live("nat-writer") {
+					w.t.Fatalf("%s lost a worker again after %v", edge.self.Name, time.Since(began))
+				}
+			}
+		}
+		carrier := w.node(w.node("nat-ro").carriers()[0])
+		for _, away := range []time.Duration{0, 4 * time.Second, time.Minute} {
+			carrier.stop()
+			time.Sleep(away)
+			began := time.Now()
+			reaches(carrier.start(), began)
+		}
+		began := time.Now()
+		reaches(w.enrol("edge-late").start(), began)
+	})
+}
+
+func TestOutboundOnlyWorkerReturnsToTheOnlyWriterWithin5s(t *testing.T) {
+	inWorld(t, "edge nat-ro", func(w *world) {
+		edge := w.node("edge")
+		for away := time.Duration(0); away < 20*time.Second; away += 1300 * time.Millisecond {
+			edge.stop()
+			time.Sleep(away)
+			edge.start()
+			w.within(5*time.Second, fmt.Sprint("it has a session, after an absence of ", away), func() bool { return edge.carrier.Sessions() == 1 })
+			time.Sleep(10 * time.Second)
+		}
 	})
 }
 

@@ -104,6 +104,8 @@ type kind struct {
 	serve          Handler
 	open           <-chan struct{} // if set, callers are refused as busy until it is closed
 	limit, serving int
+	share          int                  // if set, bounds the calls of each member that is no writer
+	held           map[identity.Key]int // by those members
 }
 
 // opens gives a kind of call that is not open yet a moment to become so.
@@ -130,6 +132,12 @@ func NewPort(cfg Config) *Port {
 // Handle serves the calls of a name, up to limit at once. It must be called before Run.
 func (p *Port) Handle(name string, limit int, serve Handler) {
 	p.kinds[name] = &kind{serve: serve, limit: limit}
+}
+
+// HandleShared is [Port.Handle] for calls that last as long as their caller likes.
+// So that none can shut the others out, a member that is no writer may have only share of them.
+func (p *Port) HandleShared(name string, limit, share int, serve Handler) {
+	p.kinds[name] = &kind{serve: serve, limit: limit, share: share, held: map[identity.Key]int{}}
 }
 
 // Divert has dial open the connections to outbound-only workers. It must be called before Run.
@@ -244,7 +252,7 @@ func (p *Port) answer(ctx context.Context, from identity.Member, call wire.Call,
 	if !open || !p.acquire(k, from) {
 		return refuse(wire.Busy)
 	}
-	defer p.release(k)
+	defer p.release(k, from)
 	if err := s.Write(wire.Marshal(wire.Answer{Key: offer, Contact: p.cfg.Contact})); err != nil {
 		return err
 	}
@@ -262,14 +270,25 @@ func (p *Port) acquire(k *kind, from identity.Member) bool {
 	if k.serving >= limit {
 		return false
 	}
+	if k.share > 0 && from.ReadOnly {
+		if k.held[from.Key] >= k.share {
+			return false
+		}
+		k.held[from.Key]++
+	}
 	k.serving++
 	return true
 }
 
-func (p *Port) release(k *kind) {
+func (p *Port) release(k *kind, from identity.Member) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	k.serving--
+	if k.held[from.Key] > 1 {
+		k.held[from.Key]--
+	} else {
+		delete(k.held, from.Key)
+	}
 }
 
 func (p *Port) count(refusal string) { p.cfg.Metrics.Refused.WithLabelValues(refusal).Inc() }

@@ -21,6 +21,8 @@ import (
 const (
 	// maxSessions bounds the sessions that one writer carries. A worker that is refused takes the next.
 	maxSessions = 4096
+	// maxSessionsEach bounds one worker's. It has one, but those that it replaced linger while they cannot be written to.
+	maxSessionsEach = 4
 	// copyTie is the difference in age below which neither of two processes with one key counts as the older.
 	copyTie = time.Second
 )
@@ -58,7 +60,7 @@ func NewCarrier(cfg Config) *Carrier {
 	cfg.Port.Divert(c.dial)
 	datagram.HandleRaw(cfg.Socket, wire.KindForward, c.onForward)
 	if !cfg.Self.ReadOnly {
-		cfg.Port.Handle(callSession, maxSessions, c.serve)
+		cfg.Port.HandleShared(callSession, maxSessions, maxSessionsEach, c.serve)
 	}
 	return c
 }

@@ -20,7 +20,7 @@ const (
 	vouchLife = 9 * time.Second
 	// maxRoutes bounds the carriers that are kept for one worker, which has more than two only while it changes them.
 	maxRoutes = 4
-	// maxVouchedFor bounds the workers. A vouch may arrive before its worker's row, so the roster cannot.
+	// maxVouchedFor bounds the workers that the roster does not know. A vouch may arrive before its worker's row.
 	maxVouchedFor = 1 << 14
 )
 
@@ -83,13 +83,18 @@ func (r *Routes) set(worker roster.ID, routes []route) {
 	switch is := len(routes) > 0; {
 	case is && was:
 		r.workers[worker] = routes
-	case is && len(r.workers) < maxVouchedFor:
+	case is && (len(r.workers) < maxVouchedFor || r.isMember(worker)):
 		r.workers[worker] = routes
 		r.cfg.Roster.List(worker, true)
 	case was:
 		delete(r.workers, worker)
 		r.cfg.Roster.List(worker, false)
 	}
+}
+
+func (r *Routes) isMember(id roster.ID) bool {
+	_, known := r.cfg.Roster.Get(id)
+	return known
 }
 
 func (r *Routes) expire(now time.Time) {

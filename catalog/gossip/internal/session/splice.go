@@ -28,6 +28,8 @@ import (
 const (
 	// maxSplices bounds the calls that a carrier has under way for its workers.
 	maxSplices = 1024
+	// maxSplicesEach bounds those that one member has asked for. Through all of a worker's carriers that stays below maxPickups.
+	maxSplicesEach = 32
 	// maxAsked bounds the carriers that one call tries.
 	maxAsked = 2 * maxRoutes
 	// spliceIdle ends a call whose two ends have both vanished. Either would have given it up by then.
@@ -72,7 +74,7 @@ type summons struct {
 
 func newSplicer(cfg Config, linkTo func(roster.ID) *link, carriers func(roster.ID) []roster.ID) *splicer {
 	s := &splicer{linkTo: linkTo, carriers: carriers, waiting: map[string]*summons{}}
-	cfg.Port.Handle(callSplice, maxSplices, s.splice)
+	cfg.Port.HandleShared(callSplice, maxSplices, maxSplicesEach, s.splice)
 	cfg.Port.Handle(callPickUp, 2*maxSplices, s.pickUp) // this node's own calls are picked up too
 	return s
 }

@@ -49,7 +49,8 @@ type Worker struct {
 	mu       sync.Mutex             // guards what follows, and the sessions' fields
 	sessions map[roster.ID]*session // open, or being dialled
 	failed   map[roster.ID]time.Time
-	trouble  error // why a session last failed
+	accusers map[roster.ID]bool // the carriers that have seen an older copy of this node
+	trouble  error              // why a session last failed
 }
 
 type session struct {
@@ -63,13 +64,13 @@ type session struct {
 }
 
 // NewWorker returns the part. Introduced is closed once the roster holds the members.
-// IsCopy is called if a carrier finds an older process with this node's key.
+// IsCopy is called if its carriers find an older process with this node's key.
 func NewWorker(cfg Config, introduced <-chan struct{}, isCopy func(carrier string)) *Worker {
 	w := &Worker{
 		cfg: cfg, self: roster.IDOf(cfg.Self.Key), boot: rand.Uint64(), started: time.Now(), introduced: introduced, isCopy: isCopy,
 		pickups: task.NewSlots[string](cfg.Tasks, maxPickups), changed: wait.NewSignal(), connected: make(chan struct{}),
 		liveness: liveness{roster: cfg.Roster, listed: map[roster.ID]bool{}},
-		sessions: map[roster.ID]*session{}, failed: map[roster.ID]time.Time{},
+		sessions: map[roster.ID]*session{}, failed: map[roster.ID]time.Time{}, accusers: map[roster.ID]bool{},
 	}
 	w.connect = sync.OnceFunc(func() { close(w.connected) })
 	cfg.Socket.Divert(w.divert)
@@ -237,8 +238,24 @@ func (w *Worker) take(s *session, f wire.Frame) {
 			w.cfg.Metrics.Drop(metrics.QueueFull)
 		}
 	case wire.FrameCopy:
-		w.isCopy(s.carrier.Name)
+		if w.accusedByAll(s.carrier.ID()) {
+			w.isCopy(s.carrier.Name)
+		}
 	}
+}
+
+// accusedByAll notes that a carrier has seen an older copy, and reports whether every one in reach has.
+// A real copy shows itself to each, so one writer's word alone need not stop the node.
+func (w *Worker) accusedByAll(carrier roster.ID) bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.accusers[carrier] = true
+	for id := range w.sessions {
+		if !w.accusers[id] && w.failed[id].IsZero() {
+			return false
+		}
+	}
+	return true
 }
 
 func (w *Worker) pickUp(ctx context.Context, carrier roster.Peer, ticket []byte) {
