@@ -83,18 +83,20 @@ func (j joiner) enrol(ctx context.Context) (_ *identity.Self, caPEM []byte, err 
 	return self, welcome.CAPEM, daemon.SaveSeeds(dir, append([]netip.AddrPort{token.Addr}, welcome.Seeds...))
 }
 
-// checkMove tries a member's new address. A move needs no invite and no control node,
-// so only the word that the address does not work stops it.
-func (j joiner) checkMove(ctx context.Context, self *identity.Self, file []byte) error {
+// checkMove tries a member's new address. A move needs no invite and no control node, so
+// it is stopped only by the word that the address does not work, or that the node must have one.
+func (j joiner) checkMove(ctx context.Context, self *identity.Self, file []byte) (err error) {
 	if j.site.config.OutboundOnly && self.Roles != identity.Worker {
 		return &OptionError{"outbound-only", enrol.OnlyWorkers(self.Roles)}
 	}
-	if j.SkipChecks || j.site.dir.Running(datadir.APISocket) { // which holds the ports, and checks them itself
-		return nil
-	}
 	j.newcomer.Key = self.PrivateKey
-	err := j.checkAll(ctx, file)
-	if refusal, ok := errors.AsType[*enrol.Refusal](err); ok && refusal.Reason == enrol.ReasonUnreachable {
+	switch {
+	case j.site.config.OutboundOnly:
+		_, err = j.newcomer.Preview(ctx)
+	case !j.SkipChecks && !j.site.dir.Running(datadir.APISocket): // a running node holds the ports, and checks them itself
+		err = j.checkAll(ctx, file)
+	}
+	if refusal, ok := errors.AsType[*enrol.Refusal](err); ok && (refusal.Reason == enrol.ReasonUnreachable || refusal.Reason == enrol.ReasonOutboundOnly) {
 		return err
 	}
 	return ctx.Err()
@@ -106,7 +108,7 @@ func (j joiner) checkAll(ctx context.Context, file []byte) error {
 	if err != nil {
 		return err
 	}
-	preview, err := j.newcomer.Preview(ctx, nil)
+	preview, err := j.newcomer.Preview(ctx)
 	if err != nil {
 		return err
 	}
@@ -117,12 +119,7 @@ func (j joiner) checkAll(ctx context.Context, file []byte) error {
 	if len(ports) == 0 {
 		return nil
 	}
-	reach, stop, err := enrol.Listen(ctx, networkOr(j.Network), c.Bind, c.Advertise, ports)
-	if err != nil {
-		return fmt.Errorf("open this node's ports, to see whether the mesh reaches them: %w", err)
-	}
-	defer stop()
-	if _, err := j.newcomer.Preview(ctx, reach); err != nil {
+	if err := j.newcomer.CheckPorts(ctx, networkOr(j.Network), c.Bind, c.Advertise, ports); err != nil {
 		return fmt.Errorf("%w\n%s", err, skipAdvice)
 	}
 	return nil

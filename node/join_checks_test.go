@@ -44,6 +44,57 @@ func TestJoinChecksTheAddressAndTheHost(t *testing.T) {
 	})
 }
 
+// A host with several addresses may answer from another than it was asked at, which a firewall drops.
+func TestJoinNeedsNoAnswerToItsProbes(t *testing.T) {
+	inMesh(t, "control,edge", func(t *testing.T, m *mesh, home *member) {
+		worker, token := m.newMember("worker"), home.invite(node.InviteOptions{Roles: "worker"})
+		m.net.SetFilter(func(kind string, _, to netip.AddrPort) bool {
+			return kind != "udp" || to.Addr() != home.Advertise || to.Port() == 7946
+		})
+		began := time.Now()
+		check(t, worker.join(token))
+		if took := time.Since(began); took > 2*time.Second {
+			t.Errorf("the join took %v", took)
+		}
+	})
+}
+
+func TestJoinIsNoWindowOnTheControlNodesNetwork(t *testing.T) {
+	inMesh(t, "control,edge", func(t *testing.T, m *mesh, home *member) {
+		token, other := home.invite(node.InviteOptions{Roles: "worker"}), m.newMember("other")
+		try := func(addr netip.Addr) (time.Duration, error) {
+			n, began := m.newMember("nosy"), time.Now()
+			n.Advertise = addr
+			err := n.join(token)
+			return time.Since(began).Round(time.Second), err
+		}
+		_, err := try(netip.MustParseAddr("127.0.0.1"))
+		wantText(t, err, "no other machine can reach this node at 127.0.0.1")
+
+		closed, errClosed := try(other.Advertise)
+		ln, err := other.host.Listen(t.Context(), "tcp", ":7947")
+		check(t, err)
+		defer ln.Close()
+		open, errOpen := try(other.Advertise)
+		wantText(t, errOpen, "7947/tcp")
+		if wantText(t, errClosed, errOpen.Error()); open != closed {
+			t.Errorf("an open port took %v and a closed one %v", open, closed)
+		}
+	})
+}
+
+func TestNodeThatAnswersKeepsItsName(t *testing.T) {
+	inMesh(t, "control,edge", func(t *testing.T, m *mesh, home *member) {
+		token, pod := home.invite(node.InviteOptions{Roles: "worker", Ephemeral: time.Hour}), m.newMember("pod")
+		check(t, pod.join(token))
+		pod.up()
+		m.net.Partition([]netip.Addr{home.Advertise}, []netip.Addr{pod.Advertise})
+		within(t, time.Minute, "gossip gives it up", func() bool { return home.sees("pod").Status == "down" })
+		m.net.Partition() // which gossip has yet to notice
+		wantText(t, m.newMember("pod").join(token), "name_taken")
+	})
+}
+
 func TestRepeatedJoinTakesANewAddress(t *testing.T) {
 	inMesh(t, "control,edge", func(t *testing.T, m *mesh, home *member) {
 		token := home.invite(node.InviteOptions{Roles: "worker", Uses: 1, TTL: time.Minute})
@@ -113,6 +164,15 @@ func TestOutboundOnlyIsRefusedWhereItCannotWork(t *testing.T) {
 		wantText(t, outbound("direct").join(token), `--outbound-only: with backhaul.mode "direct" edges open a connection`)
 		wantText(t, outbound("netstack", "backhaul.mode=netstack").join(token), `the edge home has backhaul.mode "direct"`)
 		wantText(t, outbound("edge", "backhaul.mode=netstack").join(home.invite(node.InviteOptions{Roles: "edge"})), "just a worker")
+
+		moving := m.newMember("moving", "backhaul.mode=netstack")
+		check(t, moving.join(token))
+		before := string(moving.read(datadir.ConfigFile))
+		moving.Advertise, moving.OutboundOnly = netip.Addr{}, true
+		wantText(t, moving.join(token), `the edge home has backhaul.mode "direct"`)
+		if after := string(moving.read(datadir.ConfigFile)); after != before {
+			t.Errorf("a refused move left the config as:\n%s", after)
+		}
 
 		edited := []string{"SANDMESH_OUTBOUND_ONLY=true"}
 		wantText(t, node.Check(node.Options{Dir: home.Dir, Environ: edited}), "just a worker")

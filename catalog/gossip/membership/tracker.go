@@ -122,6 +122,23 @@ func (t *Tracker) Live(name string) bool {
 	return member.Live || name == t.cfg.Self.Name
 }
 
+// Answers reports whether a member takes a call now. Unlike [Tracker.Live] it rests on nobody else's word.
+func (t *Tracker) Answers(ctx context.Context, name string) bool {
+	member, known := t.cfg.Roster.Named(name)
+	if !known {
+		return false
+	}
+	ctx, cancel := context.WithTimeout(ctx, callbackTimeout)
+	defer cancel()
+	conn, err := t.cfg.Port.DialMember(ctx, member.Peer)
+	if err != nil {
+		return false
+	}
+	defer conn.Close()
+	_ = conn.Call(callHello, nil) // the handshake was the proof; this spares the member a broken call
+	return true
+}
+
 // RTT returns the round trip to a member, and whether it has been measured.
 func (t *Tracker) RTT(name string) (time.Duration, bool) {
 	member, _ := t.cfg.Roster.Named(name)

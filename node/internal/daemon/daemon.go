@@ -130,6 +130,7 @@ func (d *Daemon) wire() (err error) {
 		gc.Enrol = enrol.NewServer(enrol.ServerConfig{
 			Store: enrol.Store{Dir: d.Dir}, Self: d.Self, Members: d.reader, Extras: d.welcomeExtras, Admitted: d.secrets.giveVault,
 			Live: func(name string) bool { return d.mesh.Members.Live(name) }, Remove: d.removeReplaced, DirectDialsIn: !d.Simulated,
+			Answers: func(ctx context.Context, name string) bool { return d.mesh.Members.Answers(ctx, name) },
 			Network: d.Network, Now: d.Now, Log: d.Log, Metrics: d.Metrics,
 		}).Serve
 	}

@@ -38,7 +38,7 @@ type request struct {
 
 	OutboundOnly bool   `json:"outbound_only,omitzero"`
 	DryRun       bool   `json:"dry_run,omitzero"` // asks for a Preview; the first release admits all the same
-	Reach        *Reach `json:"reach,omitempty"`
+	Reach        *reach `json:"reach,omitempty"`
 }
 
 type reply struct {
@@ -93,9 +93,9 @@ func (n Newcomer) Join(ctx context.Context) (*Welcome, error) {
 	return answer.Welcome, err
 }
 
-// Preview fails as Join would, and spends nothing. Unless reach is nil, the control node also tries those ports.
-func (n Newcomer) Preview(ctx context.Context, reach *Reach) (Preview, error) {
-	answer, err := n.exchange(ctx, request{DryRun: true, Reach: reach})
+// Preview fails as Join would, and spends nothing.
+func (n Newcomer) Preview(ctx context.Context) (Preview, error) {
+	answer, err := n.exchange(ctx, request{DryRun: true})
 	switch {
 	case err != nil:
 		return Preview{}, err
@@ -135,7 +135,7 @@ func (n Newcomer) exchange(ctx context.Context, req request) (reply, error) {
 	case answer.Refusal != nil:
 		return reply{}, answer.Refusal
 	case n.OutboundOnly && answer.Level < catalog.Level2:
-		return reply{}, fmt.Errorf("%s needs mesh level %d: upgrade every node, the control node at %s too", outboundWorker, catalog.Level2, token.Addr)
+		return reply{}, &Refusal{ReasonOutboundOnly, fmt.Sprintf("%s needs mesh level %d: upgrade every node, the control node at %s too", outboundWorker, catalog.Level2, token.Addr)}
 	}
 	return answer, nil
 }

@@ -86,6 +86,13 @@ func (s *Server) awaitDeath(ctx context.Context, invite Invite, name string, new
 	}
 }
 
+// holderAnswers calls the node that a newcomer is about to replace. Any member can disturb gossip's
+// verdicts, and so can a firewall, but a removal is for good. It too runs outside the turn.
+func (s *Server) holderAnswers(ctx context.Context, req request) bool {
+	_, dead, err := s.judge(req)
+	return err == nil && len(dead) > 0 && s.Answers(ctx, req.Name)
+}
+
 // replace removes the dead holders of a name, and gives their uses of the invite back.
 func (s *Server) replace(ctx context.Context, invite Invite, name string, holders []holder) error {
 	for _, h := range holders {

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"crypto/rand"
+	"crypto/sha256"
 	"fmt"
 	"io"
 	"net"
@@ -12,22 +13,38 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
+	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/network"
+	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
-// ReasonUnreachable is the refusal of a node whose address the control node cannot reach.
-const ReasonUnreachable = "unreachable"
-
+// A newcomer finds out whether the mesh reaches it by listening on its ports, and having the control
+// node send a probe to each. The newcomer judges by what arrives, and hangs up once all has.
+//
+// The control node only sends. The address is the newcomer's word, and may be anything on the control
+// node's own network. So it reads no answer, takes the same time whatever listens there, and sends
+// bytes that nobody can choose. Nor does the check then depend on the address from which
+// a host with several would answer, which a firewall might drop.
 const (
-	// maxPorts bounds the ports that one request has tried.
+	// maxPorts bounds the ports of one request.
 	maxPorts = 8
-	// reachTimeout leaves TCP the time for three SYNs, and datagramPause spaces the tries of a UDP port.
+	// maxProbing bounds the requests whose probes are being sent. Others wait.
+	maxProbing = 64
+	// maxCallers bounds the connections from which a newcomer awaits the probe, on each port.
+	maxCallers = 16
+	// reachTimeout leaves TCP the time for three SYNs, and datagramPause spaces the probes of a UDP port.
 	reachTimeout  = 4 * time.Second
 	datagramPause = 250 * time.Millisecond
 	nonceSize     = 16
 )
+
+// ReasonUnreachable is the refusal of a node whose address the control node cannot reach.
+const ReasonUnreachable = "unreachable"
 
 // A Port is one that other members must be able to reach.
 type Port struct {
@@ -37,140 +54,183 @@ type Port struct {
 
 func (p Port) String() string { return fmt.Sprintf("%d/%s", p.Number, p.Kind) }
 
-// A Reach asks the control node to try a newcomer's ports. Each answers with the nonce,
-// so that neither a NAT nor another machine at that address can pass for the newcomer.
-type Reach struct {
+// A reach asks the control node to probe a newcomer's ports.
+type reach struct {
 	Addr  netip.Addr `json:"addr"`
 	Ports []Port     `json:"ports"`
 	Nonce []byte     `json:"nonce"`
 }
 
-// Listen answers on the ports until stop is called. The zero bind address means all.
-func Listen(ctx context.Context, nw network.Network, bind, advertise netip.Addr, ports []Port) (_ *Reach, stop func(), err error) {
-	reach := &Reach{Addr: advertise, Ports: ports, Nonce: make([]byte, nonceSize)}
-	_, _ = rand.Read(reach.Nonce) // documented never to fail
-	var (
-		sockets   []io.Closer
-		answering sync.WaitGroup
-		host      string
-	)
-	stop = func() {
-		for _, socket := range sockets {
-			socket.Close()
-		}
-		answering.Wait()
-	}
-	if bind.IsValid() {
-		host = bind.String()
-	}
-	for _, port := range ports {
-		addr := net.JoinHostPort(host, strconv.Itoa(int(port.Number)))
-		if port.Kind == "udp" {
-			var socket net.PacketConn
-			if socket, err = nw.ListenPacket(ctx, port.Kind, addr); err == nil {
-				sockets = append(sockets, socket)
-				answering.Go(func() { reach.answerDatagrams(socket) })
-			}
-		} else {
-			var ln net.Listener
-			if ln, err = nw.Listen(ctx, port.Kind, addr); err == nil {
-				sockets = append(sockets, ln)
-				answering.Go(func() { reach.answerStreams(ln) })
-			}
-		}
-		if err != nil {
-			stop()
-			return nil, nil, err
-		}
-	}
-	return reach, stop, nil
-}
-
-// answerDatagrams never sends more than it was sent, so a forged source gains nothing.
-func (r *Reach) answerDatagrams(socket net.PacketConn) {
-	for buf := make([]byte, nonceSize); ; {
-		n, from, err := socket.ReadFrom(buf)
-		if err != nil {
-			return
-		}
-		if n == nonceSize {
-			_, _ = socket.WriteTo(r.Nonce, from) // the control node asks again
-		}
-	}
-}
-
-func (r *Reach) answerStreams(ln net.Listener) {
-	for {
-		conn, err := ln.Accept()
-		if err != nil {
-			return
-		}
-		_, _ = conn.Write(r.Nonce) // if it fails, the port counts as closed
-		conn.Close()
-	}
-}
-
-func (r *Reach) valid() bool {
+func (r *reach) valid() bool {
 	return r.Addr.IsValid() && len(r.Nonce) == nonceSize && len(r.Ports) <= maxPorts &&
 		!slices.ContainsFunc(r.Ports, func(p Port) bool { return p.Kind != "tcp" && p.Kind != "udp" })
 }
 
-// check tries every port, and refuses the newcomer unless all answer.
-// It sends nothing but zeros, and tells the newcomer nothing of what else may listen there.
-func (r *Reach) check(ctx context.Context, nw network.Network, isWorker bool) error {
-	ctx, cancel := context.WithTimeout(ctx, reachTimeout)
-	defer cancel()
-	closed := make([]string, len(r.Ports))
-	var tries sync.WaitGroup
-	for i, port := range r.Ports {
-		try := r.tryStream
-		if port.Kind == "udp" {
-			try = r.tryDatagram
+func (r *reach) probe() []byte {
+	sum := sha256.Sum256(r.Nonce)
+	return sum[:]
+}
+
+// CheckPorts fails with [ReasonUnreachable] unless the control node reaches the ports at the advertised
+// address. The zero bind address means all. A control node of the first release sends no probe, and all pass.
+func (n Newcomer) CheckPorts(ctx context.Context, nw network.Network, bind, advertise netip.Addr, ports []Port) error {
+	r := &reach{Addr: advertise, Ports: ports, Nonce: make([]byte, nonceSize)}
+	_, _ = rand.Read(r.Nonce) // documented never to fail
+	ctx, stop := context.WithCancel(ctx)
+	var (
+		listening sync.WaitGroup
+		mu        sync.Mutex // guards missing
+		missing   = slices.Clone(ports)
+	)
+	defer listening.Wait()
+	defer stop()
+	for _, port := range ports {
+		await, err := r.listen(ctx, nw, bind, port)
+		if err != nil {
+			return fmt.Errorf("open this node's ports, to see whether the mesh reaches them: %w", err)
 		}
-		tries.Go(func() {
-			if !try(ctx, nw, netip.AddrPortFrom(r.Addr, port.Number)) {
-				closed[i] = port.String()
+		listening.Go(func() {
+			if !await() {
+				return
+			}
+			mu.Lock()
+			defer mu.Unlock()
+			if missing = slices.DeleteFunc(missing, func(p Port) bool { return p == port }); len(missing) == 0 {
+				stop()
 			}
 		})
 	}
-	tries.Wait()
-	if closed = slices.DeleteFunc(closed, func(port string) bool { return port == "" }); len(closed) == 0 {
+	answer, err := n.exchange(ctx, request{DryRun: true, Reach: r})
+	stop()
+	listening.Wait()
+	switch {
+	case len(missing) == 0:
 		return nil
+	case err != nil || answer.Preview == nil:
+		return err
+	}
+	return unreachable(advertise, missing, answer.Preview)
+}
+
+func unreachable(addr netip.Addr, ports []Port, preview *Preview) *Refusal {
+	names := make([]string, len(ports))
+	for i, port := range ports {
+		names[i] = port.String()
 	}
 	remedy := "open these ports to the other nodes, or give --advertise the address at which they reach this machine"
-	if isWorker {
+	if preview.Roles == identity.Worker {
 		remedy += "; a worker behind NAT, or one that is to accept no connection, joins with --outbound-only instead"
 	}
-	return &Refusal{ReasonUnreachable, fmt.Sprintf("the control node cannot reach this node at %s on %s: %s", r.Addr, strings.Join(closed, ", "), remedy)}
+	return &Refusal{ReasonUnreachable, fmt.Sprintf("the control node cannot reach this node at %s on %s: %s", addr, strings.Join(names, ", "), remedy)}
 }
 
-func (r *Reach) tryStream(ctx context.Context, nw network.Network, addr netip.AddrPort) bool {
-	conn, err := nw.DialContext(ctx, "tcp", addr.String())
-	if err != nil {
-		return false
+// listen opens a port. Await reports whether the probe arrives before ctx ends, and closes the port.
+func (r *reach) listen(ctx context.Context, nw network.Network, bind netip.Addr, port Port) (await func() bool, err error) {
+	host := ""
+	if bind.IsValid() {
+		host = bind.String()
 	}
-	defer conn.Close()
-	defer context.AfterFunc(ctx, func() { conn.Close() })()
-	answer := make([]byte, nonceSize)
-	_, err = io.ReadFull(conn, answer)
-	return err == nil && bytes.Equal(answer, r.Nonce)
+	addr := net.JoinHostPort(host, strconv.Itoa(int(port.Number)))
+	if port.Kind == "udp" {
+		socket, err := nw.ListenPacket(ctx, port.Kind, addr)
+		return func() bool { return r.awaitDatagram(ctx, socket) }, err
+	}
+	ln, err := nw.Listen(ctx, port.Kind, addr)
+	return func() bool { return r.awaitStream(ctx, ln) }, err
 }
 
-func (r *Reach) tryDatagram(ctx context.Context, nw network.Network, addr netip.AddrPort) bool {
-	socket, err := nw.ListenPacket(ctx, "udp", ":0")
+// closeWith closes c when ctx ends or the result is called.
+func closeWith(ctx context.Context, c io.Closer) func() {
+	stop := context.AfterFunc(ctx, func() { c.Close() })
+	return func() {
+		stop()
+		c.Close()
+	}
+}
+
+func (r *reach) awaitDatagram(ctx context.Context, socket net.PacketConn) bool {
+	defer closeWith(ctx, socket)()
+	for buf := make([]byte, sha256.Size); ; {
+		n, _, err := socket.ReadFrom(buf)
+		if err != nil || bytes.Equal(buf[:n], r.probe()) {
+			return err == nil
+		}
+	}
+}
+
+func (r *reach) awaitStream(ctx context.Context, ln net.Listener) bool {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer closeWith(ctx, ln)()
+	var (
+		callers errgroup.Group
+		arrived atomic.Bool
+	)
+	callers.SetLimit(maxCallers)
+	for conn, err := ln.Accept(); err == nil; conn, err = ln.Accept() {
+		callers.Go(func() error {
+			defer closeWith(ctx, conn)()
+			buf := make([]byte, sha256.Size)
+			if _, err := io.ReadFull(conn, buf); err == nil && bytes.Equal(buf, r.probe()) {
+				arrived.Store(true)
+				cancel()
+			}
+			return nil
+		})
+	}
+	_ = callers.Wait() // none fails
+	return arrived.Load()
+}
+
+// mayProbe keeps a newcomer from naming what only the control node's machine or link can reach, unless it is there too.
+func mayProbe(addr, newcomer, control netip.Addr) bool {
+	switch addr = addr.Unmap(); {
+	case addr.IsLoopback():
+		return newcomer.IsLoopback() || newcomer == control
+	case addr.IsLinkLocalUnicast():
+		return newcomer.IsLinkLocalUnicast()
+	}
+	return addr.IsGlobalUnicast()
+}
+
+func hostOf(addr net.Addr) netip.Addr {
+	at, _ := netip.ParseAddrPort(addr.String()) // the zero address is allowed least
+	return at.Addr().Unmap()
+}
+
+// sendProbes serves a reach, until its time is over or ctx ends. Conn is the newcomer's.
+func (s *Server) sendProbes(ctx context.Context, r *reach, conn net.Conn) error {
+	if !mayProbe(r.Addr, hostOf(conn.RemoteAddr()), hostOf(conn.LocalAddr())) {
+		return &Refusal{ReasonUnreachable, fmt.Sprintf("no other machine can reach this node at %s: give --advertise the address at which they do", r.Addr)}
+	}
+	select {
+	case s.probing <- struct{}{}:
+		defer func() { <-s.probing }()
+	case <-ctx.Done():
+		return nil
+	}
+	socket, err := s.Network.ListenPacket(ctx, "udp", ":0")
 	if err != nil {
-		return false
+		return err
 	}
 	defer socket.Close()
-	for ctx.Err() == nil {
-		buf := make([]byte, nonceSize)
-		if _, err := socket.WriteTo(buf, net.UDPAddrFromAddrPort(addr)); err != nil {
-			return false
-		}
-		_ = socket.SetReadDeadline(time.Now().Add(datagramPause)) // fails only when closed
-		if n, _, err := socket.ReadFrom(buf); err == nil {
-			return bytes.Equal(buf[:n], r.Nonce)
-		}
+	ctx, cancel := context.WithTimeout(ctx, reachTimeout)
+	defer cancel()
+	var sends sync.WaitGroup
+	defer sends.Wait()
+	for _, port := range r.Ports {
+		to := netip.AddrPortFrom(r.Addr, port.Number)
+		sends.Go(func() { // a probe that fails is one that the newcomer misses
+			if port.Kind == "udp" {
+				for ok := true; ok; ok = wait.Sleep(ctx, datagramPause) {
+					_, _ = socket.WriteTo(r.probe(), net.UDPAddrFromAddrPort(to))
+				}
+			} else if conn, err := s.Network.DialContext(ctx, "tcp", to.String()); err == nil {
+				defer closeWith(ctx, conn)()
+				_, _ = conn.Write(r.probe())
+			}
+		})
 	}
-	return false
+	<-ctx.Done()
+	return nil
 }

@@ -9,8 +9,10 @@ import (
 	"io"
 	"io/fs"
 	"log/slog"
+	"net"
 	"net/netip"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -42,9 +44,10 @@ type ServerConfig struct {
 	Extras  func() (caPEM []byte, seeds []netip.AddrPort, err error) // for each [Welcome]
 	// Admitted is called before a newcomer gets its answer. After an error it is refused, and may ask again.
 	Admitted func(context.Context, identity.Key, identity.Roles) error
-	// Live says whether a member answers, and Remove revokes one that does not.
-	Live   func(name string) bool
-	Remove func(ctx context.Context, name string, key identity.Key) error
+	// Live is gossip's verdict on a member, and Answers calls it. Remove revokes one that fails both.
+	Live    func(name string) bool
+	Answers func(ctx context.Context, name string) bool
+	Remove  func(ctx context.Context, name string, key identity.Key) error
 	// DirectDialsIn is false only in the simulator, where direct mode stands in for WireGuard.
 	DirectDialsIn bool
 
@@ -57,27 +60,37 @@ type ServerConfig struct {
 // A Server redeems invites.
 type Server struct {
 	ServerConfig
-	turn  chan struct{} // held from judging a request until its use is on disk
-	joins *prometheus.CounterVec
+	turn    chan struct{} // held from judging a request until its use is on disk
+	probing chan struct{} // holds one for each reach that is being served
+	joins   *prometheus.CounterVec
 }
 
 // NewServer returns a server. Its node must hold the mesh key.
 func NewServer(c ServerConfig) *Server {
-	return &Server{ServerConfig: c, turn: make(chan struct{}, 1), joins: promauto.With(c.Metrics).NewCounterVec(prometheus.CounterOpts{
+	joins := promauto.With(c.Metrics).NewCounterVec(prometheus.CounterOpts{
 		Name: "sandmesh_node_joins_total", Help: "Requests to join, by outcome: admitted, or the reason for refusing.",
-	}, []string{"outcome"})}
+	}, []string{"outcome"})
+	return &Server{ServerConfig: c, turn: make(chan struct{}, 1), probing: make(chan struct{}, maxProbing), joins: joins}
 }
 
 // Serve answers one newcomer on a handshaken connection.
 func (s *Server) Serve(ctx context.Context, conn *tls.Conn) {
 	ctx, cancel := context.WithTimeout(ctx, maxExchange)
 	defer cancel()
-	defer context.AfterFunc(ctx, func() { conn.NetConn().Close() })()
+	var watching sync.WaitGroup
+	defer watching.Wait()
+	defer closeWith(ctx, conn.NetConn())()
 
 	answer := reply{Level: catalog.TopLevel}
 	req, err := readRequest(conn)
+	if req.DryRun { // which ends when the newcomer hangs up; an admission is never left half done
+		watching.Go(func() {
+			defer cancel()
+			_, _ = io.CopyN(io.Discard, conn, maxRequest)
+		})
+	}
 	if err == nil {
-		err = s.answer(ctx, req, &answer)
+		err = s.answer(ctx, req, conn, &answer)
 	}
 	log := s.Log.With("name", req.Name, "from", conn.RemoteAddr())
 	if answer.Welcome != nil {
@@ -111,13 +124,16 @@ func readRequest(conn *tls.Conn) (request, error) {
 	return req, nil
 }
 
-func (s *Server) answer(ctx context.Context, req request, answer *reply) error {
+func (s *Server) answer(ctx context.Context, req request, conn net.Conn, answer *reply) error {
 	invite, err := s.findInvite(req)
 	if err != nil {
 		return err
 	}
 	s.awaitDeath(ctx, invite, req.Name, identity.Key(req.Key))
 	if !req.DryRun {
+		if s.holderAnswers(ctx, req) {
+			return nameTaken(req.Name)
+		}
 		answer.Welcome, err = s.admit(ctx, req)
 		return err
 	}
@@ -125,7 +141,7 @@ func (s *Server) answer(ctx context.Context, req request, answer *reply) error {
 		return err
 	}
 	if req.Reach != nil {
-		if err := req.Reach.check(ctx, s.Network, invite.Roles == identity.Worker); err != nil {
+		if err := s.sendProbes(ctx, req.Reach, conn); err != nil {
 			return err
 		}
 	}
@@ -253,6 +269,9 @@ func (s *Server) checkProject(name, project string) error {
 	return err
 }
 
+// ReasonOutboundOnly is the refusal of a node that cannot be outbound-only in this mesh.
+const ReasonOutboundOnly = "outbound_only"
+
 // outboundWorker is the subject of the refusals that concern one.
 const outboundWorker = "an outbound-only worker"
 
@@ -263,20 +282,19 @@ func OnlyWorkers(roles identity.Roles) error {
 
 // checkOutbound refuses a worker that this mesh could not use without dialling it.
 func (s *Server) checkOutbound(roles identity.Roles) error {
-	const reason = "outbound_only"
 	if roles != identity.Worker {
-		return &Refusal{reason, OnlyWorkers(roles).Error()}
+		return &Refusal{ReasonOutboundOnly, OnlyWorkers(roles).Error()}
 	}
 	err := s.Members.RequireLevel(catalog.Level2, outboundWorker)
 	if _, low := errors.AsType[*catalog.LevelError](err); low {
-		return &Refusal{reason, err.Error()}
+		return &Refusal{ReasonOutboundOnly, err.Error()}
 	} else if err != nil {
 		return err
 	}
 	nodes, err := s.Members.Nodes()
 	i := slices.IndexFunc(nodes, func(n catalog.Node) bool { return n.Roles.Has(identity.Edge) && n.BackhaulMode == "direct" })
 	if i >= 0 && s.DirectDialsIn {
-		return &Refusal{reason, fmt.Sprintf(`the edge %s has backhaul.mode "direct", so it opens a connection to the worker for each tunnel, `+
+		return &Refusal{ReasonOutboundOnly, fmt.Sprintf(`the edge %s has backhaul.mode "direct", so it opens a connection to the worker for each tunnel, `+
 			"and %s accepts none: use a WireGuard mode on the edges", nodes[i].Name, outboundWorker)}
 	}
 	return err
