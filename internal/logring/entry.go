@@ -70,6 +70,15 @@ func (e *Entry) Failed() bool {
 	return e.Status >= 499 || e.Error != "" && e.Error != "client_gone" || e.Verdict == Refused || e.Verdict == Reported
 }
 
+// isFault tells, of an entry that has failed, whether something is broken. Otherwise it is a refusal:
+// the mesh did as it was told to, or the visitor left.
+func (e *Entry) isFault() bool {
+	if e.Kind == Egress {
+		return e.Verdict != Refused && e.Verdict != Reported
+	}
+	return e.Error != "paused" && (e.Status >= 500 || e.Hop != "" && e.Hop != "edge")
+}
+
 // WriteLine writes an entry as one line of a log file, in one Write and in the shape of log/slog's JSON.
 func WriteLine(w io.Writer, now time.Time, msg string, e Entry) error {
 	out := json.NewEncoder(w)

@@ -1,7 +1,8 @@
 // Package logring keeps the recent log entries of an edge or an egress service, in a fixed amount of memory.
 //
-// Failures and successes have a pool each, so no amount of good traffic pushes out a failure. Within a
-// pool the sandbox with the most entries gives way first. Adding an entry copies it into a slot, and allocates nothing.
+// Faults, refusals and successes have a pool each. So no amount of good traffic pushes out a failure, and no stranger,
+// who can have any sandbox refuse them, pushes out a fault. Within a pool the sandbox with the most entries
+// gives way first. Adding an entry copies it into a slot, and allocates nothing.
 package logring
 
 import (
@@ -13,9 +14,8 @@ import (
 )
 
 const (
-	// The sizes of the two pools, in entries, and how long an entry is safe from a busier sandbox.
-	maxFailures        = 8192
-	maxSuccesses       = 4096
+	// The size of each pool, in entries, and how long an entry is safe from a busier sandbox.
+	poolSize           = 4096
 	protectedFailures  = 24 * time.Hour
 	protectedSuccesses = 10 * time.Minute
 
@@ -31,17 +31,18 @@ type Ring struct {
 	now  func() time.Time
 	seed maphash.Seed
 
-	mu                  sync.Mutex // guards the rest
-	seq                 uint64     // of the latest entry
-	failures, successes *pool
+	mu sync.Mutex // guards the rest
+	// seq numbers the latest entry. It is that entry's time in nanoseconds, or more where the clock has not advanced.
+	// So a successor's numbers follow these, and no cursor tells a project how many requests the others had.
+	seq                         uint64
+	faults, refusals, successes *pool
 }
 
 // New returns an empty ring, which takes 7 MiB.
 func New(now func() time.Time) *Ring {
 	return &Ring{
-		now: now, seed: maphash.MakeSeed(),
-		seq:      uint64(now().UnixNano()), // so that a successor's numbers follow these, and a cursor outlasts a restart
-		failures: newPool(maxFailures, protectedFailures), successes: newPool(maxSuccesses, protectedSuccesses),
+		now: now, seed: maphash.MakeSeed(), seq: uint64(now().UnixNano()),
+		faults: newPool(poolSize, protectedFailures), refusals: newPool(poolSize, protectedFailures), successes: newPool(poolSize, protectedSuccesses),
 	}
 }
 
@@ -52,7 +53,10 @@ func (r *Ring) Add(e *Entry) {
 	}
 	p := r.successes
 	if e.Failed() {
-		p = r.failures
+		p = r.refusals
+		if e.isFault() {
+			p = r.faults
+		}
 	}
 	// Entries that name no sandbox, which any stranger can cause, are together one holder.
 	key := maphash.String(r.seed, cmp.Or(e.Sandbox, e.App))
@@ -60,7 +64,7 @@ func (r *Ring) Add(e *Entry) {
 	packed.pack(e)
 
 	r.mu.Lock()
-	r.seq++
+	r.seq = max(r.seq+1, uint64(packed.time))
 	*p.add(key, r.seq, packed.time) = packed
 	r.mu.Unlock()
 }
@@ -85,8 +89,8 @@ func (q *Query) Matches(e *Entry) bool {
 // A Page is a ring's answer to a query.
 type Page struct {
 	Entries []Entry `json:"entries"`        // newest first
-	More    bool    `json:"more,omitempty"` // older ones matched too
-	Cursor  uint64  `json:"cursor"`         // the ring's latest entry, whether it matched or not
+	More    bool    `json:"more,omitempty"` // older ones matched too, though they may be gone
+	Cursor  uint64  `json:"cursor"`         // the number of the newest match, or 0
 }
 
 // Read returns the newest entries that match, of those added since the page with the cursor after. 0 means all.
@@ -94,9 +98,9 @@ type Page struct {
 // It never holds the lock for long, so entries may be overwritten meanwhile. Their numbers tell.
 func (r *Ring) Read(q Query, after uint64) Page {
 	r.mu.Lock()
-	page := Page{Cursor: r.seq}
+	latest := r.seq
 	r.mu.Unlock()
-	if after > page.Cursor { // from a predecessor, whose clock was ahead
+	if after > latest { // from a predecessor, whose clock was ahead
 		after = 0
 	}
 
@@ -105,17 +109,21 @@ func (r *Ring) Read(q Query, after uint64) Page {
 		slot *slot
 	}
 	var matches []match
-	pools := []*pool{r.failures, r.successes}
+	var page Page
+	pools := []*pool{r.faults, r.refusals, r.successes}
 	if q.Errors {
-		pools = pools[:1]
+		pools = pools[:2]
 	}
 	for _, p := range pools {
 		for step := range slices.Chunk(p.slots, scanStep) {
 			matches = slices.Grow(matches, scanStep)
 			r.mu.Lock()
 			for i := range step {
-				if s := &step[i]; after < s.seq && s.seq <= page.Cursor && s.matches(&q) {
+				if s := &step[i]; after < s.seq && s.seq <= latest && s.matches(&q) {
 					matches = append(matches, match{s.seq, s})
+					page.Cursor = max(page.Cursor, s.seq)
+					// A follower is told if the sandbox has overwritten entries that it never saw.
+					page.More = page.More || after != 0 && q.RequestID == "" && p.holders[s.holder].evictedSeq > after
 				}
 			}
 			r.mu.Unlock()
@@ -124,7 +132,7 @@ func (r *Ring) Read(q Query, after uint64) Page {
 	slices.SortFunc(matches, func(a, b match) int { return cmp.Compare(b.seq, a.seq) })
 
 	limit := max(0, min(q.Limit, MaxLimit, len(matches)))
-	page.More = limit < len(matches)
+	page.More = page.More || limit < len(matches)
 	for _, m := range matches[:limit] {
 		r.mu.Lock()
 		s := *m.slot

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"reflect"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -58,23 +59,83 @@ func TestABusySandboxPushesOutOnlyItsOwn(t *testing.T) {
 	r, c := newRing()
 	add(r, 100, "quiet", 502)
 	add(r, 100, "quiet", 200)
-	add(r, 3*maxFailures, "busy", 200)
-	add(r, 3*maxFailures, "busy", 502)
-	add(r, 3*maxFailures, "", 404)
+	add(r, 3*poolSize, "busy", 200)
+	add(r, 3*poolSize, "busy", 502)
+	add(r, 3*poolSize, "", 503)
 	if n := count(r, Query{Sandbox: "quiet"}); n != 200 {
 		t.Errorf("%d of the quiet sandbox's 200 entries are left", n)
 	}
 
 	c.Time = c.Add(protectedSuccesses)
-	add(r, maxSuccesses, "busy", 200)
+	add(r, poolSize, "busy", 200)
 	if all, failed := count(r, Query{Sandbox: "quiet"}), count(r, Query{Sandbox: "quiet", Errors: true}); all != 100 || failed != 100 {
 		t.Errorf("later it has %d entries and %d failures, want its 100 failures alone", all, failed)
 	}
 }
 
+func TestAStrangerWhoIsRefusedEverywherePushesOutNoFault(t *testing.T) {
+	r, c := newRing()
+	add(r, 100, "box-0", 502)
+	c.Time = c.Add(time.Second)
+	for i := range 3 * poolSize {
+		for _, e := range []Entry{{Status: 401, Error: "token_required"}, {Status: 503, Error: "paused"}, {Status: 499, Error: "client_gone"}} {
+			e.Kind, e.Sandbox, e.Hop = Request, fmt.Sprint("box-", i), "edge"
+			r.Add(&e)
+		}
+	}
+	if n := count(r, Query{Sandbox: "box-0"}); n != 100 {
+		t.Errorf("%d of 100 faults are left", n)
+	}
+	if first := r.Tallies(time.Minute)[0]; first.Status != 502 || first.Count != 100 {
+		t.Errorf("the first tally is %+v", first)
+	}
+}
+
+func TestACursorTellsNothingOfOtherProjects(t *testing.T) {
+	cursorAmong := func(others int) uint64 {
+		r, c := newRing()
+		for _, project := range slices.Concat(slices.Repeat([]string{"blue"}, others), []string{"red"}, slices.Repeat([]string{"blue"}, others)) {
+			if c.Time = c.Add(time.Microsecond); project == "red" {
+				c.Time = c.Truncate(time.Hour).Add(time.Second)
+			}
+			r.Add(&Entry{Project: project})
+		}
+		return r.Read(Query{Project: "red", Limit: 1}, 0).Cursor
+	}
+	if alone, crowded := cursorAmong(0), cursorAmong(100); alone != crowded {
+		t.Errorf("the cursor is %d, but %d beside another project", alone, crowded)
+	}
+}
+
+func TestAFollowerIsToldOfEntriesThatWereOverwritten(t *testing.T) {
+	r, _ := newRing()
+	for i := range poolSize {
+		add(r, 1, fmt.Sprint("box-", i), 200)
+	}
+	add(r, 1, "busy", 200)
+	q := Query{Sandbox: "busy", Limit: MaxLimit}
+	page := r.Read(q, 0)
+	for _, burst := range []int{fairShare, 100, fairShare} {
+		add(r, burst, "busy", 200)
+		if page = r.Read(q, page.Cursor); page.More != (burst == 100) || page.More != (len(page.Entries) < burst) {
+			t.Errorf("of %d entries it got %d, and More is %t", burst, len(page.Entries), page.More)
+		}
+	}
+}
+
+func TestARingTakesAboutWhatTheManualSays(t *testing.T) {
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	newRing()
+	runtime.ReadMemStats(&after)
+	if took := after.TotalAlloc - before.TotalAlloc; took < 6<<20 || took > 8<<20 {
+		t.Errorf("it takes %d bytes, want about 7 MiB", took)
+	}
+}
+
 func TestANewSandboxGetsItsShareOfARingFullOfOthers(t *testing.T) {
 	r, _ := newRing()
-	for i := range 2 * maxFailures {
+	for i := range 2 * poolSize {
 		add(r, 1, fmt.Sprint("box-", i), 502)
 	}
 	add(r, 1000, "new", 502)
@@ -151,7 +212,7 @@ func TestQueriesSelectAndCursorsResume(t *testing.T) {
 
 func TestAddingAllocatesNothing(t *testing.T) {
 	r, _ := newRing()
-	names := make([]string, 3*maxFailures)
+	names := make([]string, 3*poolSize)
 	for i := range names {
 		names[i] = fmt.Sprint("box-", i)
 	}

@@ -24,7 +24,8 @@ type slot struct {
 type holder struct {
 	key            uint64
 	oldestSeq      uint64
-	count, rank    int // rank is its index in the heap
+	evictedSeq     uint64 // of the last entry that it lost
+	count, rank    int    // rank is its index in the heap
 	oldest, newest place
 	index          uint16
 }
@@ -108,7 +109,7 @@ func (p *pool) evict(h *holder) place {
 		p.spare = append(p.spare, h)
 		return at
 	}
-	h.oldest, h.oldestSeq = s.next, p.slots[s.next].seq
+	h.oldest, h.oldestSeq, h.evictedSeq = s.next, p.slots[s.next].seq, s.seq
 	heap.Fix(&p.largest, h.rank)
 	return at
 }

@@ -86,6 +86,13 @@ func put(room []byte, s string) uint8 {
 	return uint8(n + copy(room[n:], ellipsis))
 }
 
+// Cut returns the entry as a ring would give it back: with text of a bounded length, a time in UTC, and no Node.
+func (e *Entry) Cut() Entry {
+	r := record{time: e.Time.UnixNano()}
+	r.pack(e)
+	return r.unpack()
+}
+
 func (r *record) unpack() Entry {
 	e := Entry{
 		Time: time.Unix(0, r.time).UTC(), BytesIn: r.bytesIn, BytesOut: r.bytesOut,

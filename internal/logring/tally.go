@@ -19,7 +19,19 @@ type Tally struct {
 	Recovered bool  `json:"recovered"` // the port has served a request since
 }
 
-// Tallies sums up the failed requests of the last stretch of time. It returns up to MaxLimit, the latest first.
+// Foremost sorts tallies, with faults before refusals and then the latest first, and returns up to MaxLimit of them.
+func Foremost(tallies []Tally) []Tally {
+	rank := func(t *Tally) int {
+		if (&Entry{Status: t.Status, Error: t.Error, Hop: t.Hop}).isFault() {
+			return 0
+		}
+		return 1
+	}
+	slices.SortFunc(tallies, func(a, b Tally) int { return cmp.Or(rank(&a)-rank(&b), cmp.Compare(a.AgoMillis, b.AgoMillis)) })
+	return tallies[:min(len(tallies), MaxLimit)]
+}
+
+// Tallies sums up the failed requests of the last stretch of time, and returns the [Foremost].
 func (r *Ring) Tallies(within time.Duration) []Tally {
 	now := r.now()
 	type port struct {
@@ -33,19 +45,20 @@ func (r *Ring) Tallies(within time.Duration) []Tally {
 	}
 	sums, served := map[Tally]sum{}, map[port]uint64{}
 	visit := func(p *pool, see func(seq uint64, e *Entry)) {
-		copied := make([]slot, scanStep)
+		copied, e := make([]slot, scanStep), new(Entry)
 		for step := range slices.Chunk(p.slots, scanStep) {
 			r.mu.Lock()
 			n := copy(copied, step)
 			r.mu.Unlock()
 			for i := range copied[:n] {
 				if s := &copied[i]; s.seq != 0 && time.Duration(now.UnixNano()-s.time) <= within && s.matches(&Query{Kind: Request}) {
-					see(s.seq, new(s.unpack()))
+					*e = s.unpack()
+					see(s.seq, e)
 				}
 			}
 		}
 	}
-	visit(r.failures, func(seq uint64, e *Entry) {
+	count := func(seq uint64, e *Entry) {
 		key := Tally{Sandbox: cmp.Or(e.Sandbox, e.App), Status: e.Status, Error: e.Error, Hop: e.Hop}
 		if key.Sandbox != "" && e.Hop != "edge" { // else any stranger could make a tally for each of 65,535 ports
 			key.Port = e.Port
@@ -55,7 +68,9 @@ func (r *Ring) Tallies(within time.Duration) []Tally {
 			s.seq, s.at = seq, e.Time
 		}
 		sums[key] = s
-	})
+	}
+	visit(r.faults, count)
+	visit(r.refusals, count)
 	if len(sums) == 0 {
 		return nil
 	}
@@ -73,6 +88,5 @@ func (r *Ring) Tallies(within time.Duration) []Tally {
 		t.Recovered = t.Sandbox != "" && served[port{t.Sandbox, t.Port}] > s.seq
 		tallies = append(tallies, t)
 	}
-	slices.SortFunc(tallies, func(a, b Tally) int { return cmp.Compare(a.AgoMillis, b.AgoMillis) })
-	return tallies[:min(len(tallies), MaxLimit)]
+	return Foremost(tallies)
 }

@@ -57,13 +57,16 @@ func (m *Mesh) ReadNear(ctx context.Context, q client.LogQuery, worker string) (
 	if err != nil {
 		return client.Logs{}, err
 	}
+	holder, _ := m.placed(q.Sandbox)
+	wantsEgress := q.Kind != client.LogRequest && q.RequestID == "" // a worker's entries have no id
 	nodes = slices.DeleteFunc(nodes, func(n catalog.Node) bool {
-		mayHaveEgress := n.Roles.Has(identity.Worker) && q.Kind != client.LogRequest && (worker == "" || worker == n.Name)
+		mayHaveEgress := n.Roles.Has(identity.Worker) && wantsEgress && (worker == "" || worker == n.Name) &&
+			(!n.ReadOnly || holder == "" || holder == n.Name) // else it would not be believed
 		return !n.Roles.Has(identity.Edge) && !mayHaveEgress
 	})
 	g := gathering{
 		query: logring.Query{Kind: q.Kind, Project: q.Project, Sandbox: q.Sandbox, RequestID: q.RequestID, Errors: q.Errors, Limit: q.Limit},
-		logs:  client.Logs{Entries: []client.LogEntry{}}, next: cursor{},
+		logs:  client.Logs{Entries: []client.LogEntry{}}, next: cursor{}, placed: m.placed,
 	}
 	for _, n := range nodes {
 		for service, at := range from[n.Name] {
@@ -76,20 +79,38 @@ func (m *Mesh) ReadNear(ctx context.Context, q client.LogQuery, worker string) (
 	return g.logs, nil
 }
 
-// A gathering merges the nodes' answers, and never holds more than one of them beside the result.
-type gathering struct {
-	query logring.Query
-	logs  client.Logs
-	next  cursor
+// placed returns a sandbox's worker and project, or nothing if it has no row.
+func (m *Mesh) placed(id string) (worker, project string) {
+	row, err := m.Reader.Sandbox(id)
+	if err != nil {
+		return "", ""
+	}
+	return row.Placement.Worker, row.Project
 }
 
+// A gathering merges the nodes' answers, and never holds more than one of them beside the result.
+type gathering struct {
+	query  logring.Query
+	logs   client.Logs
+	next   cursor
+	placed func(id string) (worker, project string)
+}
+
+// take believes an edge. It believes a worker only of the outbound connections of its own sandboxes.
 func (g *gathering) take(node catalog.Node, a answer) {
-	for service, ring := range a.Rings {
-		if !hasRing(service) {
-			continue
+	hosted := map[[2]string]bool{} // by sandbox and project, to spare the catalog
+	mayReport := func(e *logring.Entry) bool {
+		key := [2]string{e.Sandbox, e.Project}
+		if _, known := hosted[key]; !known {
+			hosted[key] = g.mayHaveHosted(node, e)
 		}
+		return e.Kind == logring.Egress && e.Worker == node.Name && hosted[key]
+	}
+	for service, ring := range a.Rings.byService() {
 		for _, e := range ring.Entries[:min(len(ring.Entries), g.query.Limit)] {
-			if e.Node = node.Name; g.query.Matches(&e) && mayReport(node, &e) {
+			e = e.Cut()
+			e.Node = node.Name
+			if g.query.Matches(&e) && (node.Roles.Has(identity.Edge) || mayReport(&e)) {
 				g.logs.Entries = append(g.logs.Entries, client.LogEntry(e))
 				g.next.set(node.Name, service, ring.Cursor)
 			}
@@ -102,9 +123,21 @@ func (g *gathering) take(node catalog.Node, a answer) {
 	}
 }
 
-// mayReport keeps a worker from making up visitors' requests, or the entries of a project that it is not invited to.
-func mayReport(node catalog.Node, e *logring.Entry) bool {
-	return node.Roles.Has(identity.Edge) || e.Kind == logring.Egress && (node.Project == "" || node.Project == e.Project)
+// mayHaveHosted keeps a worker that runs strangers' code from making up the entries of another's sandbox.
+//
+// The catalog does not say where a sandbox has been. So of one that is on no worker now, which is usually
+// one that was deleted, a worker is believed unless its invite names another project.
+func (g *gathering) mayHaveHosted(node catalog.Node, e *logring.Entry) bool {
+	if !node.ReadOnly {
+		return true // it could place any sandbox on itself
+	}
+	switch worker, project := g.placed(e.Sandbox); {
+	case worker == node.Name && project == e.Project:
+		return true
+	case worker != node.Name && worker != "":
+		return false
+	}
+	return node.Project == "" || node.Project == e.Project
 }
 
 // A Tally counts failures of one kind, on all the edges that had them.
@@ -115,7 +148,7 @@ type Tally struct {
 
 // Failures sums up a stretch of time, as far as the rings still have it.
 type Failures struct {
-	Tallies []Tally           `json:"tallies"` // the latest first
+	Tallies []Tally           `json:"tallies"` // in the order of [logring.Foremost]
 	Reasons map[string]string `json:"reasons"` // by the edges that did not answer
 }
 
@@ -127,14 +160,16 @@ func (m *Mesh) Failures(ctx context.Context, within time.Duration) (Failures, er
 	}
 	nodes = slices.DeleteFunc(nodes, func(n catalog.Node) bool { return !n.Roles.Has(identity.Edge) })
 	q := question{Query: logring.Query{Kind: logring.Request}, TallySeconds: int(within.Seconds())}
+	keyOf := func(t logring.Tally) logring.Tally {
+		return logring.Tally{Sandbox: t.Sandbox, Port: t.Port, Status: t.Status, Error: t.Error, Hop: t.Hop}
+	}
 	sums := map[logring.Tally]*Tally{}
 	f := Failures{Tallies: []Tally{}}
 	f.Reasons = m.askAll(ctx, nodes, func(string) question { return q }, func(node catalog.Node, a answer) {
-		for _, t := range a.Rings[ipc.Edge].Tallies {
-			key := logring.Tally{Sandbox: t.Sandbox, Port: t.Port, Status: t.Status, Error: t.Error, Hop: t.Hop}
-			sum := sums[key]
+		for _, t := range a.Rings.Edge.Tallies {
+			sum := sums[keyOf(t)]
 			if sum == nil {
-				sums[key] = &Tally{t, []string{node.Name}}
+				sums[keyOf(t)] = &Tally{t, []string{node.Name}}
 				continue
 			}
 			sum.Count, sum.Edges = sum.Count+t.Count, append(sum.Edges, node.Name)
@@ -143,11 +178,12 @@ func (m *Mesh) Failures(ctx context.Context, within time.Duration) (Failures, er
 			}
 		}
 	})
+	var all []logring.Tally
 	for _, sum := range sums {
-		slices.Sort(sum.Edges)
-		f.Tallies = append(f.Tallies, *sum)
+		all = append(all, sum.Tally)
 	}
-	slices.SortFunc(f.Tallies, func(a, b Tally) int { return cmp.Compare(a.AgoMillis, b.AgoMillis) })
-	f.Tallies = f.Tallies[:min(len(f.Tallies), logring.MaxLimit)]
+	for _, t := range logring.Foremost(all) {
+		f.Tallies = append(f.Tallies, Tally{t, slices.Sorted(slices.Values(sums[keyOf(t)].Edges))})
+	}
 	return f, nil
 }

@@ -40,9 +40,19 @@ type question struct {
 }
 
 type answer struct {
-	Rings map[string]ringAnswer `json:"rings,omitempty"` // by service
+	Rings rings `json:"rings,omitzero"`
 	// Missing says why entries may be. A project's key reads it, so it names no address and no path.
 	Missing string `json:"missing,omitempty"`
+}
+
+// rings has the answer of each service that gave one.
+type rings struct {
+	Edge   ringAnswer `json:"edge,omitzero"`
+	Egress ringAnswer `json:"egress,omitzero"`
+}
+
+func (r *rings) byService() map[string]*ringAnswer {
+	return map[string]*ringAnswer{ipc.Edge: &r.Edge, ipc.Egress: &r.Egress}
 }
 
 // serve answers another node. Entries name visitors and paths of every project, so a member that
@@ -65,7 +75,7 @@ func (m *Mesh) serve(ctx context.Context, from identity.Member, request []byte) 
 func (m *Mesh) askServices(ctx context.Context, q question) answer {
 	ctx, cancel := context.WithTimeout(ctx, serviceTimeout)
 	defer cancel()
-	a := answer{Rings: map[string]ringAnswer{}}
+	var a answer
 	var mu sync.Mutex // guards a
 	var asking sync.WaitGroup
 	for _, service := range m.Services {
@@ -80,7 +90,7 @@ func (m *Mesh) askServices(ctx context.Context, q question) answer {
 			if err != nil {
 				a.Missing = "its " + service + " service does not answer"
 			} else {
-				a.Rings[service] = ring
+				*a.Rings.byService()[service] = ring
 			}
 		})
 	}
