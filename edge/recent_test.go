@@ -98,3 +98,23 @@ func TestRecentEntriesSayWhoAndHowMuchAndHoldNoSecret(t *testing.T) {
 		cfg.Recent = recent
 	})
 }
+
+func TestANameThatNoRowHasIsLoggedAsNoSandbox(t *testing.T) {
+	speakingDialects(t, func(t *testing.T, m *mesh) {
+		m.under("daytona.test", "box", []int{2280}, private("key"))
+		m.linkTo("secret1", "box", 0, time.Hour)
+		for _, name := range []string{"box", "secret1", "secret2"} {
+			m.get("https://daytona.test/toolbox/" + name + "/files?secret3")
+		}
+		m.publishCaller("caller", row{"network": "lab"})
+		wantRefusal(t, "unknown_sandbox")(m.call("caller", "made-up"))
+
+		m.eventually("all are logged", func() bool { return strings.Count(m.edge.accessLog.String(), "\n") >= 4 })
+		all := m.edge.accessLog.String()
+		for text, want := range map[string]int{"secret": 0, `"/toolbox/box/files"`: 1, `"/…/files"`: 2, `"app":`: 0, `"host":"made-up.internal"`: 1} {
+			if strings.Count(all, text) != want {
+				t.Errorf("want %s %d times in:\n%s", text, want, all)
+			}
+		}
+	})
+}

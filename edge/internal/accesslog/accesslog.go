@@ -141,6 +141,10 @@ func describeRoute(e *logring.Entry, r *gate.Request) {
 		e.Sandbox, e.Worker, e.Port = b.Row.ID, b.Row.Placement.Worker, b.Number()
 		e.User, e.Link = cmp.Or(b.User(), e.User), b.LinkLabel()
 	}
+	if e.Sandbox == "" && r.Target.Network.Name != "" && e.Error == string(gate.UnknownSandbox) {
+		// The caller has made the name up. As an app's, it would get a share of the ring, and pass for another project's.
+		e.Host, e.App = e.App+".internal", ""
+	}
 	if r.Waited() > 0 {
 		e.WakeMillis = logring.Millis(r.Waited())
 	}

@@ -196,6 +196,10 @@ func (c *exchange) finish() {
 	}
 	c.app.Close()
 	c.entry.BytesIn += c.app.BodyBytes()
+	if t := &c.query.Target; c.addr.Prefix != "" && c.addr.Name != t.Sandbox && c.addr.Name != t.App {
+		path, _, _ := strings.Cut(c.addr.Target, "?") // the name in the prefix may be a link's token
+		c.entry.Path = "/…" + unescapePath(path)
+	}
 	c.proxy.cfg.Log.Record(&c.entry, c.query)
 	c.r.Watch(nil)
 	c.query.Close()

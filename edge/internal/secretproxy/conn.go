@@ -198,7 +198,7 @@ func (c *Conn) permit(addr netip.Addr, own []netip.Addr) *gate.Error {
 func (c *Conn) entry(g *grant) logring.Entry {
 	e := logring.Entry{Kind: logring.Egress, Sandbox: c.caller, Host: c.host, Port: c.port, Protocol: "tcp", Verdict: logring.Allowed}
 	if g != nil {
-		e.Project, e.Worker, e.Rule = g.caller.Project, g.caller.Placement.Worker, g.verdict.Rule
+		e.Project, e.App, e.Worker, e.Rule = g.caller.Project, g.caller.Access.App, g.caller.Placement.Worker, g.verdict.Rule
 	}
 	if g != nil && g.verdict.Reported {
 		e.Verdict = logring.Reported
