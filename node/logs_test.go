@@ -1,6 +1,7 @@
 package node_test
 
 import (
+	"errors"
 	"fmt"
 	"net/http"
 	"regexp"
@@ -94,6 +95,15 @@ func TestARequestIDLeadsToItsEntryFromAnyOfThreeEdges(t *testing.T) {
 		}
 		check(t, dashboard.Do(ctx, http.MethodGet, "/dashboard/failures", nil, &failures))
 		wantText(t, failures, "{Sandbox:broken Error:port_closed Edges:[e3]}")
+
+		// It shows every project, so it is closed to a project's key.
+		acmesPage := client.New(client.Config{URL: "http://127.0.0.1:7900", Key: key.Key, Dial: home.host.DialContext})
+		defer acmesPage.Close()
+		for _, route := range []string{"overview", "sandboxes", "sandbox?id=open", "logs", "failures"} {
+			if refusal, ok := errors.AsType[*client.Error](acmesPage.Do(ctx, http.MethodGet, "/dashboard/"+route, nil, nil)); !ok || refusal.Code != client.CodeForbidden {
+				t.Errorf("%s: got %v", route, refusal)
+			}
+		}
 
 		// Those that do not answer are named, and the rest is still there.
 		e2.down()

@@ -22,7 +22,7 @@ func (c *cli) explainRequest(cmd *cobra.Command, id string, asJSON bool) error {
 	if id = strings.TrimSpace(id); id == "" {
 		return errors.New("give a URL or a request id")
 	}
-	logs, err := c.client().Logs(cmd.Context(), client.LogQuery{Kind: client.LogRequest, RequestID: id})
+	logs, err := c.client().Logs(cmd.Context(), client.LogQuery{RequestID: id})
 	if err != nil {
 		return err
 	}
@@ -70,10 +70,15 @@ func describeRequest(t table, e client.LogEntry) {
 	}
 	row("request", printable(e.RequestID), text("trace %s", e.TraceID))
 	row("ended", e.Time.Local().Format("2006-01-02 15:04:05.000 MST"))
+	port, answerer := text("port %s", strconv.Itoa(int(e.Port))), "app"
+	if e.Kind == client.LogEgress { // a sandbox's own request, to which an edge has added a secret
+		row("to", printable(e.Host), port, text("by the rule %s", e.Rule))
+		port, answerer = "", "host"
+	}
 	row("visitor", printable(e.Client), text("user %s", e.User), text("by the link %s", e.Link))
 	row("asked", strings.TrimSpace(printable(e.Method)+" "+printable(e.Path)), printable(e.Protocol))
 	row("edge", printable(e.Node))
-	row("sandbox", printable(e.Sandbox), text("app %s", e.App), text("port %s", strconv.Itoa(int(e.Port))), text("project %s", e.Project))
+	row("sandbox", printable(e.Sandbox), text("app %s", e.App), port, text("project %s", e.Project))
 	row("worker", printable(e.Worker))
 	row("timings", took("%s to wake", e.WakeMillis), took("%s to the first byte", e.FirstByteMillis), took("%s in all", e.DurationMillis),
 		text("retries: %s", strconv.Itoa(e.Retries)))
@@ -84,7 +89,7 @@ func describeRequest(t table, e client.LogEntry) {
 		row("outcome", fmt.Sprintf("%s%s, at the %s hop", status, printable(e.Error), printable(e.Hop)))
 		row("", printable(e.Message))
 	case e.Status >= 500:
-		row("outcome", status+"from the app itself: the mesh delivered the request")
+		row("outcome", status+"from the "+answerer+" itself: the mesh delivered the request")
 	default:
 		row("outcome", status+"served")
 	}

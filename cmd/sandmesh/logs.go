@@ -2,7 +2,6 @@ package main
 
 import (
 	"cmp"
-	"encoding/json"
 	"fmt"
 	"maps"
 	"net"
@@ -76,9 +75,7 @@ type logPrinter struct {
 func (p *logPrinter) print(logs client.Logs) (err error) {
 	for _, e := range slices.Backward(logs.Entries) {
 		if p.asJSON {
-			out := json.NewEncoder(p.cmd.OutOrStdout())
-			out.SetEscapeHTML(false)
-			err = out.Encode(e)
+			err = writeJSON(p.cmd.OutOrStdout(), e, "")
 		} else {
 			_, err = fmt.Fprintln(p.cmd.OutOrStdout(), logLine(e))
 		}
@@ -126,20 +123,26 @@ func logLine(e client.LogEntry) string {
 	line := fmt.Sprintf("%s  %-10s  %-12s  ", e.Time.Local().Format("Jan 02 15:04:05.000"), printable(e.Node), printable(cmp.Or(e.Sandbox, e.App, "-")))
 	if e.Kind == client.LogEgress {
 		line += fmt.Sprintf("%-8s  %9s  %s", printable(e.Verdict), formatTook(e.DurationMillis), destinationOf(e))
+		if e.Method != "" { // an edge has added a secret to it
+			line += "  " + askedIn(e) + " " + statusOf(e)
+		}
 		if e.Rule != "" {
 			line += "  by " + printable(e.Rule)
 		}
 	} else {
-		status := "-"
-		if e.Status != 0 {
-			status = strconv.Itoa(e.Status)
-		}
-		line += fmt.Sprintf("%s  %-3s  %9s  %s", printable(e.RequestID), status, formatTook(e.DurationMillis), askedIn(e))
+		line += fmt.Sprintf("%s  %-3s  %9s  %s", printable(e.RequestID), statusOf(e), formatTook(e.DurationMillis), askedIn(e))
 	}
 	if e.Error != "" {
 		line += "  " + printable(e.Error)
 	}
 	return line
+}
+
+func statusOf(e client.LogEntry) string {
+	if e.Status == 0 {
+		return "-"
+	}
+	return strconv.Itoa(e.Status)
 }
 
 func askedIn(e client.LogEntry) string {

@@ -52,11 +52,23 @@ func jsonFlag(cmd *cobra.Command) *bool {
 
 // printJSON writes a result to stdout.
 func printJSON(cmd *cobra.Command, result any) error {
-	out := json.NewEncoder(cmd.OutOrStdout())
-	out.SetEscapeHTML(false)
-	out.SetIndent("", "  ")
-	return out.Encode(result)
+	return writeJSON(cmd.OutOrStdout(), result, "  ")
 }
+
+// writeJSON also escapes the control characters that JSON permits. A terminal may take U+009B for "ESC [".
+func writeJSON[T any](w io.Writer, value T, indent string) error {
+	var text strings.Builder
+	out := json.NewEncoder(&text)
+	out.SetEscapeHTML(false)
+	out.SetIndent("", indent)
+	if err := out.Encode(value); err != nil {
+		return err
+	}
+	_, err := io.WriteString(w, lateControl.ReplaceAllStringFunc(text.String(), func(c string) string { return fmt.Sprintf(`\u%04x`, []rune(c)[0]) }))
+	return err
+}
+
+var lateControl = regexp.MustCompile(`[\x7f-\x9f]`)
 
 // A table writes aligned columns to stdout, once it is flushed.
 type table struct{ out *tabwriter.Writer }

@@ -82,6 +82,9 @@ func describe(e *logring.Entry, v policy.Verdict) (outcome string) {
 
 func (j *journal) add(box *sandbox, e *logring.Entry) {
 	e.Kind, e.Project, e.Sandbox, e.Worker = logring.Egress, box.project, box.id, j.worker
+	if g := box.grant.Load(); g != nil {
+		e.App = g.row.Access.App
+	}
 	j.recent.Add(e)
 	if j.file != nil {
 		_ = logring.WriteLine(j.file, j.now(), logring.Egress, *e) // the queue neither blocks nor fails

@@ -303,13 +303,20 @@ func (w governed) tenants() {
 }
 
 func (w governed) reportMode() {
-	g := w.sandbox("trial", `{"default": "deny", "allow": ["allowed.test"], "mode": "report"}`)
+	g := w.sandbox("trial", `{"default": "deny", "allow": ["allowed.test"], "mode": "report"}`, "--app", "trials")
 	w.wantOutput(g, "hello from outside", "curl", "-sS", "http://same-cdn.test", "http://allowed.test")
 	w.wantRefused(g.Host, lanIP+":7", loot)
 	w.logged(`"sandbox":"trial"`, `"protocol":"dns"`, `"host":"same-cdn.test"`, `"verdict":"reported"`)
 	w.logged(`"sandbox":"trial"`, `"protocol":"tcp"`, `"verdict":"reported"`, `add \"same-cdn.test\"`)
 	w.logged(`"sandbox":"trial"`, `"host":"allowed.test"`, `"verdict":"allowed"`, `"rule":"allowed.test"`)
 	w.logged(`"sandbox":"trial"`, `"address":"`+lanIP+`"`, `"verdict":"refused"`)
+	for _, name := range []string{"trial", "trials"} {
+		all := w.sandmesh(w.worker, "logs", name, "--egress")
+		check(w.t, errors.Join(holds(all, "dns same-cdn.test"), holds(all, "tcp allowed.test:80  by allowed.test"), holds(all, "tcp "+lanIP+":7")))
+	}
+	if failed := w.sandmesh(w.worker, "logs", "trial", "--egress", "--errors"); !strings.Contains(failed, "reported") || strings.Contains(failed, "allowed.test") {
+		w.t.Errorf("its failures are:\n%s", failed)
+	}
 
 	g = w.sandbox("counted", closedPolicy)
 	w.wantAnswer(g, "allowed.test", dns.TypeA, "NOERROR "+allowedIP)

@@ -16,6 +16,7 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/internal/logring"
 	"github.com/sandmesh/sandmesh/internal/testenv"
+	"github.com/sandmesh/sandmesh/node/internal/api"
 	"github.com/sandmesh/sandmesh/node/internal/logs"
 )
 
@@ -60,6 +61,9 @@ func TestTheDashboardInChromium(t *testing.T) {
 		Status: 502, Error: "port_closed", Hop: "app", Message: "nothing listens", FirstByteMillis: 12.5, DurationMillis: 13.5,
 	})
 	ring.Add(&logring.Entry{Kind: logring.Egress, Sandbox: "app-down", Host: "leak.example", Port: 443, Verdict: logring.Refused, Rule: "default"})
+	ring.Add(&logring.Entry{
+		Kind: logring.Egress, RequestID: "77aa", Sandbox: "app-down", Host: "api.example", Port: 443, Verdict: logring.Allowed, Method: "POST", Path: "/chat", Status: 503,
+	})
 	d := signedIn(Config{
 		Reader: store.Reader(), Logs: fakeLogs{ring},
 		Status: func(context.Context) client.Status {
@@ -78,6 +82,10 @@ func TestTheDashboardInChromium(t *testing.T) {
 	mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
 		for stopped.Load() && r.Context().Err() == nil { // as after SIGSTOP: no answer, and no refusal
 			time.Sleep(50 * time.Millisecond)
+		}
+		if r.Header.Get("Authorization") == "Bearer smk_of_a_project" {
+			api.WriteError(w, &client.Error{Code: client.CodeForbidden})
+			return
 		}
 		d.ServeHTTP(w, r)
 	})

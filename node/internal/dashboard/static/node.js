@@ -51,10 +51,14 @@ export function takeToken() {
   signIn(token);
 }
 
-/** @param {string | null} token */
-function askToSignIn(token) {
+/**
+ * @param {string | null} token
+ * @param {number} status
+ */
+function askToSignIn(token, status) {
   byID("sign-in").hidden = false;
-  const textContent = token?.startsWith("smd_") ? "That sign-in has expired, or is another node's." : "That key is wrong or revoked.";
+  const unknown = token?.startsWith("smd_") ? "That sign-in has expired, or is another node's." : "That key is wrong or revoked.";
+  const textContent = status === 403 ? "The dashboard shows every project, so it takes only a key that has no project and no scopes." : unknown;
   Object.assign(byID("refusal"), { textContent, hidden: !token });
 }
 
@@ -76,10 +80,10 @@ function markStale(stale) {
  * @template Answer
  * @param {string} route
  * @param {() => Record<string, string>} params
- * @param {number} every ms; with Infinity it asks only until it has an answer
+ * @param {number | (() => number)} pace ms; with Infinity it asks only until it has an answer
  * @param {(answer: Answer) => void} show
  */
-export function poll(route, params, every, show) {
+export function poll(route, params, pace, show) {
   /** @type {ReturnType<typeof setTimeout> | undefined} */
   let timer;
   /** @type {AbortController | undefined} */
@@ -90,7 +94,6 @@ export function poll(route, params, every, show) {
     const superseded = (request = new AbortController()).signal;
     const began = performance.now();
     const token = sessionStorage.getItem("token");
-    let rest = Math.min(every, maxRest);
     // A node that is stopped, or cut off, refuses nothing: the request just hangs.
     watchdog ??= setTimeout(markStale, maxQuiet, true);
     const reply = await fetch(`dashboard/${route}?${new URLSearchParams(params())}`, {
@@ -99,7 +102,9 @@ export function poll(route, params, every, show) {
     }).then(async (response) => ({ status: response.status, body: await response.json() })).catch(() => null);
     if (superseded.aborted) return;
     markStale(!reply);
-    if (reply?.status === 401) return askToSignIn(token);
+    const every = typeof pace === "number" ? pace : pace();
+    let rest = Math.min(every, maxRest);
+    if (reply?.status === 401 || reply?.status === 403) return askToSignIn(token, reply.status);
     if (reply?.status === 200) {
       byID("sign-in").hidden = true;
       setAlerts(refresh, []);

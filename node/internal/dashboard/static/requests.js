@@ -27,13 +27,16 @@ function hops(e) {
 /** @param {LogEntry} e */
 function describe(e) {
   const name = e.sandbox ?? e.app;
+  const outbound = e.kind === "egress"; // a sandbox's own request, to which an edge has added a secret
   return el("section", { "data-key": `${e.node} ${e.time}` },
     el("h2", "title", `Request ${e.request_id}`, outcome(e)),
-    hops(e),
+    outbound ? "" : hops(e),
     e.message ? el("p", "alert", `At the ${e.hop} hop: ${e.message}`) : "",
     el("div", "pair",
       facts({
         Asked: el("bdi", "", asked(e)),
+        To: e.host,
+        Edge: outbound ? e.node : "",
         Protocol: e.protocol,
         Sandbox: name && linkTo("sandbox", name),
         App: e.app,
@@ -55,7 +58,7 @@ function describe(e) {
 
 /** @param {string} id of a request or a trace */
 export function startRequest(id) {
-  poll("logs", () => ({ request_id: id, kind: "request" }), Infinity, (/** @type {Logs} */ { entries, reasons }) => {
+  poll("logs", () => ({ request_id: id }), Infinity, (/** @type {Logs} */ { entries, reasons }) => {
     alertMissing(startRequest, reasons);
     const none = el("section", "", el("h2", "title", `Request ${id}`),
       el("p", "card none", "No edge that answered remembers this request. It is still open, is too old, or came before the edge's last restart."));

@@ -6,7 +6,7 @@
 import { byID, el, render, table } from "./dom.js";
 import { ago, bytes, clock, count, span, took } from "./format.js";
 import { alertMissing, poll } from "./node.js";
-import { access, facts, hasFailed, labels, portLink, rateOf, requestTable, state, stateOf } from "./parts.js";
+import { access, asked, facts, hasFailed, labels, portLink, rateOf, requestTable, state, stateOf } from "./parts.js";
 
 const rowEvery = 2000; // ms
 const logsEvery = 4000;
@@ -52,13 +52,15 @@ function drawRate({ entries, more }, now) {
 
 /** @param {LogEntry} e */
 function egressRow(e) {
-  const tone = e.verdict === "refused" ? "bad" : e.verdict === "reported" || e.error ? "warn" : "good";
+  const tone = e.verdict === "refused" ? "bad" : e.verdict === "reported" || hasFailed(e) ? "warn" : "good";
+  // An edge logs each request to which it has added a secret.
+  const request = e.method ? el("div", "dim", el("bdi", "", asked(e)), ` ${e.status ?? ""}`) : "";
   return el("tr", { "data-key": `${e.node} ${e.time}` },
     el("td", "dim", clock(e.time)),
-    el("td", "wrap", el("bdi", "", e.host ?? e.address ?? "–"), e.host && e.address ? el("span", "dim", ` ${e.address}`) : ""),
+    el("td", "wrap", el("bdi", "", e.host ?? e.address ?? "–"), e.host && e.address ? el("span", "dim", ` ${e.address}`) : "", request),
     el("td", "number", String(e.port ?? "–")),
     el("td", "", e.protocol ?? ""),
-    el("td", "", state(tone, e.verdict ?? "failed")),
+    el("td", "", state(tone, e.verdict === "allowed" && hasFailed(e) ? "failed" : (e.verdict ?? "failed"))),
     el("td", "wrap", e.message ?? e.error ?? e.rule ?? ""),
     el("td", "number", bytes(e.bytes_out ?? 0)),
     el("td", "number", bytes(e.bytes_in ?? 0)),
@@ -72,6 +74,7 @@ export function startSandbox(id) {
   let page;
   /** @type {Tally[]} */
   let tallies = [];
+  const isPlaced = () => !!page?.sandboxes[0]?.worker;
   function drawSummary() {
     if (!page) return;
     const [sandbox] = page.sandboxes;
@@ -104,7 +107,9 @@ export function startSandbox(id) {
   let history = [];
   let clockOffset = 0; // the node's clock minus the browser's
   poll("sandbox", () => ({ id }), rowEvery, (/** @type {SandboxPage} */ answer) => {
+    const wasNowhere = page && !isPlaced();
     page = answer;
+    if (wasNowhere && isPlaced()) for (const refresh of refreshEgress) refresh();
     clockOffset = answer.now - Date.now();
     drawSummary();
     const value = answer.sandboxes.length ? rateOf(samples, answer.sandboxes[0], answer.now) : 0;
@@ -121,7 +126,7 @@ export function startSandbox(id) {
    * @param {Record<string, string>} query
    * @param {(logs: Logs) => void} show
    */
-  const follow = (query, show) => poll("logs", () => ({ sandbox: id, limit: String(maxRows), ...query }), logsEvery, (/** @type {Logs} */ logs) => {
+  const follow = (query, show, pace = () => logsEvery) => poll("logs", () => ({ sandbox: id, limit: String(maxRows), ...query }), pace, (/** @type {Logs} */ logs) => {
     alertMissing(show, logs.reasons);
     show(logs);
   });
@@ -136,10 +141,11 @@ export function startSandbox(id) {
   /** @param {"failed" | "all"} which */
   const showEgress = (which) => (/** @type {Logs} */ logs) => {
     outbound[which] = logs.entries;
-    const rows = [...outbound.failed, ...outbound.all.filter((e) => e.verdict === "allowed" && !e.error)].map(egressRow);
+    const rows = [...outbound.failed, ...outbound.all.filter((e) => e.verdict === "allowed" && !hasFailed(e))].map(egressRow);
     render(byID("egress"), table(["Time", "To", ">Port", "Protocol", "Verdict", "Why", ">Sent", ">Received", ">Took"], rows,
       "None. They are logged on workers that run the egress service."));
   };
-  follow({ kind: "egress", errors: "true" }, showEgress("failed"));
-  follow({ kind: "egress" }, showEgress("all"));
+  // Of a sandbox that is on no worker, all the workers must be asked, so that is not repeated.
+  const pace = () => (page && !isPlaced() ? Infinity : logsEvery);
+  const refreshEgress = [follow({ kind: "egress", errors: "true" }, showEgress("failed"), pace), follow({ kind: "egress" }, showEgress("all"), pace)];
 }

@@ -33,6 +33,9 @@ const stories = {
     await page.goto(origin)
     await shows('#sign-in')
     assert.doesNotMatch(await page.content(), /box-\d/)
+    await page.fill('#key', 'smk_of_a_project')
+    await page.keyboard.press('Enter')
+    await shows('#refusal', 'no project and no scopes')
     await page.goto(`${origin}/#token=${token}`)
     await shows(row('box-1'))
     assert.equal(page.url(), `${origin}/`)
@@ -61,6 +64,7 @@ const stories = {
     await page.locator(`${row('app-down')} .state.bad`).click()
     await shows('#summary', 'failing', 'https://81-app-down.mesh.test')
     await shows('#egress', 'leak.example', 'refused')
+    await shows('#egress tr', 'api.example', 'POST /chat 503', 'failed')
     await shows('#rate rect.failed')
     await shows('#sandbox-failures', markup)
     assert.equal(await page.locator('#bold').count(), 0)
@@ -79,6 +83,17 @@ const stories = {
     await shows('.hops li.bad', 'app', 'port 80')
     await page.goto(`${origin}/?failures`)
     await shows('#failed', '5d0c1f6e')
+    await page.goto(`${origin}/?request=77aa`)
+    await shows('#request', 'app-down', 'api.example', 'near-edge')
+  },
+
+  async 'the page of a deleted sandbox does not keep asking every worker'() {
+    await page.goto(`${origin}/?sandbox=deleted`)
+    await shows('#summary', 'No sandbox has this id now')
+    let asked = 0
+    page.on('request', (request) => (asked += Number(request.url().includes('kind=egress'))))
+    for (let refreshes = 0; refreshes < 3; refreshes++) await page.waitForRequest(/limit=500/)
+    assert.ok(asked <= 2, `it asked ${asked} more times`) // each of its two questions may have been answered before the row was
   },
 
   async 'Reload and Back keep the place'() {
