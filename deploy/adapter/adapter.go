@@ -19,7 +19,7 @@ import (
 const (
 	OwnerLabel  = "sandmesh.adapter" // [Config.Owner]
 	ObjectLabel = "sandmesh.object"  // [Object.Name]
-	uidLabel    = "sandmesh.uid"     // [Object.UID]
+	UIDLabel    = "sandmesh.uid"     // [Object.UID]
 	tokenLabel  = "sandmesh.token"   // present while the row's token is the object's
 )
 

@@ -19,8 +19,12 @@ import (
 // Prefix begins every label that an adapter reads.
 const Prefix = "sandmesh."
 
-// maxLabel bounds a label's value. It is above the limit of every column.
-const maxLabel = 128 << 10
+const (
+	// maxLabel bounds a label's value. It is above the limit of every column.
+	maxLabel = 128 << 10
+	// maxItems is the node's limit for ports, and for networks. Two bytes of a label make a port of a hundred, so it is checked here too.
+	maxItems = 256
+)
 
 // Settings are the columns that labels set. Whoever can start a container can write its labels,
 // so none of them says where traffic goes, or to which project the row belongs.
@@ -102,8 +106,13 @@ func Parse(labels map[string]string, own ...string) (Settings, error) {
 			return Settings{}, &LabelError{Label: key, Problem: err.Error()}
 		}
 	}
-	if len(s.Ports) == 0 {
+	switch {
+	case len(s.Ports) == 0:
 		return Settings{}, &LabelError{Label: Prefix + "ports", Problem: "must name a port, such as 8080"}
+	case len(s.Ports) > maxItems:
+		return Settings{}, &LabelError{Label: Prefix + "ports", Problem: fmt.Sprintf("may name at most %d ports", maxItems)}
+	case len(s.AllowFrom) > maxItems:
+		return Settings{}, &LabelError{Label: Prefix + "allow_from", Problem: fmt.Sprintf("may name at most %d networks", maxItems)}
 	}
 	if _, given := labels[Prefix+"wake"]; !given {
 		s.Wake = s.IdleTimeout > 0 // or it would sleep for ever

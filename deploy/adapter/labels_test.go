@@ -52,6 +52,8 @@ func TestWrongLabelIsNamed(t *testing.T) {
 		`sandmesh.ports: entry 1: json: unknown field "private"`: labels("ports", `[{"port": 80, "private": true}]`),
 		`sandmesh.ports: entry 2: has "Access" twice`:            labels("ports", `[1, {"port": 80, "access": "private", "Access": "public"}]`),
 		"sandmesh.ports: is longer than":                         labels("ports", strings.Repeat("1,", maxLabel)),
+		"sandmesh.ports: may name at most 256":                   labels("ports", strings.Repeat("1,", maxItems)+"1"),
+		"sandmesh.allow_from: may name at most 256":              labels("allow_from", strings.Repeat("::1,", maxItems)+"::1"),
 		`"sandmesh.allow-from": is unknown; use sandmesh.access`: labels("allow-from", "198.51.100.1"),
 		`"Sandmesh.egress": is unknown`:                          {"sandmesh.ports": "80", "Sandmesh.egress": "{}"},
 		`"sandmesh.target": is unknown`:                          labels("target", "10.0.0.1"),

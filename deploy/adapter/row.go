@@ -43,7 +43,7 @@ func rowFor(o Object, owner string, present *client.Sandbox) putBody {
 	}
 
 	maps.Copy(body.Labels, old.Labels)
-	body.Labels[OwnerLabel], body.Labels[ObjectLabel], body.Labels[uidLabel] = owner, o.Name, o.UID
+	body.Labels[OwnerLabel], body.Labels[ObjectLabel], body.Labels[UIDLabel] = owner, o.Name, o.UID
 	if o.TokenSHA256 != "" {
 		body.TokenSHA256, body.Labels[tokenLabel] = &o.TokenSHA256, true
 	} else if old.Labels[tokenLabel] != nil {

@@ -51,7 +51,7 @@ func (t *task) run(ctx context.Context, listed []Object) error {
 
 // holds reports whether the row was made for that object, and can go on serving it.
 func holds(o Object, row *client.Sandbox) bool {
-	return row != nil && row.Labels[uidLabel] == o.UID && cmp.Or(o.Project, row.Project) == row.Project
+	return row != nil && row.Labels[UIDLabel] == o.UID && cmp.Or(o.Project, row.Project) == row.Project
 }
 
 // read fetches the row, and then the objects.
