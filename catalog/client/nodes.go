@@ -3,6 +3,7 @@ package client
 import (
 	"context"
 	"net/http"
+	"net/netip"
 )
 
 // A Node is a member of the mesh, as the answering node sees it.
@@ -30,6 +31,8 @@ type Node struct {
 	ClockOffsetMillis int64 `json:"clock_offset_ms"` // its clock minus the answering node's
 
 	OutboundOnly bool `json:"outbound_only"` // a worker that accepts no connection; its Address is empty
+
+	EgressNetworks []netip.Prefix `json:"egress_networks,omitempty"` // whose outbound traffic a worker governs
 }
 
 // Status is a node's account of itself.

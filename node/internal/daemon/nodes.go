@@ -41,7 +41,7 @@ func (d *Daemon) nodes(ctx context.Context) ([]client.Node, error) {
 			Name: n.Name, Region: n.Region, Roles: n.Roles.Names(), OutboundOnly: n.OutboundOnly, Status: "down",
 			Self: n.Name == d.Self.Name, ReadOnly: n.ReadOnly, Confined: n.Confined, Ephemeral: n.Ephemeral > 0, Draining: n.Draining,
 			Serving: n.Serving, Lag: m.Lag, LagAgeMillis: ageOf(m.LagAt), RTTAgeMillis: ageOf(m.RTTAt),
-			Version: n.Version, Level: int(n.Level),
+			Version: n.Version, Level: int(n.Level), EgressNetworks: n.Egress.Networks,
 			ClockOffsetMillis: m.ClockOffset.Round(time.Millisecond).Milliseconds(),
 		}
 		if n.Advertise.IsValid() {
