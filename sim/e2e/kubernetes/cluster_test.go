@@ -15,6 +15,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"sync"
@@ -81,25 +82,34 @@ func (c *cluster) write(name, content string) string {
 	return path
 }
 
+// lazyGC spends a few hundred megabytes to save the time that a small heap's collections take.
+var lazyGC = []string{"GOGC=300", "GOMEMLIMIT=768MiB"}
+
+func (c *cluster) start(program string, args ...string) {
+	cmd := exec.Command(program, args...)
+	cmd.Env = lazyGC
+	must(c.host.StartCommand(cmd))
+}
+
 func startCluster(t *testing.T, r *rig.Rig) *cluster {
 	bin := testenv.Tool(t, "kubernetes/bin")
 	c := &cluster{rig: r, host: must(r.AddHost("kubernetes")), token: rand.Text(), kubectlBin: filepath.Join(bin, "kubectl")}
 	c.addr = c.loopback()
 
 	etcd := "http://" + c.loopback()
-	must(c.host.Start(filepath.Join(bin, "etcd"), "--data-dir", filepath.Join(r.Dir, "etcd"), "--unsafe-no-fsync",
-		"--listen-client-urls", etcd, "--advertise-client-urls", etcd, "--listen-peer-urls", "http://"+c.loopback()))
+	c.start(filepath.Join(bin, "etcd"), "--data-dir", filepath.Join(r.Dir, "etcd"), "--unsafe-no-fsync",
+		"--listen-client-urls", etcd, "--advertise-client-urls", etcd, "--listen-peer-urls", "http://"+c.loopback())
 
 	key := x509.MarshalPKCS1PrivateKey(must(rsa.GenerateKey(rand.Reader, 2048)))
 	keyFile := c.write("accounts.key", string(pem.EncodeToMemory(&pem.Block{Type: "RSA PRIVATE KEY", Bytes: key})))
 	audit := `{"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": [{"level": "Metadata", "users": ["` + controllerUser + `"], "omitStages": ["RequestReceived"]}]}`
 	_, port, _ := net.SplitHostPort(c.addr)
-	must(c.host.Start(filepath.Join(bin, "kube-apiserver"), "--etcd-servers", etcd,
+	c.start(filepath.Join(bin, "kube-apiserver"), "--etcd-servers", etcd, "--enable-priority-and-fairness=false",
 		"--bind-address", "127.0.0.1", "--advertise-address", "127.0.0.1", "--secure-port", port, "--endpoint-reconciler-type", "none",
 		"--cert-dir", r.Dir, "--service-cluster-ip-range", "198.51.100.0/24", "--authorization-mode", "RBAC",
 		"--token-auth-file", c.write("tokens.csv", c.token+",admin,admin,system:masters\n"),
 		"--service-account-issuer", "https://kubernetes.test", "--service-account-key-file", keyFile, "--service-account-signing-key-file", keyFile,
-		"--audit-policy-file", c.write("audit.json", audit), "--audit-log-path", filepath.Join(r.Dir, "audit.jsonl")))
+		"--audit-policy-file", c.write("audit.json", audit), "--audit-log-path", filepath.Join(r.Dir, "audit.jsonl"))
 
 	eventually(t, "the API server is ready", func() error {
 		roots := x509.NewCertPool()
@@ -185,8 +195,14 @@ func (c *cluster) do(t *testing.T, line, body string, args ...any) (o object) {
 type request struct {
 	Verb           string
 	RequestURI     string
+	User           struct{ Extra map[string][]string }
 	ObjectRef      struct{ Resource, Name string }
 	ResponseStatus struct{ Code int }
+}
+
+// credential tells apart the tokens of one service account.
+func (r request) credential() string {
+	return strings.Join(r.User.Extra["authentication.kubernetes.io/credential-id"], "")
 }
 
 func (c *cluster) requests(t *testing.T) (all []request) {

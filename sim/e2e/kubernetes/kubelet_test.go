@@ -62,7 +62,7 @@ func (c *cluster) run(t *testing.T, workload, node string, env []string, args ..
 		}
 	}
 	cmd := exec.Command(filepath.Join(c.rig.Dir, filepath.Base(container.Command[0])))
-	cmd.Env = []string{}
+	cmd.Env = slices.Clone(lazyGC)
 	for _, from := range container.EnvFrom {
 		for name, value := range c.do(t, "GET "+home+"configmaps/"+from.ConfigMapRef.Name, "").Data {
 			cmd.Env = append(cmd.Env, name+"="+value)

@@ -11,6 +11,7 @@ import (
 	"net/http"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
@@ -22,6 +23,7 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/internal/kubename"
 	"github.com/sandmesh/sandmesh/internal/testenv"
+	"github.com/sandmesh/sandmesh/sim/internal/rig"
 )
 
 const (
@@ -42,6 +44,7 @@ func TestTheControllerInACluster(t *testing.T) {
 		{"an outage and a kill leave exactly the right rows", w.recovers},
 		{"a new leader writes nothing", w.rests},
 		{"the controller has the rights that it needs, and no more", w.hasLeastRights},
+		{"the component for egress is accepted", w.takesEgress},
 	} {
 		if !t.Run(story.name, story.tell) {
 			return
@@ -85,12 +88,17 @@ func (w *world) refuses(t *testing.T) {
 		{"foreign-secret", nodeA, `"sandmesh.token_secret": "elsewhere"`, "sandmesh.token_secret"},
 		{"opaque-secret", nodeA, `"sandmesh.token_secret": "opaque"`, "sandmesh/token"},
 		{"too-fast", nodeA, `"sandmesh.rate_limit": "99999999"`, "sandmesh.rate_limit"},
+		{"ungoverned", nodeA, `"sandmesh.egress": "{\"default\": \"deny\"}"`, "SANDMESH_EGRESS_NETWORKS"},
+		{"huge", nodeA, `"sandmesh.app": "` + strings.Repeat("x", 200<<10) + `"`, "may have 65536"},
 		{"no-worker", "bare-node", `"sandmesh.access": "private"`, "bare-node"},
 	} {
 		pod := w.startPod(t, "other", c.name, c.node, fmt.Sprintf("127.0.2.%d", i+1), `"annotations": {`+w.ports(80)+", "+c.annotation+"}")
-		check(t, contains(w.annotation(t, podsIn("other")+"/"+c.name, "sandmesh.error"), c.want))
+		// Another refusal may come first, from a controller that has yet to hear of the worker.
+		eventually(t, c.name+" is refused", func() error {
+			return contains(w.do(t, "GET "+podsIn("other")+"/"+c.name, "").Metadata.Annotations["sandmesh.error"], c.want)
+		})
 		events := w.do(t, "GET /api/v1/namespaces/other/events?fieldSelector=type=Warning,involvedObject.uid="+pod.Metadata.UID, "").Items
-		if len(events) != 1 || contains(events[0].Message, c.want) != nil {
+		if !slices.ContainsFunc(events, func(event object) bool { return strings.Contains(event.Message, c.want) }) {
 			t.Errorf("%s has the Events %+v", c.name, events)
 		}
 	}
@@ -111,8 +119,6 @@ func (w *world) refuses(t *testing.T) {
 
 func (w *world) sleepsAndWakes(t *testing.T) {
 	const box = sandboxes + "/box"
-	// The controller has run without these so far, and must notice them.
-	w.kubectl(t, "create", "-f", testenv.Tool(t, "agent-sandbox/crds.yaml"))
 	for _, list := range []string{sandboxes, claims} {
 		eventually(t, "the CRD is served", func() error { _, err := w.call("GET "+list, ""); return err })
 	}
@@ -176,10 +182,12 @@ func (w *world) sleepsAndWakes(t *testing.T) {
 	eventually(t, "the row is gone", func() error { return same(w.rows(t)[id].ID, "") })
 }
 
-const manyPods = 2000
+const (
+	manyPods = 2000
+	asks     = `"annotations": {"sandmesh.ports": "80"}`
+)
 
 func (w *world) recovers(t *testing.T) {
-	const asks = `"annotations": {"sandmesh.ports": "80"}`
 	before := w.rows(t)
 
 	// The controller loses the API server for longer than its Lease lasts, while pods come and go.
@@ -198,7 +206,7 @@ func (w *world) recovers(t *testing.T) {
 	check(t, same(len(w.rows(t)), len(before)))
 
 	// Neither of these may go: the one is not the controller's, and it cannot see the other's pod.
-	for id, labels := range map[string]client.Labels{"by-hand": {}, "unseen": {"sandmesh.adapter": "kube/default", "sandmesh.object": "pod/unbound/web"}} {
+	for id, labels := range map[string]client.Labels{"by-hand": {}, "unseen": {"sandmesh.adapter": "kube/default", "sandmesh.object": "pod/unbound/web", "sandmesh.uid": "u1"}} {
 		before[id] = must(w.mesh.Put(t.Context(), client.Sandbox{ID: id, State: client.Paused, Labels: labels}, client.Wait(time.Minute))).Sandbox
 	}
 
@@ -206,7 +214,7 @@ func (w *world) recovers(t *testing.T) {
 	w.path.cut(false)
 	want := maps.Clone(before)
 	delete(want, kubename.ID("", "default", "web"))
-	eventually(t, "it publishes again", func() error { return same(len(w.rows(t)) > len(before), true) })
+	waitForLog(t, w.controller, "name=pod/default/p")
 	w.controller.Kill()
 	published, replaced := w.rows(t), 0
 	for i := range manyPods {
@@ -221,29 +229,52 @@ func (w *world) recovers(t *testing.T) {
 	w.do(t, "DELETE /apis/coordination.k8s.io/v1/namespaces/sandmesh/leases/sandmesh-kube", "") // rather than wait for it to expire
 	w.controller = w.startController(t)
 
+	// Listing thousands of rows or pods again and again would take longer than the work itself.
+	waitForPods(t, w.controller)
 	eventually(t, "the rows are right", func() error {
 		if got := slices.Sorted(maps.Keys(w.rows(t))); !slices.Equal(got, slices.Sorted(maps.Keys(want))) {
 			return fmt.Errorf("%d rows are not the %d that are due", len(got), len(want))
 		}
 		return nil
 	})
+	w.waitForReports(t, "after-recovery")
 	eventually(t, "every pod has its URLs", func() error {
 		pods := w.do(t, "GET "+podsIn("default"), "").Items
-		return same(len(slices.DeleteFunc(pods, func(pod object) bool { return pod.Metadata.Annotations["sandmesh.urls"] == "" })), manyPods)
+		return same(len(slices.DeleteFunc(pods, func(pod object) bool { return pod.Metadata.Annotations["sandmesh.urls"] == "" })), manyPods+1)
 	})
 }
 
+func waitForPods(t *testing.T, controller *rig.Process) {
+	t.Helper()
+	eventually(t, "it has seen every pod", func() error {
+		return same(strings.Count(controller.Log(), "msg=published name=pod/default/") >= manyPods, true)
+	})
+}
+
+// waitForReports makes one more pod. Reports are queued in order, so once that has its URLs the others have had their turn.
+func (w *world) waitForReports(t *testing.T, name string) {
+	t.Helper()
+	w.do(t, "POST "+podsIn("default"), "%s", podJSON(name, nodeA, asks))
+	w.annotation(t, podsIn("default")+"/"+name, "sandmesh.urls")
+}
+
 func (w *world) rests(t *testing.T) {
+	earlier := map[string]bool{}
+	for _, r := range w.requests(t) {
+		earlier[r.credential()] = true
+	}
 	next := w.startController(t)
 	waitForLog(t, next, "standing by")
 	check(t, errors.Join(w.controller.Signal(syscall.SIGTERM), w.controller.Wait(t.Context())))
-	rows, requests := w.rows(t), len(w.requests(t))
+	rows := w.rows(t)
 
-	eventually(t, "the next leader has seen every pod", func() error { return same(strings.Count(next.Log(), "msg=published") >= manyPods, true) })
-	// Its reports are queued in order, so once a new pod has its URLs the others have had their turn.
-	w.startPod(t, "default", "last", nodeA, "127.0.4.1", `"annotations": {"sandmesh.ports": "80"}`)
-	w.annotation(t, podsIn("default")+"/last", "sandmesh.urls")
-	for _, r := range w.requests(t)[requests:] {
+	waitForPods(t, next)
+	w.waitForReports(t, "last")
+	requests := slices.DeleteFunc(w.requests(t), func(r request) bool { return earlier[r.credential()] })
+	if len(requests) == 0 {
+		t.Error("the audit log does not tell the leaders apart")
+	}
+	for _, r := range requests {
 		if (r.Verb == "patch" || r.Verb == "create") && r.ObjectRef.Name != "last" {
 			t.Errorf("it wrote to the cluster: %+v", r)
 		}
@@ -289,5 +320,20 @@ func (w *world) hasLeastRights(t *testing.T) {
 	} {
 		_, err := w.callAs(w.controllerToken, c.line, c.body)
 		check(t, contains(fmt.Sprint(err), c.want))
+	}
+}
+
+// takesEgress starts no worker, which would install its nftables rules on the test's own host.
+func (w *world) takesEgress(t *testing.T) {
+	dir := filepath.Join(w.rig.Dir, "manifests")
+	check(t, os.CopyFS(dir, os.DirFS(manifests)))
+	kustomization := string(must(os.ReadFile(filepath.Join(dir, "kustomization.yaml"))))
+	w.write("manifests/kustomization.yaml", strings.Replace(kustomization, "# components:", "components:", 1))
+	w.kubectl(t, "apply", "--validate=strict", "--warnings-as-errors", "-k", dir)
+
+	spec := w.do(t, "GET /apis/apps/v1/namespaces/sandmesh/daemonsets/sandmesh-worker", "").Spec.Template.Spec
+	w.do(t, "POST "+podsIn("sandmesh")+"?dryRun=All", `{"metadata": {"name": "admitted"}, "spec": %s}`, spec)
+	for _, want := range []string{"SANDMESH_EGRESS_NETWORKS", "SANDMESH_JOIN_TOKEN_FILE", "NET_ADMIN"} {
+		check(t, contains(string(spec), want))
 	}
 }

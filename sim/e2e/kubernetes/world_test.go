@@ -19,6 +19,8 @@ import (
 	"github.com/sandmesh/sandmesh/sim/internal/rig"
 )
 
+const manifests = "../../../deploy/kubernetes"
+
 // The nodes that run pods. The second is named as clouds name them.
 const nodeA, nodeB = "node-a", "ip-192-0-2-2.example.internal"
 
@@ -31,8 +33,8 @@ type world struct {
 	edgeHTTP string
 	visitor  *http.Client
 
-	controllerToken string
-	path            *path // from the controllers to the API server
+	controllerToken string // of the last that was started; each has its own
+	path            *path  // from the controllers to the API server
 	controller      *rig.Process
 	appPort         int
 }
@@ -67,7 +69,7 @@ func newWorld(t *testing.T) *world {
 	cli("sql", "INSERT INTO domains (name, dialect, project) VALUES ('agents.test', 'agent-sandbox', 'acme')")
 
 	// The steps of the guide.
-	w.kubectl(t, "apply", "--validate=strict", "--warnings-as-errors", "-k", "../../../deploy/kubernetes")
+	w.kubectl(t, "apply", "--validate=strict", "--warnings-as-errors", "-k", manifests)
 	const secret = `{"metadata": {"name": %q}, "stringData": {%q: %q, "ca.pem": %q}}`
 	ca := must(os.ReadFile(filepath.Join(control.Dir, "ca.pem")))
 	for name, file := range map[string][2]string{
@@ -84,7 +86,6 @@ func newWorld(t *testing.T) *world {
 	for _, namespace := range []string{"sandmesh", "default", "team", "other"} {
 		w.do(t, "POST /api/v1/namespaces/"+namespace+"/serviceaccounts", `{"metadata": {"name": "default"}}`)
 	}
-	w.controllerToken = w.do(t, "POST /api/v1/namespaces/sandmesh/serviceaccounts/sandmesh-kube/token", `{"spec": {}}`).Status.Token
 
 	w.startMember(t, "edge", "gateway", "SANDMESH_API_LISTEN="+w.edgeAPI, "SANDMESH_EDGE_HTTPS="+w.loopback(), "SANDMESH_EDGE_HTTP="+w.edgeHTTP,
 		"SANDMESH_EDGE_HTTP_MODE=serve", "SANDMESH_EDGE_WAKE_TIMEOUT="+patience.String())
@@ -92,6 +93,8 @@ func newWorld(t *testing.T) *world {
 	w.startMember(t, "worker", nodeB)
 	w.controller = w.startController(t)
 	waitForLog(t, w.controller, "only pods are published")
+	// It must notice these. They come at once, since it asks less often the longer they lack.
+	w.kubectl(t, "create", "-f", testenv.Tool(t, "agent-sandbox/crds.yaml"))
 	return w
 }
 
@@ -115,6 +118,7 @@ func (w *world) startMember(t *testing.T, role, node string, env ...string) {
 }
 
 func (w *world) startController(t *testing.T) *rig.Process {
+	w.controllerToken = w.do(t, "POST /api/v1/namespaces/sandmesh/serviceaccounts/sandmesh-kube/token", `{"spec": {}}`).Status.Token
 	return w.run(t, "deployments/sandmesh-kube", "gateway", nil, "--api=https://"+w.edgeAPI,
 		"--kubeconfig="+w.writeKubeconfig("controller", w.path.addr, w.controllerToken),
 		"--namespace=other", "--namespace=unbound", "--namespace=team=acme", "--domain=acme=agents.test")
