@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -36,9 +37,11 @@ type cluster struct {
 	sandboxes mirror[sandboxState]
 	pods      mirror[podState]
 	secrets   mirror[secretState]
+	workers   workers
 	reporter  *reporter
 
-	tenants atomic.Pointer[map[string]tenant] // by project, as of the last List
+	tenants  atomic.Pointer[map[string]tenant] // by project, as of the last List
+	standIns map[string][]adapter.Object       // for each namespace that is not seen; only List uses it
 }
 
 func newCluster(config Config) *cluster {
@@ -60,28 +63,28 @@ func (c *cluster) watch(ctx context.Context, tasks *sync.WaitGroup, changed func
 		c.reporter.queue.ShutDown()
 	})
 	informers := slices.Concat(
-		c.sandboxes.start(ctx, tasks, c.config, func(before, after *object[sandboxState]) {
+		c.sandboxes.prepare(c.config, func(before, after *object[sandboxState]) {
 			o := cmp.Or(after, before)
 			c.reporter.queue.Add(ref{sandboxes, o.Namespace, o.Name})
 			if !before.sameRow(after) {
 				changed()
 			}
 		}),
-		c.pods.start(ctx, tasks, c.config, func(before, after *object[podState]) {
-			if !concernsUs(before) && !concernsUs(after) {
-				return // as most pods do not
+		c.pods.prepare(c.config, func(before, after *object[podState]) {
+			o, ours := cmp.Or(after, before), concernsUs(before) || concernsUs(after)
+			if ours || after == nil { // the reporter forgets what is deleted
+				c.reporter.queue.Add(ref{pods, o.Namespace, o.Name})
 			}
-			o := cmp.Or(after, before)
-			c.reporter.queue.Add(ref{pods, o.Namespace, o.Name})
-			if !before.sameRow(after) {
+			if !before.sameRow(after) && (ours || c.besideOurs(before) || c.besideOurs(after)) {
 				changed()
 			}
 		}),
-		c.secrets.start(ctx, tasks, c.config, func(_, _ *object[secretState]) { changed() }),
+		c.secrets.prepare(c.config, func(_, _ *object[secretState]) { changed() }),
 	)
 	var settled []cache.InformerSynced
 	for _, i := range informers {
-		settled = append(settled, i.settled)
+		settled, i.access.changed = append(settled, i.settled), changed
+		tasks.Go(func() { i.RunWithContext(ctx) })
 		tasks.Go(func() {
 			select {
 			case <-i.HasSyncedChecker().Done():
@@ -93,49 +96,80 @@ func (c *cluster) watch(ctx context.Context, tasks *sync.WaitGroup, changed func
 	return cache.WaitForCacheSync(ctx.Done(), settled...)
 }
 
-// unseen reports whether a namespace is served but has never been listed in full, as when it lacks its RoleBinding.
-// That must hold up no other namespace. Nor does it show that its objects are gone.
-func (c *cluster) unseen(namespace string) bool {
-	return c.sandboxes.lacks(namespace) || c.pods.lacks(namespace) || c.secrets.lacks(namespace)
+// sight is for each namespace apart, so one that lacks its RoleBinding holds up no other.
+func (c *cluster) sight(namespace string) sight {
+	return max(c.sandboxes.sight(namespace), c.pods.sight(namespace), c.secrets.sight(namespace))
 }
 
+var errForbidden = errors.New("the controller may not list its namespace, and so cannot tell whose its address is: has that a RoleBinding?")
+
+// concernsUs is false of most pods.
 func concernsUs(pod *object[podState]) bool {
-	return pod != nil && (pod.settings != nil || pod.Annotations != nil || pod.state.sandbox != "")
+	return pod != nil && (pod.request != nil || pod.Annotations != nil || pod.state.sandbox != "")
+}
+
+// besideOurs reports whether a pod has the address of one that concerns us.
+func (c *cluster) besideOurs(pod *object[podState]) bool {
+	return pod != nil && slices.ContainsFunc(c.pods.at(pod.state.address()), concernsUs)
 }
 
 // List implements [adapter.Runtime].
 func (c *cluster) List(ctx context.Context) ([]adapter.Object, error) {
-	if err := c.readTenants(ctx); err != nil {
-		return nil, err
-	}
 	// Asked once, so that a namespace which is seen meanwhile is in one of the two loops below.
-	unseen := map[string]bool{}
+	blind := map[string]sight{}
 	for _, namespace := range watchedNamespaces(c.config.Projects) {
-		if c.unseen(namespace) {
-			unseen[namespace] = true
+		if s := c.sight(namespace); s != seen {
+			blind[namespace] = s
 		}
 	}
-	if unseen[metav1.NamespaceAll] {
+	if blind[metav1.NamespaceAll] != seen {
 		return nil, errors.New("cannot list all namespaces: is there a ClusterRoleBinding?")
+	}
+	if err := cmp.Or(c.readTenants(ctx), c.readStandIns(ctx, blind)); err != nil {
+		return nil, err
 	}
 	var objects []adapter.Object
 	for _, r := range slices.Concat(c.sandboxes.annotated(), c.pods.annotated()) {
-		if o, ok := c.object(r); ok && !unseen[r.namespace] {
+		if o, ok := c.object(r); ok && blind[r.namespace] == seen {
 			objects = append(objects, o)
 		}
 	}
-	if len(unseen) == 0 {
-		return objects, nil
-	}
-	// The rows of an unseen namespace stand in for its objects. Get fails for those, so they are left as they are.
-	_, err := c.config.Mesh.Each(ctx, client.Filter{Label: adapter.OwnerLabel + "=" + c.config.owner()}, func(row client.Sandbox) error {
-		name, _ := row.Labels[adapter.ObjectLabel].(string)
-		if o := (adapter.Object{ID: row.ID, Name: name}); unseen[refOf(o).namespace] {
+	for namespace, s := range blind {
+		for _, o := range c.standIns[namespace] {
+			if s == forbidden {
+				o.Err = errForbidden
+			}
 			objects = append(objects, o)
+		}
+	}
+	return objects, nil
+}
+
+// readStandIns has the rows of a namespace that is not seen stand in for its objects, so that none is deleted.
+// Such a namespace gets no new rows, so they are read once.
+func (c *cluster) readStandIns(ctx context.Context, blind map[string]sight) error {
+	maps.DeleteFunc(c.standIns, func(namespace string, _ []adapter.Object) bool { return blind[namespace] == seen })
+	if len(c.standIns) == len(blind) {
+		return nil
+	}
+	standIns := map[string][]adapter.Object{}
+	for namespace := range blind {
+		standIns[namespace] = nil
+	}
+	_, err := c.config.Mesh.Each(ctx, client.Filter{Label: adapter.OwnerLabel + "=" + c.config.owner()}, func(row client.Sandbox) error {
+		o := adapter.Object{ID: row.ID}
+		o.Name, _ = row.Labels[adapter.ObjectLabel].(string)
+		o.UID, _ = row.Labels[adapter.UIDLabel].(string)
+		if namespace := refOf(o).namespace; blind[namespace] != seen {
+			standIns[namespace] = append(standIns[namespace], o)
 		}
 		return nil
 	})
-	return objects, err
+	if err != nil {
+		return fmt.Errorf("list the rows: %w", err)
+	}
+	c.standIns = standIns
+	return nil
 }
 
 // readTenants asks the mesh for the projects' prefixes.
@@ -168,8 +202,12 @@ func (c *cluster) readTenants(ctx context.Context) error {
 // Get implements [adapter.Runtime].
 func (c *cluster) Get(_ context.Context, listed adapter.Object) (adapter.Object, error) {
 	r := refOf(listed)
-	if c.unseen(r.namespace) {
+	switch c.sight(r.namespace) {
+	case unseen:
 		return adapter.Object{}, fmt.Errorf("cannot list the namespace %s: has it a RoleBinding?", r.namespace)
+	case forbidden:
+		return adapter.Object{ID: listed.ID, Name: listed.Name, UID: listed.UID, Err: errForbidden}, nil
+	case seen:
 	}
 	if o, ok := c.object(r); ok {
 		return o, nil
@@ -186,22 +224,31 @@ func (c *cluster) object(r ref) (adapter.Object, bool) {
 	} else if pod := c.pods.get(r.namespace, r.name); pod != nil {
 		w = podWorkload(pod)
 	}
-	if w.settings == nil {
+	if w.request == nil {
 		return adapter.Object{}, false
+	}
+	if w.state == adapter.Running {
+		w.contested, w.ungoverned = c.contested(w.pod), w.request.egressColumn() != "" && c.workers.ungoverned(w.pod)
 	}
 	project := cmp.Or(c.config.Projects[r.namespace], c.config.Projects[AllNamespaces])
 	secret := func(name string) *object[secretState] { return c.secrets.get(r.namespace, name) }
 	return describe(w, (*c.tenants.Load())[project], secret), true
 }
 
+// contested reports whether another pod has that one's address. What is left of a namespace that is not seen does not count.
+func (c *cluster) contested(pod podState) bool {
+	holders := slices.DeleteFunc(c.pods.at(pod.address()), func(o *object[podState]) bool { return c.pods.sight(o.Namespace) != seen })
+	return len(holders) > 1
+}
+
 // metadata returns nil if an object is gone. It also reports whether the object asks for a row.
 func (c *cluster) metadata(r ref) (meta *metav1.ObjectMeta, asks bool) {
 	if r.kind == sandboxes {
 		if sandbox := c.sandboxes.get(r.namespace, r.name); sandbox != nil {
-			return &sandbox.ObjectMeta, sandbox.settings != nil
+			return &sandbox.ObjectMeta, sandbox.request != nil
 		}
 	} else if pod := c.pods.get(r.namespace, r.name); pod != nil {
-		return &pod.ObjectMeta, pod.settings != nil
+		return &pod.ObjectMeta, pod.request != nil
 	}
 	return nil, false
 }
@@ -227,13 +274,15 @@ func (c *cluster) setMode(ctx context.Context, o adapter.Object, mode string) er
 		return err
 	}
 	return wait.PollUntilContextTimeout(ctx, echoInterval, maxEcho, true, func(context.Context) (bool, error) {
-		seen := c.sandboxes.get(r.namespace, r.name)
-		return seen == nil || seen.UID != written.GetUID() || seen.Generation >= written.GetGeneration(), nil
+		now := c.sandboxes.get(r.namespace, r.name)
+		return now == nil || now.UID != written.GetUID() || now.Generation >= written.GetGeneration(), nil
 	})
 }
 
 // Report implements [adapter.Runtime].
 func (c *cluster) Report(_ context.Context, o adapter.Object, outcome adapter.Outcome) error {
-	c.reporter.note(o, outcome)
+	if !errors.Is(outcome.Err, errForbidden) { // nothing can be written there
+		c.reporter.note(o, outcome)
+	}
 	return nil
 }

@@ -3,7 +3,6 @@ package kube
 import (
 	"errors"
 	"fmt"
-	"strings"
 
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/validation"
@@ -21,15 +20,19 @@ type tenant struct {
 // A workload is a Sandbox with its pod, or a pod alone.
 type workload struct {
 	ref
-	uid      types.UID
-	settings map[string]string
-	state    adapter.State
-	pod      podState
+	uid     types.UID
+	request *request
+	state   adapter.State
+	pod     podState
+
+	// What the rest of the cluster and the mesh say of the pod's address.
+	contested  bool // another pod has it too
+	ungoverned bool // its worker's egress service does not cover it
 }
 
 func podWorkload(pod *object[podState]) workload {
-	w := workload{ref: ref{pods, pod.Namespace, pod.Name}, uid: pod.UID, settings: pod.settings, pod: pod.state}
-	if pod.state.serving {
+	w := workload{ref: ref{pods, pod.Namespace, pod.Name}, uid: pod.UID, request: pod.request, pod: pod.state}
+	if pod.state.serves(w.request) {
 		w.state = adapter.Running
 	}
 	return w
@@ -38,10 +41,10 @@ func podWorkload(pod *object[podState]) workload {
 // sandboxWorkload takes the address from the pod, and not from the Sandbox's status. That is only a copy.
 // It goes stale while agent-sandbox's controller is down, and the address may then be another namespace's.
 func sandboxWorkload(sandbox *object[sandboxState], controlled []*object[podState]) workload {
-	w := workload{ref: ref{sandboxes, sandbox.Namespace, sandbox.Name}, uid: sandbox.UID, settings: sandbox.settings}
+	w := workload{ref: ref{sandboxes, sandbox.Namespace, sandbox.Name}, uid: sandbox.UID, request: sandbox.request}
 	serving := 0
 	for _, pod := range controlled {
-		if pod.state.serving {
+		if pod.state.serves(w.request) {
 			w.pod, serving = pod.state, serving+1
 		}
 	}
@@ -73,7 +76,7 @@ func describe(w workload, t tenant, secret func(name string) *object[secretState
 }
 
 func readSettings(w workload, t tenant, secret func(name string) *object[secretState]) (adapter.Settings, error) {
-	s, err := adapter.Parse(w.settings, tokenAnnotation)
+	s, err := w.request.Settings, w.request.err
 	switch {
 	case err != nil:
 		return s, err
@@ -85,6 +88,12 @@ func readSettings(w workload, t tenant, secret func(name string) *object[secretS
 		return s, refuse("app", notAName)
 	case s.Network != "" && len(validation.IsDNS1123Label(s.Network)) > 0:
 		return s, refuse("network", notAName)
+	case w.contested:
+		// One of the two is stale, as after a node's reboot, or forged. Nothing says which, and the other may be another namespace's.
+		return s, fmt.Errorf("another pod on the node %s has its address, %s, so its URL might lead there", w.pod.node, w.pod.ip)
+	case w.ungoverned:
+		return s, refuse(w.request.egressColumn(), fmt.Sprintf("nothing enforces it, and the pod's traffic is not restricted: "+
+			"add the component egress to sandmesh's kustomization, and set SANDMESH_EGRESS_NETWORKS there to a range that holds %s", w.pod.ip))
 	}
 	if s.App != "" {
 		s.App = kubename.App(t.prefix, w.namespace, s.App)
@@ -92,8 +101,8 @@ func readSettings(w workload, t tenant, secret func(name string) *object[secretS
 	if s.Network != "" {
 		s.Network = kubename.Network(w.namespace, s.Network)
 	}
-	if name, ok := w.settings[tokenAnnotation]; ok {
-		s.TokenSHA256, err = tokenOf(secret(strings.TrimSpace(name)), w.namespace)
+	if name := w.request.tokenSecret; name != nil {
+		s.TokenSHA256, err = tokenOf(secret(*name), w.namespace)
 	}
 	return s, err
 }

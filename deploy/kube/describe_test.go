@@ -64,16 +64,16 @@ func TestASandboxRunsWhereItsPodDoes(t *testing.T) {
 
 func TestWhichObjectsAskForARow(t *testing.T) {
 	const template = `"spec": {"podTemplate": {"metadata": {"annotations": {"sandmesh.ports": "1", "sandmesh.access": "public"}}}}`
-	if got := readSandbox(parse(t, annotated, template)).settings; got["sandmesh.ports"] != "8080" || got["sandmesh.access"] != "public" {
+	if got := readSandbox(parse(t, annotated, template)).request; got.Ports[0].Port != 8080 || got.Access != "public" {
 		t.Errorf("a Sandbox's own annotations should lie over its template's: %v", got)
 	}
-	for name, settings := range map[string]map[string]string{
-		"a Sandbox in a warm pool": readSandbox(parse(t, `"labels": {"`+warmPoolLabel+`": "pool"}`, template)).settings,
-		"a Sandbox's pod":          readPod(parse(t, annotated+","+owned, ready)).settings,
-		"a pod that once did":      readPod(parse(t, `"annotations": {"sandmesh.urls": "{}", "other": "x"}`, ready)).settings,
+	for name, request := range map[string]*request{
+		"a Sandbox in a warm pool": readSandbox(parse(t, `"labels": {"`+warmPoolLabel+`": "pool"}`, template)).request,
+		"a Sandbox's pod":          readPod(parse(t, annotated+","+owned, ready)).request,
+		"a pod that once did":      readPod(parse(t, `"annotations": {"sandmesh.urls": "{}", "other": "x"}`, ready)).request,
 	} {
-		if settings != nil {
-			t.Errorf("%s asks for %v", name, settings)
+		if request != nil {
+			t.Errorf("%s asks for %v", name, request)
 		}
 	}
 }
@@ -96,6 +96,15 @@ func TestAWrongAnnotationIsNamed(t *testing.T) {
 	}
 }
 
+func TestHugeAnnotationsAreRefusedAndNotKept(t *testing.T) {
+	half := strings.Repeat("x", maxAnnotations/2)
+	const template = `"spec": {"podTemplate": {"metadata": {"annotations": {"sandmesh.ports": "80", "sandmesh.app": %q}}}}`
+	got := readSandbox(parse(t, fmt.Sprintf(`"annotations": {"sandmesh.network": %q}`, half), fmt.Sprintf(template, half))).request
+	if got.err == nil || !strings.Contains(got.err.Error(), "may have 65536") || got.App+got.Network != "" {
+		t.Errorf("got %.200v", got.err)
+	}
+}
+
 func TestNamesStayWithinTheirNamespace(t *testing.T) {
 	w := podWorkload(readPod(parse(t, `"annotations": {"sandmesh.ports": "8080", "sandmesh.app": "web", "sandmesh.network": "lan"}`, ready)))
 	acme := tenant{project: "acme", prefix: "acme-"}
@@ -111,7 +120,7 @@ func TestNamesStayWithinTheirNamespace(t *testing.T) {
 		if o := describe(w, acme, noSecret); o.Err != nil || o.ID == first.ID || o.App == first.App || o.Network == first.Network {
 			t.Errorf("in two namespaces: %+v and %+v", first, o)
 		}
-		w.name, w.settings["sandmesh.app"], w.settings["sandmesh.network"] = first.ID, first.App, first.Network
+		w.name, w.request.App, w.request.Network = first.ID, first.App, first.Network
 	}
 }
 

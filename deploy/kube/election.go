@@ -29,7 +29,8 @@ type election struct {
 	identity string
 	log      *slog.Logger
 
-	seenVersion string // of the Lease
+	seenVersion string // of the Lease; "" if there was none
+	seenHolder  string // the last that there was
 	seenAt      time.Time
 	lastFailure string // logged already
 }
@@ -75,6 +76,8 @@ func (e *election) renew(ctx context.Context, renewed time.Time) {
 		}
 		if e.try(ctx, deadline) {
 			renewed = began
+		} else if e.seenHolder != e.identity {
+			return // someone has replaced the Lease
 		}
 	}
 }
@@ -97,29 +100,39 @@ func (e *election) try(ctx context.Context, deadline time.Time) bool {
 
 func (e *election) acquire(ctx context.Context) (bool, error) {
 	lease, err := e.leases.Get(ctx, component, metav1.GetOptions{})
-	if apierrors.IsNotFound(err) {
+	missing := apierrors.IsNotFound(err)
+	switch {
+	case missing: // deleting a Lease does not stop its holder
 		lease = new(unstructured.Unstructured)
 		lease.SetAPIVersion(leases.apiVersion())
 		lease.SetKind(leases.name)
 		lease.SetName(component)
+	case err != nil:
+		return false, err
+	case holderOf(lease) != e.seenHolder:
+		if e.seenHolder = holderOf(lease); e.heldByAnother() {
+			e.log.Info("standing by", "leader", e.seenHolder)
+		}
+	}
+	if version := lease.GetResourceVersion(); version != e.seenVersion {
+		e.seenVersion, e.seenAt = version, time.Now()
+	}
+	if e.heldByAnother() && time.Since(e.seenAt) < leaseDuration {
+		return false, nil
+	}
+	if missing {
 		_, err = e.leases.Create(ctx, heldBy(lease, e.identity), metav1.CreateOptions{})
-		return err == nil, err
+	} else {
+		_, err = e.leases.Update(ctx, heldBy(lease, e.identity), metav1.UpdateOptions{})
 	}
 	if err != nil {
 		return false, err
 	}
-	if version := lease.GetResourceVersion(); version != e.seenVersion {
-		if holder := holderOf(lease); e.seenVersion == "" && holder != "" && holder != e.identity {
-			e.log.Info("standing by", "leader", holder)
-		}
-		e.seenVersion, e.seenAt = version, time.Now()
-	}
-	if holder := holderOf(lease); holder != "" && holder != e.identity && time.Since(e.seenAt) < leaseDuration {
-		return false, nil
-	}
-	_, err = e.leases.Update(ctx, heldBy(lease, e.identity), metav1.UpdateOptions{})
-	return err == nil, err
+	e.seenHolder = e.identity
+	return true, nil
 }
+
+func (e *election) heldByAnother() bool { return e.seenHolder != "" && e.seenHolder != e.identity }
 
 // release lets the next leader start at once.
 func (e *election) release(ctx context.Context) {

@@ -108,7 +108,16 @@ func TestOneReplicaLeadsAtATime(t *testing.T) {
 		if leaderAfter(time.Hour) != first {
 			t.Error("the leader changed for no reason")
 		}
+		s.mu.Lock()
+		s.lease = nil
+		s.mu.Unlock()
+		if leaderAfter(time.Minute) != first {
+			t.Error("deleting the Lease changed the leader")
+		}
 		first.cutOff.Store(true)
+		s.mu.Lock()
+		s.lease = nil // which the leader cannot see
+		s.mu.Unlock()
 		second := leaderAfter(leaseDuration + 3*retryPeriod)
 		if first.cutOff.Store(false); second == first || leaderAfter(time.Minute) != second {
 			t.Error("a leader that was cut off should give way, for good")
@@ -116,6 +125,16 @@ func TestOneReplicaLeadsAtATime(t *testing.T) {
 		second.stop()
 		if leaderAfter(leaseDuration/2) == second {
 			t.Error("a leader that stops should hand over at once")
+		}
+
+		s.mu.Lock()
+		heldBy(s.lease, "a newcomer, which found no Lease").SetResourceVersion("another")
+		s.mu.Unlock()
+		time.Sleep(retryPeriod + 4*time.Second)
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if len(s.leaders) > 0 {
+			t.Error("a leader should stop once it sees another's Lease")
 		}
 	})
 }

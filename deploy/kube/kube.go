@@ -72,6 +72,8 @@ func lead(ctx context.Context, config Config) {
 	if !c.watch(ctx, &tasks, reconciler.Changed) {
 		return
 	}
+	c.workers.read(ctx, config.Mesh)
+	tasks.Go(func() { c.workers.follow(ctx, config.Mesh, reconciler.Changed) })
 	tasks.Go(func() { c.reporter.run(ctx) })
 	if err := reconciler.Run(ctx); err != nil {
 		config.Log.Error("cannot reconcile", "err", err)

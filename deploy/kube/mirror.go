@@ -17,8 +17,11 @@ import (
 	"k8s.io/client-go/tools/cache"
 )
 
-// bySandbox indexes pods by the Sandbox that controls them.
-const bySandbox = "sandbox"
+// The indexes of pods.
+const (
+	bySandbox = "sandbox" // that controls them
+	byAddress = "address"
+)
 
 // sandboxKey has the namespace, since a pod can name any UID as its owner's.
 func sandboxKey(namespace string, uid types.UID) string { return namespace + "/" + string(uid) }
@@ -39,13 +42,14 @@ type mirror[State comparable] struct {
 type informer struct {
 	cache.SharedIndexInformer
 	failed atomic.Bool // at least once
+	access access
 }
 
 // settled reports whether it has been filled, or has tried and failed.
 func (i *informer) settled() bool { return i.HasSynced() || i.failed.Load() }
 
-// start begins to fill the mirror. In a call of changed, before or after may be nil.
-func (m *mirror[State]) start(ctx context.Context, tasks *sync.WaitGroup, config Config, changed func(before, after *object[State])) []*informer {
+// prepare returns the informers that fill the mirror once they run. In a call of changed, before or after may be nil.
+func (m *mirror[State]) prepare(config Config, changed func(before, after *object[State])) []*informer {
 	typed := func(item any) *object[State] {
 		if missed, ok := item.(cache.DeletedFinalStateUnknown); ok {
 			item = missed.Obj
@@ -55,8 +59,9 @@ func (m *mirror[State]) start(ctx context.Context, tasks *sync.WaitGroup, config
 	}
 	m.informers = map[string]*informer{}
 	for _, namespace := range watchedNamespaces(config.Projects) {
-		informer := &informer{SharedIndexInformer: cache.NewSharedIndexInformer(
-			m.source(config, namespace), new(unstructured.Unstructured), 0, cache.Indexers{bySandbox: indexBySandbox})}
+		informer := new(informer)
+		informer.SharedIndexInformer = cache.NewSharedIndexInformer(m.source(config, namespace, &informer.access),
+			new(unstructured.Unstructured), 0, cache.Indexers{bySandbox: indexBySandbox, byAddress: indexByAddress})
 		// These three fail only once the informer has started.
 		_ = informer.SetTransform(func(item any) (any, error) {
 			if u, ok := item.(*unstructured.Unstructured); ok {
@@ -76,7 +81,6 @@ func (m *mirror[State]) start(ctx context.Context, tasks *sync.WaitGroup, config
 			DeleteFunc: func(before any) { changed(typed(before), nil) },
 		})
 		m.informers[namespace] = informer
-		tasks.Go(func() { informer.RunWithContext(ctx) })
 	}
 	return slices.Collect(maps.Values(m.informers))
 }
@@ -91,7 +95,7 @@ func watchedNamespaces(projects map[string]string) (namespaces []string) {
 	return namespaces
 }
 
-func (m *mirror[State]) source(config Config, namespace string) *cache.ListWatch {
+func (m *mirror[State]) source(config Config, namespace string, access *access) *cache.ListWatch {
 	api := config.Kubernetes.Resource(m.kind.resource).Namespace(namespace)
 	return &cache.ListWatch{
 		ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
@@ -102,6 +106,7 @@ func (m *mirror[State]) source(config Config, namespace string) *cache.ListWatch
 				options.ResourceVersion = ""
 			}
 			list, err := api.List(ctx, options)
+			access.note(err)
 			if apierrors.IsNotFound(err) && m.kind == sandboxes {
 				// The watch fails too, so the informer goes on asking, and finds the CRD when it comes.
 				m.noAPI.Do(func() {
@@ -113,7 +118,9 @@ func (m *mirror[State]) source(config Config, namespace string) *cache.ListWatch
 		},
 		WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
 			options.FieldSelector = m.fields
-			return api.Watch(ctx, options)
+			watcher, err := api.Watch(ctx, options)
+			access.note(err)
+			return watcher, err
 		},
 	}
 }
@@ -125,15 +132,28 @@ func indexBySandbox(item any) ([]string, error) {
 	return nil, nil
 }
 
+func indexByAddress(item any) ([]string, error) {
+	if pod, ok := item.(*object[podState]); ok && pod.state.address() != "" {
+		return []string{pod.state.address()}, nil
+	}
+	return nil, nil
+}
+
 // informer returns nil for a namespace that is not served.
 func (m *mirror[State]) informer(namespace string) *informer {
 	return cmp.Or(m.informers[namespace], m.informers[metav1.NamespaceAll])
 }
 
-// lacks reports whether a namespace is served, but has never been listed.
-func (m *mirror[State]) lacks(namespace string) bool {
-	i := m.informer(namespace)
-	return i != nil && !i.HasSynced()
+// sight says how far the mirror can be trusted for a namespace. One that is not served is seen to be empty.
+func (m *mirror[State]) sight(namespace string) sight {
+	switch i := m.informer(namespace); {
+	case i == nil:
+		return seen
+	case !i.HasSynced():
+		return max(unseen, i.access.sight())
+	default:
+		return i.access.sight()
+	}
 }
 
 // get returns nil if there is no such object.
@@ -152,11 +172,22 @@ func (m *mirror[State]) controlledBy(sandbox *object[sandboxState]) (objects []*
 	return objects
 }
 
+// at returns the objects of all namespaces that have an address.
+func (m *mirror[State]) at(address string) (objects []*object[State]) {
+	for _, i := range m.informers {
+		items, _ := i.GetIndexer().ByIndex(byAddress, address) // the index exists
+		for _, item := range items {
+			objects = append(objects, item.(*object[State]))
+		}
+	}
+	return objects
+}
+
 // annotated lists the objects that ask for a row.
 func (m *mirror[State]) annotated() (refs []ref) {
 	for _, i := range m.informers {
 		for _, item := range i.GetStore().List() {
-			if o := item.(*object[State]); o.settings != nil {
+			if o := item.(*object[State]); o.request != nil {
 				refs = append(refs, ref{m.kind, o.Namespace, o.Name})
 			}
 		}

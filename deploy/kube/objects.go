@@ -4,7 +4,8 @@ import (
 	"crypto/sha256"
 	"encoding/base64"
 	"encoding/hex"
-	"maps"
+	"fmt"
+	"reflect"
 	"slices"
 	"strings"
 
@@ -54,6 +55,9 @@ func refOf(o adapter.Object) ref {
 const (
 	tokenAnnotation = adapter.Prefix + "token_secret"
 
+	// maxAnnotations bounds the bytes of an object's that are ours, and so what is kept of it.
+	maxAnnotations = 64 << 10
+
 	// Only a Secret of this type is read, so an annotation cannot make a token of one that was meant for something else.
 	tokenSecretType = "sandmesh/token"
 	tokenSecretKey  = "token"
@@ -68,13 +72,14 @@ const (
 
 // An object is the little that is kept of a Kubernetes object. It is never changed.
 type object[State comparable] struct {
-	metav1.ObjectMeta                   // whose Annotations are those that the reporter writes
-	settings          map[string]string // our other annotations; nil if it asks for no row
+	metav1.ObjectMeta          // whose Annotations are those that the reporter writes
+	request           *request // nil if it asks for no row
 	state             State
 }
 
-func newObject[State comparable](u *unstructured.Unstructured, state State, settings ...map[string]string) *object[State] {
-	o := &object[State]{state: state, ObjectMeta: metav1.ObjectMeta{
+// newObject takes the annotations that make its request, of which the later ones win.
+func newObject[State comparable](u *unstructured.Unstructured, state State, annotations ...map[string]string) *object[State] {
+	o := &object[State]{state: state, request: readRequest(annotations), ObjectMeta: metav1.ObjectMeta{
 		Namespace: u.GetNamespace(), Name: u.GetName(), UID: u.GetUID(), ResourceVersion: u.GetResourceVersion(), Generation: u.GetGeneration(),
 	}}
 	for key, value := range u.GetAnnotations() {
@@ -82,35 +87,89 @@ func newObject[State comparable](u *unstructured.Unstructured, state State, sett
 			metav1.SetMetaDataAnnotation(&o.ObjectMeta, key, value)
 		}
 	}
-	for _, annotations := range settings {
-		for key, value := range annotations {
-			if slices.Contains(reportedAnnotations, key) || !adapter.Labelled(map[string]string{key: value}) {
-				continue
-			}
-			if o.settings == nil {
-				o.settings = map[string]string{}
-			}
-			o.settings[key] = value
-		}
-	}
 	return o
 }
 
 // sameRow reports whether two versions of an object ask for the same. Either may be nil.
 func (o *object[State]) sameRow(other *object[State]) bool {
-	return o != nil && other != nil && o.UID == other.UID && o.state == other.state && maps.Equal(o.settings, other.settings)
+	return o != nil && other != nil && o.UID == other.UID && o.state == other.state && reflect.DeepEqual(o.request, other.request)
+}
+
+// A request is what an object's annotations ask for. They are parsed when the object
+// arrives, and not in each survey, so one namespace's long ones do not slow the others.
+type request struct {
+	adapter.Settings
+	tokenSecret *string
+	err         error
+}
+
+func readRequest(layers []map[string]string) *request {
+	ours := map[string]string{}
+	for _, annotations := range layers {
+		for key, value := range annotations {
+			if !slices.Contains(reportedAnnotations, key) && adapter.Labelled(map[string]string{key: value}) {
+				ours[key] = value
+			}
+		}
+	}
+	size := 0
+	for key, value := range ours {
+		size += len(key) + len(value)
+	}
+	switch {
+	case size == 0:
+		return nil
+	case size > maxAnnotations:
+		return &request{err: fmt.Errorf("its annotations that begin with %s have %d bytes, and may have %d", adapter.Prefix, size, maxAnnotations)}
+	}
+	r := new(request)
+	r.Settings, r.err = adapter.Parse(ours, tokenAnnotation)
+	if name, ok := ours[tokenAnnotation]; ok {
+		r.tokenSecret = new(strings.TrimSpace(name))
+	}
+	return r
+}
+
+// egressColumn returns a column that only a worker's egress service can enforce, or "" if the request sets none.
+func (r *request) egressColumn() string {
+	switch {
+	case r == nil:
+		return ""
+	case r.Egress != nil:
+		return "egress"
+	case r.Network != "":
+		return "network"
+	}
+	return ""
 }
 
 type podState struct {
 	sandbox     types.UID // that controls it, if one does
 	node, ip    string
 	hostNetwork bool
-	serving     bool // it is ready, and is not being deleted
+	live        bool // it has an address, and has neither ended nor is being deleted
+	ready       bool
+}
+
+// serves reports whether the row of a request should run on this pod.
+//
+// Under the egress service an address without a running row reaches nothing. A pod that needs the
+// network to become ready, as for an init container's git clone, would wait for ever if its row waited for it.
+func (p podState) serves(r *request) bool { return p.live && (p.ready || r.egressColumn() != "") }
+
+// address is "" unless the pod has one of its own.
+func (p podState) address() string {
+	if !p.live || p.hostNetwork {
+		return ""
+	}
+	return p.node + "/" + p.ip
 }
 
 func readPod(u *unstructured.Unstructured) *object[podState] {
 	state := podState{node: text(u, "spec", "nodeName"), ip: text(u, "status", "podIP"), hostNetwork: flag(u, "spec", "hostNetwork")}
-	state.serving = state.node != "" && state.ip != "" && text(u, "status", "phase") == "Running" && isReady(u) && u.GetDeletionTimestamp() == nil
+	phase := text(u, "status", "phase")
+	state.live = state.node != "" && state.ip != "" && phase != "Succeeded" && phase != "Failed" && u.GetDeletionTimestamp() == nil
+	state.ready = phase == "Running" && isReady(u)
 
 	owner := metav1.GetControllerOfNoCopy(u)
 	if owner == nil || owner.Kind != sandboxes.name || !strings.HasPrefix(owner.APIVersion, sandboxes.resource.Group+"/") {

@@ -8,6 +8,8 @@ resources:
   - controller.yaml
   - rbac.yaml
   - admission.yaml
+# For sandmesh.egress and sandmesh.network, set the sandboxes' range in egress/kustomization.yaml, and add:
+# components: [egress]
 images:
   - name: sandmesh
     newName: registry.example.com/sandmesh
