@@ -2,12 +2,9 @@ package catalog
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"maps"
-	"reflect"
 	"slices"
-	"strings"
 
 	"github.com/sandmesh/sandmesh/catalog/internal/engine"
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
@@ -64,79 +61,10 @@ func (in *receiver) showsStranded(r *row.Row) bool {
 	return slices.ContainsFunc(append(r.Stamps(), r.Life), func(s Stamp) bool { return in.stranded.Has(s.Origin, s.Number) })
 }
 
-// closingEdit returns the edit that makes a writer's row of one of the worker's sandboxes as closed as the one that the worker holds.
-// It is not needed if the worker can take the writer's row as it is, and never is for a row that it has been made on.
-func closingEdit(worker string, theirs, held *row.Row) (e Edit, needed bool) {
-	if theirs.Table != Sandboxes || !theirs.Live() || len(theirs.Parts) < sandboxParts || theirs.Fields(placementPart).At[fieldWorker] != worker {
-		return e, false
-	}
-	e = Edit{Ref: Ref{Sandboxes, theirs.Key}, Existed: true, Base: etagOf(theirs)}
-	merged := row.Merge(theirs, held)
-	if !merged.Live() || merged.Life != theirs.Life {
-		return e, true
-	}
-	e.Sandbox = lostAccess(theirs, merged)
-	addLostEgress(e.Sandbox, columnsOf(merged))
-	open, closed := sandboxOf(theirs), sandboxOf(merged)
-	if open.addressKey() != closed.addressKey() { // another tenant may be there by now
-		closed.Losses = []Loss{{Port: wholeAddress}}
-	}
-	e.Lost = slices.DeleteFunc(closed.Losses, func(loss Loss) bool {
-		return !open.Placement.Target.IsValid() || open.Displaced(loss.Port) || !open.hasClaimed(loss.Port)
-	})
-	return e, len(e.Lost) > 0 || !reflect.DeepEqual(e.Sandbox, columnsOf(theirs))
-}
-
-// lostAccess returns the columns of theirs with the access of merged, as far as that is safe to write again.
-//
-// The new write comes after all that were made meanwhile. So it makes no row public, and publishes
-// no new target port, which it would take from a later tenant. The app and the domain admit nobody, and are not the worker's to set.
-func lostAccess(theirs, merged *row.Row) *SandboxRow {
-	mixed := *theirs
-	mixed.Parts = slices.Clone(theirs.Parts)
-	mixed.Parts[accessPart] = merged.Parts[accessPart]
-	c, old := columnsOf(&mixed), columnsOf(theirs)
-	c.App, c.Domain, c.AllPorts = old.App, old.Domain, c.AllPorts && old.AllPorts
-	if c.Access == "public" {
-		c.Access = old.Access
-	}
-	var entries []json.RawMessage
-	_ = json.Unmarshal([]byte(c.Ports), &entries) // if it is no array, it has no ports either
-	var kept []string
-	claimant := sandboxOf(theirs)
-	for i, p := range c.ports() {
-		if _, reaches := claimant.Reaching(p.Target()); reaches || p.Port == 0 {
-			kept = append(kept, string(entries[i]))
-		}
-	}
-	if len(kept) < len(entries) {
-		c.Ports = "[" + strings.Join(kept, ",") + "]"
-	}
-	return c
-}
-
-// addLostEgress gives c the policy of merged. It may leave a network or lose a secret by that, but gains neither.
-func addLostEgress(c, merged *SandboxRow) {
-	if merged.Network != c.Network {
-		c.Network = ""
-	}
-	var had []string
-	if old := policyOf(c.Egress); old != nil {
-		had = old.Secrets
-	}
-	gained := func(secret string) bool { return !slices.Contains(had, secret) }
-	c.Egress = merged.Egress
-	var fields map[string]json.RawMessage
-	if p := policyOf(c.Egress); p != nil && slices.ContainsFunc(p.Secrets, gained) && json.Unmarshal([]byte(c.Egress), &fields) == nil {
-		fields["secrets"], _ = json.Marshal(slices.DeleteFunc(p.Secrets, gained)) // strings always marshal
-		text, _ := json.Marshal(fields)                                           // it was JSON before
-		c.Egress = string(text)
-	}
-}
-
 // keepsClosed reports whether a row must stay as it is held, and then notes what is to be made again.
-func (in *receiver) keepsClosed(theirs, held *row.Row) bool {
-	e, needed := closingEdit(in.self.Name, theirs, held)
+func (in *receiver) keepsClosed(t txn, theirs, held *row.Row) bool {
+	self, _ := readNode(&t.View, in.self.Name) // without its own row, a worker governs nothing
+	e, needed := closingEdit(in.self.Name, self.Egress.DenyByDefault, theirs, held)
 	switch {
 	case !needed:
 	case in.self.Confined:
@@ -164,7 +92,7 @@ func (in *receiver) replaceStranded(t txn) {
 			continue
 		}
 		i, sent := slices.BinarySearchFunc(in.pending, placeOf(r), func(a remoteRow, p place) int { return placeOf(a.Row).compare(p) })
-		if sent && in.keepsClosed(in.pending[i].Row, r) {
+		if sent && in.keepsClosed(t, in.pending[i].Row, r) {
 			continue
 		}
 		for _, s := range r.Stamps() { // a write that came after the peer's snapshot goes with the row, and must be fetched again

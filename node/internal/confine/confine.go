@@ -35,6 +35,7 @@ const maxProposals = 64
 // A proposal is one transaction: all its edits are made, or none.
 type proposal struct {
 	Edits []edit `json:"edits"`
+	Redo  bool   `json:"redo,omitempty"` // they repeat what every writer has lost; see [Proxy.Redo]
 }
 
 // An edit is a [catalog.Edit] as it travels. With neither a sandbox nor a link, it is a delete.

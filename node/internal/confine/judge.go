@@ -15,6 +15,7 @@ type sandboxWrite struct {
 	id        string
 	project   string              // the worker's own, if it has one
 	old, next *catalog.SandboxRow // nil before an insert, and after a delete
+	redo      bool                // the worker says that it repeats a lost write
 	rivals
 }
 
@@ -22,6 +23,9 @@ type sandboxWrite struct {
 // names nothing else, and a change or the delete of a row that is placed on it. The columns that
 // say whose a row is, and whose visitors it shares, stay as a writer set them.
 // But a project's worker, which writes in that project alone, may name its apps, networks and secrets.
+//
+// A redo may also leave a network and lose secrets. The worker could delete the row, so that gives it no
+// power. Any other write is refused it, since the worker could not put back what it dropped by mistake.
 func judgeSandbox(worker string, w sandboxWrite) error {
 	if w.old != nil && w.old.Worker != worker {
 		return forbidden(worker, "sandbox %q is not placed on it", w.id)
@@ -36,6 +40,8 @@ func judgeSandbox(worker string, w sandboxWrite) error {
 	if w.old != nil {
 		old = *w.old
 	}
+	had, has := secretsOf(&old), secretsOf(w.next)
+	gainsSecret := slices.ContainsFunc(has, func(secret string) bool { return !slices.Contains(had, secret) })
 	switch {
 	case w.next.Worker != worker:
 		return forbidden(worker, "it cannot place sandbox %q anywhere but on itself", w.id)
@@ -47,9 +53,9 @@ func judgeSandbox(worker string, w sandboxWrite) error {
 		return forbidden(worker, "the app %q would take the visitors of %s", w.next.App, w.appShadowed)
 	case w.next.App != old.App && w.project == "":
 		return forbidden(worker, "it cannot set the app of sandbox %q", w.id)
-	case w.next.Network != old.Network && w.project == "":
+	case w.next.Network != old.Network && w.project == "" && (w.next.Network != "" || !w.redo):
 		return forbidden(worker, "it cannot set the network of sandbox %q", w.id)
-	case !slices.Equal(secretsOf(w.next), secretsOf(&old)) && w.project == "":
+	case !slices.Equal(has, had) && w.project == "" && (gainsSecret || !w.redo):
 		return forbidden(worker, "it cannot set the secrets in the policy of sandbox %q", w.id)
 	case w.old != nil && w.next.App != "" && w.next.Domain != old.Domain && w.project == "":
 		return forbidden(worker, "it cannot set the domain of sandbox %q, which would then join the app %s there", w.id, old.App)

@@ -28,6 +28,7 @@ func TestAWorkerWritesOnlyItsOwnSandboxes(t *testing.T) {
 	theirs := with(fresh, func(r *row) { r.Worker = "w2" })
 	nowhere := with(fresh, func(r *row) { r.Worker, r.State = "", "paused" })
 	keyed := with(fresh, func(r *row) { r.Egress = `{"default":"deny","secrets":["a"]}` })
+	networked := with(fresh, func(r *row) { r.Network = "n" })
 	paused := with(replica, func(r *row) { r.State = "paused" })
 
 	for what, tc := range map[string]struct {
@@ -59,6 +60,13 @@ func TestAWorkerWritesOnlyItsOwnSandboxes(t *testing.T) {
 		"a secret":                  {sandboxWrite{next: keyed}, "the secrets"},
 		"new rules beside a secret": {sandboxWrite{old: keyed, next: with(fresh, func(r *row) { r.Egress = `{"default":"allow","secrets":["a"]}` })}, ""},
 		"its project's secret":      {sandboxWrite{project: "default", next: keyed}, ""},
+
+		"a secret less":            {sandboxWrite{old: keyed, next: fresh}, "the secrets"},
+		"the same, in a redo":      {sandboxWrite{old: keyed, next: fresh, redo: true}, ""},
+		"a secret more, in a redo": {sandboxWrite{old: fresh, next: keyed, redo: true}, "the secrets"},
+		"leaving a network":        {sandboxWrite{old: networked, next: fresh}, "the network"},
+		"leaving it in a redo":     {sandboxWrite{old: networked, next: fresh, redo: true}, ""},
+		"joining it in a redo":     {sandboxWrite{old: fresh, next: networked, redo: true}, "the network"},
 
 		"an app's name":             {sandboxWrite{next: fresh, rivals: rivals{shadowed: "the app web"}}, "visitors of the app web"},
 		"the same, by a new domain": {sandboxWrite{old: fresh, next: with(fresh, func(r *row) { r.Domain = "b.test" }), rivals: rivals{shadowed: "the app web"}}, "visitors of the app web"},

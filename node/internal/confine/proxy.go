@@ -79,7 +79,7 @@ func (p *Proxy) Exec(ctx context.Context, statements ...catalog.Statement) (cata
 // If the writer's rules forbid that change, as when another sandbox has taken the token since,
 // the sandbox is deleted instead: it must not be served as it was, and nothing else would close it.
 func (p *Proxy) Redo(ctx context.Context, e catalog.Edit) error {
-	request, err := encodeProposal([]catalog.Edit{e})
+	request, err := encodeProposal([]catalog.Edit{e}, true)
 	if err != nil {
 		return err
 	}
@@ -122,7 +122,7 @@ func (p *Proxy) write(ctx context.Context, dryRun func() (catalog.Result, []cata
 		if err != nil || len(edits) == 0 {
 			return result, err
 		}
-		request, err := encodeProposal(edits)
+		request, err := encodeProposal(edits, false)
 		if err != nil {
 			return catalog.Result{}, err
 		}
@@ -152,11 +152,11 @@ func (s *search) acquire(ctx context.Context, slots chan<- struct{}) error {
 	}
 }
 
-func encodeProposal(edits []catalog.Edit) ([]byte, error) {
+func encodeProposal(edits []catalog.Edit, redo bool) ([]byte, error) {
 	if len(edits) > maxEdits {
 		return nil, errTooLarge
 	}
-	var p proposal
+	p := proposal{Redo: redo}
 	for _, e := range edits {
 		next := edit{Ref: e.Ref, Existed: e.Existed, Base: e.Base, Named: e.Named}
 		if e.Sandbox != nil {

@@ -111,7 +111,7 @@ func (s *Server) serve(ctx context.Context, from identity.Member, request []byte
 			return err
 		}
 		for i, e := range p.Edits {
-			if err := apply(tx, from.Grant, e, rivals[i]); err != nil {
+			if err := apply(tx, from.Grant, e, rivals[i], p.Redo); err != nil {
 				return err
 			}
 		}
@@ -246,7 +246,7 @@ func checkBases(tx *catalog.Tx, p proposal) error {
 }
 
 // apply judges one edit and makes it.
-func apply(tx *catalog.Tx, from identity.Grant, e edit, r rivals) error {
+func apply(tx *catalog.Tx, from identity.Grant, e edit, r rivals, redo bool) error {
 	if e.Table == catalog.Links {
 		return applyLink(tx, from, e, r)
 	}
@@ -258,7 +258,7 @@ func apply(tx *catalog.Tx, from identity.Grant, e edit, r rivals) error {
 	if err != nil && e.Sandbox == nil {
 		return errStale
 	}
-	write := sandboxWrite{id: e.Key, project: from.Project, rivals: r}
+	write := sandboxWrite{id: e.Key, project: from.Project, redo: redo, rivals: r}
 	if err == nil {
 		write.old = &old
 	}
