@@ -54,7 +54,7 @@ func scanAside(path, query string, visit func(remoteRow) bool) error {
 	v.While(query, func(s *sqlite.Stmt) bool {
 		data := s.Text(0)
 		r := v.Parse(data)
-		return r != nil && visit(remoteRow{r, data})
+		return r != nil && visit(remoteRow{Row: r, data: data})
 	})
 	return v.Err
 }

@@ -55,6 +55,19 @@ func BenchmarkPutFrom64Clients(b *testing.B) {
 	})
 }
 
+func BenchmarkInsertBySQLPerRow(b *testing.B) {
+	ams := newMesh(b).writer("ams").durable()
+	ams.ok(ams.RaiseLevel(b.Context()))
+	b.ReportAllocs()
+	b.ResetTimer()
+	for from := 0; from < b.N; from += maxSQLWrites {
+		ams.sql(`WITH RECURSIVE n(i) AS (SELECT ? UNION ALL SELECT i + 1 FROM n WHERE i < ?)
+			INSERT INTO sandboxes (id, worker, target, ports)
+			SELECT 's' || i, 'worker-' || (i % 1000), '10.' || (i >> 16 & 255) || '.' || (i >> 8 & 255) || '.' || (i & 255), '[3000]' FROM n`,
+			from, min(b.N, from+maxSQLWrites)-1)
+	}
+}
+
 func BenchmarkFirstSyncPerRow(b *testing.B) {
 	m := newMesh(b)
 	ams := m.writer("ams").durable()

@@ -2,13 +2,13 @@ package catalog
 
 import (
 	"cmp"
+	"fmt"
 	"math"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog/internal/check"
-	"github.com/sandmesh/sandmesh/catalog/internal/engine"
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
 	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
 )
@@ -103,9 +103,10 @@ func lines(empty string) kind[[]string] {
 			}
 			return check.JoinLines(lines)
 		},
-		decode: decode,
-		bind:   func(lines *[]string) any { return check.JoinLines(*lines) },
-		scan:   func(s *sqlite.Stmt, column int) []string { return decode(check.Compact(s.Text(column))) },
+		decode:    decode,
+		normalize: func(lines []string) []string { return append([]string(nil), lines...) }, // none is nil, as when it is decoded
+		bind:      func(lines *[]string) any { return check.JoinLines(*lines) },
+		scan:      func(s *sqlite.Stmt, column int) []string { return decode(check.Compact(s.Text(column))) },
 	}
 }
 
@@ -199,19 +200,21 @@ type codec[R any] struct {
 	rule    func(*R) error
 	parts   int
 
-	selectSQL, replaceSQL, deleteSQL, relogSQL string
+	selectSQL, insertSQL, updateSQL, deleteSQL, relogSQL string
 }
 
 // newCodec describes the SQL table with the given name. Rule, which may be nil, checks what spans several columns.
 func newCodec[R any](table string, rule func(*R) error, columns ...column[R]) *codec[R] {
 	c := &codec[R]{columns: columns, rule: rule}
-	var names []string
-	for _, column := range columns {
+	var names, assignments []string
+	for i, column := range columns {
 		names, c.parts = append(names, column.name), max(c.parts, column.part+1)
+		assignments = append(assignments, fmt.Sprintf("%s = ?%d", column.name, i+1))
 	}
 	list, byKey := strings.Join(names, ", "), " FROM "+table+" WHERE "+names[0]+" = ?"
 	c.selectSQL, c.deleteSQL = "SELECT "+list+byKey, "DELETE"+byKey
-	c.replaceSQL = "REPLACE INTO " + table + " (" + list + ") VALUES (?" + strings.Repeat(", ?", len(names)-1) + ")"
+	c.insertSQL = "INSERT OR IGNORE INTO " + table + " (" + list + ") VALUES (?" + strings.Repeat(", ?", len(names)-1) + ")"
+	c.updateSQL = "UPDATE " + table + " SET " + strings.Join(assignments[1:], ", ") + " WHERE " + assignments[0]
 	c.relogSQL = "INSERT INTO _log SELECT ?1, " + names[0] + ", 0 FROM " + table +
 		" UNION ALL SELECT ?1, key, 1 FROM _rows WHERE tbl = ?1 AND state = 0 AND key NOT IN (SELECT " + names[0] + " FROM " + table + ")"
 	return c
@@ -234,8 +237,9 @@ func (c *codec[R]) decode(r *row.Row) *R {
 }
 
 // encode sets a value's columns in the fields of the live row was, which is nil for a new life. All other fields stay as they were.
-func (c *codec[R]) encode(value *R, was *row.Row) []row.Fields {
-	parts := make([]row.Fields, c.parts)
+// The result is large, so it lies in the transaction's scratch space, and lasts until the next call.
+func (c *codec[R]) encode(t txn, value *R, was *row.Row) []row.Fields {
+	parts := t.tables.scratch[:c.parts]
 	for i := range parts {
 		parts[i] = was.Fields(i)
 	}
@@ -279,21 +283,27 @@ func (c *codec[R]) partsOf(names []string) (parts partSet) {
 type partSet [maxCodecParts]bool
 
 // replace writes a public row.
-func (c *codec[R]) replace(v *engine.View, value *R) {
-	args := make([]any, len(c.columns))
+func (c *codec[R]) replace(t txn, value *R) {
+	args := make([]any, 0, 32) // on the stack, for a table of up to so many columns
 	for i := range c.columns {
-		args[i] = c.columns[i].bind(value)
+		args = append(args, c.columns[i].bind(value))
 	}
-	v.Exec(c.replaceSQL, args...)
+	t.Upsert(c.insertSQL, c.updateSQL, t.tables.source != fromGo, args...)
 }
 
 // materialize checks a value, and writes it to the public table if it is good.
 func (c *codec[R]) materialize(t txn, value *R) error {
 	err := c.check(value)
-	if err == nil && !t.tables.keepPublic {
-		c.replace(&t.View, value)
+	if err == nil {
+		c.materializeChecked(t, value)
 	}
 	return err
+}
+
+func (c *codec[R]) materializeChecked(t txn, value *R) {
+	if !t.tables.keepPublic {
+		c.replace(t, value)
+	}
 }
 
 // drainBy returns a descriptor's drain, which reads the public row and hands it to put.

@@ -114,7 +114,7 @@ func putHost(t txn, h Host) error {
 		h.Domain = ""
 	}
 	h = withDomain(&t.View, h)
-	e.fields = hostCodec.encode(&h, e.was.LiveRow())
+	e.fields = hostCodec.encode(t, &h, e.was.LiveRow())
 	e.fields[hostDomainPart].At[fieldHostLeadsTo] = h.leadsTo()
 	_, err := e.apply(t)
 	return err

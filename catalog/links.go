@@ -95,7 +95,7 @@ func listLink(t txn, l Link) bool {
 		t.tables.Retract(t.Txn, Links, l.TokenSHA256)
 		return false
 	}
-	linkCodec.replace(&t.View, &l)
+	linkCodec.replace(t, &l)
 	return true
 }
 
@@ -155,7 +155,7 @@ func putLink(t txn, l Link) error {
 			return err
 		}
 	}
-	e.fields = linkCodec.encode(&l, e.was.LiveRow())
+	e.fields = linkCodec.encode(t, &l, e.was.LiveRow())
 	e.fields[0].At[linkLife] = string(row.AppendStamp(nil, sandbox.Life, Stamp{}))
 	_, err := e.apply(t)
 	return err

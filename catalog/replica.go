@@ -123,7 +123,8 @@ func (r *Replica) Member(cert []byte) (identity.Member, error) {
 // A remoteRow is a row from another node that has been let in.
 type remoteRow struct {
 	*row.Row
-	data string
+	data   string
+	unheld bool // the transaction has found that no row has its key
 }
 
 // admit judges a row by itself and its sender alone. Routes are taken from
@@ -227,7 +228,10 @@ func (r *Replica) merge(t txn, sender identity.Member, a remoteRow) (fresh bool)
 	if table != Nodes { // only its author outbids a node's row, so a read-only worker needs no say in our clock
 		t.Observe(max(a.Newest().Clock, a.Life.Clock))
 	}
-	was := t.Load(table, a.Key)
+	var was engine.Stored
+	if !a.unheld {
+		was = t.Load(table, a.Key)
+	}
 	now := row.Merge(was.Row, a.Row)
 	switch {
 	case now == was.Row:

@@ -6,6 +6,7 @@ import (
 	"encoding/hex"
 	"errors"
 	"slices"
+	"strings"
 
 	"github.com/sandmesh/sandmesh/catalog/internal/check"
 	"github.com/sandmesh/sandmesh/catalog/internal/engine"
@@ -175,10 +176,14 @@ func materializeSandbox(t txn, r *row.Row) (index engine.Index, err error) {
 	if len(r.Parts) < sandboxParts {
 		return index, row.ErrMalformed
 	}
-	c := columnsOf(r)
-	if err := sandboxCodec.materialize(t, c); err != nil {
-		return index, err
+	c := t.tables.checked
+	if c == nil || c.ID != r.Key {
+		c = columnsOf(r)
+		if err := sandboxCodec.check(c); err != nil {
+			return index, err
+		}
 	}
+	sandboxCodec.materializeChecked(t, c)
 	index.Tag = sqlite.Nullable(c.App)
 	if c.Worker != "" {
 		index.Owner = sqlite.Nullable(addressKey(c.Worker, c.Target))
@@ -194,7 +199,7 @@ func materializeSandbox(t txn, r *row.Row) (index engine.Index, err error) {
 
 // HasSSHPort reports whether the row's token also names it at the SSH gateway.
 func (c *SandboxRow) HasSSHPort() bool {
-	return slices.ContainsFunc(c.ports(), func(p check.Port) bool { return p.Protocol == string(SSH) })
+	return strings.Contains(c.Ports, "{") && slices.ContainsFunc(c.ports(), func(p check.Port) bool { return p.Protocol == string(SSH) })
 }
 
 // ports reads the ports column. One that fails its check has none.
@@ -258,50 +263,52 @@ func drainSandbox(t txn, c SandboxRow) error {
 	if c.Generation == 1 { // the column's default, which a REPLACE puts back
 		c.Generation = 0
 	}
-	_, err := putSandbox(t, c, nil)
+	_, err := putSandbox(t, &c, nil)
 	if errors.Is(err, ErrGenerationLowered) && t.tables.source == fromOutside {
 		c.Generation = 0
-		_, err = putSandbox(t, c, nil)
+		_, err = putSandbox(t, &c, nil)
 	}
 	return err
 }
 
-// putSandbox writes the parts that have changed, and those of the named columns.
-func putSandbox(t txn, c SandboxRow, named []string) (*row.Row, error) {
+// putSandbox writes the parts that have changed, and those of the named columns. It leaves c as it is stored, but for the life and the ETag.
+func putSandbox(t txn, c *SandboxRow, named []string) (*row.Row, error) {
 	e := beginEdit(t, Sandboxes, c.ID)
-	keepUnnamed(t, e.was.LiveRow(), &c)
-	keepRestrictions(e.was.LiveRow(), &c)
-	keepEgress(e.was.LiveRow(), &c)
-	sandboxCodec.normalize(&c)
+	keepUnnamed(t, e.was.LiveRow(), c)
+	keepRestrictions(e.was.LiveRow(), c)
+	keepEgress(e.was.LiveRow(), c)
+	sandboxCodec.normalize(c)
 	if first, ok := t.tables.naming.domain(""); ok && c.Domain == "" {
 		c.Domain = first.Name
 	}
 	var err error
-	if c.Generation, err = generationFor(e.was.LiveRow(), &c); err != nil {
+	if c.Generation, err = generationFor(e.was.LiveRow(), c); err != nil {
 		return nil, err
 	}
-	if err := sandboxCodec.check(&c); err != nil {
+	if err := sandboxCodec.check(c); err != nil {
 		return nil, err
 	}
-	if err := cmp.Or(checkSandboxProject(t, e.was.LiveRow(), &c), checkRestrictionsKnown(t, &c), checkGoverned(t, e.was.LiveRow(), &c)); err != nil {
+	if err := cmp.Or(checkSandboxProject(t, e.was.LiveRow(), c), checkRestrictionsKnown(t, c), checkGoverned(t, e.was.LiveRow(), c)); err != nil {
 		return nil, err
 	}
-	if err := checkAtPublish(t, e.was, &c); err != nil {
+	if err := checkAtPublish(t, e.was, c); err != nil {
 		return nil, err
 	}
 	e.named, e.forced = named, sandboxCodec.partsOf(named)
 	e.forced[accessPart] = e.forced[accessPart] || slices.Contains(named, "token")
-	e.claims, err = displaceRivals(t, e.was.LiveRow(), &c, named)
+	e.claims, err = displaceRivals(t, e.was.LiveRow(), c, named)
 	if err != nil {
 		return nil, err
 	}
 	e.stamp = t.NextStamp(e.was.Row) // the displacements have taken numbers
-	return writeSandbox(t, e, &c)
+	t.tables.checked = c
+	defer func() { t.tables.checked = nil }()
+	return writeSandbox(t, e, c)
 }
 
 // writeSandbox completes an edit with checked columns.
 func writeSandbox(t txn, e edit, c *SandboxRow) (*row.Row, error) {
-	e.fields, e.rank = sandboxCodec.encode(c, e.was.LiveRow()), uint64(c.Generation)
+	e.fields, e.rank = sandboxCodec.encode(t, c, e.was.LiveRow()), uint64(c.Generation)
 	// A write that names the part's columns must win over a policy that it has not seen, even if it leaves them empty.
 	if c.Egress == "" && c.Network == "" && (!e.was.Live() || len(e.was.Parts) <= egressPart) && (!e.forced[egressPart] || t.tables.level < Level2) {
 		e.fields = e.fields[:sandboxParts]

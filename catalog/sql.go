@@ -21,8 +21,8 @@ const (
 	maxAnswerRows = 100_000
 	maxAnswerSize = 32 << 20
 	maxSQLMemory  = 96 << 20
-	maxSQLWrites  = 25_000 // rows, the links that end with a sandbox included; all other writes wait for them
-	maxQueries    = 4      // at once; more wait
+	maxSQLWrites  = 250_000 // rows, the links that end with a sandbox included; all other writes wait for them
+	maxQueries    = 4       // at once; more wait
 )
 
 // A Statement is SQL with its arguments, each nil, a bool, int, int64, float64,

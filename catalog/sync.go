@@ -406,11 +406,16 @@ func (in *receiver) commit(ctx context.Context, end bool) error {
 			}
 			in.dropMissing(t)
 		}
-		for _, a := range in.pending {
-			if in.merge(t, in.peer, a) {
-				fresh++
+		// One search spares a first copy one for each sandbox. Its keys rise, and no merge writes another sandbox.
+		vacant := in.full && t.Number(`SELECT 1 FROM _rows WHERE tbl = 1 AND key > ? LIMIT 1`, in.lastSandbox()) == 0
+		t.Batch(func() {
+			for _, a := range in.pending {
+				a.unheld = vacant && a.Table == Sandboxes
+				if in.merge(t, in.peer, a) {
+					fresh++
+				}
 			}
-		}
+		})
 		if end {
 			in.adopt(t)
 		}
@@ -429,6 +434,14 @@ func (in *receiver) commit(ctx context.Context, end bool) error {
 		in.setProgress(Progress{Rows: in.rows, Total: int64(in.header.total)})
 	}
 	return nil
+}
+
+// lastSandbox is a key that all the pending sandboxes of a full copy follow.
+func (in *receiver) lastSandbox() string {
+	if in.committed.table < int(Sandboxes) {
+		return ""
+	}
+	return in.committed.key
 }
 
 // dropMissing drops the rows, in the stretch that pending spans, whose life the

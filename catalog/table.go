@@ -103,6 +103,9 @@ type tables struct {
 	hasContests bool // false spares every change of a sandbox a search for its contests
 	// keepPublic is set while writes must leave the public tables alone.
 	keepPublic bool
+	// checked is set while a sandbox is written here, which spares decoding and checking it a second time.
+	checked *SandboxRow
+	scratch [maxCodecParts]row.Fields // see [codec.encode]
 }
 
 // A source is where the writes of a transaction come from.

@@ -44,11 +44,12 @@ func (tx *Tx) LastWorker(id string) string {
 // PutSandbox inserts or replaces a sandbox, and returns it as stored. A part
 // is written only if it changed, or if one of its columns is named.
 func (tx *Tx) PutSandbox(c SandboxRow, named ...string) (SandboxRow, error) {
-	r, err := putSandbox(tx.t, c, named)
+	r, err := putSandbox(tx.t, &c, named)
 	if err = cmp.Or(tx.t.Err, err); err != nil {
 		return SandboxRow{}, err
 	}
-	return sandboxRowOf(r), nil
+	c.ETag, c.Life = etagOf(r), LifeName(r.Life)
+	return c, nil
 }
 
 // Displace ends a sandbox's claim on a target port, as a rival's claim would.

@@ -82,7 +82,7 @@ func rematerialize(t txn, stored engine.Stored) {
 // putChecked writes a checked value of a table that keeps nothing but its columns.
 func putChecked[R any](t txn, table Table, key string, c *codec[R], value *R) error {
 	e := beginEdit(t, table, key)
-	e.fields = c.encode(value, e.was.LiveRow())
+	e.fields = c.encode(t, value, e.was.LiveRow())
 	_, err := e.apply(t)
 	return err
 }

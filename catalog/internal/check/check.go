@@ -206,6 +206,8 @@ func Spelling(dialect, name string) string {
 // CutPort returns the rest of a name that starts as <port>-<id> does, and reports whether it does.
 func CutPort(name string) (rest string, ok bool) {
 	start, rest, hyphen := strings.Cut(name, "-")
-	_, port := portNumber(start)
-	return rest, hyphen && port
+	if hyphen {
+		_, ok = portNumber(start)
+	}
+	return rest, ok
 }

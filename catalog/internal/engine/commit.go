@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"runtime"
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
@@ -83,7 +84,13 @@ func (e *Engine) lead(ctx context.Context, own *job) {
 		return
 	default:
 	}
+	// The callers of a shared commit have only just been woken. Those that write again at once
+	// would miss this commit by microseconds, and every other commit would serve a few.
+	if e.lastShared {
+		runtime.Gosched()
+	}
 	group, err := e.begin(ctx)
+	e.lastShared = len(group) > 1
 	if len(group) == 0 && err != nil {
 		return // ctx has ended, and the next leader tries for the others
 	}

@@ -89,6 +89,7 @@ type Engine struct {
 	conn        *sqlite.Conn // nil unless open
 	idleTicks   int
 	lockedSince time.Time // zero unless the latest try found another program holding the write lock
+	lastShared  bool      // the last commit was of several jobs
 
 	mu       sync.Mutex // guards the rest; never held across I/O
 	state    State

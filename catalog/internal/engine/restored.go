@@ -216,12 +216,19 @@ func (m *mainFile) accept(path string, read func() content) {
 // acceptMain follows each commit. A volatile engine checkpoints every few commits, and takes each to be whole.
 func (e *Engine) acceptMain(justOpened bool) {
 	e.file.main.accept(e.Path, func() content {
-		if e.Volatile && !justOpened {
+		if !justOpened && (e.Volatile || e.allCheckpointed()) { // opening the file would parse the whole schema
 			return readContent(&View{Conn: e.conn})
 		}
 		c, _ := readMain(e.Path) // before its first checkpoint the file holds no table
 		return c
 	})
+}
+
+// allCheckpointed reports whether the main file holds all that the WAL does. A reader can keep a checkpoint from that.
+func (e *Engine) allCheckpointed() (all bool) {
+	v := View{Conn: e.conn}
+	v.Each(`PRAGMA wal_checkpoint(NOOP)`, func(s *sqlite.Stmt) { all = !s.Bool(0) && s.Int(1) == s.Int(2) })
+	return all
 }
 
 // wentBack reports whether another program has changed the file by anything but a checkpoint.

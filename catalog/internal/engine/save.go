@@ -1,6 +1,8 @@
 package engine
 
 import (
+	"bytes"
+	"cmp"
 	"fmt"
 	"slices"
 
@@ -77,7 +79,8 @@ func (t *Txn) Save(was Stored, now *row.Row, data string) {
 	if state == Tombstone {
 		t.state.Deletes++
 	}
-	t.Exec(`REPLACE INTO _rows (tbl, key, state, owner, tag, login, data) VALUES (?, ?, ?, ?, ?, ?, ?)`,
+	t.Upsert(`INSERT OR IGNORE INTO _rows (tbl, key, state, owner, tag, login, data) VALUES (?, ?, ?, ?, ?, ?, ?)`,
+		`UPDATE _rows SET state = ?3, owner = ?4, tag = ?5, login = ?6, data = ?7 WHERE tbl = ?1 AND key = ?2`, was.Row != nil,
 		int(now.Table), now.Key, int(state), index.Owner, index.Tag, index.Login, sqlite.Blob(data))
 	if state == Served || was.Served() {
 		t.engine.Tables.Changed(t, now.Table, now.Key, was, Stored{now, state})
@@ -113,15 +116,47 @@ func (t *Txn) reindex(was, now *row.Row) {
 	before, after := was.Stamps(), now.Stamps()
 	for _, s := range before {
 		if !slices.Contains(after, s) {
+			t.indexWrites() // it may be among them
 			t.Exec(`DELETE FROM _writes WHERE origin = ? AND number = ?`, s.Origin[:], int64(s.Number))
 		}
 	}
 	for _, s := range after {
 		// A tombstone is indexed even under the floor, since collection finds it here.
 		if !slices.Contains(before, s) && (!now.Live() || !t.floor.Has(s.Origin, s.Number)) {
-			t.Exec(`REPLACE INTO _writes VALUES (?, ?, ?, ?, ?)`, s.Origin[:], int64(s.Number), int(now.Table), now.Key, !now.Live())
+			t.unindexed = append(t.unindexed, shownWrite{s, now})
 		}
 	}
+	if !t.batching {
+		t.indexWrites()
+	}
+}
+
+// A shownWrite is an entry of _writes.
+type shownWrite struct {
+	row.Stamp
+	in *row.Row
+}
+
+// Batch calls save, which merges many rows. They come in the order of their keys, which
+// is random in _writes. So that table is brought up to date afterwards, in its own order.
+func (t *Txn) Batch(save func()) {
+	t.batching = true
+	save()
+	t.batching = false
+	t.indexWrites()
+}
+
+func (t *Txn) indexWrites() {
+	slices.SortFunc(t.unindexed, func(a, b shownWrite) int {
+		if a.Origin != b.Origin {
+			return bytes.Compare(a.Origin[:], b.Origin[:])
+		}
+		return cmp.Compare(a.Number, b.Number)
+	})
+	for _, w := range t.unindexed {
+		t.Exec(`REPLACE INTO _writes VALUES (?, ?, ?, ?, ?)`, w.Origin[:], int64(w.Number), int(w.in.Table), w.in.Key, !w.in.Live())
+	}
+	t.unindexed = t.unindexed[:0]
 }
 
 // Collect empties _writes of up to limit of the given writes, with their tombstones, and returns how many it took.

@@ -20,6 +20,9 @@ type Txn struct {
 	writes []Write
 	hooks  []hook
 
+	batching  bool // see [Txn.Batch]
+	unindexed []shownWrite
+
 	receipt *Receipt // of the running job; nil before the first
 	shared  bool     // other jobs are in the transaction too
 	marked  bool     // the running job has opened its savepoint

@@ -52,6 +52,22 @@ func (v *View) Fail(err error) {
 // Exec runs a statement.
 func (v *View) Exec(query string, args ...any) { v.While(query, nil, args...) }
 
+// Upsert writes one row by an INSERT OR IGNORE or by an UPDATE, which take the same arguments.
+// Exists is a guess, which decides only which is tried first.
+//
+// REPLACE would say that in one statement. But on a table with an index SQLite then prepares to undo
+// half of it, by copying each page that it touches to a statement journal, which costs more than the write.
+func (v *View) Upsert(insert, update string, exists bool, args ...any) {
+	first, second := insert, update
+	if exists {
+		first, second = update, insert
+	}
+	v.Exec(first, args...)
+	if v.Err == nil && v.Conn.Changed() == 0 {
+		v.Exec(second, args...)
+	}
+}
+
 // While visits a query's rows until visit returns false.
 func (v *View) While(query string, visit func(*sqlite.Stmt) bool, args ...any) {
 	if v.Err == nil {

@@ -2,6 +2,7 @@ package sqlite
 
 import (
 	"strings"
+	"unicode/utf8"
 	"unsafe"
 
 	"modernc.org/libc"
@@ -110,6 +111,10 @@ func (c call) trim(trim func(string, func(rune) bool) string) {
 	s, ok0 := c.text(0)
 	characters, ok1 := c.text(1)
 	if !ok0 || !ok1 {
+		return
+	}
+	if len(characters) == 1 && characters[0] < utf8.RuneSelf { // as in the constraints, which each written row meets
+		c.returnText(trim(s, func(r rune) bool { return r == rune(characters[0]) }))
 		return
 	}
 	set := map[rune]bool{}

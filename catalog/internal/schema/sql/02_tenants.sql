@@ -11,7 +11,6 @@ CREATE TABLE _contests (
   PRIMARY KEY (sandbox, rival, port)
 ) WITHOUT ROWID;
 
-CREATE INDEX _sandboxes_by_app ON sandboxes (app) WHERE app IS NOT NULL;
 CREATE TRIGGER _sandboxes_insert_names BEFORE INSERT ON sandboxes
 WHEN NOT EXISTS (SELECT 1 FROM sandboxes WHERE id = new.id AND app IS new.app) BEGIN
   SELECT RAISE(ABORT, 'conflict: id: is the name of an app, whose URLs it would take; choose another, or make this a replica of that app')
@@ -27,7 +26,8 @@ CREATE TRIGGER _sandboxes_update_names BEFORE UPDATE OF id, app ON sandboxes WHE
 END;
 
 -- Of a repeated key, SQLite reads the first value and Go the last. And older versions of SQLite take deeper nesting than newer ones read.
-CREATE TRIGGER _sandboxes_insert_keys AFTER INSERT ON sandboxes BEGIN
+CREATE TRIGGER _sandboxes_insert_keys AFTER INSERT ON sandboxes
+WHEN new.ports GLOB '*:*' OR new.labels GLOB '*:*,*:*' OR length(new.labels) > 2000 BEGIN
   SELECT RAISE(ABORT, 'ports: has a key twice') FROM json_tree(iif(new.ports GLOB '*:*,*:*' AND json_valid(new.ports), new.ports, '0'))
   WHERE typeof(key) = 'text' GROUP BY parent, key HAVING count(*) > 1;
   SELECT RAISE(ABORT, 'labels: has a key twice') FROM json_tree(iif(new.labels GLOB '*:*,*:*' AND json_valid(new.labels), new.labels, '0'))
@@ -35,7 +35,8 @@ CREATE TRIGGER _sandboxes_insert_keys AFTER INSERT ON sandboxes BEGIN
   SELECT RAISE(ABORT, 'labels: nests more than 1000 deep') FROM json_tree(iif(length(new.labels) > 2000 AND json_valid(new.labels), new.labels, '0'))
   WHERE type IN ('array', 'object') AND length(fullkey) - length(replace(replace(fullkey, '[', ''), '.', '')) >= 1000;
 END;
-CREATE TRIGGER _sandboxes_update_keys AFTER UPDATE OF ports, labels ON sandboxes BEGIN
+CREATE TRIGGER _sandboxes_update_keys AFTER UPDATE OF ports, labels ON sandboxes
+WHEN new.ports GLOB '*:*' OR new.labels GLOB '*:*,*:*' OR length(new.labels) > 2000 BEGIN
   SELECT RAISE(ABORT, 'ports: has a key twice') FROM json_tree(iif(new.ports GLOB '*:*,*:*' AND json_valid(new.ports), new.ports, '0'))
   WHERE typeof(key) = 'text' GROUP BY parent, key HAVING count(*) > 1;
   SELECT RAISE(ABORT, 'labels: has a key twice') FROM json_tree(iif(new.labels GLOB '*:*,*:*' AND json_valid(new.labels), new.labels, '0'))
@@ -62,7 +63,7 @@ CREATE TRIGGER _check_sandbox_entries INSTEAD OF INSERT ON _check_sandbox BEGIN
     WHEN 'object' THEN json_extract(value, '$.port') IS NOT NULL AND (json_extract(value, '$.port') <> '*' OR json_type(value, '$.target_port') IS NULL)
     ELSE 0 END;
   SELECT RAISE(ABORT, 'ports: an entry has an unknown option or a bad value')
-  FROM json_each(new.ports) e, json_each(iif(e.type = 'object', e.value, '{}')) o WHERE NOT coalesce(CASE
+  FROM json_each(new.ports) e, json_each(iif(e.type = 'object', e.value, '{}')) o WHERE new.ports GLOB '*{*' AND NOT coalesce(CASE
     WHEN o.key = 'port' AND o.atom = '*' THEN 1
     WHEN o.key IN ('port', 'target_port') THEN o.type = 'integer' AND o.atom BETWEEN 1 AND 65535
     WHEN o.key = 'access' THEN o.atom IN ('private', 'public', 'internal')
@@ -74,7 +75,7 @@ CREATE TRIGGER _check_sandbox_entries INSTEAD OF INSERT ON _check_sandbox BEGIN
   WHERE json_array_length(new.ports) > 1 AND json_array_length(new.ports) >
     (SELECT min(256, count(DISTINCT iif(type = 'object', json_extract(value, '$.port'), value))) FROM json_each(new.ports));
   SELECT RAISE(ABORT, 'ssh_keys: must be a JSON array of strings, one line each')
-  FROM json_each(new.ssh_keys) WHERE type <> 'text' OR atom = '' OR atom GLOB '*[' || char(10, 13) || ']*';
+  FROM json_each(new.ssh_keys) WHERE new.ssh_keys <> '[]' AND (type <> 'text' OR atom = '' OR atom GLOB '*[' || char(10, 13) || ']*');
   SELECT CASE
     WHEN dialect = 'e2b' AND new.id GLOB '*-*' THEN RAISE(ABORT, 'id: the e2b dialect cannot spell a hyphen')
     WHEN dialect = 'e2b' AND new.app GLOB '*-*' THEN RAISE(ABORT, 'app: the e2b dialect cannot spell a hyphen')
