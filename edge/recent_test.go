@@ -67,6 +67,9 @@ func TestRecentEntriesSayWhoAndHowMuchAndHoldNoSecret(t *testing.T) {
 		_, in := m.send("web", "GET /?secret5 NONSENSE\r\n\r\n")
 		logged(m.read(http.ReadResponse(in, nil)).Header.Get("X-Request-Id"), `"status":400,"error":"bad_request"`)
 
+		m.send("open", "GET /page#secret7 HTTP/1.1\nHost: HOST\n\n")
+		logged(`"path":"/page"`)
+
 		raw := m.dialTLS("81-web." + testDomain)
 		must(io.WriteString(raw, "ping\n"))
 		m.ok(raw.CloseWrite())

@@ -181,6 +181,7 @@ func checkAddress(r *httpmsg.Request) *gate.Error {
 
 // unescapePath is for the log. A path with a broken escape stands as it is.
 func unescapePath(path string) string {
+	path, _, _ = strings.Cut(path, "#") // no client should send a fragment, which is where a page keeps its tokens
 	if plain, err := url.PathUnescape(path); err == nil {
 		return plain
 	}
