@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -57,7 +58,7 @@ func TestTheDashboardInChromium(t *testing.T) {
 	start := time.Now()
 	ring := logring.New(func() time.Time { return start }) // so that no failure ages, however slow the browser
 	ring.Add(&logring.Entry{
-		Kind: logring.Request, RequestID: "5d0c1f6e", Sandbox: "app-down", Worker: "n1", Port: 80, Method: "GET", Path: "/" + markup, User: markup,
+		Kind: logring.Request, RequestID: "5d0c1f6e", Sandbox: "app-down", Worker: "n1", Port: 80, Method: "GET", Path: "/\u202e" + markup + strings.Repeat("W", 200), User: markup,
 		Status: 502, Error: "port_closed", Hop: "app", Message: "nothing listens", FirstByteMillis: 12.5, DurationMillis: 13.5,
 	})
 	ring.Add(&logring.Entry{Kind: logring.Egress, Sandbox: "app-down", Host: "leak.example", Port: 443, Verdict: logring.Refused, Rule: "default"})

@@ -32,6 +32,8 @@ type sandbox struct {
 
 	BytesIn    uint64 `json:"bytes_in"`
 	BytesOut   uint64 `json:"bytes_out"`
+	EgressIn   uint64 `json:"egress_in"`
+	EgressOut  uint64 `json:"egress_out"`
 	LastActive int64  `json:"last_active"` // Unix milliseconds, or 0
 }
 
@@ -57,6 +59,7 @@ func (d *Dashboard) describe(row catalog.SandboxRow) (sandbox, error) {
 	s := sandbox{
 		ID: row.ID, Project: parsed.Project, App: row.App, State: stateOf(row, activity), Worker: row.Worker, Target: row.Target,
 		Ports: []port{}, AllowFrom: []string{}, Egress: row.Egress, Labels: labelsOf(row.Labels), BytesIn: activity.BytesIn, BytesOut: activity.BytesOut,
+		EgressIn: activity.EgressIn, EgressOut: activity.EgressOut,
 	}
 	if !activity.LastActive.IsZero() {
 		s.LastActive = activity.LastActive.UnixMilli()

@@ -72,7 +72,7 @@ function showFailures({ tallies, reasons }) {
     el("td", "number", count(t.count)),
     el("td", "number dim", ago(t.ago_ms))));
   render(byID("tallies"), table(["Sandbox", "Outcome", "Hop", "Edges", ">Requests", ">Latest"], rows, Object.keys(reasons).length ? "None on the edges that answer." : "None."),
-    tallies.length > maxTallies ? el("p", "dim more", `And ${count(tallies.length - maxTallies)} more kinds.`) : "");
+    tallies.length > maxTallies ? el("p", "dim more", `And ${count(tallies.length - maxTallies)} more.`) : "");
   drawSandboxes();
 }
 

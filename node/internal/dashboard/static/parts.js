@@ -7,6 +7,7 @@ import { el, linkTo, table } from "./dom.js";
 import { bytes, clock, took } from "./format.js";
 
 const failingFor = 5 * 60_000; // ms after its last failure, a sandbox that nobody has asked since is still marked
+const maxAsked = 80; // characters, in a table
 const trafficWindow = 7000; // totals from other nodes arrive in steps of up to 3 s
 
 /**
@@ -69,8 +70,17 @@ export function outcome({ status, error, hop }) {
   return state(error && error !== "client_gone" ? "warn" : (status ?? 0) < 400 ? "good" : "", text);
 }
 
+/**
+ * A path is the visitor's text. What is invisible in it, or would turn the rest around, is escaped again.
+ * @param {LogEntry} entry
+ */
+export const asked = (entry) => (entry.method ? `${entry.method} ${entry.path ?? ""}`.replace(/[\p{Cc}\p{Cf}]/gu, encodeURIComponent) : (entry.protocol ?? "–"));
+
 /** @param {LogEntry} entry */
-export const asked = (entry) => (entry.method ? `${entry.method} ${entry.path ?? ""}` : (entry.protocol ?? "–"));
+export function askedBriefly(entry) {
+  const text = asked(entry);
+  return el("bdi", { title: text }, text.length > maxAsked ? `${text.slice(0, maxAsked)}…` : text);
+}
 
 /**
  * @param {LogEntry[]} entries
@@ -85,7 +95,7 @@ export function requestTable(entries, none, ofMany = false) {
       el("td", "id", linkTo("request", e.request_id ?? "")),
       ofMany ? el("td", "name", name ? linkTo("sandbox", name) : "–") : el("td", "number", String(e.port ?? "–")),
       el("td", "", e.node),
-      el("td", "wrap", el("bdi", "", asked(e))),
+      el("td", "wrap", askedBriefly(e)),
       el("td", { title: e.message ?? "" }, outcome(e), e.hop ? el("span", "dim", ` at ${e.hop}`) : ""),
       el("td", "wrap dim", el("bdi", "", e.user ?? e.link ?? e.client ?? "–")),
       el("td", "number", bytes(e.bytes_out ?? 0)),

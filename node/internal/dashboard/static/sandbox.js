@@ -6,7 +6,7 @@
 import { byID, el, render, table } from "./dom.js";
 import { ago, bytes, clock, count, span, took } from "./format.js";
 import { alertMissing, poll } from "./node.js";
-import { access, asked, facts, hasFailed, labels, portLink, rateOf, requestTable, state, stateOf } from "./parts.js";
+import { access, askedBriefly, facts, hasFailed, labels, portLink, rateOf, requestTable, state, stateOf } from "./parts.js";
 
 const rowEvery = 2000; // ms
 const logsEvery = 4000;
@@ -46,7 +46,7 @@ function drawRate({ entries, more }, now) {
     const failed = own.filter(hasFailed).length;
     return { value: own.length, failed, title: `${clock(now - (bars - i) * width)}: ${own.length} requests, of which ${failed} failed` };
   });
-  render(byID("request-span"), `the ${more ? "latest " : ""}${count(entries.length)} that the edges remember`);
+  render(byID("request-span"), entries.length ? `the ${more ? "latest " : ""}${count(entries.length)} that the edges remember` : "");
   render(byID("rate"), chart(values, (peak) => `Up to ${count(peak)} in ${span(width)}; failures are red`, ago(bars * width)));
 }
 
@@ -54,7 +54,7 @@ function drawRate({ entries, more }, now) {
 function egressRow(e) {
   const tone = e.verdict === "refused" ? "bad" : e.verdict === "reported" || hasFailed(e) ? "warn" : "good";
   // An edge logs each request to which it has added a secret.
-  const request = e.method ? el("div", "dim", el("bdi", "", asked(e)), ` ${e.status ?? ""}`) : "";
+  const request = e.method ? el("div", "dim", askedBriefly(e), ` ${e.status ?? ""}`) : "";
   return el("tr", { "data-key": `${e.node} ${e.time}` },
     el("td", "dim", clock(e.time)),
     el("td", "wrap", el("bdi", "", e.host ?? e.address ?? "–"), e.host && e.address ? el("span", "dim", ` ${e.address}`) : "", request),
@@ -93,6 +93,7 @@ export function startSandbox(id) {
           Worker: sandbox.worker,
           Target: sandbox.target,
           Totals: `${bytes(sandbox.bytes_in)} in, ${bytes(sandbox.bytes_out)} out`,
+          Outbound: sandbox.egress_out + sandbox.egress_in ? `${bytes(sandbox.egress_out)} sent, ${bytes(sandbox.egress_in)} received` : "",
           Active: sandbox.last_active ? ago(page.now - sandbox.last_active) : "never",
           "Visitors from": sandbox.allow_from.join(", "),
           "Outbound policy": sandbox.egress && el("code", "", sandbox.egress),

@@ -10,7 +10,8 @@
  *
  * @typedef {{port: number, protocol: string, access: string, url: string}} Port
  * @typedef {{id: string, project: string, app: string, state: string, problem: string, worker: string, target: string, ports: Port[],
- *   allow_from: string[], egress: string, labels: string[], bytes_in: number, bytes_out: number, last_active: number}} Sandbox
+ *   allow_from: string[], egress: string, labels: string[], bytes_in: number, bytes_out: number, egress_in: number, egress_out: number,
+ *   last_active: number}} Sandbox
  * @typedef {{sandboxes: Sandbox[], next: string, matches: number, now: number}} SandboxPage
  *
  * @typedef {{sandbox: string, port: number, status: number, error: string, hop: string, count: number, ago_ms: number,

@@ -66,7 +66,7 @@ const stories = {
     await shows('#egress', 'leak.example', 'refused')
     await shows('#egress tr', 'api.example', 'POST /chat 503', 'failed')
     await shows('#rate rect.failed')
-    await shows('#sandbox-failures', markup)
+    await shows('#sandbox-failures', `/%E2%80%AE${markup}`, /[^W]W{1,80}…/)
     assert.equal(await page.locator('#bold').count(), 0)
     await page.click('#more-failures')
     await page.locator('#failed .id a').click()
