@@ -208,6 +208,14 @@ func speaksFor(key identity.Key, signed *row.Row) bool {
 // one that was deleted. The first release collected the tombstones of records, and
 // only a record under the floor can have lost its tombstone that way. It is taken
 // from a member that could have signed it anyway, and in a first sync, like all else.
+//
+// Nothing that was written since the raise to level 2 has lost one. Any writer may hand that
+// over, or a mesh's only control node could never get what a liar left out of its refill.
 func mayBeReplayed(t txn, sender identity.Member, record *row.Row) bool {
-	return t.Ready() && t.UnderFloor(record.Life) && !mayWriteRecord(sender, record)
+	if !t.Ready() || !t.UnderFloor(record.Life) || mayWriteRecord(sender, record) || kindOf(record.Key) == levelRecord {
+		return false
+	}
+	// The node that signed the raise had seen every write under the floor, so its clock was past them.
+	raise := t.Load(Records, levelKey(Level2))
+	return !raise.Served() || !record.Life.After(raise.Life)
 }

@@ -93,12 +93,32 @@ func TestAKeyWhoseTombstoneTheFirstReleaseCollectedCannotBeReplayed(t *testing.T
 	control.ok(control.DeleteRecord(ctx, APIKeyRecord, "revoked"))
 	converge(control, edge)
 	collect(control, edge)
+	control.ok(control.RaiseLevel(ctx))
+	edge.pull(control)
 	must(edge.engine.Write(ctx, func(t *engine.Txn) error {
 		t.Drop(t.Load(Records, "apikey/revoked"))
 		return nil
 	}))
 	if edge.apply(thief, key...); edge.hasRecord(APIKeyRecord, "revoked") {
 		t.Error("the key is back")
+	}
+}
+
+func TestWhatALiarLeftOutOfARefillComesFromAnyWriter(t *testing.T) {
+	m, ctx := newMesh(t), t.Context()
+	control := m.writer("control")
+	control.ok(control.RaiseLevel(ctx))
+	control.ok(control.PutRecord(ctx, Record{Kind: APIKeyRecord, Key: "kept"}))
+	honest := m.member(identity.Grant{Name: "honest", Roles: identity.Worker})
+	thief := m.member(identity.Grant{Name: "thief", Roles: identity.Worker})
+
+	refilled, all := m.unsynced(identity.Grant{Name: "refilled", Roles: identity.Control}), control.Replica().Vector()
+	refilled.hearClaim(thief, syncHeader{flags: flagFull | flagReady, seen: all, floor: all})
+	for range 2 { // the key sorts before the level, which vouches for it
+		refilled.pullSigned(honest, false)
+	}
+	if !refilled.hasRecord(APIKeyRecord, "kept") || must(refilled.Reader().Level()) != TopLevel {
+		t.Error("the key or the level is lost")
 	}
 }
 
