@@ -13,6 +13,7 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/internal/check"
 	"github.com/sandmesh/sandmesh/catalog/internal/engine"
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
+	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/policy"
 )
@@ -43,9 +44,12 @@ func policyOf(text string) *policy.Policy {
 	return p
 }
 
+// Ceiling reads the project's policy, which is nil if it has none.
+func (p *Project) Ceiling() *policy.Policy { return policyOf(p.Egress) }
+
 // JudgeOf returns what decides where a sandbox of a project may connect from a worker.
 func JudgeOf(s *Sandbox, p Project, worker policy.Worker, members policy.Members) policy.Judge {
-	return policy.Judge{Row: s.Egress.Policy, Ceiling: policyOf(p.Egress), Tenant: s.Project != DefaultProject, Worker: worker, Members: members}
+	return policy.Judge{Row: s.Egress.Policy, Ceiling: p.Ceiling(), Tenant: s.Project != DefaultProject, Worker: worker, Members: members}
 }
 
 // MembersOf lists the addresses of a mesh's nodes, for the sandboxes of the worker self. It leaves
@@ -119,35 +123,96 @@ func keepEgress(was *row.Row, c *SandboxRow) {
 	}
 }
 
-// checkGoverned refuses a policy or a network that nothing would enforce. A write that changes
+// checkNetworkRules refuses a rule that would seem to close a private name, and close nothing.
+func checkNetworkRules(c *SandboxRow) error {
+	if c.Network == "" || c.Egress == "" {
+		return nil
+	}
+	for i, rule := range policyOf(c.Egress).Deny {
+		if _, private := policy.PrivateName(rule.Name); private && !rule.Wildcard || rule.Wildcard && rule.Name == "internal" {
+			return &FieldError{"egress", fmt.Sprintf("deny: entry %d, %q, is for private names, on which no policy bears; "+
+				"to keep two sandboxes apart, give them different networks", i+1, rule)}
+		}
+	}
+	return nil
+}
+
+// checkGoverned refuses a policy, a network or a project's ceiling that nothing would enforce. A write that changes
 // neither those nor the placement passes, so that a row stays in hand if its worker ceases to govern it.
 func checkGoverned(t txn, was *row.Row, c *SandboxRow) error {
-	column := "egress"
+	placement, egress := was.Fields(placementPart), was.Fields(egressPart)
+	placed := c.Worker != placement.At[fieldWorker] || c.Target != placement.At[fieldTarget] || c.State != placement.At[fieldState]
+	if c.State == "paused" || !placed && c.Egress == egress.At[fieldEgress] && c.Network == egress.At[fieldNetwork] {
+		return nil
+	}
+	column, what := "egress", "it"
 	switch {
 	case c.Egress != "":
 	case c.Network != "":
 		column = "network"
+	case placed && hasCeiling(t, c.Project):
+		what = "the policy of the project " + c.Project
 	default:
 		return nil
 	}
-	placement, egress := was.Fields(placementPart), was.Fields(egressPart)
-	if c.State == "paused" || [...]string{c.Worker, c.Target, c.State, c.Egress, c.Network} ==
-		[...]string{placement.At[fieldWorker], placement.At[fieldTarget], placement.At[fieldState], egress.At[fieldEgress], egress.At[fieldNetwork]} {
+	target, _ := check.Target(c.Target) // the row has passed its checks
+	why := "this node knows no worker " + c.Worker
+	if worker, err := readNode(&t.View, c.Worker); err == nil {
+		why = WhyUngoverned(worker.Name, worker.Egress, target)
+	}
+	if why == "" {
 		return nil
 	}
-	return governs(&t.View, c.Worker, c.Target, column)
+	return cmp.Or[error](t.Err, &FieldError{column, fmt.Sprintf("nothing would enforce %s: %s", what, why)})
 }
 
-func governs(v *engine.View, worker, target, column string) error {
-	addr, _ := check.Target(target) // the row has passed its checks
-	switch n, err := readNode(v, worker); {
-	case err != nil:
-		return cmp.Or[error](v.Err, &FieldError{column, fmt.Sprintf("nothing would enforce it: this node knows no worker %s", worker)})
-	case !n.Egress.Governs(addr):
-		return &FieldError{column, fmt.Sprintf("nothing would enforce it: %s is not in the egress.networks of the worker %s; "+
-			"set that key there, which takes a Linux host and the egress service", target, worker)}
+// hasCeiling is false for a project that is unknown, whose rows are not served.
+func hasCeiling(t txn, project string) bool {
+	p, _ := requireProject(t, project)
+	return p.Egress != ""
+}
+
+// WhyUngoverned says why a worker that has announced those settings does not govern a target, or "" if it does.
+func WhyUngoverned(worker string, announced policy.Worker, target netip.Addr) string {
+	switch {
+	case announced.Governs(target):
+		return ""
+	case target.IsLoopback():
+		return fmt.Sprintf("%s is the worker's own host, as under `sandmesh dev`; only a sandbox with an address of its own can be governed, "+
+			"on a Linux worker with egress.networks", target)
+	case len(announced.Networks) == 0:
+		return fmt.Sprintf("the worker %s governs no address; set egress.networks there, which takes Linux, and start its egress service", worker)
 	}
-	return nil
+	return fmt.Sprintf("%s is not in the egress.networks of the worker %s", target, worker)
+}
+
+// Ungoverned lists the running sandboxes whose policy, network or ceiling nothing enforces: a worker's, or with "" all.
+// No write makes one, but a later ceiling does, and so do a concurrent move and a worker that has ceased to govern.
+func (r *Reader) Ungoverned(worker string) ([]string, error) {
+	query := `SELECT id, worker, target FROM sandboxes WHERE state = 'running'
+		AND (egress <> '' OR network <> '' OR project IN (SELECT name FROM projects WHERE egress IS NOT NULL))`
+	var args []any
+	if worker != "" {
+		query += ` AND id IN (SELECT key FROM _rows INDEXED BY _rows_by_owner WHERE tbl = 1 AND owner >= ? AND owner < ?)`
+		args = []any{worker + " ", worker + "!"}
+	}
+	return readSnapshot(r.pool, func(v *engine.View) (ids []string, _ error) {
+		announced := map[string]policy.Worker{}
+		if worker == "" {
+			for _, n := range readNodes(v) {
+				announced[n.Name] = n.Egress
+			}
+		} else if n, err := readNode(v, worker); err == nil {
+			announced[worker] = n.Egress
+		}
+		v.Each(query, func(s *sqlite.Stmt) {
+			if target, _ := check.Target(s.Text(2)); !announced[s.Text(1)].Governs(target) {
+				ids = append(ids, s.Text(0))
+			}
+		}, args...)
+		slices.Sort(ids)
+		return ids, nil
+	})
 }
 
 // The third part of a node's row, which only a worker that governs something has.

@@ -288,7 +288,7 @@ func putSandbox(t txn, c *SandboxRow, named []string) (*row.Row, error) {
 	if err := sandboxCodec.check(c); err != nil {
 		return nil, err
 	}
-	if err := cmp.Or(checkSandboxProject(t, e.was.LiveRow(), c), checkRestrictionsKnown(t, c), checkGoverned(t, e.was.LiveRow(), c)); err != nil {
+	if err := cmp.Or(checkSandboxProject(t, e.was.LiveRow(), c), checkRestrictionsKnown(t, c), checkNetworkRules(c), checkGoverned(t, e.was.LiveRow(), c)); err != nil {
 		return nil, err
 	}
 	if err := checkAtPublish(t, e.was, c); err != nil {

@@ -74,7 +74,7 @@ func (s *Server) judgeEgress(from *catalog.Sandbox, to destination) (client.Verd
 	loss, lost := from.Lost(0)
 	switch {
 	case !place.Paused && !worker.Governs(place.Target):
-		detail := fmt.Sprintf("not governed: %s is not in the egress.networks of the worker %s, so sandmesh neither stops nor carries what it sends", place.Target, place.Worker)
+		detail := "not governed, so sandmesh neither stops nor carries what it sends: " + catalog.WhyUngoverned(place.Worker, worker, place.Target)
 		return client.Verdict{Allowed: !private, By: string(policy.ByWorker), Detail: detail}, nil
 	case errors.Is(err, catalog.ErrNotFound) || from.Misnamed:
 		return refusedBy(policy.ByProject, "its project is unknown, or another has its name"), nil
