@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog/client"
@@ -31,13 +32,23 @@ func (p *process) egressNetwork() network.Network {
 	return system
 }
 
+// checkGovernable refuses loopback. What is sent from there is the host's own, which no rule of ours stops.
+func checkGovernable(networks []netip.Prefix) error {
+	for _, n := range networks {
+		if n.Overlaps(netip.MustParsePrefix("127.0.0.0/8")) || n.Contains(netip.IPv6Loopback()) {
+			return fmt.Errorf("egress.networks: %s takes in loopback, and the host's own traffic cannot be governed: list the networks of the sandboxes alone", n)
+		}
+	}
+	return nil
+}
+
 func (p *process) openEgress(ctx context.Context, s *service) (err error) {
 	c, nw := p.config, p.egressNetwork()
 	if c.Egress.Port == 0 {
 		return errors.New("egress.port is 0: give it a port, since nftables goes on redirecting to it while the service is down")
 	}
 	if p.hostNet {
-		if err := egress.CheckCapture(); err != nil {
+		if err := cmp.Or(checkGovernable(c.Egress.Networks), egress.CheckCapture()); err != nil {
 			return err
 		}
 	}
@@ -73,6 +84,8 @@ func (p *process) openEgress(ctx context.Context, s *service) (err error) {
 	s.closers = append(s.closers, e)
 	logs.Route(&s.routes, ec.Recent)
 	s.routes.Handle("GET "+doctor.EgressPath, doctor.EgressHandler(e))
+	s.routes.Handle("GET "+doctor.ReachPath, doctor.EdgesHandler(p.self, p.reader, overlay))
+	s.ipc.SetGoverns(ec.Settings)
 	s.run, s.drain = e.Run, e.Drain
 	s.status = func() client.Service {
 		status := e.Status()

@@ -132,7 +132,6 @@ func (p *process) info() catalog.NodeInfo {
 	_, info.WireGuardKey = p.self.WireGuard()
 	if p.self.Roles.Has(identity.Worker) {
 		info.ForwarderPort = cmp.Or(c.Forwarder.Port, p.bound.forwarder)
-		info.Egress = c.EgressWorker()
 		for _, network := range c.Forwarder.Networks {
 			if network.IsSingleIP() { // which is the only way to allow one of the host's own addresses
 				info.SharedAddrs = append(info.SharedAddrs, network.Addr().Unmap())

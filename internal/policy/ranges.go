@@ -75,9 +75,14 @@ func Forms(network netip.Prefix) []netip.Prefix {
 
 // A Worker is the part of a worker's config that bears on verdicts. It announces this to the mesh.
 type Worker struct {
-	Networks      []netip.Prefix // egress.networks
-	Private       []netip.Prefix // egress.private
-	DenyByDefault bool           // egress.default
+	Networks      []netip.Prefix `json:"networks"`          // egress.networks
+	Private       []netip.Prefix `json:"private,omitempty"` // egress.private
+	DenyByDefault bool           `json:"deny,omitempty"`    // egress.default
+}
+
+// Equal reports whether two have the same settings.
+func (w Worker) Equal(other Worker) bool {
+	return slices.Equal(w.Networks, other.Networks) && slices.Equal(w.Private, other.Private) && w.DenyByDefault == other.DenyByDefault
 }
 
 // Governs reports whether the worker judges what a sandbox with that address sends.

@@ -35,13 +35,15 @@ type announcer struct {
 	log      *slog.Logger
 
 	announced atomic.Bool // the row is up to date
+	governs   atomic.Bool // it says what an egress service governs
 }
 
-// keepOwnRow keeps the node's row true to its config, to its services' level and to its edge's health.
+// keepOwnRow keeps the node's row true to its config, to its services' level, to its edge's health and to what its egress governs.
 func (a *announcer) keepOwnRow(ctx context.Context, info catalog.NodeInfo) {
 	if own, err := a.reader.Node(a.self.Name); err == nil {
-		info.Serving = own.Serving
+		info.Serving, info.Egress = own.Serving, own.Egress
 	}
+	info.Egress = a.firstGoverned(ctx, info.Egress)
 	info.Level = a.firstLevel()
 	levels := make(chan catalog.Level)
 	ctx, cancel := context.WithCancel(ctx)
@@ -72,6 +74,7 @@ func (a *announcer) keepOwnRow(ctx context.Context, info catalog.NodeInfo) {
 				return
 			}
 		}
+		a.governs.Store(len(info.Egress.Networks) > 0)
 		a.announced.Store(true)
 		if !a.awaitChange(ctx, &info, grace, levels) {
 			return
@@ -79,13 +82,17 @@ func (a *announcer) keepOwnRow(ctx context.Context, info catalog.NodeInfo) {
 	}
 }
 
-// awaitChange returns true once it has changed the level or the edge's health in info. Ill
-// health must last for the grace, or for edgeBlink after the edge has been heard from.
+// awaitChange returns true once it has changed the level, what is governed or the edge's health in info.
+// Ill health must last for the grace, or for edgeBlink after the edge has been heard from.
 func (a *announcer) awaitChange(ctx context.Context, info *catalog.NodeInfo, grace time.Duration, levels <-chan catalog.Level) bool {
 	var lasted <-chan time.Time
 	for {
 		serving, next := a.hub.Serving()
+		governed, nextGoverned := a.governed()
 		switch {
+		case governed != nil && !governed.Equal(info.Egress):
+			info.Egress = *governed
+			return true
 		case serving && !info.Serving:
 			info.Serving = true
 			return true
@@ -96,6 +103,7 @@ func (a *announcer) awaitChange(ctx context.Context, info *catalog.NodeInfo, gra
 		}
 		select {
 		case <-next:
+		case <-nextGoverned:
 		case info.Level = <-levels:
 			return true
 		case <-lasted:

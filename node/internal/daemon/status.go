@@ -53,7 +53,9 @@ func (d *Daemon) whyNotSynced(mesh gossip.Status) string {
 
 // services asks all that the roles need, wherever they run.
 func (d *Daemon) services(ctx context.Context) []client.Service {
-	return append([]client.Service{d.Status()}, d.prober.Statuses(ctx, d.siblings)...)
+	others := d.prober.Statuses(ctx, d.siblings)
+	d.announcer.awaitAnnouncement(others)
+	return append([]client.Service{d.Status()}, others...)
 }
 
 // maxNamed is how many members a warning lists.
@@ -90,6 +92,8 @@ func (d *Daemon) fullStatus(ctx context.Context) client.Status {
 		warn(true, "%s and %s claim one target, so neither is served there: delete one, or PATCH the right one's target", c.Sandbox, c.Rival)
 	}
 	warn(len(store.Contests) > maxNamed, "more targets are contested than these")
+	ungoverned := d.announcer.ungovernedWarning()
+	warn(ungoverned != "", "%s", ungoverned)
 	warn(store.PinnedWAL > 0, "catalog.db-wal has grown to %d MiB, since a program keeps a read open on catalog.db: end its transaction", store.PinnedWAL>>20)
 	warn(store.Fault != nil, "the last write failed: %v", store.Fault)
 	warn(store.Unserved > 0, "%d rows fail this build's checks; they are relayed but not served: upgrade this node", store.Unserved)

@@ -20,7 +20,7 @@ import (
 	"github.com/sandmesh/sandmesh/node/internal/ipc"
 )
 
-// ReachPath is a route on the edge's socket. Only its own process may be able to dial the overlay.
+// ReachPath is a route on the sockets of edge and egress. Only a service's own process may be able to dial the overlay.
 const ReachPath = "/v1/doctor/reach"
 
 const (

@@ -60,6 +60,8 @@ func Examine(ctx context.Context, p Subject) []Finding {
 	e.checkKernelTLS()
 	e.checkWireGuard()
 	e.checkEgress(ctx)
+	e.checkEdges(ctx)
+	e.checkUngoverned()
 	e.checkPorts(ctx)
 	e.checkDescriptors(ctx)
 	e.checkGossip(ctx)

@@ -11,6 +11,7 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/network"
+	"github.com/sandmesh/sandmesh/internal/policy"
 	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
@@ -71,8 +72,13 @@ func (c *Client) SetServing(serving bool) {
 	c.tell(func(up *Up) { up.Serving = serving && !c.retired })
 }
 
-// Retire says for good that this edge takes no new clients, so that it cannot vouch for a successor.
-func (c *Client) Retire() { c.tell(func(up *Up) { up.Serving, c.retired = false, true }) }
+// SetGoverns tells the node what this egress service has installed rules for.
+func (c *Client) SetGoverns(w policy.Worker) { c.tell(func(up *Up) { up.Governs = &w }) }
+
+// Retire says for good that this service takes no new clients, so that it cannot speak for a successor.
+func (c *Client) Retire() {
+	c.tell(func(up *Up) { up.Serving, up.Governs, c.retired = false, nil, true })
+}
 
 func (c *Client) tell(change func(*Up)) {
 	c.mu.Lock()

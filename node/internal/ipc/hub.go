@@ -1,6 +1,7 @@
 package ipc
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -13,6 +14,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/internal/policy"
 	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
@@ -26,6 +28,7 @@ type Hub struct {
 	acts     wait.Broadcast     // a session came, went or acted
 	levels   wait.Broadcast     // a session said its level
 	serves   wait.Broadcast     // the answer of Serving may have changed
+	governs  wait.Broadcast     // likewise of Governed
 }
 
 type session struct {
@@ -118,6 +121,16 @@ func (h *Hub) Serving() (serving bool, next <-chan struct{}) {
 	return serving, h.serves.Next()
 }
 
+// Governed returns what an egress service says that it governs, or nil, and a channel that closes when that may change.
+func (h *Hub) Governed() (governed *policy.Worker, next <-chan struct{}) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for s := range h.sessions {
+		governed = cmp.Or(governed, s.up.Governs)
+	}
+	return governed, h.governs.Next()
+}
+
 // Level returns the lowest level among this build and the services that have spoken in their sessions.
 // It also names those services, and gives a channel that closes when another session first speaks.
 func (h *Hub) Level() (lowest catalog.Level, heard []string, next <-chan struct{}) {
@@ -175,6 +188,7 @@ func (h *Hub) remove(s *session) {
 	delete(h.sessions, s)
 	h.acts.Raise()
 	h.serves.Raise()
+	h.governs.Raise()
 }
 
 func (h *Hub) receive(s *session, conn net.Conn, in io.Reader) error {
@@ -193,6 +207,9 @@ func (h *Hub) receive(s *session, conn net.Conn, in io.Reader) error {
 		}
 		if up.Serving != s.up.Serving {
 			h.serves.Raise()
+		}
+		if (up.Governs == nil) != (s.up.Governs == nil) { // a service has one config for life
+			h.governs.Raise()
 		}
 		s.up = up
 		h.acts.Raise()

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/internal/policy"
 )
 
 // Protocol is the session's Upgrade token. Later versions only add fields, so
@@ -65,6 +66,8 @@ type Up struct {
 	Serving bool  `json:"serving,omitempty"`
 
 	Level catalog.Level `json:"level,omitempty"` // of its build; the first release says none
+
+	Governs *policy.Worker `json:"governs,omitempty"` // from egress: what it has installed rules for, until it drains
 }
 
 // A RecordWrite puts or deletes a record.
