@@ -20,6 +20,7 @@ import (
 	"github.com/sandmesh/sandmesh/edge"
 	"github.com/sandmesh/sandmesh/forwarder/egress/viaedge"
 	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/privateaddr"
 	"github.com/sandmesh/sandmesh/internal/wstunnel"
 )
 
@@ -119,7 +120,7 @@ func TestNoVisitorOpensAnInternalPort(t *testing.T) {
 	var gateway string
 	simulate(t, func(t *testing.T, m *mesh) {
 		const token = "secret"
-		owned := row{"token_sha256": hash(token), "network": "shop"}
+		owned, site := row{"token_sha256": hash(token), "network": "shop"}, m.addSigner("default")
 		for _, protocol := range []string{"http", "tcp", "ssh"} {
 			m.publish(protocol, 0, internalPort(m.worker.serve(says("inside")), protocol), owned)
 			m.link("link-"+protocol, protocol, time.Hour)
@@ -127,6 +128,7 @@ func TestNoVisitorOpensAnInternalPort(t *testing.T) {
 			m.get(urlOf(protocol), "X-Sandmesh-Token", token).wantError(http.StatusNotFound, "port_not_published")
 			m.get(urlOf(protocol), "X-Sandmesh-Token", "link-"+protocol).wantError(http.StatusNotFound, "port_not_published")
 			m.get(urlOf("link-"+protocol)).wantError(http.StatusNotFound, "port_not_published")
+			m.get(urlOf(protocol), "X-Sandmesh-Token", site.sign(m.audienceOf(protocol), row{"port": 80})).wantError(http.StatusNotFound, "port_not_published")
 			_, response, err := websocket.Dial(t.Context(), urlOf(protocol), &websocket.DialOptions{
 				HTTPClient: m.client, Subprotocols: []string{wstunnel.Subprotocol}, HTTPHeader: http.Header{"X-Sandmesh-Token": {token}},
 			})
@@ -135,12 +137,19 @@ func TestNoVisitorOpensAnInternalPort(t *testing.T) {
 			}
 		}
 
-		for _, user := range []string{"ssh+" + token, "link-ssh"} {
+		m.sql("UPDATE sandboxes SET app = 'site' WHERE id = 'http'")
+		for name, audience := range map[string]string{"http": m.audienceOf("http"), "site": "app:default:site"} {
+			m.get(urlOf(name), "Authorization", "Bearer "+site.sign(audience)).wantError(http.StatusNotFound, "port_not_published")
+		}
+
+		// A login never means an internal port, so a JWT for one is as good as none.
+		signed := site.sign(m.audienceOf("ssh"), row{"port": 80})
+		for user, told := range map[string]string{"ssh+" + token: "port_not_published", "link-ssh": "port_not_published", signed: "", "ssh+" + signed: ""} {
 			var banner string
 			_, _, _, err := ssh.NewClientConn(must(m.outside.DialContext(t.Context(), "tcp", gateway)), "", &ssh.ClientConfig{
 				User: user, HostKeyCallback: ssh.InsecureIgnoreHostKey(), BannerCallback: func(text string) error { banner += text; return nil },
 			})
-			if err == nil || !strings.Contains(banner, "port_not_published") {
+			if err == nil || !strings.Contains(banner, told) {
 				t.Errorf("SSH as %s: %v, with %q", user, err, banner)
 			}
 		}
@@ -333,17 +342,37 @@ func TestADrainingEdgeKeepsItsTunnelsAndTakesNoMore(t *testing.T) {
 	})
 }
 
+// twins returns two ids that have the same private address.
+func twins() (string, string) {
+	seen := map[netip.Addr]string{}
+	for i := 0; ; i++ {
+		id := fmt.Sprint("box-", i)
+		addr := privateaddr.Of(id)[0]
+		if other, taken := seen[addr]; taken {
+			return other, id
+		}
+		seen[addr] = id
+	}
+}
+
 func TestTheSandboxWithTheMostTunnelsGivesWay(t *testing.T) {
 	simulate(t, func(t *testing.T, m *mesh) {
+		quiet, greedy := twins()
 		m.publish("db", 0, tcpPort(m.worker.serveConns(echoes)), inShop)
 		m.publish("cache", 0, tcpPort(m.worker.serveConns(echoes)), inShop)
-		m.publishCaller("quiet", inShop)
-		m.publishCaller("greedy", inShop)
-		kept := must(m.call("quiet", "cache"))
-		for range 30 {
-			must(m.call("greedy", "db"))
+		m.publishCaller(quiet, inShop)
+		m.publishCaller(greedy, inShop)
+		var kept []net.Conn
+		for i := range 30 {
+			if i%15 == 0 { // the second is among the youngest
+				kept = append(kept, must(m.call(quiet, "cache")))
+			}
+			must(m.call(greedy, "db"))
+			time.Sleep(time.Second)
 		}
-		wantEcho(t, kept)
+		for _, conn := range kept {
+			wantEcho(t, conn)
+		}
 		if open := m.edge.Status().Connections; open > 11 {
 			t.Errorf("%d connections are open, with a limit of 10", open)
 		}

@@ -217,9 +217,12 @@ func TestASecretGoesToItsHostAlone(t *testing.T) {
 				in.ask(client, "GET", "/", "Host", host).wantError(http.StatusForbidden, "egress_refused")
 			}
 			in.ask(client, "TRACE", "/").wantError(http.StatusForbidden, "egress_refused")
+			in.ask(client, "POST", "/", "X-HTTP-Method-Override", "GET, trace").wantError(http.StatusForbidden, "egress_refused")
 			in.wantSeen()
-			in.ask(client, "GET", "/", "Host", "API.example:443").wantHeader("Location", "https://other.example/")
-			in.wantSeen(withKey)
+			for _, host := range []string{"API.example:443", "api.example.", "api.example.:443"} {
+				in.ask(client, "POST", "/", "Host", host, "X-HTTP-Method-Override", "PATCH").wantHeader("Location", "https://other.example/")
+				in.wantSeen(withKey)
+			}
 		}
 
 		// The target may name a host too, and Connection may name the header.

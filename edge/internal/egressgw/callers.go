@@ -2,8 +2,10 @@ package egressgw
 
 import (
 	"context"
+	"crypto/sha256"
 	"errors"
 	"maps"
+	"net/netip"
 	"slices"
 	"sync"
 	"time"
@@ -96,6 +98,7 @@ func (g *Gateway) admit(ctx context.Context, t *tunnel, c check) *gate.Error {
 	if !g.callers.add(t, g.cfg.MaxTunnels) {
 		return gate.TooManyConnections.At(gate.Edge, "the calling sandbox has its limit of %d connections by way of this edge", g.cfg.MaxTunnels)
 	}
+	t.hold.SetClient(clientOf(t.Sandbox))
 	t.hold.Admit(t.Sandbox)
 	select {
 	case <-applied: // a change that was applied before the tunnel was listed has missed it
@@ -103,6 +106,16 @@ func (g *Gateway) admit(ctx context.Context, t *tunnel, c check) *gate.Error {
 	default:
 	}
 	return nil
+}
+
+// clientOf is the address by which the budget knows a caller that is believed. The client that holds the most gives way,
+// and that must be one sandbox, not all of a worker's. Until then a tunnel counts against its worker, which could name anyone.
+//
+// The caller's private address would not do: a tenant can easily find an id that shares it with another's.
+func clientOf(id string) netip.Addr {
+	sum := sha256.Sum256([]byte(id))
+	sum[0] = 0xfd // unique-local, and so no visitor's; the budget reads seven bytes more
+	return netip.AddrFrom16([16]byte(sum[:]))
 }
 
 // revalidate cuts a tunnel whose caller is no longer allowed it. A check may keep what it has read, such as

@@ -120,10 +120,8 @@ func (g *Gateway) Serve(ctx context.Context, raw net.Conn, hold *budget.Holder) 
 	defer t.cut(nil)
 	defer context.AfterFunc(ctx, t.conn.Abort)()
 
-	// The budget makes the client that holds the most give way. That must be one sandbox, and not all of a worker's.
 	addr := privateaddr.Of(t.Sandbox)[0]
 	t.hold, t.client = hold, &httpmsg.Client{Addr: addr, Text: addr.String()}
-	hold.SetClient(addr)
 
 	t.stopPending = t.sendPending()
 	defer t.stopPending()

@@ -3,6 +3,7 @@ package secretproxy
 import (
 	"errors"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -61,12 +62,25 @@ func checkRequest(r *httpmsg.Request, host string, port uint16) *gate.Error {
 	switch {
 	case name != host:
 		return gate.EgressRefused.At(gate.Edge, "this connection carries a secret for %s, so each request's Host must be that", host)
-	case httpmsg.EqualFold(r.Method, http.MethodTrace), httpmsg.EqualFold(r.Method, "TRACK"), httpmsg.EqualFold(r.Method, http.MethodConnect):
+	case isForbidden(r.Method), slices.ContainsFunc(r.Header, overridesWithForbidden):
 		return gate.EgressRefused.At(gate.Edge, "this method is not sent with a secret")
 	case !strings.HasPrefix(r.Target, "/") && r.Target != "*":
 		return gate.BadRequest.At(gate.Edge, "the request's target is malformed")
 	}
 	return nil
+}
+
+func isForbidden(method string) bool {
+	return httpmsg.EqualFold(method, http.MethodTrace) || httpmsg.EqualFold(method, "TRACK") || httpmsg.EqualFold(method, http.MethodConnect)
+}
+
+// overridesWithForbidden reports whether a field names such a method to a server that takes it in place of the
+// request's. As in the Fetch standard, these three are known to, and each may hold a list.
+func overridesWithForbidden(f httpmsg.Field) bool {
+	if !f.Is("X-HTTP-Method-Override") && !f.Is("X-HTTP-Method") && !f.Is("X-Method-Override") {
+		return false
+	}
+	return slices.ContainsFunc(strings.Split(f.Value, ","), func(method string) bool { return isForbidden(strings.TrimSpace(method)) })
 }
 
 // prepare turns the sandbox's request into the host's. The secrets come last, so that no Connection header can name them.
