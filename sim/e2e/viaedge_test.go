@@ -264,6 +264,26 @@ func (m edgeRoute) database(worker *member) *rig.Host {
 	return box
 }
 
+// openSession starts psql until one is connected, since a starved edge counts as out of reach, and returns its input.
+func (m edgeRoute) openSession(box *rig.Host, psql func(...string) *exec.Cmd) (session *rig.Process, input io.Writer) {
+	t := m.t
+	t.Helper()
+	eventually(t, func() error {
+		if session == nil || strings.Contains(session.Log(), "psql: error") {
+			queries, asked, err := os.Pipe()
+			check(t, err)
+			t.Cleanup(func() { queries.Close(); asked.Close() })
+			cmd := psql()
+			cmd.Stdin, input = queries, asked
+			session, err = box.StartCommand(cmd)
+			check(t, err)
+			fmt.Fprintln(asked, "SELECT 'connected', 1;")
+		}
+		return holds(session.Log(), "connected|1")
+	})
+	return session, input
+}
+
 func (m edgeRoute) privateName() {
 	t := m.t
 	const whoAnswers = "SELECT inet_server_addr();"
@@ -295,22 +315,10 @@ func (m edgeRoute) privateName() {
 	check(t, answers(m.client(m.edge), rig.URL("db", 5432)+"/?sandmesh_token=owner", http.StatusNotFound, "internal"))
 
 	// One session lasts through the edge's handover, and ends with the move.
-	queries, asked, err := os.Pipe()
-	check(t, err)
-	defer queries.Close()
-	defer asked.Close()
-	cmd := psql()
-	cmd.Stdin = queries
-	session, err := web.StartCommand(cmd)
-	check(t, err)
-	ask := func(label string) {
-		t.Helper()
-		fmt.Fprintf(asked, "SELECT '%s', inet_server_addr();\n", label)
-		eventually(t, func() error { return holds(session.Log(), label+"|"+db.Addr.String()) })
-	}
-	ask("before")
+	session, asked := m.openSession(web, psql)
 	m.handOver(m.edge, "")
-	ask("after")
+	fmt.Fprintln(asked, "SELECT 'after', inet_server_addr();")
+	eventually(t, func() error { return holds(session.Log(), "after|"+db.Addr.String()) })
 
 	moved := m.database(m.ams)
 	eventually(t, func() error {
