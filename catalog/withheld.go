@@ -10,7 +10,7 @@ import (
 // A node whose disk is full, or whose file is locked, goes on serving the rows that it
 // has. It must not go on serving one that has been made private or deleted since. So
 // when a received write cannot be stored and may close something, the node withholds
-// the row: it tells its edge, whose Reader then takes the row for missing.
+// the row: it tells its edge and its egress, whose Readers then take the row for missing.
 
 // Withheld names a row that is not served until the file has caught up with a write.
 type Withheld = engine.Withheld
@@ -18,7 +18,17 @@ type Withheld = engine.Withheld
 // Withhold has the Reader take rows for missing until the file has caught up. [Reader.Follow] reports it as a change of everything.
 func (r *Reader) Withhold(rows []Withheld) { r.pool.Withheld.Add(rows...) }
 
-// Withheld returns the rows that this node's edge must not serve, and a channel that is closed when there are more.
+// HasEnded reports whether a life of a sandbox is over. One that is withheld is not, since it may come back.
+func (r *Reader) HasEnded(id string, life Stamp) (bool, error) {
+	return readSnapshot(r.pool, func(v *engine.View) (bool, error) {
+		if stored := v.Load(Sandboxes, id); stored.Row != nil {
+			return !stored.Served() || stored.Life != life, nil
+		}
+		return v.Number(`SELECT 1 FROM _rows WHERE tbl = 1 AND key = ?`, id) == 0, nil
+	})
+}
+
+// Withheld returns the rows that this node's services must not serve, and a channel that is closed when there are more.
 func (r *Replica) Withheld() (rows []Withheld, more <-chan struct{}) {
 	more = r.withheldMore.Next()
 	_ = r.engine.Readers.Read(func(v *engine.View) error { // if it fails, too much is listed, which readers see for themselves

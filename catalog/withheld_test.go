@@ -42,6 +42,12 @@ func TestAChangeThatCannotBeStoredStillClosesWhatItCloses(t *testing.T) {
 		if got := fmt.Sprint(served()); got != "[deleted labelled private]" {
 			t.Errorf("after the push the edge serves %s", got)
 		}
+		life := ams.sandbox("pushed").Life
+		for id, want := range map[string]bool{"pushed": false, "labelled": true, "missing": true} {
+			if got := must(edge.HasEnded(id, life)); got != want {
+				t.Errorf("under the id %s, that life has ended: %v", id, got)
+			}
+		}
 		ams.edit("private", func(c *SandboxRow) { c.Access = "private" })
 		ams.edit("labelled", func(c *SandboxRow) { c.Labels = `{"a":1}` })
 		ams.unpublish("deleted")

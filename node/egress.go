@@ -9,9 +9,11 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/forwarder/egress"
 	"github.com/sandmesh/sandmesh/forwarder/egress/viaedge"
+	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/logring"
 	"github.com/sandmesh/sandmesh/internal/network"
 	"github.com/sandmesh/sandmesh/internal/resolver"
@@ -56,11 +58,15 @@ func (p *process) openEgress(ctx context.Context, s *service) (err error) {
 	if err != nil {
 		return err
 	}
+	// A reader of its own, since a forwarder in this process would take a withheld row for a deleted one.
+	reader := catalog.OpenReader(p.dir.Path(datadir.CatalogFile))
+	reader.LogTo(s.log)
+	s.closers, s.ipc.Withhold = append(s.closers, reader), reader.Withhold
 	ec := egress.Config{
-		Worker: p.self.Name, Settings: c.EgressWorker(), Reader: p.reader, Signal: s.ipc.Signal, Capture: p.hostNet,
+		Worker: p.self.Name, Settings: c.EgressWorker(), Reader: reader, Signal: s.ipc.Signal, Capture: p.hostNet,
 		Dial: nw.DialContext, Resolver: resolver.New(c.Egress.Resolvers, nw),
 		Edges: viaedge.NewDialer(viaedge.Config{
-			Self: p.self, Reader: p.reader, Dial: overlay.DialEdge, Live: s.ipc.Live, RTT: s.ipc.RTT, Log: s.log, Metrics: s.metrics,
+			Self: p.self, Reader: reader, Dial: overlay.DialEdge, Live: s.ipc.Live, RTT: s.ipc.RTT, Log: s.log, Metrics: s.metrics,
 		}),
 		Dir: string(p.dir), Report: s.ipc.Report, Recent: logring.New(p.Now), Log: s.log, Now: p.Now, Metrics: s.metrics,
 	}
@@ -84,7 +90,7 @@ func (p *process) openEgress(ctx context.Context, s *service) (err error) {
 	s.closers = append(s.closers, e)
 	logs.Route(&s.routes, ec.Recent)
 	s.routes.Handle("GET "+doctor.EgressPath, doctor.EgressHandler(e))
-	s.routes.Handle("GET "+doctor.ReachPath, doctor.EdgesHandler(p.self, p.reader, overlay))
+	s.routes.Handle("GET "+doctor.ReachPath, doctor.EdgesHandler(p.self, reader, overlay))
 	s.ipc.SetGoverns(ec.Settings)
 	s.run, s.drain = e.Run, e.Drain
 	s.status = func() client.Service {

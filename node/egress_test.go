@@ -1,6 +1,7 @@
 package node_test
 
 import (
+	"database/sql"
 	"fmt"
 	"strings"
 	"testing"
@@ -46,6 +47,33 @@ func TestAWorkerAnnouncesOnlyWhatItsEgressServiceGoverns(t *testing.T) {
 		wantText(t, publish(), refusal)
 		wantText(t, worker.status(0).Warnings, "nothing enforces the egress policy, ceiling or network of agent2, agent3, agent4:")
 		wantText(t, home.doctor(), "Verdict:fail Detail:nothing enforces the egress policy, ceiling or network of 3 running sandboxes: agent2, agent3, agent4")
+	})
+}
+
+// Another program's lock stands in for a full disk.
+func TestAWorkerThatCannotStoreANewPolicyLetsNothingOut(t *testing.T) {
+	inMesh(t, "control,edge", func(t *testing.T, _ *mesh, home *member) {
+		worker := home.admit("worker", "worker", "egress.networks=10.8.0.0/16").up()
+		time.Sleep(10 * time.Second) // for the worker's row to arrive
+		set := func(policy string) {
+			_, err := home.Put(t.Context(), client.Sandbox{ID: "agent", Worker: "worker", Target: "10.8.0.2", Egress: &client.Egress{Default: policy}})
+			check(t, err)
+		}
+		serves := func(what, sandboxes string) {
+			t.Helper()
+			within(t, time.Minute, what, func() bool { return strings.Contains(fmt.Sprint(worker.status(0).Services), sandboxes+" sandboxes") })
+		}
+		set("allow")
+		serves("the row is served", "1")
+		db, err := sql.Open("sqlite", worker.path("catalog.db")+"?_txlock=immediate")
+		check(t, err)
+		defer db.Close()
+		lock, err := db.Begin()
+		check(t, err)
+		set("deny")
+		serves("the row is withheld", "0")
+		check(t, lock.Rollback())
+		serves("the row is back", "1")
 	})
 }
 

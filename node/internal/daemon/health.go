@@ -47,7 +47,7 @@ func (d *Daemon) checkPorts(r *http.Request) ([]string, error) {
 // withheldPause spaces the lists of withheld rows, each of which is sent whole.
 const withheldPause = 100 * time.Millisecond
 
-// signalWithheld tells the edge of the rows that are closed by writes which the catalog could not store.
+// signalWithheld tells edge and egress of the rows that are closed by writes which the catalog could not store.
 func (d *Daemon) signalWithheld(ctx context.Context) {
 	for ctx.Err() == nil {
 		rows, more := d.store.Replica().Withheld()

@@ -20,7 +20,7 @@ const maxCall = 15 * time.Second
 
 // A Client is one service's end of the protocol. The calls work at once; all else needs [Client.Run].
 type Client struct {
-	// Withhold is given the rows that an edge must not serve. Set it before Run.
+	// Withhold is given the rows that the service must not serve. Set it before Run.
 	Withhold func([]catalog.Withheld)
 
 	dial network.DialFunc

@@ -68,13 +68,13 @@ func (h *Hub) SetPeers(peers map[string]Peer) {
 	}
 }
 
-// Withhold tells the edges, and those that connect later, which rows they must not serve. The hub keeps the slice.
+// Withhold tells edge and egress, and those that connect later, which rows they must not serve. The hub keeps the slice.
 func (h *Hub) Withhold(rows []catalog.Withheld) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.withheld = rows
 	for s := range h.sessions {
-		if s.service == Edge {
+		if s.routes() {
 			s.withheld = rows
 			s.wake.Raise()
 		}
@@ -176,9 +176,8 @@ func (h *Hub) add(s *session) {
 		h.sessions = map[*session]struct{}{}
 	}
 	h.sessions[s] = struct{}{}
-	s.newPeers = s.routes()
-	if s.service == Edge {
-		s.withheld = h.withheld
+	if s.routes() {
+		s.newPeers, s.withheld = true, h.withheld
 	}
 }
 

@@ -50,7 +50,7 @@ type Down struct {
 	Members map[string]Peer `json:"members,omitempty"` // for edge and egress: those that changed in this session
 	Gone    []string        `json:"gone,omitempty"`    // no longer members
 
-	// Withheld is for an edge: rows that it must not serve until its file has caught up.
+	// Withheld is for edge and egress: rows that they must not serve until their file has caught up.
 	Withheld []catalog.Withheld `json:"withheld,omitempty"`
 }
 
