@@ -46,7 +46,10 @@ func TestAPolicyThatNothingWouldEnforceIsRefused(t *testing.T) {
 		`egress = NULL, network = 'n', target = '10.0.1.1'`: "network",
 		`egress = '{}'`: "egress",
 		`egress = '{"default":"deny","allow":["*"]}'`: "egress",
-		`device = 'a b'`: "device",
+		`device = 'a b'`:                     "device",
+		`device = 'veth0/02:42'`:             "device",
+		`device = '/02:42:ac:11:00:02'`:      "device",
+		`device = 'veth0/02:42:AC:11:00:02'`: "device",
 	} {
 		_, err := w1.trySQL(`UPDATE sandboxes SET ` + change)
 		wantField(t, err, field)

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"math"
 	"net/netip"
+	"strings"
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog/internal/check"
@@ -35,6 +36,7 @@ type Placement struct {
 	Target  netip.Addr // invalid only when paused
 	Paused  bool
 	Device  string // the worker's tap or veth that alone may send from Target
+	MAC     string // the sandbox's hardware address on Device, if the row gives it
 	Claimed Stamp  // the write that last claimed Worker and Target
 
 	displaces bool // that write displaced its rivals, at a level at which every writer does
@@ -110,13 +112,14 @@ func sandboxOf(r *row.Row) *Sandbox {
 	c := columnsOf(r)
 	stamp := func(part int) Stamp { return r.Parts[min(part, len(r.Parts)-1)].Stamp }
 	target, _ := netip.ParseAddr(c.Target) // empty gives the invalid address
+	device, mac, _ := strings.Cut(c.Device, "/")
 	s := &Sandbox{
 		ID:      c.ID,
 		Life:    r.Life,
 		Project: c.Project,
 		Placement: Placement{
 			Version: Version{Generation: uint64(c.Generation), Stamp: stamp(placementPart)},
-			Worker:  c.Worker, Target: target, Paused: c.State == "paused", Device: c.Device, Claimed: r.Life,
+			Worker:  c.Worker, Target: target, Paused: c.State == "paused", Device: device, MAC: mac, Claimed: r.Life,
 		},
 		Access: Access{
 			Stamp:  stamp(accessPart),

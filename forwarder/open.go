@@ -90,6 +90,9 @@ func (f *Forwarder) judge(ctx context.Context, t *tunnel) error {
 	if err := f.judgeClaim(ctx, t.route, v, claim); err != nil {
 		return err
 	}
+	if v.knowsPlacement(t.route) {
+		t.device, t.mac = v.row.Placement.Device, v.row.Placement.MAC
+	}
 	t.learn(v)
 	return nil
 }
@@ -164,13 +167,32 @@ func (f *Forwarder) mayWait(r preamble.Route) bool {
 	return !known || f.config.Now().Sub(since) < startupTime
 }
 
-// dial connects to the target. Dev servers told to listen on localhost often take
-// only ::1, so that stands in for 127.0.0.1, unless another row has the port there.
+// dial connects to the target, and if the row names a device, only through that.
 func (f *Forwarder) dial(ctx context.Context, t *tunnel) (net.Conn, error) {
-	r := t.route
-	if err := f.targets.checkRoute(r.Target); err != nil {
+	if err := f.targets.checkRoute(t.route.Target); err != nil {
 		return nil, err
 	}
+	if t.device == "" {
+		return f.connect(ctx, t.route)
+	}
+	device, err := target.FindDevice(t.device, t.mac, t.route.Target)
+	if err != nil {
+		return nil, deviceError(t.route.Target, err)
+	}
+	app, err := f.connect(ctx, t.route)
+	if err != nil {
+		return nil, err
+	}
+	if err := device.Answered(); err != nil {
+		_ = app.Close()
+		return nil, deviceError(t.route.Target, err)
+	}
+	return app, nil
+}
+
+// connect dials the route's address. Dev servers told to listen on localhost often take
+// only ::1, so that stands in for 127.0.0.1, unless another row has the port there.
+func (f *Forwarder) connect(ctx context.Context, r preamble.Route) (net.Conn, error) {
 	app, err := f.config.Dial(ctx, "tcp", netip.AddrPortFrom(r.Target, r.TargetPort).String())
 	if r.Target != localhost4 || !errors.Is(err, syscall.ECONNREFUSED) {
 		return app, err

@@ -86,7 +86,20 @@ func (t *Targets) Check(row *catalog.Sandbox) error {
 	if row.Placement.Paused {
 		return nil // its device may exist only while it runs
 	}
+	if name := row.Placement.Device; name != "" {
+		if _, err := target.FindDevice(name, row.Placement.MAC, addr); err != nil {
+			return deviceError(addr, err)
+		}
+	}
 	return t.checkRoute(addr)
+}
+
+// deviceError tells a device that is wrong from a failure to find out.
+func deviceError(addr netip.Addr, err error) error {
+	if errors.Is(err, target.ErrWrongDevice) {
+		return fmt.Errorf("%w: the row has %s, but %w", ErrTargetNotAllowed, addr, err)
+	}
+	return fmt.Errorf("look up the device that leads to %s: %w", addr, err)
 }
 
 // checkRoute applies the default of forwarder.networks, by the host's routes as they are now.

@@ -23,6 +23,8 @@ type tunnel struct {
 	edge      identity.Key
 	release   func(edgeOpen bool) // hands the edge's connection back when the relay has ended
 
+	device, mac string // of its row, if the worker has that; only the goroutine that opens it uses them
+
 	keepsAwake atomic.Bool
 	lastByte   atomic.Int64 // Unix nanoseconds
 

@@ -9,6 +9,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
+	"net"
 	"net/netip"
 	"net/url"
 	"slices"
@@ -63,10 +64,14 @@ func Worker(s string) string {
 	return ""
 }
 
-// Device checks the name of a network device.
+// Device checks the name of a network device, which the hardware address at its far end may follow.
 func Device(s string) string {
-	if len(s) > maxDevice || Worker(s) != "" {
+	name, mac, hasMAC := strings.Cut(s, "/")
+	if len(name) > maxDevice || Worker(name) != "" {
 		return "must be the name of a network device: 1 to 15 letters, digits, dots, hyphens and underscores"
+	}
+	if parsed, _ := net.ParseMAC(mac); hasMAC && (len(parsed) != 6 || parsed.String() != mac) {
+		return "must have a MAC address in lower case after its slash, as in veth0/02:42:ac:11:00:02"
 	}
 	return ""
 }

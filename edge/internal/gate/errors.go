@@ -150,7 +150,7 @@ func errorOfStatus(status preamble.Status, port uint16) *Error {
 	case preamble.PortNotPublished:
 		return errNotPublished(Forwarder, port)
 	case preamble.TargetNotAllowed:
-		return TargetNotAllowed.At(Forwarder, "the worker may not dial the sandbox's target: it must lie in forwarder.networks (by default, behind the worker's own veths, taps and bridges), and be none of the mesh's own ports")
+		return TargetNotAllowed.At(Forwarder, "the worker may not dial the sandbox's target: it must lie in forwarder.networks (by default, behind the worker's own veths, taps and bridges), be none of the mesh's own ports, and lie behind the row's device if it names one")
 	case preamble.TargetTaken:
 		return TargetTaken.At(Forwarder, "another sandbox has since taken this one's target: unpublish it, or give it a new one")
 	case preamble.PortClosed:

@@ -7,7 +7,9 @@ ALTER TABLE sandboxes ADD COLUMN egress TEXT DEFAULT '' CONSTRAINT "egress: must
 ALTER TABLE sandboxes ADD COLUMN network TEXT DEFAULT '' CONSTRAINT "network: must be 1 to 57 of a-z, 0-9 and inner hyphens"
   CHECK (length(network) <= 57 AND network NOT GLOB '*[^a-z0-9-]*' AND network = trim(network, '-'));
 ALTER TABLE sandboxes ADD COLUMN device TEXT DEFAULT '' CONSTRAINT "device: must be the name of a network device"
-  CHECK (length(device) <= 15 AND device NOT GLOB '*[^A-Za-z0-9._-]*');
+  CHECK (length(device) <= 15 AND device NOT GLOB '*[^A-Za-z0-9._-]*'
+    OR length(device) <= 33 AND substr(device, 1, length(device) - 18) NOT GLOB '*[^A-Za-z0-9._-]*'
+    AND device GLOB '?*/[0-9a-f][0-9a-f]:[0-9a-f][0-9a-f]:[0-9a-f][0-9a-f]:[0-9a-f][0-9a-f]:[0-9a-f][0-9a-f]:[0-9a-f][0-9a-f]');
 UPDATE sandboxes SET egress = NULL, network = NULL, device = NULL;
 CREATE INDEX _sandboxes_by_network ON sandboxes (network, project) WHERE network IS NOT NULL;
 CREATE INDEX _sandboxes_with_secrets ON sandboxes (project) WHERE instr(egress, '"secrets"');
