@@ -151,8 +151,8 @@ func (r *roster) readAll() error {
 		return err
 	}
 	claims, seen := map[netip.Addr][]*catalog.Sandbox{}, map[string]bool{}
-	for addr := range r.owners { // only this goroutine writes it
-		claims[addr] = nil
+	for _, p := range r.placed {
+		claims[p.target] = nil
 	}
 	for _, row := range rows {
 		if !r.governs(row) {
@@ -266,7 +266,7 @@ func (r *roster) settle(addr netip.Addr, claims []*catalog.Sandbox) error {
 			old.setGrant(nil)
 		}
 	}
-	r.change.Sandboxes[addr] = nil
+	r.change.Sandboxes[addr] = reserved(claims)
 	if box != nil {
 		r.change.Sandboxes[addr] = g.forKernel()
 		box.setGrant(g)

@@ -2,6 +2,7 @@ package egress
 
 import (
 	"maps"
+	"net"
 	"net/netip"
 	"slices"
 	"sync"
@@ -51,7 +52,8 @@ func (g *grant) hasSecretFor(host string) bool {
 // forKernel returns the part of a grant that the tables enforce.
 func (g *grant) forKernel() *capture.Sandbox {
 	open, except := g.judge.UDP()
-	s := &capture.Sandbox{Device: g.row.Placement.Device, UDP: open}
+	s := attachment(g.row.Placement)
+	s.UDP = open
 	for _, rule := range except {
 		for _, network := range policy.Forms(rule.Network) {
 			if network.Addr().Is4() == g.address().Is4() {
@@ -63,6 +65,21 @@ func (g *grant) forKernel() *capture.Sandbox {
 		s.Except = append(s.Except, capture.Exception{Port: securePort}) // clients then use TCP
 	}
 	return s
+}
+
+// attachment says where a row is plugged in.
+func attachment(p catalog.Placement) *capture.Sandbox {
+	mac, _ := net.ParseMAC(p.MAC) // nil if the row gives none
+	return &capture.Sandbox{Device: p.Device, MAC: mac, Paused: p.Paused}
+}
+
+// reserved returns what the tables keep of an address whose one row is paused, or nil. Without
+// it a neighbour could answer ARP for a sleeping sandbox, and so get the visitor who wakes it.
+func reserved(claims []*catalog.Sandbox) *capture.Sandbox {
+	if len(claims) != 1 || !claims[0].Placement.Paused || claims[0].Placement.Device == "" {
+		return nil
+	}
+	return attachment(claims[0].Placement)
 }
 
 func deniesNames(p *policy.Policy) bool {

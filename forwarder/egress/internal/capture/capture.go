@@ -10,6 +10,7 @@ package capture
 
 import (
 	"log/slog"
+	"net"
 	"net/netip"
 )
 
@@ -20,10 +21,12 @@ type Config struct {
 	Log      *slog.Logger
 }
 
-// A Sandbox is what the kernel must know of an address that a running row owns.
+// A Sandbox is what the kernel must know of an address that a row owns.
 type Sandbox struct {
-	Device string // that alone may send from the address; without one, no bridge may
-	UDP    bool   // it may send UDP and ping to public addresses,
+	Device string           // that alone may send from the address; without one, no bridge may
+	MAC    net.HardwareAddr // that it must send from, if Device is a bridge's port; nil allows any
+	Paused bool             // it may send nothing, but no neighbour may take its place
+	UDP    bool             // it may send UDP and ping to public addresses,
 	Except []Exception
 }
 

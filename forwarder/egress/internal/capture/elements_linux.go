@@ -1,6 +1,7 @@
 package capture
 
 import (
+	"bytes"
 	"crypto/sha256"
 	"errors"
 	"fmt"
@@ -49,11 +50,20 @@ func (s *Sandbox) elements(addr netip.Addr) (list []element) {
 	if s.Device == "" {
 		list = append(list, addressElement(inetTable, unbound, addr))
 	} else {
-		for _, table := range []*nftables.Table{inetTable, bridgeTable} {
+		tables := []*nftables.Table{bridgeTable}
+		if !s.Paused {
+			tables = append(tables, inetTable)
+		}
+		for _, table := range tables {
 			binding := addressElement(table, bindings, addr)
 			binding.key = string(ifname(s.Device)) + binding.key
 			list = append(list, binding, addressElement(table, bound, addr))
 		}
+	}
+	if s.MAC != nil {
+		sender := addressElement(bridgeTable, senders, addr)
+		sender.key = string(s.MAC) + "\x00\x00" + sender.key // the parts of a key are padded to four bytes
+		list = append(list, sender, addressElement(bridgeTable, hasSender, addr))
 	}
 	if s.UDP {
 		list = append(list, addressElement(inetTable, datagrams, addr))
@@ -64,6 +74,11 @@ func (s *Sandbox) elements(addr netip.Addr) (list []element) {
 		list = append(list, jump)
 	}
 	return list
+}
+
+// samePort reports whether two sandboxes, which may be nil, are at one place on a bridge.
+func (s *Sandbox) samePort(other *Sandbox) bool {
+	return s != nil && other != nil && s.Device == other.Device && bytes.Equal(s.MAC, other.MAC)
 }
 
 // chain names the sandbox's exceptions by their content, so that all with the same ones share a chain.

@@ -132,10 +132,15 @@ func scanLinks(networks []netip.Prefix, known links) (links, error) {
 
 func isSandboxDevice(index int) (bool, error) {
 	sandbox, err := target.IsSandboxDevice(index)
+	return sandbox, unlessGone(err)
+}
+
+// unlessGone drops the error of a device that has been deleted.
+func unlessGone(err error) error {
 	if errors.As(err, new(netlink.LinkNotFoundError)) || errors.Is(err, unix.ENODEV) {
-		return false, nil
+		return nil
 	}
-	return sandbox, err
+	return err
 }
 
 func (t *Tables) watchLinks(ctx context.Context) {
@@ -196,6 +201,7 @@ func (t *Tables) rescan() error {
 			d.replace(t.links.elements(), found.elements())
 			t.links = found
 		})
+		t.pinPorts(func(string) bool { return true })
 	}
 	return err
 }
@@ -233,6 +239,9 @@ func (t *Tables) linkChanged(change netlink.LinkUpdate) {
 	}
 	index, deleted := change.Attrs().Index, change.Header.Type == unix.RTM_DELLINK
 	isPort := !deleted && t.links.devices[change.Attrs().MasterIndex]
+	if isPort && !t.links.ports[index] {
+		defer t.pinPorts(func(device string) bool { return device == change.Attrs().Name })
+	}
 	t.changeLinks(func(d *delta) {
 		switch was := t.links.ports[index]; {
 		case isPort && !was:

@@ -107,6 +107,13 @@ func (f field) boundTo(device expr.MetaKey, want bool) term {
 		term{&expr.Lookup{SourceRegister: first, SetName: bindings + f.suffix, Invert: !want}})
 }
 
+// fromOtherMAC matches if a frame's source, with this address, is not among the senders.
+func (f field) fromOtherMAC() term {
+	const macSize = 6
+	return slices.Concat(f.kind, term{&expr.Payload{DestRegister: first, Base: expr.PayloadBaseLLHeader, Offset: macSize, Len: macSize}},
+		f.load(unix.NFT_REG32_02), term{&expr.Lookup{SourceRegister: first, SetName: senders + f.suffix, Invert: true}})
+}
+
 func (f field) vmap(set string) term {
 	return slices.Concat(f.kind, f.load(first),
 		term{&expr.Lookup{SourceRegister: first, SetName: set + f.suffix, IsDestRegSet: true, DestRegister: unix.NFT_REG_VERDICT}})

@@ -27,6 +27,8 @@ const (
 	ports      = "ports"      // of the bridges among those
 	bindings   = "bindings"   // a device's name, and the address that it alone may send from
 	bound      = "bound"      // the addresses in bindings
+	senders    = "senders"    // a hardware address, and the address that it alone may send from
+	hasSender  = "has_sender" // the addresses in senders
 	unbound    = "unbound"    // the addresses of rows that name no device
 	datagrams  = "datagrams"  // sources that may send UDP and ping
 	exceptions = "exceptions" // for some of those, the chain that says where not
@@ -278,10 +280,15 @@ func (b *batch) addBridgeTable() {
 	const priority = -200 // the family's "filter", ahead of br_netfilter
 	b.replace(bridgeTable)
 	b.addSet(deviceSet(bridgeTable, ports))
+	for _, f := range families {
+		b.addSet(&nftables.Set{Table: bridgeTable, Name: senders + f.suffix, KeyType: nftables.MustConcatSetType(nftables.TypeEtherAddr, f.key)})
+		b.addSet(&nftables.Set{Table: bridgeTable, Name: hasSender + f.suffix, KeyType: f.key})
+	}
 
 	in := b.hook(bridgeTable, "screen", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, priority)
 	for _, claim := range []field{ipv4.source().inFrame(), ipv6.source().inFrame(), arpSender(), advertisedTarget()} {
 		in.rule(claim.in(bound), claim.boundTo(expr.MetaKeyIIFNAME, false), count(forged), drop)
+		in.rule(claim.in(hasSender), claim.fromOtherMAC(), count(forged), drop) // the next sandbox may have the device's name too
 	}
 	for _, kind := range []uint16{unix.ETH_P_IP, unix.ETH_P_IPV6, unix.ETH_P_ARP} {
 		in.rule(etherType(kind), accept)

@@ -43,6 +43,7 @@ type Tables struct {
 	chains    chains
 	members   []netip.Addr
 	links     links
+	pins      pins
 	counted   map[element]uint64 // the kernel's byte counts, as last read
 }
 
@@ -52,6 +53,7 @@ func Install(config Config, initial Change) (_ *Tables, err error) {
 		return nil, err
 	}
 	t := &Tables{config: config, owner: fmt.Sprintf("owner_%016x", rand.Uint64()), sandboxes: map[netip.Addr]*Sandbox{}, chains: chains{users: map[string]int{}}}
+	t.pins = newPins()
 	if t.links, err = scanLinks(config.Networks, links{}); err != nil {
 		return nil, err
 	}
@@ -100,12 +102,16 @@ func (t *Tables) Apply(change Change) error {
 		t.members = change.Members
 	}
 	var left []*Sandbox // chains are counted down last, so that one which only changes hands stays
+	var moved []netip.Addr
 	for addr, now := range change.Sandboxes {
 		if !t.chains.use(now, &d) {
 			t.config.Log.Warn("a sandbox may send no UDP, as the tables have no room for the addresses that it is denied", "address", addr, "rules", len(now.Except))
-			now = &Sandbox{Device: now.Device}
+			now = &Sandbox{Device: now.Device, MAC: now.MAC}
 		}
 		old := t.sandboxes[addr]
+		if !old.samePort(now) {
+			moved = append(moved, addr)
+		}
 		d.replace(old.elements(addr), now.elements(addr))
 		left = append(left, old)
 		if now == nil {
@@ -117,7 +123,9 @@ func (t *Tables) Apply(change Change) error {
 	for _, old := range left {
 		t.chains.leave(old, &d)
 	}
-	return t.commit(d)
+	err := t.commit(d)
+	t.repin(moved, nil)
+	return err
 }
 
 // commit brings the kernel to the state that the fields describe, of which d is the news.
