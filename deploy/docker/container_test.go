@@ -26,12 +26,6 @@ func TestNamesBecomeIds(t *testing.T) {
 	}
 }
 
-func TestOneSocketHasOneOwner(t *testing.T) {
-	if a, b, c := owner("w", DefaultHost), owner("w", "unix:///run//docker.sock"), owner("w", "unix:///run/podman/podman.sock"); a != b || a == c {
-		t.Errorf("got %s, %s and %s", a, b, c)
-	}
-}
-
 func TestWhatIsRefused(t *testing.T) {
 	type inspected = container.InspectResponse
 	hash := strings.Repeat("aB", 32)

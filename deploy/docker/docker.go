@@ -7,7 +7,6 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
-	"path"
 	"slices"
 	"strings"
 	"sync"
@@ -26,6 +25,9 @@ const DefaultHost = "unix:///var/run/docker.sock"
 const (
 	maxStart    = 30 * time.Second // for the first answers of the node and the engine
 	redialPause = time.Second
+	// settleTime is how long after an event the containers are listed once more. Docker announces a pause before its
+	// listing shows it, and answers a request for events before it has subscribed to them.
+	settleTime = time.Second
 )
 
 // Config says whose containers to publish, and where.
@@ -62,28 +64,28 @@ func Run(ctx context.Context, config Config) error {
 	if err != nil {
 		return err
 	}
-	if _, err := api.Ping(starting, moby.PingOptions{NegotiateAPIVersion: true}); err != nil {
+	about, err := api.Info(starting, moby.InfoOptions{})
+	if err != nil {
 		return fmt.Errorf("%w; --host names another socket, such as Podman's unix:///run/podman/podman.sock", err)
 	}
+	// One worker may have both Docker and Podman. Where each keeps its containers tells them apart. Their
+	// sockets do not: an engine may have several, and in the adapter's own container any has one path.
+	owner := "docker:" + site.worker + ":" + about.Info.DockerRootDir
+	lock, err := lockOwner(starting, owner)
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
 
 	reconciler := adapter.New(adapter.Config{
 		API: config.API, Runtime: &engine{api: api, site: site, known: map[string]known{}},
-		Owner: owner(site.worker, config.Host), Log: config.Log,
+		Owner: owner, Log: config.Log,
 	})
 	config.Log.Info("watching containers", "host", config.Host, "worker", site.worker, "project", site.project)
 	var watching sync.WaitGroup
 	defer watching.Wait()
 	watching.Go(func() { watch(ctx, api, reconciler.Changed) })
 	return reconciler.Run(ctx)
-}
-
-// owner names the socket too, since one worker may have both Docker and Podman.
-func owner(worker, host string) string {
-	socket := path.Clean(strings.TrimPrefix(host, "unix://"))
-	if rest, ok := strings.CutPrefix(socket, "/var/run/"); ok { // a link to /run
-		socket = "/run/" + rest
-	}
-	return "docker:" + worker + ":" + socket
 }
 
 // locate asks the node for what the rows have in common.
@@ -114,12 +116,16 @@ func watch(ctx context.Context, api *moby.Client, changed func()) {
 	for ctx.Err() == nil {
 		stream := api.Events(ctx, moby.EventsListOptions{Filters: filters})
 		changed()
+		settled := time.After(settleTime)
 		for open := true; open; {
 			select {
 			case event := <-stream.Messages:
 				if !isChatter(event.Action) {
 					changed()
+					settled = time.After(settleTime)
 				}
+			case <-settled:
+				changed()
 			case <-stream.Err: // the reconciler finds the engine gone too, and says so
 				open = false
 			}

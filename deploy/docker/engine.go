@@ -98,12 +98,16 @@ func (e *engine) Get(ctx context.Context, listed adapter.Object) (adapter.Object
 	}
 	o := e.site.describe(c, k.inherited)
 	k.device = veth{}
-	if o.Err == nil && o.State != adapter.Down {
+	live := o.Err == nil && o.State != adapter.Down
+	if live {
 		if k.device, err = e.attach(ctx, &o, c); err != nil {
 			return adapter.Object{}, err
 		}
 	}
 	k.object, k.summary = o, summarize(o.Name, c.State.Status, c.NetworkSettings.Networks)
+	if live && k.device == (veth{}) {
+		k.summary = "" // it may be in the middle of a restart, after which a listing shows it just as before
+	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.known[c.ID] = k
@@ -155,6 +159,9 @@ func (e *engine) attach(ctx context.Context, o *adapter.Object, c container.Insp
 		}
 		if device != (veth{}) {
 			o.Target, o.Device = addr.String(), device.name
+			if mac := networks[name].MacAddress; len(mac) > 0 { // Podman gives the name to the next container
+				o.Device += "/" + mac.String()
+			}
 			return device, nil
 		}
 	}

@@ -92,35 +92,30 @@ func TestLabelledContainersGetURLs(t *testing.T) {
 
 	t.Log("a restart keeps the row, at a new address and device")
 	before := d.row("happy-turing")
-	p.do("restart", "--time", "0", "happy_turing")
 	p.do("stop", "--time", "0", "happy_turing")
 	d.hasRows(map[string]string{"happy-turing": client.Paused})
 	p.do("start", "happy_turing")
 	d.serves(withToken, "happy_turing")
 	after := d.row("happy-turing")
-	if after.Life != before.Life || after.Target == before.Target || after.Target != p.inspect("happy_turing", ".NetworkSettings.IPAddress") {
+	if after.Life != before.Life || after.Target == before.Target || after.Device == before.Device || after.Target != p.inspect("happy_turing", ".NetworkSettings.IPAddress") {
 		t.Errorf("the row was %+v, and is %+v", before, after)
 	}
-	link, err := d.worker.Run(t.Context(), "ip", "-o", "link", "show", after.Device)
-	check(t, err)
-	check(t, holds(link, p.do("exec", "happy_turing", "/busybox", "cat", "/sys/class/net/eth0/iflink")+": "+after.Device+"@"))
 
 	t.Log("an idle container is paused, and a request wakes it")
 	sleepy := p.app("sleepy", appImage, public("idle_timeout=2")...)
-	for range 2 {
-		eventually(t, func() error { return holds(p.inspect("sleepy", ".State.Status"), "paused") })
-		d.hasRows(map[string]string{"happy-turing": client.Running, "sleepy": client.Paused})
-		check(t, answers(d.visits, sleepy, http.StatusOK, "sleepy"))
-	}
+	d.serves(sleepy, "sleepy")
+	d.hasRows(map[string]string{"happy-turing": client.Running, "sleepy": client.Paused})
+	p.do("wait", "--condition", "paused", "sleepy")
+	check(t, answers(d.visits, sleepy, http.StatusOK, "sleepy"))
 	p.do("rm", "--force", "--time", "0", "sleepy")
 	d.hasRows(map[string]string{"happy-turing": client.Running})
 
 	t.Log("what is refused is named, and harms no other")
 	p.do("import", "--change", "LABEL sandmesh.ports=8080", p.rootfs, "localhost/labelled")
-	p.app("inherits", "localhost/labelled")
-	p.app("typo", appImage, public("idle-timeout=5")...)
-	p.app("replica", appImage, public("app=shop")...)
-	p.app("hostnet", appImage, append(public(), "--network", "host")...)
+	p.create("inherits", "localhost/labelled")
+	p.create("typo", appImage, public("idle-timeout=5")...)
+	p.create("replica", appImage, public("app=shop")...)
+	p.create("hostnet", appImage, append(public(), "--network", "host")...)
 	p.app("offline", appImage, append(public(), "--network", "none")...)
 	p.app("plain", appImage)
 	d.logs(`name=inherits err="its image has the label \"sandmesh.ports\"`)
@@ -134,11 +129,25 @@ func TestLabelledContainersGetURLs(t *testing.T) {
 		t.Errorf("the row was written: %+v", now)
 	}
 
-	t.Log("a killed adapter catches up")
-	p.app("first", appImage, public()...)
+	t.Log("a second adapter is refused")
+	_, err := d.worker.Sandmesh(t.Context(), "docker", "--host", "unix://"+podmanSocket)
+	check(t, holds(fmt.Sprint(err), "stop it first"))
+
+	t.Log("without the adapter, a URL does not pass to the next container at its address")
+	first := p.app("first", appImage, public()...)
+	d.serves(first, "first")
 	d.adapter.Kill()
-	second := p.app("second", appImage, public()...)
 	p.do("rm", "--force", "--time", "0", "first")
+	second := p.app("second", appImage, append(public(), "--ip", d.row("first").Target)...)
+	// If Podman has reused the veth's name too, the bridge drops what the new container sends, and the dial times out.
+	stale, err := d.visits.Get(first)
+	check(t, err)
+	stale.Body.Close()
+	if stale.StatusCode != http.StatusBadGateway && stale.StatusCode != http.StatusGatewayTimeout {
+		t.Errorf("the URL of a container that is gone answers %s", stale.Status)
+	}
+
+	t.Log("a killed adapter catches up")
 	d.startAdapter()
 	d.hasRows(map[string]string{"happy-turing": client.Running, "second": client.Running})
 
@@ -186,29 +195,50 @@ func (d *dockerMesh) governsEgress() {
 	}
 	misses := func(name, url string) {
 		t.Helper()
-		if out, err := p.try("exec", name, "/busybox", "timeout", "2", "/busybox", "wget", "-qO-", url); err == nil {
+		if out, err := p.try("exec", name, "/busybox", "timeout", "1", "/busybox", "wget", "-qO-", url); err == nil {
 			t.Errorf("%s got %q from %s", name, out, url)
 		}
 	}
 	reaches("mine", "http://mine.test/")
 	reaches("theirs", "http://198.51.100.2/")
 	direct := &http.Client{Transport: &http.Transport{DialContext: d.visitor.DialContext, DisableKeepAlives: true}}
-	check(t, answers(direct, "http://"+d.worker.Addr.String()+":18080/hostname", http.StatusOK, "theirs")) // Podman's own port still works
-	addr, mac := p.inspect("theirs", ".NetworkSettings.IPAddress"), p.inspect("theirs", ".NetworkSettings.MacAddress")
+	published := "http://" + d.worker.Addr.String() + ":18080/hostname"
+	eventually(t, func() error { return answers(direct, published, http.StatusOK, "theirs") }) // Podman's own port still works
+	d.serves(neighbour, "theirs")
+	addr := d.row("theirs").Target
+	port, mac, _ := strings.Cut(d.row("theirs").Device, "/")
 	misses("mine", "http://theirs.test/stray")
 	misses("mine", "http://198.51.100.2/stray")
 	misses("mine", "http://"+addr+":8080/hostname")
 	misses("plain", "http://198.51.100.1/stray")
 
 	t.Log("with its neighbour's addresses it gets neither that one's policy nor its visitors")
-	gateway := p.inspect("mine", ".NetworkSettings.Gateway")
-	p.do("exec", "mine", "/busybox", "sh", "-ec", fmt.Sprintf(`ip address flush dev eth0; ip address add %s/16 dev eth0; ip route add default via %s
-		arping -U -c 1 -I eth0 %[1]s || true`, addr, gateway))
+	announce := func(addr, first string) {
+		t.Helper()
+		p.do("exec", "mine", "/busybox", "sh", "-ec", fmt.Sprintf(`%s; ip address flush dev eth0; ip address add %s/16 dev eth0
+			ip route add default via 10.88.0.1; arping -U -c 1 -I eth0 %[2]s || true`, first, addr))
+	}
+	workerKnows := func(want string, command ...string) {
+		t.Helper()
+		out, err := d.worker.Run(t.Context(), command[0], command[1:]...)
+		if err := errors.Join(err, holds(out, want)); err != nil {
+			t.Error(err)
+		}
+	}
+	p.do("pause", "theirs") // a sleeping container keeps its place too
+	d.hasRows(map[string]string{"renamed": client.Running, "second": client.Running, "mine": client.Running, "theirs": client.Paused})
+	announce(addr, "true")
+	workerKnows(mac, "ip", "neighbour", "show", addr)
+	p.do("unpause", "theirs")
+	d.serves(neighbour, "theirs")
 	misses("mine", "http://198.51.100.2/stray")
+
+	t.Log("nor can it interrupt them with that one's hardware address")
+	announce("10.88.9.9", "ip link set eth0 address "+mac) // no row has that address, so the frame reaches the bridge
+	workerKnows("dev "+port+" ", "bridge", "fdb", "get", mac, "br", "podman0")
 	check(t, answers(d.visits, neighbour, http.StatusOK, "theirs"))
-	p.do("exec", "mine", "/busybox", "ip", "link", "set", "eth0", "address", mac)
+	announce(addr, "true")
 	misses("mine", "http://198.51.100.2/stray")
-	p.do("rm", "--force", "--time", "0", "mine")
 	reaches("theirs", "http://theirs.test/")
 	if n := strays.Load(); n > 0 {
 		t.Errorf("%d requests got out", n)

@@ -34,9 +34,9 @@ func TestEdgeAndWorkerRunFromTheImage(t *testing.T) {
 
 	t.Log("an edge joins from its environment")
 	control := m.add(rig.NodeSpec{Name: "control", Region: "ams", Roles: "control"})
-	node := func(name string, host *rig.Host, flags ...string) {
+	node := func(name, address string, flags ...string) {
 		p.start(name, append(flags, "--cap-add", "NET_ADMIN", "--device", "/dev/net/tun", "--env", "SANDMESH_FORWARDER_KTLS=off",
-			"--env", "SANDMESH_NAME="+name, "--env", "SANDMESH_REGION=ams", "--env", "SANDMESH_ADVERTISE="+host.Addr.String(), image)...)
+			"--env", "SANDMESH_NAME="+name, "--env", "SANDMESH_REGION=ams", "--env", address, image)...)
 		eventually(t, func() error {
 			_, err := p.try("exec", name, "sandmesh", "status", "--wait", "10s")
 			return err
@@ -48,18 +48,18 @@ func TestEdgeAndWorkerRunFromTheImage(t *testing.T) {
 	check(t, err)
 	anchor, err := edgeHost.Start("sleep", "infinity")
 	check(t, err)
-	node("edge", edgeHost, "--network", fmt.Sprintf("ns:/proc/%d/ns/net", anchor.PID), "--volume", testenv.Program(t, "busybox")+":/busybox:ro",
+	node("edge", "SANDMESH_ADVERTISE="+edgeHost.Addr.String(), "--network", fmt.Sprintf("ns:/proc/%d/ns/net", anchor.PID), "--volume", testenv.Program(t, "busybox")+":/busybox:ro",
 		"--env", "SANDMESH_JOIN_TOKEN="+m.sandmesh(control, "invite", "--roles", "edge"), "--env", "SANDMESH_STOP_DRAIN_TIMEOUT=1h")
 	visits := m.client(&member{Node: &rig.Node{Host: edgeHost, Dir: control.Dir, Set: map[string]string{"edge.https": ":443"}}})
 
 	tokenFile := t.TempDir() + "/token"
 	check(t, os.WriteFile(tokenFile, []byte(m.sandmesh(control, "invite", "--roles", "worker", "--ephemeral", "1h", "--uses", "0")+"\r\n"), 0o600))
 	url := p.app("web", appImage, public()...)
-	for _, data := range []string{"first", "empty"} {
-		t.Log("a worker serves from the volume", data)
+	for i, address := range []string{"SANDMESH_ADVERTISE=" + workerHost.Addr.String(), "SANDMESH_OUTBOUND_ONLY=true"} {
+		t.Log("a worker serves from an empty volume, with", address)
 		p.do("rm", "--force", "--ignore", "--time", "0", "worker", "adapter")
-		shared := []string{"--network", "host", "--volume", data + ":/var/lib/sandmesh"}
-		node("worker", workerHost, append(shared, "--volume", tokenFile+":/token:ro", "--env", "SANDMESH_JOIN_TOKEN_FILE=/token")...)
+		shared := []string{"--network", "host", "--volume", fmt.Sprintf("data%d:/var/lib/sandmesh", i)}
+		node("worker", address, append(shared, "--volume", tokenFile+":/token:ro", "--env", "SANDMESH_JOIN_TOKEN_FILE=/token")...)
 		p.start("adapter", append(shared, "--pid", "host", "--volume", podmanSocket+":/var/run/docker.sock", image, "docker")...)
 		eventually(t, func() error { return answers(visits, url, http.StatusOK, "web") })
 	}

@@ -127,7 +127,13 @@ func (p *podman) app(name, image string, flags ...string) (url string) {
 
 func (p *podman) inspect(name, field string) string {
 	p.m.t.Helper()
-	return p.do("inspect", "--format", "{{"+field+"}}", name)
+	return p.do("container", "inspect", "--format", "{{"+field+"}}", name)
+}
+
+// create makes a container and does not start it, which costs far less.
+func (p *podman) create(name, image string, flags ...string) {
+	p.m.t.Helper()
+	p.do(append(append([]string{"create", "--pull", "never", "--name", name}, flags...), image, "/busybox")...)
 }
 
 // public is the flags of a container that anyone may visit, with more labels as COLUMN=VALUE.

@@ -3,7 +3,9 @@
 package docker
 
 import (
+	"context"
 	"errors"
+	"io"
 	"net/netip"
 )
 
@@ -12,3 +14,5 @@ var errNotLinux = errors.New("outside Linux, containers run in a virtual machine
 func listVeths() (map[int]veth, error) { return nil, errNotLinux }
 
 func findVeth(int, netip.Addr) (veth, error) { return veth{}, errNotLinux }
+
+func lockOwner(context.Context, string) (io.Closer, error) { return nil, errNotLinux }
