@@ -242,10 +242,10 @@ func (r *roster) place(id string, row *catalog.Sandbox) {
 	r.placed[id] = p
 }
 
-// hasEnded tells an end from a move. The totals of a life that comes back must go on from where they were.
+// hasEnded tells an end from a move, and from a row that is withheld. The totals of a life that comes back must go on from where they were.
 func (r *roster) hasEnded(id string, life catalog.Stamp) bool {
-	row, err := r.config.Reader.Sandbox(id)
-	return errors.Is(err, catalog.ErrNotFound) || err == nil && row.Life != life
+	ended, err := r.config.Reader.HasEnded(id, life)
+	return ended && err == nil
 }
 
 // settle gives an address to its owner among the rows with a standing claim on it, or to nobody.
