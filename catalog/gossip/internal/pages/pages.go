@@ -1,5 +1,5 @@
 // Package pages spreads activity, which travels apart from the catalog's writes: as
-// signed pages, of which only the latest version counts. docs/reference/activity.md has the rules.
+// signed pages, of which only the latest version counts. docs/internals/activity.md has the rules.
 package pages
 
 import (
