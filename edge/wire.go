@@ -2,7 +2,6 @@ package edge
 
 import (
 	"crypto/tls"
-	"net"
 	"net/netip"
 	"slices"
 
@@ -21,6 +20,7 @@ import (
 	"github.com/sandmesh/sandmesh/edge/internal/tcpproxy"
 	"github.com/sandmesh/sandmesh/edge/internal/tunnel"
 	"github.com/sandmesh/sandmesh/edge/internal/upstream"
+	"github.com/sandmesh/sandmesh/internal/network"
 )
 
 func (e *Edge) wireCertificates() (err error) {
@@ -60,7 +60,7 @@ func (e *Edge) wireAdapters() {
 	cfg := &e.cfg
 	web := httpproxy.New(httpproxy.Config{
 		Self: cfg.Self.Name, Gate: e.gate, Upstream: e.upstream, Log: e.accessLog, Catalog: cfg.Reader,
-		ServeHTTP: cfg.ServeHTTP, HTTPSPort: portOf(cfg.HTTPS), TrustedProxies: cfg.TrustedProxies, Now: cfg.Now,
+		ServeHTTP: cfg.ServeHTTP, HTTPSPort: network.PortOf(cfg.HTTPS), TrustedProxies: cfg.TrustedProxies, Now: cfg.Now,
 		SharedKey: func() [32]byte { return e.certs.SharedKey("link passes/1") },
 	})
 	raw := tcpproxy.New(e.gate, e.accessLog)
@@ -96,15 +96,6 @@ func (e *Edge) wireEgress(web *httpproxy.Proxy) {
 		Self: cfg.Self, Routes: e.routes, Gate: e.gate, Listener: e.listener, Web: web, Secrets: e.secrets, Log: e.accessLog,
 		MaxTunnels: cfg.MaxSandboxConnections, Dropped: e.metrics.dropped, Metrics: cfg.Metrics,
 	})
-}
-
-// portOf returns 0 for a listener that is off.
-func portOf(l net.Listener) uint16 {
-	if l == nil {
-		return 0
-	}
-	addr, _ := netip.ParseAddrPort(l.Addr().String()) // every public listener is TCP
-	return addr.Port()
 }
 
 // certificate is the HTTPS listener's [tls.Config.GetCertificate].

@@ -173,19 +173,13 @@ func (f *Forwarder) accept(ctx context.Context) error {
 			go f.serve(ctx, conn, f.handshakes.add(conn))
 		case f.accepting.Err() != nil:
 			return nil
-		case exhausted(err):
+		case network.Exhausted(err):
 			f.metrics.refused.WithLabelValues(refusedOverloaded.reason).Inc()
 			time.Sleep(acceptBackoff)
 		default:
 			return fmt.Errorf("accept tunnels: %w", err)
 		}
 	}
-}
-
-// exhausted reports whether the host has run out of something that returns by itself.
-func exhausted(err error) bool {
-	errno, _ := errors.AsType[syscall.Errno](err)
-	return errno == syscall.EMFILE || errno == syscall.ENFILE || errno == syscall.ENOBUFS || errno == syscall.ENOMEM
 }
 
 // Drain stops accepting, and returns when the open tunnels have ended or ctx does.

@@ -12,6 +12,7 @@ import (
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/forwarder/internal/target"
 	"github.com/sandmesh/sandmesh/forwarder/preamble"
+	"github.com/sandmesh/sandmesh/internal/network"
 )
 
 const (
@@ -71,7 +72,7 @@ func (f *Forwarder) judge(ctx context.Context, t *tunnel) error {
 	v, errView := f.view(t.route)
 	guard, errGuard := f.targets.guard()
 	switch err := errors.Join(errReady, errRemoved, errView, errGuard); {
-	case exhausted(err):
+	case network.Exhausted(err):
 		return fmt.Errorf("%w: %w", refusedOverloaded, err)
 	case err != nil:
 		return fmt.Errorf("%w: %w", refusedNotReady, err)
@@ -218,7 +219,7 @@ func dialRefusal(err error) error {
 	switch netErr, _ := errors.AsType[net.Error](err); {
 	case errors.Is(err, ErrTargetNotAllowed):
 		why = refusedTarget
-	case exhausted(err), errors.Is(err, syscall.EADDRNOTAVAIL):
+	case network.Exhausted(err), errors.Is(err, syscall.EADDRNOTAVAIL):
 		why = refusedOverloaded
 	case netErr != nil && netErr.Timeout():
 		why = refusedTimeout

@@ -25,6 +25,7 @@ import (
 	"github.com/sandmesh/sandmesh/forwarder"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/logring"
+	"github.com/sandmesh/sandmesh/internal/network"
 	"github.com/sandmesh/sandmesh/internal/proxyheader"
 	"github.com/sandmesh/sandmesh/internal/version"
 	"github.com/sandmesh/sandmesh/node/internal/daemon"
@@ -216,7 +217,7 @@ func (p *process) openForwarder(ctx context.Context, s *service) error {
 	if err != nil {
 		return err
 	}
-	p.bound.forwarder = portOf(ln)
+	p.bound.forwarder = network.PortOf(ln)
 
 	fc := forwarder.Config{
 		Self: p.self, Reader: p.reader, Signal: s.ipc.Signal, Listener: ln,
@@ -289,11 +290,11 @@ func (p *process) openEdge(ctx context.Context, s *service) error {
 		}
 	}
 	if ec.HTTPS != nil {
-		p.bound.https = portOf(ec.HTTPS)
+		p.bound.https = network.PortOf(ec.HTTPS)
 	}
 	if ec.DNS != nil {
 		host, _, _ := net.SplitHostPort(c.DNS) // checked by the config
-		if ec.DNSPacket, err = p.listenPacket(ctx, s, "edge.dns", net.JoinHostPort(host, strconv.Itoa(int(portOf(ec.DNS))))); err != nil {
+		if ec.DNSPacket, err = p.listenPacket(ctx, s, "edge.dns", net.JoinHostPort(host, strconv.Itoa(int(network.PortOf(ec.DNS))))); err != nil {
 			return err
 		}
 	}
@@ -301,7 +302,7 @@ func (p *process) openEdge(ctx context.Context, s *service) error {
 		return err
 	}
 	if ec.Egress.Listener != nil {
-		p.bound.outbound = portOf(ec.Egress.Listener)
+		p.bound.outbound = network.PortOf(ec.Egress.Listener)
 	}
 	if ec.AccessLog, err = p.openLog(s, c.AccessLog); err != nil {
 		return fmt.Errorf("edge.access_log: %w", err)

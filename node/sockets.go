@@ -99,10 +99,3 @@ func (p *process) serveProbe(ctx context.Context, s *service) {
 		s.log.Warn("status and metrics are no longer served", "err", err)
 	}
 }
-
-func portOf(ln net.Listener) uint16 {
-	if addr, ok := ln.Addr().(*net.TCPAddr); ok {
-		return addr.AddrPort().Port()
-	}
-	return 0
-}

@@ -166,7 +166,7 @@ func (n *Node) listen() (err error) {
 		if n.listener, err = cfg.Network.Listen(context.Background(), "tcp", transport.ListenAddr(cfg.Bind, cfg.PeerPort)); err != nil {
 			return errors.Join(fmt.Errorf("gossip.peer_port %d: %w", cfg.PeerPort, err), datagrams.Transport.Shutdown())
 		}
-		contact = wire.Contact{Addr: cfg.Advertise.AsSlice(), GossipPort: datagrams.Transport.Addr().Port(), PeerPort: transport.Port(n.listener)}
+		contact = wire.Contact{Addr: cfg.Advertise.AsSlice(), GossipPort: datagrams.Transport.Addr().Port(), PeerPort: network.PortOf(n.listener)}
 	}
 	n.socket = datagram.New(datagrams)
 	n.port = peer.NewPort(peer.Config{
@@ -241,7 +241,7 @@ func (n *Node) Ports() (gossip, peer uint16) {
 	if n.cfg.OutboundOnly {
 		return 0, 0
 	}
-	return n.socket.Addr().Port(), transport.Port(n.listener)
+	return n.socket.Addr().Port(), network.PortOf(n.listener)
 }
 
 // Close releases the ports of a node that will not be run. Run does so by itself.

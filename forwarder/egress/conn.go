@@ -14,6 +14,7 @@ import (
 	"github.com/sandmesh/sandmesh/forwarder/egress/internal/sniff"
 	"github.com/sandmesh/sandmesh/forwarder/egress/viaedge"
 	"github.com/sandmesh/sandmesh/forwarder/internal/meter"
+	"github.com/sandmesh/sandmesh/internal/network"
 	"github.com/sandmesh/sandmesh/internal/policy"
 	"github.com/sandmesh/sandmesh/internal/socket"
 )
@@ -53,7 +54,7 @@ type conn struct {
 
 // admit starts serving a connection, if its source has a row and room for it. It is quick, as the next one waits.
 func (s *Service) admit(ctx context.Context, stream net.Conn) {
-	client, source := socket.New(stream), addrOf(stream.RemoteAddr()).Addr()
+	client, source := socket.New(stream), network.AddrOf(stream.RemoteAddr())
 	box := s.roster.at(source)
 	if box == nil || !s.connSlots.take(box) {
 		reason := codeOverloaded
@@ -70,20 +71,13 @@ func (s *Service) admit(ctx context.Context, stream net.Conn) {
 	go c.serve(ctx)
 }
 
-func addrOf(addr net.Addr) (at netip.AddrPort) {
-	if ip, ok := addr.(interface{ AddrPort() netip.AddrPort }); ok {
-		at = ip.AddrPort()
-	}
-	return netip.AddrPortFrom(at.Addr().Unmap().WithZone(""), at.Port())
-}
-
 func (c *conn) serve(ctx context.Context) {
 	s := c.service
 	defer s.work.Done()
 	defer s.connSlots.release(c.box)
 	defer c.box.remove(c)
 
-	to, err := addrOf(c.client.LocalAddr()), error(nil)
+	to, err := network.AddrPortOf(c.client.LocalAddr()), error(nil)
 	if s.config.Capture {
 		to, err = capture.Destination(c.client.Conn)
 	}

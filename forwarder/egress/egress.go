@@ -18,7 +18,6 @@ import (
 	"net"
 	"net/netip"
 	"sync"
-	"syscall"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -222,10 +221,10 @@ func (s *Service) apply(ctx context.Context, changes []catalog.Change) {
 func (s *Service) acceptStreams(ctx context.Context) error {
 	for {
 		stream, err := s.config.Streams.Accept()
-		switch errno, _ := errors.AsType[syscall.Errno](err); {
+		switch {
 		case err == nil:
 			s.admit(ctx, stream)
-		case errno == syscall.EMFILE || errno == syscall.ENFILE || errno == syscall.ENOBUFS || errno == syscall.ENOMEM:
+		case network.Exhausted(err):
 			time.Sleep(acceptBackoff)
 		default:
 			return fmt.Errorf("accept connections: %w", err)

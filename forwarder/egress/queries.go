@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/miekg/dns"
+
+	"github.com/sandmesh/sandmesh/internal/network"
 )
 
 const (
@@ -29,7 +31,7 @@ func (s *Service) readQueries(ctx context.Context) error {
 		if err != nil {
 			return fmt.Errorf("read DNS queries: %w", err)
 		}
-		source := addrOf(from).Addr()
+		source := network.AddrOf(from)
 		box := s.roster.at(source)
 		if box == nil || !s.querySlots.take(box) {
 			reason := codeOverloaded

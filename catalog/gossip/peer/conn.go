@@ -12,6 +12,7 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/roster"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/wire"
 	"github.com/sandmesh/sandmesh/internal/identity"
+	"github.com/sandmesh/sandmesh/internal/network"
 )
 
 // A Conn is a handshaken connection to another member's peer port, good for one call.
@@ -56,7 +57,8 @@ func (p *Port) dial(ctx context.Context, addr netip.AddrPort, accept func(identi
 	if err != nil {
 		return nil, err
 	}
-	c := &Conn{port: p, close: closeWith(ctx, raw)}
+	// Calls frame their own ends, so closing the raw socket will do. A close_notify could block.
+	c := &Conn{port: p, close: network.CloseWith(ctx, raw)}
 	config := p.cfg.Self.ClientTLS(func(found identity.Member) error {
 		c.Peer = found
 		return accept(found)

@@ -193,7 +193,7 @@ func (p *Port) serverTLS() *tls.Config {
 
 // Serve serves one connection, from its handshake on, and closes it.
 func (p *Port) Serve(ctx context.Context, raw net.Conn) error {
-	defer closeWith(ctx, raw)()
+	defer network.CloseWith(ctx, raw)()
 	proved, evicted := p.pending.Add(raw)
 	defer proved()
 	if evicted {
@@ -296,15 +296,5 @@ func (p *Port) count(refusal string) { p.cfg.Metrics.Refused.WithLabelValues(ref
 func (p *Port) takeKey(offer keyring.Offer) {
 	if _, err := p.cfg.Keys.Take(offer, time.Now()); err != nil {
 		p.cfg.Metrics.Drop(metrics.BadKey)
-	}
-}
-
-// closeWith closes conn when ctx ends or the result is called. Calls frame their
-// own ends, so they need no close_notify, which could block.
-func closeWith(ctx context.Context, conn net.Conn) func() {
-	stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
-	return func() {
-		stop()
-		_ = conn.Close()
 	}
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/sandmesh/sandmesh/edge/internal/h2"
 	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
 	"github.com/sandmesh/sandmesh/edge/internal/pipe"
+	"github.com/sandmesh/sandmesh/internal/network"
 )
 
 const (
@@ -86,7 +87,7 @@ func (s *Server) Connections() int { return int(s.open.Load()) }
 // Start serves a listener until Drain or the end of ctx, and then closes it. The end of ctx also cuts its connections.
 func (s *Server) Start(ctx context.Context, l net.Listener, secure bool) {
 	s.accept(ctx, l, func(ctx context.Context, _ net.Conn, stream *pipe.Stream, hold *budget.Holder) {
-		s.serve(ctx, stream, hold, addrOf(stream.RemoteAddr()), secure)
+		s.serve(ctx, stream, hold, network.AddrOf(stream.RemoteAddr()), secure)
 	})
 }
 
@@ -144,7 +145,7 @@ func (s *Server) Wait(ctx context.Context) error { return s.busy.Wait(ctx) }
 func (s *Server) admit(ctx context.Context, conn net.Conn, handle handleFunc) {
 	stream := pipe.Wrap(conn)
 	ctx, cancel := context.WithCancelCause(ctx)
-	hold, peer := new(budget.Holder), addrOf(stream.RemoteAddr())
+	hold, peer := new(budget.Holder), network.AddrOf(stream.RemoteAddr())
 	s.cfg.Budget.Open(hold, peer, connCost, budget.EvictFunc(func() { cancel(budget.ErrEvicted) }))
 	s.open.Add(1)
 	s.busy.Go(func() {

@@ -3,11 +3,11 @@ package listener
 import (
 	"bufio"
 	"bytes"
-	"net"
 	"net/netip"
 	"slices"
 
 	"github.com/sandmesh/sandmesh/edge/internal/pipe"
+	"github.com/sandmesh/sandmesh/internal/network"
 	"github.com/sandmesh/sandmesh/internal/proxyheader"
 )
 
@@ -17,17 +17,10 @@ func readProxyHeader(stream *pipe.Stream) (netip.Addr, error) {
 	client, err := proxyheader.Read(in)
 	ahead, _ := in.Peek(in.Buffered())
 	stream.Unread(bytes.Clone(ahead))
-	return addrOf(client), err
+	return network.AddrOf(client), err
 }
 
 // Trusts reports whether an address is a trusted proxy's.
 func (s *Server) Trusts(addr netip.Addr) bool {
 	return slices.ContainsFunc(s.cfg.TrustedProxies, func(p netip.Prefix) bool { return p.Contains(addr) })
-}
-
-func addrOf(addr net.Addr) netip.Addr {
-	if tcp, ok := addr.(*net.TCPAddr); ok {
-		return tcp.AddrPort().Addr().Unmap().WithZone("")
-	}
-	return netip.Addr{}
 }

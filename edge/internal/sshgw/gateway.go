@@ -26,6 +26,7 @@ import (
 	"github.com/sandmesh/sandmesh/edge/internal/pipe"
 	"github.com/sandmesh/sandmesh/edge/internal/sealed"
 	"github.com/sandmesh/sandmesh/edge/internal/tunnel"
+	"github.com/sandmesh/sandmesh/internal/network"
 	"github.com/sandmesh/sandmesh/internal/record"
 )
 
@@ -133,7 +134,7 @@ func (g *Gateway) refuse(reason string, err error) {
 func (g *Gateway) admit(ctx context.Context, conn net.Conn, clients *sync.WaitGroup) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	hold := new(budget.Holder)
-	g.cfg.Budget.Open(hold, addrOf(conn.RemoteAddr()), connCost, budget.EvictFunc(func() { cancel(budget.ErrEvicted) }))
+	g.cfg.Budget.Open(hold, network.AddrOf(conn.RemoteAddr()), connCost, budget.EvictFunc(func() { cancel(budget.ErrEvicted) }))
 	clients.Go(func() {
 		defer hold.Close()
 		defer cancel(nil)
@@ -142,11 +143,6 @@ func (g *Gateway) admit(ctx context.Context, conn net.Conn, clients *sync.WaitGr
 		defer pipe.AbortWhenVanished(conn, pipe.MaxSilence, func() { cancel(nil) })()
 		g.serve(ctx, conn, hold)
 	})
-}
-
-func addrOf(addr net.Addr) netip.Addr {
-	parsed, _ := netip.ParseAddrPort(addr.String()) // no prefix holds the zero address
-	return parsed.Addr().Unmap().WithZone("")
 }
 
 func (g *Gateway) serve(ctx context.Context, conn net.Conn, hold *budget.Holder) {

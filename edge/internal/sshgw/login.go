@@ -14,6 +14,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/edge/internal/budget"
 	"github.com/sandmesh/sandmesh/edge/internal/gate"
+	"github.com/sandmesh/sandmesh/internal/network"
 	"github.com/sandmesh/sandmesh/internal/proxyheader"
 )
 
@@ -48,7 +49,7 @@ func (c *proxied) RemoteAddr() net.Addr       { return c.client }
 
 // identify returns the connection as that of the client that a trusted proxy names, if one does.
 func (g *Gateway) identify(conn net.Conn) (net.Conn, error) {
-	peer := addrOf(conn.RemoteAddr())
+	peer := network.AddrOf(conn.RemoteAddr())
 	if !slices.ContainsFunc(g.cfg.TrustedProxies, func(p netip.Prefix) bool { return p.Contains(peer) }) {
 		return conn, nil
 	}
@@ -76,7 +77,7 @@ func (g *Gateway) logIn(raw net.Conn, hold *budget.Holder, from *caller) (peer, 
 	if err != nil {
 		return peer{}, nil, err
 	}
-	from.addr = addrOf(conn.RemoteAddr())
+	from.addr = network.AddrOf(conn.RemoteAddr())
 	hold.SetClient(from.addr)
 	hostKeys, err := g.signers(HostKey)
 	if err != nil {

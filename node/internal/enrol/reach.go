@@ -139,17 +139,8 @@ func (r *reach) listen(ctx context.Context, nw network.Network, bind netip.Addr,
 	return func() bool { return r.awaitStream(ctx, ln) }, err
 }
 
-// closeWith closes c when ctx ends or the result is called.
-func closeWith(ctx context.Context, c io.Closer) func() {
-	stop := context.AfterFunc(ctx, func() { c.Close() })
-	return func() {
-		stop()
-		c.Close()
-	}
-}
-
 func (r *reach) awaitDatagram(ctx context.Context, socket net.PacketConn) bool {
-	defer closeWith(ctx, socket)()
+	defer network.CloseWith(ctx, socket)()
 	for buf := make([]byte, sha256.Size); ; {
 		n, _, err := socket.ReadFrom(buf)
 		if err != nil || bytes.Equal(buf[:n], r.probe()) {
@@ -161,7 +152,7 @@ func (r *reach) awaitDatagram(ctx context.Context, socket net.PacketConn) bool {
 func (r *reach) awaitStream(ctx context.Context, ln net.Listener) bool {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	defer closeWith(ctx, ln)()
+	defer network.CloseWith(ctx, ln)()
 	var (
 		callers errgroup.Group
 		arrived atomic.Bool
@@ -169,7 +160,7 @@ func (r *reach) awaitStream(ctx context.Context, ln net.Listener) bool {
 	callers.SetLimit(maxCallers)
 	for conn, err := ln.Accept(); err == nil; conn, err = ln.Accept() {
 		callers.Go(func() error {
-			defer closeWith(ctx, conn)()
+			defer network.CloseWith(ctx, conn)()
 			buf := make([]byte, sha256.Size)
 			if _, err := io.ReadFull(conn, buf); err == nil && bytes.Equal(buf, r.probe()) {
 				arrived.Store(true)
@@ -193,14 +184,9 @@ func mayProbe(addr, newcomer, control netip.Addr) bool {
 	return addr.IsGlobalUnicast()
 }
 
-func hostOf(addr net.Addr) netip.Addr {
-	at, _ := netip.ParseAddrPort(addr.String()) // the zero address is allowed least
-	return at.Addr().Unmap()
-}
-
 // sendProbes serves a reach, until its time is over or ctx ends. Conn is the newcomer's.
 func (s *Server) sendProbes(ctx context.Context, r *reach, conn net.Conn) error {
-	if !mayProbe(r.Addr, hostOf(conn.RemoteAddr()), hostOf(conn.LocalAddr())) {
+	if !mayProbe(r.Addr, network.AddrOf(conn.RemoteAddr()), network.AddrOf(conn.LocalAddr())) {
 		return &Refusal{ReasonUnreachable, fmt.Sprintf("no other machine can reach this node at %s: give --advertise the address at which they do", r.Addr)}
 	}
 	select {
@@ -226,7 +212,7 @@ func (s *Server) sendProbes(ctx context.Context, r *reach, conn net.Conn) error 
 					_, _ = socket.WriteTo(r.probe(), net.UDPAddrFromAddrPort(to))
 				}
 			} else if conn, err := s.Network.DialContext(ctx, "tcp", to.String()); err == nil {
-				defer closeWith(ctx, conn)()
+				defer network.CloseWith(ctx, conn)()
 				_, _ = conn.Write(r.probe())
 			}
 		})

@@ -79,7 +79,7 @@ func (s *Server) Serve(ctx context.Context, conn *tls.Conn) {
 	defer cancel()
 	var watching sync.WaitGroup
 	defer watching.Wait()
-	defer closeWith(ctx, conn.NetConn())()
+	defer network.CloseWith(ctx, conn.NetConn())()
 
 	answer := reply{Level: catalog.TopLevel}
 	req, err := readRequest(conn)

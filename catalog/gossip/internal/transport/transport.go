@@ -64,7 +64,7 @@ func Listen(nw network.Network, bind, advertise netip.Addr, port uint16) (*Trans
 		t.cancel()
 		return nil, err
 	}
-	t.advertise = netip.AddrPortFrom(advertise, Port(t.tcp))
+	t.advertise = netip.AddrPortFrom(advertise, network.PortOf(t.tcp))
 	if udp, ok := t.udp.(*net.UDPConn); ok {
 		// Smaller buffers only lose packets, which are repaired.
 		_, _ = udp.SetReadBuffer(socketBuffer), udp.SetWriteBuffer(socketBuffer)
@@ -78,7 +78,7 @@ func (t *Transport) bind(addr netip.Addr, port uint16) (err error) {
 	if t.tcp, err = t.network.Listen(t.ctx, "tcp", ListenAddr(addr, port)); err != nil {
 		return err
 	}
-	if t.udp, err = t.network.ListenPacket(t.ctx, "udp", ListenAddr(addr, Port(t.tcp))); err != nil {
+	if t.udp, err = t.network.ListenPacket(t.ctx, "udp", ListenAddr(addr, network.PortOf(t.tcp))); err != nil {
 		return errors.Join(err, t.tcp.Close())
 	}
 	return nil
@@ -90,12 +90,6 @@ func ListenAddr(addr netip.Addr, port uint16) string {
 		return fmt.Sprintf(":%d", port)
 	}
 	return netip.AddrPortFrom(addr, port).String()
-}
-
-// Port returns the port that a listener is bound to.
-func Port(ln net.Listener) uint16 {
-	addr, _ := netip.ParseAddrPort(ln.Addr().String()) // a TCP listener's address always parses
-	return addr.Port()
 }
 
 // Accept hands each connection of ln to serve, until ln is closed or ctx ends.
