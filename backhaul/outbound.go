@@ -23,52 +23,52 @@ const (
 	handshakePause = 2 * time.Second
 	// refreshEvery is how often the worker sends a keepalive all the same. Many NATs keep a mapping only for what goes out.
 	refreshEvery = 10 * time.Second
-	listenEvery  = 500 * time.Millisecond
+	monitorEvery = 500 * time.Millisecond
 )
 
-// A listener is an outbound-only worker's record of what it hears from each edge.
-type listener struct {
-	edges     map[wgtypes.Key]hearing
+// An edgeMonitor is an outbound-only worker's record of the traffic from each edge.
+type edgeMonitor struct {
+	edges     map[wgtypes.Key]edgeTraffic
 	refreshed time.Time
 }
 
-type hearing struct {
+type edgeTraffic struct {
 	received int64     // bytes, by the device's count
 	due      time.Time // for more of them
 }
 
 // plan returns the changes that keep the way open to each edge.
 // A peer that is removed and added again shakes hands at once. Its TCP connections go on.
-func (l *listener) plan(want peerSet, have []wgtypes.Peer, now time.Time) (changes []wgtypes.PeerConfig) {
-	refresh := now.Sub(l.refreshed) >= refreshEvery
+func (m *edgeMonitor) plan(want peerSet, have []wgtypes.Peer, now time.Time) (changes []wgtypes.PeerConfig) {
+	refresh := now.Sub(m.refreshed) >= refreshEvery
 	if refresh {
-		l.refreshed = now
+		m.refreshed = now
 	}
-	edges := make(map[wgtypes.Key]hearing, len(have))
+	edges := make(map[wgtypes.Key]edgeTraffic, len(have))
 	for _, p := range have {
 		key := p.PublicKey
 		edge, wanted := want[key]
 		if !wanted || edge.rivals != nil {
 			continue
 		}
-		h, known := l.edges[key]
+		traffic, known := m.edges[key]
 		switch {
-		case p.ReceiveBytes != h.received:
-			h = hearing{p.ReceiveBytes, now.Add(maxEdgeSilence)}
+		case p.ReceiveBytes != traffic.received:
+			traffic = edgeTraffic{p.ReceiveBytes, now.Add(maxEdgeSilence)}
 		case !known:
-			h = hearing{0, now.Add(handshakePause)}
-		case !now.Before(h.due):
+			traffic = edgeTraffic{0, now.Add(handshakePause)}
+		case !now.Before(traffic.due):
 			afresh, _ := plan(peerSet{key: edge}, nil, nil, false, true)
 			changes = append(append(changes, wgtypes.PeerConfig{PublicKey: key, Remove: true}), afresh...)
-			edges[key] = hearing{0, now.Add(handshakePause)}
+			edges[key] = edgeTraffic{0, now.Add(handshakePause)}
 			continue
 		}
-		if edges[key] = h; refresh { // switching keepalives on sends one
+		if edges[key] = traffic; refresh { // switching keepalives on sends one
 			changes = append(changes,
 				wgtypes.PeerConfig{PublicKey: key, PersistentKeepaliveInterval: new(time.Duration(0))},
 				wgtypes.PeerConfig{PublicKey: key, PersistentKeepaliveInterval: new(edge.keepalive)})
 		}
 	}
-	l.edges = edges
+	m.edges = edges
 	return changes
 }

@@ -18,16 +18,16 @@ func TestOutboundOnlyWorkerShakesHandsWithASilentEdge(t *testing.T) {
 	// The edge is heard for a minute, is then away until 66.2 s, and answers only a new handshake after that.
 	const lastHeard, back = time.Minute, 66200 * time.Millisecond
 	var (
-		l          listener
+		monitor    edgeMonitor
 		device     = wgtypes.Peer{PublicKey: key}
 		handshakes []time.Duration
 		refreshes  int
 	)
-	for at := time.Duration(0); at < 2*time.Minute; at += listenEvery {
+	for at := time.Duration(0); at < 2*time.Minute; at += monitorEvery {
 		if at%keepaliveToOutbound == 0 && (at <= lastHeard || len(handshakes) > 0 && slices.Max(handshakes) > back) {
 			device.ReceiveBytes += 32
 		}
-		switch changes := l.plan(want, []wgtypes.Peer{device}, time.Unix(0, 0).Add(at)); {
+		switch changes := monitor.plan(want, []wgtypes.Peer{device}, time.Unix(0, 0).Add(at)); {
 		case len(changes) == 0:
 		case changes[0].Remove:
 			if added := changes[1]; added.Endpoint.String() != "192.0.2.1:51820" || *added.PersistentKeepaliveInterval != keepaliveFromOutbound {
@@ -53,13 +53,13 @@ func TestOutboundOnlyWorkerShakesHandsSoonAfterAnEdgeStarts(t *testing.T) {
 	want := peerSet{key: {endpoint: netip.MustParseAddrPort("192.0.2.1:51820"), first: true, keepalive: keepaliveFromOutbound}}
 	for _, received := range []int64{0, 32} {
 		for back := time.Duration(0); back < time.Minute; back += 70 * time.Millisecond {
-			var l listener
+			var monitor edgeMonitor
 			device := wgtypes.Peer{PublicKey: key, ReceiveBytes: received} // by time 0, which the worker sees one look later
-			for at := listenEvery; ; at += listenEvery {
+			for at := monitorEvery; ; at += monitorEvery {
 				if at > back+limit {
 					t.Fatalf("no handshake by %v with an edge that is back since %v", at, back)
 				}
-				if changes := l.plan(want, []wgtypes.Peer{device}, time.Unix(0, 0).Add(at)); len(changes) > 0 && changes[0].Remove {
+				if changes := monitor.plan(want, []wgtypes.Peer{device}, time.Unix(0, 0).Add(at)); len(changes) > 0 && changes[0].Remove {
 					if device.ReceiveBytes = 0; at > back {
 						break
 					}

@@ -101,11 +101,11 @@ func (b *Backhaul) keepPeers(ctx context.Context, device wg.Device, changed <-ch
 	check := time.NewTimer(retryEvery)
 	defer check.Stop()
 	var (
-		edges  listener
-		listen <-chan time.Time
+		edges   edgeMonitor
+		monitor <-chan time.Time
 	)
 	if b.config.OutboundOnly {
-		listen = time.Tick(listenEvery)
+		monitor = time.Tick(monitorEvery)
 	}
 	for {
 		secondPass := false
@@ -118,7 +118,7 @@ func (b *Backhaul) keepPeers(ctx context.Context, device wg.Device, changed <-ch
 		case <-check.C:
 		case <-again:
 			again, secondPass = nil, true
-		case now := <-listen:
+		case now := <-monitor:
 			if err := b.keepOpen(device, &edges, now); err != nil {
 				return fmt.Errorf("keep %s open to the edges: %w", device.Name(), err)
 			}
@@ -142,7 +142,7 @@ func (b *Backhaul) keepPeers(ctx context.Context, device wg.Device, changed <-ch
 	}
 }
 
-func (b *Backhaul) keepOpen(device wg.Device, edges *listener, now time.Time) error {
+func (b *Backhaul) keepOpen(device wg.Device, edges *edgeMonitor, now time.Time) error {
 	have, err := device.Peers()
 	if err != nil {
 		return err

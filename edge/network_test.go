@@ -109,7 +109,7 @@ func TestAPrivateNameIsForItsNetworkAlone(t *testing.T) {
 		wantRefusal(t, "unknown_sandbox")(m.call("web", "loner"))
 		wantRefusal(t, "port_not_published")(m.worker.dialer().Private(t.Context(), m.row("web"), "db", 81))
 
-		// A worker is believed only of the rows that run on it.
+		// A worker is trusted only for the rows that run on it.
 		wantRefusal(t, "egress_refused")(other.dialer().Private(t.Context(), m.row("web"), "db", 80))
 		m.sql("UPDATE sandboxes SET state = 'paused' WHERE id = 'web'")
 		wantRefusal(t, "egress_refused")(m.call("web", "db"))

@@ -7,11 +7,11 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 )
 
-// A sight is how far the controller knows a namespace. The greater is the worse.
-type sight int
+// A visibility is how far the controller knows a namespace. The greater is the worse.
+type visibility int
 
 const (
-	seen sight = iota
+	seen visibility = iota
 	// An unseen namespace has not been listed yet, or was refused a moment ago. Its rows are left as they are.
 	unseen
 	// A forbidden one goes on being refused. Its rows are closed, but kept with their links.
@@ -30,15 +30,15 @@ const (
 
 // An access follows whether the API server lets an informer read.
 type access struct {
-	changed func() // called when its sight has
+	changed func() // called when its visibility has
 
 	mu        sync.Mutex
-	now       sight
+	now       visibility
 	refusedAt time.Time   // when the present refusals began
 	recovery  *time.Timer // runs while the last answer was no refusal, but now does not say so yet
 }
 
-func (a *access) sight() sight {
+func (a *access) visibility() visibility {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	return a.now

@@ -96,9 +96,9 @@ func (c *cluster) watch(ctx context.Context, tasks *sync.WaitGroup, changed func
 	return cache.WaitForCacheSync(ctx.Done(), settled...)
 }
 
-// sight is for each namespace apart, so one that lacks its RoleBinding holds up no other.
-func (c *cluster) sight(namespace string) sight {
-	return max(c.sandboxes.sight(namespace), c.pods.sight(namespace), c.secrets.sight(namespace))
+// visibility is for each namespace apart, so one that lacks its RoleBinding holds up no other.
+func (c *cluster) visibility(namespace string) visibility {
+	return max(c.sandboxes.visibility(namespace), c.pods.visibility(namespace), c.secrets.visibility(namespace))
 }
 
 var errForbidden = errors.New("the controller may not list its namespace, and so cannot tell whose its address is: has that a RoleBinding?")
@@ -116,25 +116,25 @@ func (c *cluster) besideOurs(pod *object[podState]) bool {
 // List implements [adapter.Runtime].
 func (c *cluster) List(ctx context.Context) ([]adapter.Object, error) {
 	// Asked once, so that a namespace which is seen meanwhile is in one of the two loops below.
-	blind := map[string]sight{}
+	unlisted := map[string]visibility{}
 	for _, namespace := range watchedNamespaces(c.config.Projects) {
-		if s := c.sight(namespace); s != seen {
-			blind[namespace] = s
+		if s := c.visibility(namespace); s != seen {
+			unlisted[namespace] = s
 		}
 	}
-	if blind[metav1.NamespaceAll] != seen {
+	if unlisted[metav1.NamespaceAll] != seen {
 		return nil, errors.New("cannot list all namespaces: is there a ClusterRoleBinding?")
 	}
-	if err := cmp.Or(c.readTenants(ctx), c.readStandIns(ctx, blind)); err != nil {
+	if err := cmp.Or(c.readTenants(ctx), c.readStandIns(ctx, unlisted)); err != nil {
 		return nil, err
 	}
 	var objects []adapter.Object
 	for _, r := range slices.Concat(c.sandboxes.annotated(), c.pods.annotated()) {
-		if o, ok := c.object(r); ok && blind[r.namespace] == seen {
+		if o, ok := c.object(r); ok && unlisted[r.namespace] == seen {
 			objects = append(objects, o)
 		}
 	}
-	for namespace, s := range blind {
+	for namespace, s := range unlisted {
 		for _, o := range c.standIns[namespace] {
 			if s == forbidden {
 				o.Err = errForbidden
@@ -147,20 +147,20 @@ func (c *cluster) List(ctx context.Context) ([]adapter.Object, error) {
 
 // readStandIns has the rows of a namespace that is not seen stand in for its objects, so that none is deleted.
 // Such a namespace gets no new rows, so they are read once.
-func (c *cluster) readStandIns(ctx context.Context, blind map[string]sight) error {
-	maps.DeleteFunc(c.standIns, func(namespace string, _ []adapter.Object) bool { return blind[namespace] == seen })
-	if len(c.standIns) == len(blind) {
+func (c *cluster) readStandIns(ctx context.Context, unlisted map[string]visibility) error {
+	maps.DeleteFunc(c.standIns, func(namespace string, _ []adapter.Object) bool { return unlisted[namespace] == seen })
+	if len(c.standIns) == len(unlisted) {
 		return nil
 	}
 	standIns := map[string][]adapter.Object{}
-	for namespace := range blind {
+	for namespace := range unlisted {
 		standIns[namespace] = nil
 	}
 	_, err := c.config.Mesh.Each(ctx, client.Filter{Label: adapter.OwnerLabel + "=" + c.config.owner()}, func(row client.Sandbox) error {
 		o := adapter.Object{ID: row.ID}
 		o.Name, _ = row.Labels[adapter.ObjectLabel].(string)
 		o.UID, _ = row.Labels[adapter.UIDLabel].(string)
-		if namespace := refOf(o).namespace; blind[namespace] != seen {
+		if namespace := refOf(o).namespace; unlisted[namespace] != seen {
 			standIns[namespace] = append(standIns[namespace], o)
 		}
 		return nil
@@ -202,7 +202,7 @@ func (c *cluster) readTenants(ctx context.Context) error {
 // Get implements [adapter.Runtime].
 func (c *cluster) Get(_ context.Context, listed adapter.Object) (adapter.Object, error) {
 	r := refOf(listed)
-	switch c.sight(r.namespace) {
+	switch c.visibility(r.namespace) {
 	case unseen:
 		return adapter.Object{}, fmt.Errorf("cannot list the namespace %s: has it a RoleBinding?", r.namespace)
 	case forbidden:
@@ -237,7 +237,7 @@ func (c *cluster) object(r ref) (adapter.Object, bool) {
 
 // contested reports whether another pod has that one's address. What is left of a namespace that is not seen does not count.
 func (c *cluster) contested(pod podState) bool {
-	holders := slices.DeleteFunc(c.pods.at(pod.address()), func(o *object[podState]) bool { return c.pods.sight(o.Namespace) != seen })
+	holders := slices.DeleteFunc(c.pods.at(pod.address()), func(o *object[podState]) bool { return c.pods.visibility(o.Namespace) != seen })
 	return len(holders) > 1
 }
 

@@ -144,15 +144,15 @@ func (m *mirror[State]) informer(namespace string) *informer {
 	return cmp.Or(m.informers[namespace], m.informers[metav1.NamespaceAll])
 }
 
-// sight says how far the mirror can be trusted for a namespace. One that is not served is seen to be empty.
-func (m *mirror[State]) sight(namespace string) sight {
+// visibility says how far the mirror can be trusted for a namespace. One that is not served is seen to be empty.
+func (m *mirror[State]) visibility(namespace string) visibility {
 	switch i := m.informer(namespace); {
 	case i == nil:
 		return seen
 	case !i.HasSynced():
-		return max(unseen, i.access.sight())
+		return max(unseen, i.access.visibility())
 	default:
-		return i.access.sight()
+		return i.access.visibility()
 	}
 }
 

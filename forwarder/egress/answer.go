@@ -70,7 +70,7 @@ func (s *Service) answerPublic(ctx context.Context, box *sandbox, g *grant, repl
 	isAddress := q.Qtype == dns.TypeA || q.Qtype == dns.TypeAAAA
 	note := func(v policy.Verdict) {
 		if !isAddress || q.Qtype == addressType(g.address()) { // most clients ask for both families at once
-			s.journal.query(box, name, v)
+			s.entries.query(box, name, v)
 		}
 	}
 	var (

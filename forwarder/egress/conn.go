@@ -23,8 +23,8 @@ const (
 	// openingWait is how long a connection that cannot go on without a name waits for one. With
 	// lookupWait it keeps a refusal within a second, even for a client that waits for the server to speak.
 	openingWait = 300 * time.Millisecond
-	// glance is the same where a name would only save look-ups.
-	glance = 10 * time.Millisecond
+	// briefOpeningWait is the same where a name would only save look-ups.
+	briefOpeningWait = 10 * time.Millisecond
 )
 
 // A conn is one TCP connection of a sandbox's.
@@ -109,7 +109,7 @@ func (c *conn) serve(ctx context.Context) {
 	if refusal != nil {
 		c.refuse(refusal)
 	}
-	s.journal.connection(c)
+	s.entries.connection(c)
 }
 
 // grant returns the one in force, or nil if the connection's source no longer has one.

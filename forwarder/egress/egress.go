@@ -73,7 +73,7 @@ type Service struct {
 	names   *viaedge.Names
 	ledger  *meter.Ledger
 	metrics *metrics
-	journal *journal
+	entries *outboundLog
 
 	connSlots, querySlots *slots
 
@@ -95,7 +95,7 @@ func New(config Config) (*Service, error) {
 	}
 	s.accepting, s.stopAccepting = context.WithCancel(context.Background())
 	s.metrics = newMetrics(config.Metrics, s)
-	s.journal = newJournal(config, s.metrics)
+	s.entries = newOutboundLog(config, s.metrics)
 	s.ledger = meter.NewLedger(meter.Config{
 		Egress: true, Report: config.Report, Dir: config.Dir, Now: config.Now, Log: config.Log, Failed: s.metrics.reportsFailed.Inc,
 	})
@@ -137,7 +137,7 @@ func (c Config) withDefaults() Config {
 // Close leaves the tables in place, where they let nothing out until another Service takes over.
 func (s *Service) Close() error {
 	s.stopServing()
-	return s.journal.close()
+	return s.entries.close()
 }
 
 // Run serves until ctx ends. It then cuts the connections that are left, and reports their bytes.

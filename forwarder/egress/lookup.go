@@ -25,7 +25,7 @@ const (
 // have its address from another process of this service, or from the worker on which it ran before.
 func (c *conn) findName(ctx context.Context, g *grant) *failure {
 	c.box.answers.Refresh()
-	c.opening.await(c.client, glance)
+	c.opening.await(c.client, briefOpeningWait)
 	refusal := c.judge()
 	if refusal != nil && refusal.rule == policy.DefaultRule && c.opening.hello() == "" {
 		c.lookUp(ctx, g.judge.Candidates(c.to.Port()), lookupWait)

@@ -53,7 +53,7 @@ func (f *failure) byPolicy() bool {
 // refuse ends a connection that was never relayed.
 func (c *conn) refuse(f *failure) {
 	if _, first := c.end(f); first {
-		c.opening.await(c.client, glance)
+		c.opening.await(c.client, briefOpeningWait)
 		c.tell(f)
 	}
 }

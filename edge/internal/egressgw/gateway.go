@@ -1,6 +1,6 @@
 // Package egressgw takes the tunnels that workers open for their sandboxes' outbound connections.
 //
-// It establishes who is calling: the worker names a sandbox, and is believed only of a running row that
+// It establishes who is calling: the worker names a sandbox, and is trusted only for a running row that
 // is placed on it. A private name then goes to the gate, as one more protocol, and a host that is owed a
 // secret goes to package secretproxy. The gate withdraws access when the row that is called changes,
 // and this package does when the caller's does, by the same rule: a catalog that cannot be read cuts
@@ -64,14 +64,14 @@ type Gateway struct {
 	cfg     Config
 	tls     *tls.Config
 	callers callers
-	news    wait.Broadcast // raised by Apply
-	owed    wait.Signal    // raised when the catalog could not answer a check
+	applied wait.Broadcast // raised by Apply
+	recheck wait.Signal    // raised when the catalog could not answer a check
 	results *prometheus.CounterVec
 }
 
 // New returns a Gateway. It needs Run, and Apply for every batch of the change feed.
 func New(cfg Config) *Gateway {
-	g := &Gateway{cfg: cfg, owed: wait.NewSignal()}
+	g := &Gateway{cfg: cfg, recheck: wait.NewSignal()}
 	g.tls = cfg.Self.ServerTLS(g.checkWorker)
 	g.results = promauto.With(cfg.Metrics).NewCounterVec(prometheus.CounterOpts{
 		Name: "sandmesh_edge_outbound_tunnels_total", Help: "Tunnels that workers asked for, by whether they were opened, or else by error code.",
@@ -196,10 +196,10 @@ func (g *Gateway) answer(t *tunnel, refusal *gate.Error) {
 	}
 }
 
-// patiently repeats a step for as long as its refusal may be due to a change that has reached the worker and not this edge.
-func (g *Gateway) patiently(ctx context.Context, t *tunnel, step func() *gate.Error) *gate.Error {
+// retryWhileBehind repeats a step for as long as its refusal may be due to a change that has reached the worker and not this edge.
+func (g *Gateway) retryWhileBehind(ctx context.Context, t *tunnel, step func() *gate.Error) *gate.Error {
 	for {
-		news := g.news.Next()
+		applied := g.applied.Next()
 		refusal := step()
 		var patience time.Duration
 		switch {
@@ -213,7 +213,7 @@ func (g *Gateway) patiently(ctx context.Context, t *tunnel, step func() *gate.Er
 			return refusal
 		}
 		select {
-		case <-news:
+		case <-applied:
 		case <-time.After(left):
 		case <-ctx.Done():
 			return refusal

@@ -37,7 +37,7 @@ func (g *Gateway) servePrivate(ctx context.Context, t *tunnel) {
 	address := gate.Address{Kind: gate.InNetwork, Name: t.Name, Port: t.Port}
 	if refusal == nil {
 		address.Network = *network.Load()
-		refusal = g.patiently(ctx, t, func() *gate.Error { return g.authorize(r, address) })
+		refusal = g.retryWhileBehind(ctx, t, func() *gate.Error { return g.authorize(r, address) })
 	}
 	if refusal == nil && r.Mode == gate.HTTP {
 		r.Close()

@@ -42,19 +42,19 @@ func rank(cs []candidate) {
 	})
 }
 
-// A roster is the mesh's edges at one moment. It is never changed.
-type roster struct {
+// An edgeList is the mesh's edges at one moment. It is never changed.
+type edgeList struct {
 	edges  []catalog.Node
 	region string // this worker's
 	whole  bool   // the catalog had synced, so an edge that is missing is no member
 }
 
-// edges remembers the roster, and the edges that have failed.
+// edges remembers the list, and the edges that have failed.
 type edges struct {
 	cfg *Config
 
 	mu      sync.Mutex // never held across I/O
-	roster  *roster    // nil until it is read again
+	list    *edgeList  // nil until it is read again
 	epoch   int        // rises with forget, so that a read that it overtook is not kept
 	shunned map[identity.Key]time.Time
 }
@@ -62,13 +62,13 @@ type edges struct {
 func (e *edges) forget() {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.roster = nil
+	e.list = nil
 	e.epoch++
 }
 
-func (e *edges) current() (*roster, error) {
+func (e *edges) current() (*edgeList, error) {
 	e.mu.Lock()
-	known, epoch := e.roster, e.epoch
+	known, epoch := e.list, e.epoch
 	e.mu.Unlock()
 	if known != nil {
 		return known, nil
@@ -81,7 +81,7 @@ func (e *edges) current() (*roster, error) {
 	if err != nil {
 		return nil, err
 	}
-	r := &roster{whole: ready}
+	r := &edgeList{whole: ready}
 	for _, n := range nodes {
 		if n.Key == e.cfg.Self.Key {
 			r.region = n.Region
@@ -93,7 +93,7 @@ func (e *edges) current() (*roster, error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if e.epoch == epoch && r.whole {
-		e.roster = r
+		e.list = r
 	}
 	return r, nil
 }

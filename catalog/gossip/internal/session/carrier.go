@@ -122,7 +122,7 @@ func (c *Carrier) dial(ctx context.Context, worker roster.ID) (net.Conn, error) 
 		// A session may be dead and not know it yet, so the other carriers get the rest of the time.
 		own, cancel := context.WithTimeout(ctx, heartbeat)
 		defer cancel()
-		if conn, err := c.splicer.summon(own, worker); err == nil {
+		if conn, err := c.splicer.connect(own, worker); err == nil {
 			return conn, nil
 		}
 	}
@@ -133,7 +133,7 @@ func (c *Carrier) dial(ctx context.Context, worker roster.ID) (net.Conn, error) 
 		}
 	}
 	if len(carriers) == 0 && c.linkTo(worker) != nil {
-		return c.splicer.summon(ctx, worker)
+		return c.splicer.connect(ctx, worker)
 	}
 	return dialThrough(ctx, c.cfg, worker, carriers)
 }

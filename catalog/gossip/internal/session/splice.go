@@ -62,30 +62,30 @@ type splicer struct {
 	carriers func(worker roster.ID) []roster.ID
 
 	mu      sync.Mutex
-	waiting map[string]*summons // by ticket
+	waiting map[string]*pendingCall // by ticket
 }
 
-// A summons is a call that waits for its worker.
-type summons struct {
+// A pendingCall waits for its worker.
+type pendingCall struct {
 	worker    roster.ID
 	picked    chan net.Conn
 	abandoned chan struct{}
 }
 
 func newSplicer(cfg Config, linkTo func(roster.ID) *link, carriers func(roster.ID) []roster.ID) *splicer {
-	s := &splicer{linkTo: linkTo, carriers: carriers, waiting: map[string]*summons{}}
+	s := &splicer{linkTo: linkTo, carriers: carriers, waiting: map[string]*pendingCall{}}
 	cfg.Port.HandleShared(callSplice, maxSplices, maxSplicesEach, s.splice)
 	cfg.Port.Handle(callPickUp, 2*maxSplices, s.pickUp) // this node's own calls are picked up too
 	return s
 }
 
-// summon returns a connection to the peer port of a worker that has a session with this node.
-func (s *splicer) summon(ctx context.Context, worker roster.ID) (net.Conn, error) {
+// connect returns a connection to the peer port of a worker that has a session with this node.
+func (s *splicer) connect(ctx context.Context, worker roster.ID) (net.Conn, error) {
 	l := s.linkTo(worker)
 	if l == nil {
 		return nil, ErrNoSession
 	}
-	ticket, call := rand.Text(), &summons{worker: worker, picked: make(chan net.Conn), abandoned: make(chan struct{})}
+	ticket, call := rand.Text(), &pendingCall{worker: worker, picked: make(chan net.Conn), abandoned: make(chan struct{})}
 	s.mu.Lock()
 	s.waiting[ticket] = call
 	s.mu.Unlock()
@@ -128,7 +128,7 @@ func (s *splicer) splice(ctx context.Context, _ identity.Member, request []byte,
 	}
 	waiting, cancel := context.WithTimeout(ctx, peer.ConnectTimeout)
 	defer cancel()
-	callee, err := s.summon(waiting, worker)
+	callee, err := s.connect(waiting, worker)
 	if err != nil {
 		return stream.Write(wire.Marshal(wire.Spliced{Try: wire.JoinIDs(s.carriers(worker))}))
 	}

@@ -8,8 +8,8 @@ import (
 	"github.com/sandmesh/sandmesh/internal/policy"
 )
 
-// A journal counts and logs each connection when it ends, and each query that a policy objects to.
-type journal struct {
+// An outboundLog counts and logs each connection when it ends, and each query that a policy objects to.
+type outboundLog struct {
 	worker  string
 	recent  *logring.Ring
 	file    *logqueue.Writer // nil without egress.log
@@ -17,22 +17,22 @@ type journal struct {
 	metrics *metrics
 }
 
-func newJournal(config Config, m *metrics) *journal {
-	j := &journal{worker: config.Worker, recent: config.Recent, now: config.Now, metrics: m}
+func newOutboundLog(config Config, m *metrics) *outboundLog {
+	l := &outboundLog{worker: config.Worker, recent: config.Recent, now: config.Now, metrics: m}
 	if config.Entries != nil {
-		j.file = logqueue.New(config.Entries, func(lines int) { m.logDropped.Add(float64(lines)) })
+		l.file = logqueue.New(config.Entries, func(lines int) { m.logDropped.Add(float64(lines)) })
 	}
-	return j
+	return l
 }
 
-func (j *journal) close() error {
-	if j.file == nil {
+func (l *outboundLog) close() error {
+	if l.file == nil {
 		return nil
 	}
-	return j.file.Close()
+	return l.file.Close()
 }
 
-func (j *journal) connection(c *conn) {
+func (l *outboundLog) connection(c *conn) {
 	c.mu.Lock()
 	e := logring.Entry{
 		Protocol: "tcp", Address: c.to.Addr().String(), Port: c.to.Port(),
@@ -55,15 +55,15 @@ func (j *journal) connection(c *conn) {
 	if isDummy(c.to.Addr()) {
 		e.Address = ""
 	}
-	j.metrics.countConnection(outcome)
-	j.add(c.box, &e)
+	l.metrics.countConnection(outcome)
+	l.add(c.box, &e)
 }
 
 // query takes a name that [policy.Name] has passed, or none.
-func (j *journal) query(box *sandbox, name string, v policy.Verdict) {
+func (l *outboundLog) query(box *sandbox, name string, v policy.Verdict) {
 	e := logring.Entry{Protocol: "dns", Host: name}
 	describe(&e, v)
-	j.add(box, &e)
+	l.add(box, &e)
 }
 
 func describe(e *logring.Entry, v policy.Verdict) (outcome string) {
@@ -80,13 +80,13 @@ func describe(e *logring.Entry, v policy.Verdict) (outcome string) {
 	return outcomeAllowed
 }
 
-func (j *journal) add(box *sandbox, e *logring.Entry) {
-	e.Kind, e.Project, e.Sandbox, e.Worker = logring.Egress, box.project, box.id, j.worker
+func (l *outboundLog) add(box *sandbox, e *logring.Entry) {
+	e.Kind, e.Project, e.Sandbox, e.Worker = logring.Egress, box.project, box.id, l.worker
 	if g := box.grant.Load(); g != nil {
 		e.App = g.row.Access.App
 	}
-	j.recent.Add(e)
-	if j.file != nil {
-		_ = logring.WriteLine(j.file, j.now(), logring.Egress, *e) // the queue neither blocks nor fails
+	l.recent.Add(e)
+	if l.file != nil {
+		_ = logring.WriteLine(l.file, l.now(), logring.Egress, *e) // the queue neither blocks nor fails
 	}
 }
