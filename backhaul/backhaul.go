@@ -74,7 +74,8 @@ func New(config Config) (*Backhaul, error) {
 	if config.MTU == 0 && config.Mode == Netstack && config.Bind.IsLoopback() {
 		config.MTU = loopbackMTU
 	}
-	if config.MTU = cmp.Or(config.MTU, defaultMTU); config.MTU < minMTU || config.MTU > maxMTU {
+	config.MTU = cmp.Or(config.MTU, defaultMTU)
+	if config.MTU < minMTU || config.MTU > maxMTU {
 		return nil, fmt.Errorf("backhaul.mtu is %d: use %d to %d", config.MTU, minMTU, maxMTU)
 	}
 	b := &Backhaul{config: config, overlay: config.Self.Mesh.ID.Overlay(config.Self.Key), mode: config.Mode, mtu: config.MTU, notReady: notRunning}

@@ -128,7 +128,8 @@ func (n *node) wantPeers(names string) {
 	n.mesh.eventually(n.self.Name+" to have the peers "+names, func() bool {
 		var got []string
 		for _, p := range n.Status().Peers {
-			if got = append(got, p.Name); !p.Connected(time.Now()) {
+			got = append(got, p.Name)
+			if !p.Connected(time.Now()) {
 				return false
 			}
 		}

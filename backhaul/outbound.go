@@ -63,7 +63,8 @@ func (m *edgeMonitor) plan(want peerSet, have []wgtypes.Peer, now time.Time) (ch
 			edges[key] = edgeTraffic{0, now.Add(handshakePause)}
 			continue
 		}
-		if edges[key] = traffic; refresh { // switching keepalives on sends one
+		edges[key] = traffic
+		if refresh { // switching keepalives on sends one
 			changes = append(changes,
 				wgtypes.PeerConfig{PublicKey: key, PersistentKeepaliveInterval: new(time.Duration(0))},
 				wgtypes.PeerConfig{PublicKey: key, PersistentKeepaliveInterval: new(edge.keepalive)})

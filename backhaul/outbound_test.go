@@ -60,7 +60,8 @@ func TestOutboundOnlyWorkerShakesHandsSoonAfterAnEdgeStarts(t *testing.T) {
 					t.Fatalf("no handshake by %v with an edge that is back since %v", at, back)
 				}
 				if changes := monitor.plan(want, []wgtypes.Peer{device}, time.Unix(0, 0).Add(at)); len(changes) > 0 && changes[0].Remove {
-					if device.ReceiveBytes = 0; at > back {
+					device.ReceiveBytes = 0
+					if at > back {
 						break
 					}
 				}

@@ -77,7 +77,8 @@ func (b *Backhaul) update(change func()) {
 }
 
 func (b *Backhaul) open() (mode Mode, device wg.Device, err error) {
-	if mode = b.config.Mode; mode == Auto {
+	mode = b.config.Mode
+	if mode == Auto {
 		if mode, err = Detect(); err != nil {
 			return "", nil, err
 		}
@@ -188,7 +189,8 @@ func (b *Backhaul) setPeers(device wg.Device, want peerSet, complete, secondPass
 		b.config.Log.Debug("backhaul peers changed", "changed", len(changes), "peers", len(want))
 	}
 	b.update(func() {
-		if b.peers, b.notReady = want, ""; !complete {
+		b.peers, b.notReady = want, ""
+		if !complete {
 			b.notReady = "waiting for the catalog's first sync"
 		}
 	})

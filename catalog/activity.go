@@ -32,7 +32,8 @@ type Activity struct {
 func (r *Reader) Activity(id string) (Activity, error) {
 	return read(r.pool, func(v *engine.View) (Activity, error) {
 		t, found, err := activity.Read(v.Conn, id)
-		if v.Fail(err); !found {
+		v.Fail(err)
+		if !found {
 			return Activity{}, ErrNotFound
 		}
 		return Activity{
@@ -189,7 +190,8 @@ func (a *ActivityLog) Unhandled(id string) (Call, error) {
 			return Call{}, ErrNotFound
 		}
 		event, mark, err := activity.Unhandled(v.Conn, id)
-		if v.Fail(err); event == "" {
+		v.Fail(err)
+		if event == "" {
 			return Call{}, ErrNotFound
 		}
 		return Call{id, event, mark}, nil

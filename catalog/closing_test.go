@@ -20,7 +20,8 @@ func TestALostPolicyIsMadeAgainButGainsNoSecretOrNetwork(t *testing.T) {
 	} {
 		got := tt.theirs
 		for range 2 { // the second time, on the row that the first has made
-			if addLostEgress(&got, &tt.lost, false); got.Egress != tt.want.Egress || got.Network != tt.want.Network {
+			addLostEgress(&got, &tt.lost, false)
+			if got.Egress != tt.want.Egress || got.Network != tt.want.Network {
 				t.Errorf("%s: got %q in %q, want %q in %q", name, got.Egress, got.Network, tt.want.Egress, tt.want.Network)
 			}
 		}

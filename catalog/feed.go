@@ -119,7 +119,8 @@ func (at *position) advance(pool *engine.Pool) (changes []Change, more bool, err
 		more = len(batch) == engine.MaxChanges
 		rows := batch[:0]
 		for _, c := range batch {
-			if next.cursor = c.Cursor; c.Table != Events {
+			next.cursor = c.Cursor
+			if c.Table != Events {
 				rows = append(rows, c)
 			}
 		}

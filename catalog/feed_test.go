@@ -25,7 +25,8 @@ func follow(t *testing.T, r *Reader, signal Signal) func(want ...string) {
 		})
 	}()
 	t.Cleanup(func() {
-		if cancel(); <-ended != nil {
+		cancel()
+		if <-ended != nil {
 			t.Error("Follow failed")
 		}
 	})

@@ -188,7 +188,8 @@ func (r *Reader) Export(refs []Ref, maxBytes int) (rows [][]byte, more bool, err
 				continue
 			}
 			data := stored.Append(nil)
-			if maxBytes -= len(data); maxBytes < 0 {
+			maxBytes -= len(data)
+			if maxBytes < 0 {
 				more = true
 				break
 			}

@@ -53,7 +53,8 @@ func TestTheLevelRisesOnceEveryMemberHasIt(t *testing.T) {
 	if ams.opensToOldBuilds() || !sjc.opensToOldBuilds() {
 		t.Error("a file must be closed to old builds just when none has it open")
 	}
-	if sjc.announce(Level2); sjc.opensToOldBuilds() {
+	sjc.announce(Level2)
+	if sjc.opensToOldBuilds() {
 		t.Error("the file stays open to old builds after the last has gone")
 	}
 }

@@ -177,7 +177,8 @@ func TestAClockAtItsBoundFreezesNoOtherRow(t *testing.T) {
 	r.Parts[settingsPart].Stamp.Clock = row.MaxClock
 	sjc.apply(ams, r.Append(nil))
 	sjc.edit("web", func(c *SandboxRow) { c.Wake = true })
-	if ams.apply(sjc, sjc.take()...); !ams.row("web").Wake {
+	ams.apply(sjc, sjc.take()...)
+	if !ams.row("web").Wake {
 		t.Error("the next write did not spread")
 	}
 }
@@ -282,7 +283,8 @@ func TestOnlyAReadyWriterMakesANodeReady(t *testing.T) {
 		t.Fatal("the node is ready with an empty catalog")
 	}
 	a.pull(ams)
-	if a.restart(); !a.Ready() {
+	a.restart()
+	if !a.Ready() {
 		t.Fatal("the node is not ready after a sync")
 	}
 	a.wantIDs("web")

@@ -133,7 +133,8 @@ func (h *history) step() {
 }
 
 func (h *history) report(n *testNode) {
-	if h.reported[n] = n.Replica().Vector(); len(h.reported) < len(h.nodes) {
+	h.reported[n] = n.Replica().Vector()
+	if len(h.reported) < len(h.nodes) {
 		return
 	}
 	least, most := h.reported[n], h.reported[n]
@@ -199,7 +200,8 @@ func (h *history) checkNoLifeReturns() {
 	for _, n := range h.nodes {
 		now := map[string]Stamp{}
 		for _, s := range append(must(n.Reader().OnWorker("w1")), must(n.Reader().OnWorker("w2"))...) {
-			if now[s.ID] = s.Life; h.ended[n][s.Life] {
+			now[s.ID] = s.Life
+			if h.ended[n][s.Life] {
 				h.t.Fatalf("a life of %s came back on %s", s.ID, n.cfg.Self.Name)
 			}
 		}

@@ -244,7 +244,8 @@ func (r *Replica) merge(t txn, sender identity.Member, a remoteRow) (fresh bool)
 		return !seen
 	case now != a.Row:
 		// Valid parts always fit together, but those of two invalid rows may not.
-		if a.data = string(now.Append(nil)); len(a.data) > row.MaxSize {
+		a.data = string(now.Append(nil))
+		if len(a.data) > row.MaxSize {
 			r.engine.Metrics.Refused("oversize_merge")
 			return true
 		}

@@ -246,7 +246,8 @@ func TestFollowPacesASignalThatNeverWaits(t *testing.T) {
 		const most = maxFruitless + 2*int(time.Second/fruitlessPause)
 		calls := 0
 		ams.ok(ams.Reader().Follow(ctx, func(context.Context, int64) {
-			if calls++; calls > most {
+			calls++
+			if calls > most {
 				t.Fatal("it spins")
 			}
 		}, func([]Change) {}))
@@ -260,7 +261,8 @@ func TestAnotherProgramsCheckpointIsNoRestore(t *testing.T) {
 		sjc.ok(sjc.outsider().Script(script))
 		sjc.edit("web", func(c *SandboxRow) { c.IdleTimeout++ })
 	}
-	if sjc.restart(); !sjc.Ready() {
+	sjc.restart()
+	if !sjc.Ready() {
 		t.Error("the catalog was set aside")
 	}
 }

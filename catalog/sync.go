@@ -168,7 +168,8 @@ type sender struct {
 }
 
 func (out *sender) send(frame []byte) {
-	if out.Fail(out.ctx.Err()); out.Err == nil {
+	out.Fail(out.ctx.Err())
+	if out.Err == nil {
 		out.Fail(out.emit(frame))
 	}
 }
@@ -181,14 +182,16 @@ func (out *sender) flush() {
 }
 
 func (out *sender) add(data []byte) {
-	if out.frame = append(binary.AppendUvarint(out.frame, uint64(len(data))), data...); len(out.frame) >= frameTarget {
+	out.frame = append(binary.AppendUvarint(out.frame, uint64(len(data))), data...)
+	if len(out.frame) >= frameTarget {
 		out.flush()
 	}
 }
 
 func (out *sender) header(has vector.Vector, wantsFull bool, self identity.Member) (h syncHeader) {
 	out.Each(`SELECT clock, ready FROM _meta`, func(s *sqlite.Stmt) {
-		if h.clock = uint64(s.Int(0)); s.Bool(1) {
+		h.clock = uint64(s.Int(0))
+		if s.Bool(1) {
 			h.flags = flagReady
 		}
 	})
@@ -274,7 +277,8 @@ func (r *Replica) receiveSync(ctx context.Context, in *receiver, next func() ([]
 	}
 	r.bound(peer, r.Vector, in.header.seen)
 	r.bound(peer, r.Floor, in.header.floor)
-	if in.full = in.header.flags&flagFull != 0; in.full {
+	in.full = in.header.flags&flagFull != 0
+	if in.full {
 		defer r.setProgress(Progress{})
 		r.setProgress(Progress{Total: int64(in.header.total)})
 		if !r.Ready() {

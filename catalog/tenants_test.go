@@ -157,7 +157,8 @@ func TestAPortsOriginWaitsForTheLevel(t *testing.T) {
 	_, err := ams.trySQL(set)
 	wantHeldUpBy(t, err)
 	ams.ok(ams.RaiseLevel(t.Context()))
-	if ams.sql(set); ams.sandbox("web").Access.Ports[0].Origin != "http://localhost:{port}" {
+	ams.sql(set)
+	if ams.sandbox("web").Access.Ports[0].Origin != "http://localhost:{port}" {
 		t.Error("the origin was lost")
 	}
 }

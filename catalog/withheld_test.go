@@ -65,7 +65,8 @@ func TestAChangeThatCannotBeStoredStillClosesWhatItCloses(t *testing.T) {
 		}
 		// What it withholds it still passes on, as it has it.
 		late := m.unsynced(gone.cfg.Self.Grant)
-		if late.pull(full); !late.hasRecord(APIKeyRecord, "revoked") {
+		late.pull(full)
+		if !late.hasRecord(APIKeyRecord, "revoked") {
 			t.Error("a sync left out a row that its vector claims")
 		}
 

@@ -80,7 +80,8 @@ func TestABodyThatEndsWithItsConnectionIsWholeOnlyAfterACleanClose(t *testing.T)
 	simulate(t, func(t *testing.T, m *mesh) {
 		m.publish("web", m.worker.serveConns(scripted(func(conn net.Conn, path string) bool {
 			write(conn, "HTTP/1.0 200 OK\n\nbody")
-			if time.Sleep(time.Second); path == "/cut" {
+			time.Sleep(time.Second)
+			if path == "/cut" {
 				_ = conn.(interface{ SetLinger(int) error }).SetLinger(0)
 			}
 			return false
@@ -145,7 +146,8 @@ func TestARequestBodyThatBreaksOffIsNotPassedOnAsWhole(t *testing.T) {
 		}))
 		_, in := m.send("web", "POST / HTTP/1.1\nHost: HOST\nTransfer-Encoding: chunked\n\n2\nok\nnonsense\nGET / HTTP/1.1\nHost: HOST\n\n")
 		m.read(http.ReadResponse(in, nil)).wantError(400, "bad_request")
-		if wantEnd(t, in); whole.Load() {
+		wantEnd(t, in)
+		if whole.Load() {
 			t.Error("the app took the body for whole")
 		}
 	})
@@ -163,11 +165,13 @@ func TestSilentConnectionsAreClosed(t *testing.T) {
 			wait time.Duration
 			open int
 		}{{9 * time.Second, 5}, {2 * time.Second, 2}, {2 * time.Minute, 0}} {
-			if time.Sleep(step.wait); m.edge.Status().Connections != step.open {
+			time.Sleep(step.wait)
+			if m.edge.Status().Connections != step.open {
 				t.Errorf("%d connections are open, want %d", m.edge.Status().Connections, step.open)
 			}
 		}
-		if time.Sleep(time.Minute); m.worker.Status().Tunnels != 0 {
+		time.Sleep(time.Minute)
+		if m.worker.Status().Tunnels != 0 {
 			t.Error("an idle tunnel is kept for ever")
 		}
 	})

@@ -97,7 +97,8 @@ func TestAFreshLinkReplacesAnOutdatedCookie(t *testing.T) {
 		page := []string{"Sec-Fetch-Mode", "navigate", "Sec-Fetch-Dest", "document", "Sec-Fetch-Site", "cross-site"}
 
 		r := m.get(urlOf("web")+"//evil.test/?a&sandmesh_token=fresh", append(page, "Cookie", cookie+"outdated")...)
-		if r.wantHeader("Set-Cookie", set).wantHeader("Location", urlOf("web")+"//evil.test/?a"); r.StatusCode != http.StatusFound {
+		r.wantHeader("Set-Cookie", set).wantHeader("Location", urlOf("web")+"//evil.test/?a")
+		if r.StatusCode != http.StatusFound {
 			t.Errorf("the status is %d", r.StatusCode)
 		}
 		m.get(urlOf("web"), append(page, "Cookie", cookie+"fresh")...).wantBody("hi")
@@ -178,7 +179,8 @@ func TestAPreflightToAPrivatePortNeitherWakesNorReachesTheApp(t *testing.T) {
 		m.sql(`UPDATE domains SET origins = '["https://ide.test"]'`)
 		var reached atomic.Int32
 		app := m.worker.serve(func(w http.ResponseWriter, r *http.Request) {
-			if reached.Add(1); r.URL.Path == "/own" {
+			reached.Add(1)
+			if r.URL.Path == "/own" {
 				w.Header().Set("Access-Control-Allow-Origin", "https://own.test")
 			}
 		})

@@ -21,7 +21,8 @@ func TestAnAnswerThatIsDueKeepsItsSandboxAwakeForAnHour(t *testing.T) {
 		m.publish("web", app, row{"idle_timeout": timeout.Seconds()})
 		m.get(urlOf("web") + "?takes=1s").wantBody("")
 		m.stream(m.client, urlOf("web")+"/stream?takes=0s")
-		if time.Sleep(2 * timeout); len(m.node.touched()) > 0 {
+		time.Sleep(2 * timeout)
+		if len(m.node.touched()) > 0 {
 			t.Fatal("a quick answer or a silent stream has touched the sandbox")
 		}
 

@@ -125,7 +125,8 @@ func TestGRPCMovesLargeMessagesBothWaysAtOnce(t *testing.T) {
 					return err
 				}
 				var right bool
-				if rest, right = bytes.CutPrefix(rest, reply.GetPayload().GetBody()); !right {
+				rest, right = bytes.CutPrefix(rest, reply.GetPayload().GetBody())
+				if !right {
 					t.Errorf("other bytes came back, %d before the end", len(rest))
 					break
 				}

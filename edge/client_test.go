@@ -64,7 +64,8 @@ type reply struct {
 func (m *mesh) request(method, url string, body io.Reader, headers ...string) *http.Request {
 	r := must(http.NewRequestWithContext(m.t.Context(), method, url, body))
 	for pair := range slices.Chunk(headers, 2) {
-		if r.Header.Add(pair[0], pair[1]); pair[0] == "Host" {
+		r.Header.Add(pair[0], pair[1])
+		if pair[0] == "Host" {
 			r.Host = pair[1]
 		}
 	}

@@ -38,7 +38,8 @@ func (grpcApp) StreamingOutputCall(_ *testpb.StreamingOutputCallRequest, s testp
 func (grpcApp) StreamingInputCall(s testpb.TestService_StreamingInputCallServer) error {
 	for size := 0; ; {
 		r, err := s.Recv()
-		if size += len(r.GetPayload().GetBody()); err != nil {
+		size += len(r.GetPayload().GetBody())
+		if err != nil {
 			return s.SendAndClose(&testpb.StreamingInputCallResponse{AggregatedPayloadSize: int32(size)})
 		}
 	}

@@ -80,7 +80,8 @@ func TestAnH2CAppThatTakesNoMoreStreamsDoesNotPileUpTunnels(t *testing.T) {
 		for range 10 {
 			m.get(urlOf("web")).wantBody("")
 		}
-		if time.Sleep(time.Second); m.worker.Status().Tunnels > 1 {
+		time.Sleep(time.Second)
+		if m.worker.Status().Tunnels > 1 {
 			t.Errorf("the app has %d connections", m.worker.Status().Tunnels)
 		}
 	})

@@ -49,7 +49,8 @@ func h2spec(t *testing.T, addr, section string, seconds int) map[h2specCase]stri
 		if xml.Unmarshal(text, &report) == nil {
 			break
 		}
-		if t.Logf("h2spec %s left no report: …%s", section, out[max(0, len(out)-300):]); try == h2specTries {
+		t.Logf("h2spec %s left no report: …%s", section, out[max(0, len(out)-300):])
+		if try == h2specTries {
 			t.FailNow()
 		}
 	}

@@ -50,7 +50,8 @@ func echoBody(w http.ResponseWriter, r *http.Request) {
 	_ = http.NewResponseController(w).EnableFullDuplex()
 	for buf := make([]byte, 64<<10); ; {
 		n, err := r.Body.Read(buf)
-		if flush(w, string(buf[:n])); err != nil {
+		flush(w, string(buf[:n]))
+		if err != nil {
 			return
 		}
 	}
@@ -77,7 +78,8 @@ func TestTheAppGetsTheTargetByteForByte(t *testing.T) {
 		publish(showsTarget)
 		for _, target := range []string{"/a%2Fb/%40c", "/a//b/../c/.", "//twice", "/?a=1;b=2&&c=%zz", "/%41%6a?", "/a|b^{c}", "/ü?ü"} {
 			r := m.request("GET", urlOf("web"), nil)
-			if r.URL.Opaque = target; strings.HasPrefix(target, "//") {
+			r.URL.Opaque = target
+			if strings.HasPrefix(target, "//") {
 				r.URL.Opaque = "//" + r.Host + target // which HTTP/1.1 sends in absolute form
 			}
 			m.do(client, r).wantBody(target)
@@ -265,7 +267,8 @@ func TestHundredsOfLongStreamsShareAConnection(t *testing.T) {
 	simulate(t, func(t *testing.T, m *mesh) {
 		l, port := m.listen(m.worker.net, loopback, 0)
 		m.worker.serveOn(l, &http.Server{HTTP2: &http.HTTP2Config{MaxConcurrentStreams: 100}, Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			if flush(w, "x"); r.URL.Path == "/long" {
+			flush(w, "x")
+			if r.URL.Path == "/long" {
 				<-r.Context().Done()
 			}
 		})})

@@ -25,7 +25,8 @@ func upgrades(talk func(conn net.Conn, in io.Reader)) func(net.Conn) {
 		in, head := bufio.NewReaderSize(conn, 512), ""
 		for !strings.HasSuffix(head, "\r\n\r\n") {
 			line, err := in.ReadString('\n')
-			if head += line; err != nil {
+			head += line
+			if err != nil {
 				return
 			}
 		}

@@ -13,7 +13,8 @@ func shop(m *mesh) (servers map[string]*http.Server, near2 *testWorker) {
 	for id, w := range map[string]*testWorker{"near1": m.worker, "near2": near2, "far": m.addWorker("w3", "sjc")} {
 		l, port := m.listen(w.net, loopback, 0)
 		servers[id] = &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			if w.Header().Set("Replica", id); r.URL.Path == "/long" {
+			w.Header().Set("Replica", id)
+			if r.URL.Path == "/long" {
 				streams(w, r)
 			}
 			says(id)(w, r)

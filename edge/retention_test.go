@@ -86,7 +86,8 @@ func TestAnH2CAppIsLeftOnlySoManyIdleSessions(t *testing.T) {
 			time.Sleep(100 * time.Millisecond)
 		}
 		requests.Wait()
-		if time.Sleep(time.Second); m.worker.Status().Tunnels != kept {
+		time.Sleep(time.Second)
+		if m.worker.Status().Tunnels != kept {
 			t.Errorf("the app has %d connections", m.worker.Status().Tunnels)
 		}
 	})

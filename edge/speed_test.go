@@ -132,7 +132,8 @@ func BenchmarkDownload(b *testing.B) {
 func readUntil(from io.Reader, buf []byte, end string) error {
 	for n := 0; !bytes.HasSuffix(buf[:n], []byte(end)); {
 		more, err := from.Read(buf[n:])
-		if n += more; err != nil {
+		n += more
+		if err != nil {
 			return err
 		}
 	}

@@ -147,7 +147,8 @@ func (sh *shell) echoes() bool {
 // wantCut waits until ssh gives up by itself. Killed for lack of patience, it would have no status.
 func (s *sshMesh) wantCut(sh *shell) {
 	s.t.Helper()
-	if _ = sh.Wait(); sh.ProcessState.ExitCode() != 255 {
+	_ = sh.Wait()
+	if sh.ProcessState.ExitCode() != 255 {
 		s.t.Errorf("%s ended with %v, want a lost connection", sh.Args[5:], sh.ProcessState)
 	}
 }
@@ -163,7 +164,8 @@ func TestSSHCarriesWhatOpenSSHDoes(t *testing.T) {
 	s.ok(endless.Start())
 	wantText(t, output, "y\n")
 	s.ok(output.Close())
-	if _ = endless.Wait(); !endless.ProcessState.Exited() {
+	_ = endless.Wait()
+	if !endless.ProcessState.Exited() {
 		t.Error("a command whose output was closed did not end")
 	}
 
@@ -182,7 +184,8 @@ func TestSSHCarriesWhatOpenSSHDoes(t *testing.T) {
 	s.write("sent", string(data[:100<<10]))
 	sftp := s.client("sftp", "alice", "box", "-b", "-", "edge")
 	sftp.Stdin = strings.NewReader(fmt.Sprintf("put %s %s\nget %[2]s %s\n", s.path("sent"), s.path("remote"), s.path("back")))
-	if s.expect(sftp, 0, ""); s.read("back") != s.read("sent") {
+	s.expect(sftp, 0, "")
+	if s.read("back") != s.read("sent") {
 		t.Error("sftp changed the file")
 	}
 
@@ -258,7 +261,8 @@ func TestSSHSessionsEndWithWhatAdmittedThem(t *testing.T) {
 	} {
 		s.sql(change)
 		s.wantCut(shells[0])
-		if shells = shells[1:]; slices.ContainsFunc(shells, func(sh *shell) bool { return !sh.echoes() }) {
+		shells = shells[1:]
+		if slices.ContainsFunc(shells, func(sh *shell) bool { return !sh.echoes() }) {
 			t.Fatalf("%s also ended a session that is still allowed", change)
 		}
 	}

@@ -39,7 +39,8 @@ func readMessage(in *bufio.Reader, bodiless bool) (m message, err error) {
 		}
 	}
 	all, err := io.ReadAll(body)
-	if m.body = string(all); chunked {
+	m.body = string(all)
+	if chunked {
 		m.trailer = readFields(in)
 	}
 	return m, err

@@ -17,7 +17,8 @@ var asleep = row{"state": "paused", "wake": 1}
 func took(t *testing.T, least, most time.Duration, step func()) {
 	t.Helper()
 	began := time.Now()
-	if step(); time.Since(began) < least || time.Since(began) > most {
+	step()
+	if time.Since(began) < least || time.Since(began) > most {
 		t.Errorf("it took %s, want %s to %s", time.Since(began), least, most)
 	}
 }
@@ -108,7 +109,8 @@ func TestAClientThatLeavesStopsAskingForAWake(t *testing.T) {
 		conn, _ := m.send("web", "GET / HTTP/1.1\nHost: HOST\n\n")
 		time.Sleep(500 * time.Millisecond)
 		conn.Close()
-		if time.Sleep(10 * time.Second); len(m.node.wakeRequests()) != 1 {
+		time.Sleep(10 * time.Second)
+		if len(m.node.wakeRequests()) != 1 {
 			t.Errorf("%d wake requests were sent", len(m.node.wakeRequests()))
 		}
 	})

@@ -339,7 +339,8 @@ type failingListener struct {
 }
 
 func (l *failingListener) Accept() (net.Conn, error) {
-	if l.failures--; l.failures >= 0 {
+	l.failures--
+	if l.failures >= 0 {
 		return nil, os.NewSyscallError("accept", syscall.EMFILE)
 	}
 	return l.Listener.Accept()

@@ -45,7 +45,8 @@ func (p *placements) put(id string, row *catalog.Sandbox, now time.Time) {
 	if running && entry.version != row.Placement.Version {
 		entry.version, entry.since = row.Placement.Version, now
 	}
-	if entry.timed = running && row.Settings.IdleTimeout > 0; entry.timed {
+	entry.timed = running && row.Settings.IdleTimeout > 0
+	if entry.timed {
 		p.timed++
 	}
 	if p.rows == nil {

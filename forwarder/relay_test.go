@@ -276,7 +276,8 @@ func fill(conn net.Conn) (total int64) {
 	for chunk := make([]byte, 64<<10); ; {
 		check(conn.SetWriteDeadline(time.Now().Add(300 * time.Millisecond)))
 		n, err := conn.Write(chunk)
-		if total += int64(n); err != nil {
+		total += int64(n)
+		if err != nil {
 			return total
 		}
 	}

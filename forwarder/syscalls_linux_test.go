@@ -76,7 +76,8 @@ func relayAllocations(f func()) int64 {
 		for _, site := range profile[:n] {
 			for frames, more := runtime.CallersFrames(site.Stack()), true; more; {
 				var frame runtime.Frame
-				if frame, more = frames.Next(); strings.Contains(frame.Function, "/internal/relay.") {
+				frame, more = frames.Next()
+				if strings.Contains(frame.Function, "/internal/relay.") {
 					total += site.AllocObjects
 					break
 				}
@@ -151,7 +152,8 @@ func trace(sockets *socketSet, f func()) (calls systemCalls) {
 		}
 		thread, number, first, third, result := e[1], e[2], e[3], e[4], e[5]
 		if result == "" {
-			if entered[thread] = ""; sockets.has(first) || number == splice && sockets.has(third) {
+			entered[thread] = ""
+			if sockets.has(first) || number == splice && sockets.has(third) {
 				entered[thread] = number
 				calls.count++
 			}

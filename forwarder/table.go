@@ -28,7 +28,8 @@ func (i *index[K]) add(key K, t *tunnel) {
 }
 
 func (i index[K]) remove(key K, t *tunnel) {
-	if delete(i[key], t); len(i[key]) == 0 {
+	delete(i[key], t)
+	if len(i[key]) == 0 {
 		delete(i, key)
 	}
 }

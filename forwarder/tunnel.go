@@ -52,7 +52,8 @@ func (t *tunnel) learn(v view) {
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.idleTimeout = v.row.Settings.IdleTimeout; t.meter != nil {
+	t.idleTimeout = v.row.Settings.IdleTimeout
+	if t.meter != nil {
 		t.meter.SetIdleTimeout(t.idleTimeout)
 	}
 }
@@ -125,7 +126,8 @@ func (t *tunnel) scheduleClose(delay time.Duration, reason relay.Reason) {
 	if t.closeTimer != nil {
 		t.closeTimer.Stop()
 	}
-	if t.closeTimer, t.closeFor = nil, reason; reason != stillAllowed {
+	t.closeTimer, t.closeFor = nil, reason
+	if reason != stillAllowed {
 		t.closeTimer = time.AfterFunc(delay, func() { t.cut(reason) })
 	}
 }

@@ -43,7 +43,8 @@ func TestOnlyControlNodeIsLostAndRestored(t *testing.T) {
 		wantText(t, edge.visit("later"), "200 later")
 
 		check(t, home.restore(file, false))
-		if home.up(); home.holds("deleted") || !home.holds("later") {
+		home.up()
+		if home.holds("deleted") || !home.holds("later") {
 			t.Error("the restored node was ready before it had caught up")
 		}
 		home.admit("newcomer", "worker").up().publish("newest")

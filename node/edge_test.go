@@ -24,7 +24,8 @@ func TestASandboxIsNotIdleWhileItsAnswerIsDue(t *testing.T) {
 		check(t, err)
 		app := &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 			for range 80 {
-				if time.Sleep(100 * time.Millisecond); isIdle() {
+				time.Sleep(100 * time.Millisecond)
+				if isIdle() {
 					fmt.Fprint(w, "idle ")
 				}
 			}

@@ -60,7 +60,8 @@ func TestDNSDropsAnEdgeInTime(t *testing.T) {
 				ipc.SessionPath+ipc.Edge, ipc.Protocol)
 			check(t, err)
 			edge.stop("edge")
-			if time.Sleep(time.Second); !home.offers(edge) {
+			time.Sleep(time.Second)
+			if !home.offers(edge) {
 				t.Fatal("the silent session did not stand in for the edge")
 			}
 		})
@@ -78,7 +79,8 @@ func TestOnlyAnEdgeThatIsCutOffWithdraws(t *testing.T) {
 		// Routers get the last of the 15 seconds that are promised.
 		within(t, 14*time.Second, "withdrawn", func() bool { return strings.Contains(alone.admin("/readyz"), "cut off") })
 		for range 20 {
-			if time.Sleep(time.Second); !healthy(home) || !healthy(near) || healthy(alone) {
+			time.Sleep(time.Second)
+			if !healthy(home) || !healthy(near) || healthy(alone) {
 				t.Fatalf("home: %s, near: %s, alone: %s", home.admin("/readyz"), near.admin("/readyz"), alone.admin("/readyz"))
 			}
 		}

@@ -77,7 +77,8 @@ func TestJoinIsNoWindowOnTheControlNodesNetwork(t *testing.T) {
 		defer ln.Close()
 		open, errOpen := try(other.Advertise)
 		wantText(t, errOpen, "7947/tcp")
-		if wantText(t, errClosed, errOpen.Error()); open != closed {
+		wantText(t, errClosed, errOpen.Error())
+		if open != closed {
 			t.Errorf("an open port took %v and a closed one %v", open, closed)
 		}
 	})

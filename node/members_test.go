@@ -177,7 +177,8 @@ func TestNodeVouchesForItsEdgeOnlyWhileItRuns(t *testing.T) {
 		wantText(t, edge.fetch("http://edge/readyz", "127.0.0.1:8081"), "200 ok")
 		edge.start("node")
 		for range 50 {
-			if time.Sleep(100 * time.Millisecond); !edge.sees("edge").Serving {
+			time.Sleep(100 * time.Millisecond)
+			if !edge.sees("edge").Serving {
 				t.Fatal("a restart of the node withdrew its edge")
 			}
 		}

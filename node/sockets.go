@@ -69,7 +69,8 @@ func explainListen(key, addr string, err error) error {
 // lock takes the service's lock. In a handover it passes with the listeners.
 func (p *process) lock(s *service) (err error) {
 	name := s.name + " lock"
-	if s.lock = p.handover.Take(name); s.lock == nil {
+	s.lock = p.handover.Take(name)
+	if s.lock == nil {
 		if s.lock, err = p.dir.Lock(s.name); err != nil {
 			return err
 		}

@@ -145,7 +145,8 @@ func (e *Events) read() (Event, error) {
 		if err != nil {
 			return Event{}, err
 		}
-		if e.cursor = event.Cursor; event.Type != EventHeartbeat {
+		e.cursor = event.Cursor
+		if event.Type != EventHeartbeat {
 			return event, nil
 		}
 	}

@@ -252,7 +252,8 @@ func TestEdgeThatStartsReachesOutboundOnlyWorkersWithin5s(t *testing.T) {
 				w.t.Errorf("%s reached both after %v", edge.self.Name, took)
 			}
 			for range 20 {
-				if time.Sleep(time.Second); !edge.Live("nat-ro") || !edge.Live("nat-writer") {
+				time.Sleep(time.Second)
+				if !edge.Live("nat-ro") || !edge.Live("nat-writer") {
 					w.t.Fatalf("%s lost a worker again after %v", edge.self.Name, time.Since(began))
 				}
 			}

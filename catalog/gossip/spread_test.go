@@ -136,7 +136,8 @@ func TestABurstIsSyncedFromTheEdgesAndNotOnlyFromItsOrigin(t *testing.T) {
 		w.converge(10 * time.Second)
 		// Digests send some of the workers to the origin too.
 		copies := (a.counted("bytes_total", "sent") - sent) / (60 * 3500)
-		if syncs = w.counted("syncs_total", "ok") - syncs; syncs < workers || copies >= workers {
+		syncs = w.counted("syncs_total", "ok") - syncs
+		if syncs < workers || copies >= workers {
 			t.Errorf("the origin sent %d copies, in %d syncs", copies, syncs)
 		}
 	})

@@ -94,7 +94,8 @@ func (s Secret) checked() (Secret, error) {
 		if err != nil {
 			return invalid("hosts", "entry %d %v", i+1, err)
 		}
-		if s.Hosts[i] = rule.Name; rule.Wildcard {
+		s.Hosts[i] = rule.Name
+		if rule.Wildcard {
 			s.Hosts[i] = "*." + rule.Name
 		}
 		if _, private := policy.PrivateName(rule.Name); private || rule.Name == "internal" {

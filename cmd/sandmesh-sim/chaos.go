@@ -55,14 +55,16 @@ func runChaos(cmd *cobra.Command, c sim.Chaos, asJSON bool) error {
 		news = os.Stderr
 	}
 	err := c.Run(cmd.Context(), func(run sim.ChaosRun) {
-		if played++; len(run.Failures) > 0 {
+		played++
+		if len(run.Failures) > 0 {
 			failed = append(failed, run)
 			line.clear()
 			fmt.Fprintf(news, "seed %d failed; play it again with: sandmesh-sim run %s\n  %s\n", run.Seed, run.File, strings.Join(run.Failures, "\n  "))
 		}
 		line.show(fmt.Sprintf("%d of %d seeds played, %d failed", played, c.Runs, len(failed)))
 	})
-	if line.clear(); err != nil {
+	line.clear()
+	if err != nil {
 		return err
 	}
 	slices.SortFunc(failed, func(a, b sim.ChaosRun) int { return cmp.Compare(a.Seed, b.Seed) })

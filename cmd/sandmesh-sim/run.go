@@ -70,7 +70,8 @@ func playCommand(cmd *cobra.Command, play func(*cobra.Command, *sim.Scenario, si
 		}
 		result, err := play(cmd, s, options)
 		err = errors.Join(err, stopProfiles())
-		if line.clear(); err != nil {
+		line.clear()
+		if err != nil {
 			return err
 		}
 		write := result.WriteText

@@ -30,7 +30,8 @@ func TestDevNeedsNoRootAndStatusWaitsForAllOfIt(t *testing.T) {
 	}
 	command := func(args ...string) *exec.Cmd {
 		cmd := exec.Command("sandmesh", args...)
-		if cmd.Dir, cmd.Env = home, environ; dropRoot {
+		cmd.Dir, cmd.Env = home, environ
+		if dropRoot {
 			cmd.Path = "/proc/self/exe" // its folder is root's alone
 			cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: nobody, Gid: nobody}}
 		}
@@ -39,7 +40,8 @@ func TestDevNeedsNoRootAndStatusWaitsForAllOfIt(t *testing.T) {
 	dev, err := spawn(command("dev", "--port=0"), filepath.Join(home, "log"))
 	must(t, err)
 	t.Cleanup(func() {
-		if dev.kill(); t.Failed() || strings.Contains(dev.log(), "DATA RACE") {
+		dev.kill()
+		if t.Failed() || strings.Contains(dev.log(), "DATA RACE") {
 			t.Error(dev.log())
 		}
 	})

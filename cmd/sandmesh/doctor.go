@@ -33,7 +33,8 @@ func (c *cli) doctorCommand() *cobra.Command {
 			if *asJSON {
 				continue
 			}
-			if out.row(f.Verdict, f.Check, printable(f.Detail)); f.Fix != "" {
+			out.row(f.Verdict, f.Check, printable(f.Detail))
+			if f.Fix != "" {
 				out.row("", "", "to fix: "+f.Fix)
 			}
 		}

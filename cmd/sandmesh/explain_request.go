@@ -19,7 +19,8 @@ func isRequestID(arg string) bool { return !strings.ContainsAny(arg, "./") }
 
 // explainRequest tells what became of a request, or of each request of a trace. It fails if one of them did.
 func (c *cli) explainRequest(cmd *cobra.Command, id string, asJSON bool) error {
-	if id = strings.TrimSpace(id); id == "" {
+	id = strings.TrimSpace(id)
+	if id == "" {
 		return errors.New("give a URL or a request id")
 	}
 	logs, err := c.client().Logs(cmd.Context(), client.LogQuery{RequestID: id})
@@ -35,7 +36,8 @@ func (c *cli) explainRequest(cmd *cobra.Command, id string, asJSON bool) error {
 	} else {
 		t := newTable(cmd)
 		for i, e := range slices.Backward(logs.Entries) {
-			if describeRequest(t, e); i > 0 {
+			describeRequest(t, e)
+			if i > 0 {
 				t.row()
 			}
 		}
@@ -52,7 +54,8 @@ func (c *cli) explainRequest(cmd *cobra.Command, id string, asJSON bool) error {
 func describeRequest(t table, e client.LogEntry) {
 	// row leaves out the parts that do not apply, and itself if none does.
 	row := func(name string, parts ...string) {
-		if parts = slices.DeleteFunc(parts, func(part string) bool { return part == "" }); len(parts) > 0 {
+		parts = slices.DeleteFunc(parts, func(part string) bool { return part == "" })
+		if len(parts) > 0 {
 			t.row(name, strings.Join(parts, ", "))
 		}
 	}

@@ -88,7 +88,8 @@ func (c *cli) joinCommand() *cobra.Command {
 		if options.Setup, err = setup(); err != nil {
 			return err
 		}
-		if options.OutboundOnly = *outboundOnly; !options.OutboundOnly && !options.Advertise.IsValid() {
+		options.OutboundOnly = *outboundOnly
+		if !options.OutboundOnly && !options.Advertise.IsValid() {
 			return usagef("give --advertise, with the address at which other nodes reach this one, or --outbound-only for a worker that they cannot reach")
 		}
 		if options.Token, err = readInvite(cmd, args, *tokenFile); err != nil {

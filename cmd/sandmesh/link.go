@@ -124,7 +124,8 @@ func linkHash(given string) string {
 		return strings.ToLower(token)
 	}
 	if u, err := url.Parse(token); err == nil && u.Host != "" {
-		if token = u.Query().Get("sandmesh_token"); token == "" {
+		token = u.Query().Get("sandmesh_token")
+		if token == "" {
 			label, _, _ := strings.Cut(strings.ToLower(u.Hostname()), ".")
 			token = label[strings.IndexByte(label, '-')+1:]
 		}

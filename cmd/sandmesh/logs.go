@@ -38,7 +38,8 @@ func (c *cli) logsCommand() *cobra.Command {
 	follow := flags.BoolP("follow", "f", false, "go on printing new entries until interrupted")
 	asJSON := flags.Bool("json", false, "print a line of JSON for each entry")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		if q.Kind = client.LogRequest; *egress {
+		q.Kind = client.LogRequest
+		if *egress {
 			q.Kind = client.LogEgress
 		}
 		if len(args) > 0 {

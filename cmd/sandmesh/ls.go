@@ -27,7 +27,8 @@ func (c *cli) lsCommand() *cobra.Command {
 		t, rows := newTable(cmd, "ID", "STATE", "ACCESS", "WORKER", "TARGET", "IN", "OUT", "ACTIVE", "URL"), 0
 		_, err := c.client().Each(cmd.Context(), filter, func(s client.Sandbox) error {
 			t.row(sandboxCells(s, time.Now())...)
-			if rows++; rows%maxAligned == 0 {
+			rows++
+			if rows%maxAligned == 0 {
 				return t.flush()
 			}
 			return nil

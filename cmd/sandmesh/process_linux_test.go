@@ -49,7 +49,8 @@ func TestFirstProcessOfAContainerDoesNotHandOver(t *testing.T) {
 	t.Parallel()
 	ownPIDs := &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWPID}
 	trial := exec.Command("true")
-	if trial.SysProcAttr = ownPIDs; trial.Run() != nil {
+	trial.SysProcAttr = ownPIDs
+	if trial.Run() != nil {
 		testenv.Lacks(t, "the right to make a PID namespace")
 	}
 	h, run := runAs(t, func(run *exec.Cmd) { run.SysProcAttr = ownPIDs })

@@ -185,7 +185,8 @@ func readSSHKeys(path string) (keys []string, err error) {
 	}
 	text := string(typed.Text(data))
 	for line := range strings.Lines(text) {
-		if line = strings.TrimSpace(line); line != "" && line[0] != '#' {
+		line = strings.TrimSpace(line)
+		if line != "" && line[0] != '#' {
 			keys = append(keys, line)
 		}
 	}

@@ -49,7 +49,8 @@ func newHost(t *testing.T, flags ...string) *host {
 	h.first, err = spawn(run, filepath.Join(short, "log"))
 	must(t, err)
 	t.Cleanup(func() {
-		if h.first.kill(); t.Failed() || strings.Contains(h.first.log(), "DATA RACE") {
+		h.first.kill()
+		if t.Failed() || strings.Contains(h.first.log(), "DATA RACE") {
 			t.Error(h.first.log())
 		}
 	})

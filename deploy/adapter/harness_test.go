@@ -53,7 +53,8 @@ func inWorld(t *testing.T, confined bool, story func(t *testing.T, w *world)) {
 		_, err := node.Init(t.Context(), node.InitOptions{Setup: w.edge.Setup, Roles: "control,edge,worker", Domain: "mesh.test"})
 		check(t, err)
 		w.run(w.edge)
-		if w.worker = w.edge; confined {
+		w.worker = w.edge
+		if confined {
 			w.worker = w.newMember("worker", 2)
 			token, err := node.Invite(node.InviteOptions{Dir: w.edge.Dir, Roles: "worker"})
 			check(t, err)
@@ -219,7 +220,8 @@ func (r *runtime) outcome(name string) (outcome adapter.Outcome) {
 func (r *runtime) List(context.Context) ([]adapter.Object, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.lists++; r.away {
+	r.lists++
+	if r.away {
 		return nil, errAway
 	}
 	return slices.Collect(maps.Values(r.objects)), nil

@@ -192,7 +192,8 @@ func checkUniqueKeys(object []byte) error {
 }
 
 func parseAccess(s *Settings, value string) error {
-	if s.Access = strings.ToLower(value); s.Access != client.Public && s.Access != client.Private {
+	s.Access = strings.ToLower(value)
+	if s.Access != client.Public && s.Access != client.Private {
 		return fmt.Errorf("must be public or private, not %.40q", value)
 	}
 	return nil

@@ -32,7 +32,8 @@ func (q *queue) add(id string, l lane) {
 	if before, ok := q.waiting[id]; ok && before <= l {
 		return
 	}
-	if q.waiting[id] = l; !q.busy[id] {
+	q.waiting[id] = l
+	if !q.busy[id] {
 		q.push(id, l)
 	}
 }

@@ -292,7 +292,8 @@ func (r *Reconciler) record(id string, e entry, err error) {
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.entries[id] = e; err == nil && len(e.objects) == 0 {
+	r.entries[id] = e
+	if err == nil && len(e.objects) == 0 {
 		delete(r.entries, id)
 	}
 }

@@ -214,7 +214,8 @@ func TestKillsAndALostRuntimeEndWithTheRightRows(t *testing.T) {
 		w.with(func() { w.away = true })
 		for i := range 12 {
 			w.churn(random)
-			if time.Sleep(5 * time.Second); i == 6 {
+			time.Sleep(5 * time.Second)
+			if i == 6 {
 				w.stopAdapter()
 				w.startAdapter()
 			}

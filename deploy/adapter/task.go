@@ -208,7 +208,8 @@ func (t *task) withdraw(ctx context.Context) error {
 	if t.row == nil {
 		return nil
 	}
-	if t.version = t.row.Version; t.row.State == client.Paused && t.row.Target == "" && !t.row.Wake {
+	t.version = t.row.Version
+	if t.row.State == client.Paused && t.row.Target == "" && !t.row.Wake {
 		return nil
 	}
 	if err := t.patch(ctx, client.Patch{State: new(client.Paused), Target: new(""), Wake: new(false)}); err != nil {
@@ -249,7 +250,8 @@ func (t *task) report(ctx context.Context, o Object, outcome Outcome) error {
 	if err := t.Runtime.Report(ctx, o, outcome); err != nil {
 		return fmt.Errorf("report on %s: %w", o.Name, err)
 	}
-	if t.reported[o.UID] = text; outcome.Err != nil {
+	t.reported[o.UID] = text
+	if outcome.Err != nil {
 		t.Log.Warn("refused", "name", o.Name, "err", outcome.Err)
 		return nil
 	}

@@ -43,7 +43,8 @@ func (s site) identify(name, uid string) adapter.Object {
 		}
 		return '-'
 	}, strings.ToLower(name))
-	if id = strings.Trim(id, "-"); len(id) > maxID {
+	id = strings.Trim(id, "-")
+	if len(id) > maxID {
 		sum := sha256.Sum256([]byte(name))
 		suffix := "-" + hex.EncodeToString(sum[:4])
 		id = id[:maxID-len(suffix)] + suffix

@@ -75,7 +75,8 @@ func (e *engine) List(ctx context.Context) ([]adapter.Object, error) {
 // ownName passes over the aliases that --link gives a container, such as /other/alias.
 func ownName(names []string) string {
 	for _, name := range names {
-		if name = strings.TrimPrefix(name, "/"); !strings.Contains(name, "/") {
+		name = strings.TrimPrefix(name, "/")
+		if !strings.Contains(name, "/") {
 			return name
 		}
 	}

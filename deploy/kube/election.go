@@ -110,7 +110,8 @@ func (e *election) acquire(ctx context.Context) (bool, error) {
 	case err != nil:
 		return false, err
 	case holderOf(lease) != e.seenHolder:
-		if e.seenHolder = holderOf(lease); e.heldByAnother() {
+		e.seenHolder = holderOf(lease)
+		if e.heldByAnother() {
 			e.log.Info("standing by", "leader", e.seenHolder)
 		}
 	}

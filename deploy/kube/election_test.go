@@ -81,7 +81,8 @@ func TestOneReplicaLeadsAtATime(t *testing.T) {
 			replicas.Go(func() {
 				e.run(ctx, func(term context.Context) {
 					s.mu.Lock()
-					if s.leaders = append(s.leaders, r); len(s.leaders) > 1 {
+					s.leaders = append(s.leaders, r)
+					if len(s.leaders) > 1 {
 						t.Error("two replicas lead at once")
 					}
 					s.mu.Unlock()
@@ -119,7 +120,8 @@ func TestOneReplicaLeadsAtATime(t *testing.T) {
 		s.lease = nil // which the leader cannot see
 		s.mu.Unlock()
 		second := leaderAfter(leaseDuration + 3*retryPeriod)
-		if first.cutOff.Store(false); second == first || leaderAfter(time.Minute) != second {
+		first.cutOff.Store(false)
+		if second == first || leaderAfter(time.Minute) != second {
 			t.Error("a leader that was cut off should give way, for good")
 		}
 		second.stop()

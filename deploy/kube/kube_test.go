@@ -137,7 +137,8 @@ func (w *world) wantAfter(d time.Duration, want targets) {
 	time.Sleep(d)
 	got := targets{}
 	for path, row := range w.rows() {
-		if got[path] = row.Target; (row.State == client.Running) != (row.Target != "") {
+		got[path] = row.Target
+		if (row.State == client.Running) != (row.Target != "") {
 			got[path] += " " + row.State
 		}
 	}
@@ -210,7 +211,8 @@ func TestANamespaceThatShutsTheControllerOutLosesItsAddresses(t *testing.T) {
 		w.edit(func() { w.forbidden = "a" })
 		time.Sleep(5 * time.Second)
 		w.edit(func() { w.forbidden = "" })
-		if w.wantAfter(time.Minute, open); w.rows()["a/stays"].Version != before.Version {
+		w.wantAfter(time.Minute, open)
+		if w.rows()["a/stays"].Version != before.Version {
 			t.Fatal("the row was written")
 		}
 

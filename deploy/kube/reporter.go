@@ -115,7 +115,8 @@ func (r *reporter) report(ctx context.Context, subject ref) error {
 	}
 	annotations := map[string]*string{} // null removes one
 	for _, key := range reportedAnnotations {
-		if annotations[key] = nil; want[key] != "" {
+		annotations[key] = nil
+		if want[key] != "" {
 			annotations[key] = new(want[key])
 		}
 	}

@@ -62,7 +62,8 @@ func (s *apiServer) store(k key, u *unstructured.Unstructured) {
 	}
 	u = u.DeepCopy()
 	u.SetResourceVersion(strconv.Itoa(len(s.history) + 1))
-	if s.objects[k] = u; kind == watch.Deleted {
+	s.objects[k] = u
+	if kind == watch.Deleted {
 		delete(s.objects, k)
 	}
 	s.history = append(s.history, change{k, watch.Event{Type: kind, Object: u}})

@@ -135,7 +135,8 @@ func (cert *Certificate) setStored(public certs.Public) {
 		cert.Issuer, cert.Serial, cert.Key = leaf.Issuer.CommonName, leaf.SerialNumber.Text(16), leaf.PublicKeyAlgorithm.String()
 		cert.Expires, cert.Overdue = leaf.NotAfter.UnixMilli(), certs.OverdueAt(leaf).UnixMilli()
 	}
-	if cert.Source = string(public.Source); err == nil && public.Source == certs.Imported {
+	cert.Source = string(public.Source)
+	if err == nil && public.Source == certs.Imported {
 		root, _ := x509.ParseCertificate(public.Root) // nil without one
 		err = certs.Verify(chain, root, time.Now())
 	}
@@ -201,7 +202,8 @@ func (c Certificates) toRenew(names []string) ([]string, error) {
 	}
 	var chosen []string
 	for _, name := range names {
-		switch name = certName(name); {
+		name = certName(name)
+		switch {
 		case slices.Contains(subjects, name):
 			chosen = append(chosen, name)
 		case slices.Contains(subjects, "*."+name):

@@ -48,7 +48,8 @@ type issued struct {
 // issue makes a root if it has no parent.
 func issue(parent *issued, name string, life time.Duration, key crypto.Signer, change func(*x509.Certificate)) *issued {
 	template := &x509.Certificate{Subject: pkix.Name{CommonName: name}, NotBefore: time.Now().Add(-day), NotAfter: time.Now().Add(life), BasicConstraintsValid: true}
-	if change(template); parent == nil {
+	change(template)
+	if parent == nil {
 		parent = &issued{template, key}
 	}
 	return &issued{must(x509.ParseCertificate(must(x509.CreateCertificate(rand.Reader, template, parent.cert, key.Public(), parent.key)))), key}

@@ -103,7 +103,8 @@ func (c Certificates) RotateSSH(ctx context.Context, after *time.Duration) (done
 
 func (c Certificates) rotation(after *time.Duration) (sealed.Rotation, error) {
 	how := sealed.Rotation{Ring: c.keyring(), Reader: c.Reader, Writer: c.Node, Now: time.Now(), KeepTime: after == nil}
-	if how.From = how.Now.Add(DefaultOverlap); after != nil {
+	how.From = how.Now.Add(DefaultOverlap)
+	if after != nil {
 		how.From = how.Now.Add(*after)
 	}
 	if c.Self.Vault == nil {

@@ -197,7 +197,8 @@ func (c *conn) revalidate() {
 	case c.network != "" && c.network != g.row.Egress.Network:
 		reason = leftNetwork
 	case c.allowed:
-		if reason = c.refusal(); reason != nil {
+		reason = c.refusal()
+		if reason != nil {
 			reason.code = codeRevoked
 		}
 	}

@@ -22,7 +22,8 @@ func Render(assignments []string) ([]byte, error) {
 		if err != nil {
 			return nil, err
 		}
-		if text = strings.TrimSpace(text); text == `""` {
+		text = strings.TrimSpace(text)
+		if text == `""` {
 			text = "" // as the file spells it, from a shell that kept the quotes
 		}
 		if err := s.value.set(text); err != nil {

@@ -89,7 +89,8 @@ func (w *Writer) run() {
 func (w *Writer) take() (lines []byte) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.writing = len(w.queue); w.writing == 0 {
+	w.writing = len(w.queue)
+	if w.writing == 0 {
 		close(w.idle)
 		w.idle = nil
 		return nil

@@ -23,7 +23,8 @@ func (d *disk) Write(p []byte) (int, error) {
 		<-d.stalled
 	}
 	n, _ := d.Buffer.Write(p[:min(len(p), d.room)])
-	if d.room -= n; n < len(p) {
+	d.room -= n
+	if n < len(p) {
 		return n, syscall.ENOSPC
 	}
 	return n, nil
@@ -40,7 +41,8 @@ func TestAStalledReaderHoldsUpNeitherWritesNorClose(t *testing.T) {
 			fmt.Fprint(w, line(i))
 		}
 		began := time.Now()
-		if w.Close(); time.Since(began) != flushTimeout {
+		w.Close()
+		if time.Since(began) != flushTimeout {
 			t.Errorf("Close took %s", time.Since(began))
 		}
 

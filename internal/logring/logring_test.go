@@ -95,7 +95,8 @@ func TestACursorTellsNothingOfOtherProjects(t *testing.T) {
 	cursorAmong := func(others int) uint64 {
 		r, c := newRing()
 		for _, project := range slices.Concat(slices.Repeat([]string{"blue"}, others), []string{"red"}, slices.Repeat([]string{"blue"}, others)) {
-			if c.Time = c.Add(time.Microsecond); project == "red" {
+			c.Time = c.Add(time.Microsecond)
+			if project == "red" {
 				c.Time = c.Truncate(time.Hour).Add(time.Second)
 			}
 			r.Add(&Entry{Project: project})
@@ -117,7 +118,8 @@ func TestAFollowerIsToldOfEntriesThatWereOverwritten(t *testing.T) {
 	page := r.Read(q, 0)
 	for _, burst := range []int{fairShare, 100, fairShare} {
 		add(r, burst, "busy", 200)
-		if page = r.Read(q, page.Cursor); page.More != (burst == 100) || page.More != (len(page.Entries) < burst) {
+		page = r.Read(q, page.Cursor)
+		if page.More != (burst == 100) || page.More != (len(page.Entries) < burst) {
 			t.Errorf("of %d entries it got %d, and More is %t", burst, len(page.Entries), page.More)
 		}
 	}

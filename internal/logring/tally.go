@@ -64,7 +64,8 @@ func (r *Ring) Tallies(within time.Duration) []Tally {
 			key.Port = e.Port
 		}
 		s := sums[key]
-		if s.count++; seq > s.seq {
+		s.count++
+		if seq > s.seq {
 			s.seq, s.at = seq, e.Time
 		}
 		sums[key] = s

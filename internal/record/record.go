@@ -106,7 +106,8 @@ func (h *half) open(dst, record []byte) (payload []byte, kind Type, inDst bool, 
 	if h.usage.Exceeded() {
 		return nil, 0, false, ErrKeyLimit
 	}
-	if inDst = len(dst) >= len(sealed)-tagSize; !inDst {
+	inDst = len(dst) >= len(sealed)-tagSize
+	if !inDst {
 		dst = sealed
 	}
 	inner, err := h.aead.Open(dst[:0], h.nextNonce(), sealed, header)

@@ -87,7 +87,8 @@ func TestBytesOfAnySizeSurviveAnEchoByCryptoTLS(t *testing.T) {
 		var got []byte
 		for i, buf := 0, make([]byte, 300_000); ; i++ {
 			n, err := ours.Read(buf[:sizes[i%len(sizes)]])
-			if got = append(got, buf[:n]...); errors.Is(err, io.EOF) {
+			got = append(got, buf[:n]...)
+			if errors.Is(err, io.EOF) {
 				break
 			} else if err != nil {
 				t.Fatal(err)

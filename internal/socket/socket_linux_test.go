@@ -126,7 +126,8 @@ func TestASmallMessageWaitsOneTurnOfEachBulkStream(t *testing.T) {
 		waits[i] = reads.Load() - before
 	}
 	// The median, because a busy kernel may put off the delivery of a packet.
-	if slices.Sort(waits); waits[messages/2] > 4*downloads {
+	slices.Sort(waits)
+	if waits[messages/2] > 4*downloads {
 		t.Errorf("an echo waited for so many reads: %v", waits)
 	}
 }

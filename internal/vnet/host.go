@@ -117,7 +117,8 @@ func (h *Host) route(port uint16, addr netip.AddrPort) (from, to endpoint) {
 }
 
 func (h *Host) nextPort() uint16 {
-	if h.lastPort++; h.lastPort > lastEphemeral {
+	h.lastPort++
+	if h.lastPort > lastEphemeral {
 		h.lastPort = firstEphemeral
 	}
 	return h.lastPort
@@ -142,7 +143,8 @@ func bind[S any](h *Host, table map[binding]*S, addr string) (binding, error) {
 	}
 	if b.port == 0 {
 		for range lastEphemeral - firstEphemeral {
-			if b.port = h.nextPort(); !taken() {
+			b.port = h.nextPort()
+			if !taken() {
 				break
 			}
 		}

@@ -110,11 +110,13 @@ func (c *conn) take(p []byte, now time.Time) (n int) {
 		}
 		copied := copy(p[n:], head.data)
 		n += copied
-		if head.data = head.data[copied:]; len(head.data) == 0 {
+		head.data = head.data[copied:]
+		if len(head.data) == 0 {
 			*head, c.inbound = segment{}, c.inbound[1:]
 		}
 	}
-	if c.unread -= n; n > 0 {
+	c.unread -= n
+	if n > 0 {
 		c.peer.room.ring()
 	}
 	return n

@@ -97,7 +97,8 @@ func TestACutIsNoCleanEnd(t *testing.T) {
 	if report := <-reports; err == nil || !strings.Contains(report.Error(), "cut") {
 		t.Errorf("the local client saw %v, and the user %v", err, report)
 	}
-	if stop(); <-reports != nil {
+	stop()
+	if <-reports != nil {
 		t.Error("Serve failed at its end")
 	}
 }

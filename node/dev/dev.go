@@ -304,7 +304,8 @@ func (r *run) launch(ctx context.Context, m member, environ ...string) (map[stri
 	status, err := api.Status(context.WithoutCancel(ctx))
 	services := map[string]client.Service{}
 	for _, s := range status.Services {
-		if services[s.Name] = s; !s.Ready && ctx.Err() != nil {
+		services[s.Name] = s
+		if !s.Ready && ctx.Err() != nil {
 			err = fmt.Errorf("%s: %s: %s", m.name, s.Name, s.Detail)
 		}
 	}

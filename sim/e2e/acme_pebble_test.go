@@ -46,7 +46,8 @@ func newPebble(t *testing.T, certificateLife time.Duration, needsEAB bool) *pebb
 	handler := front.Handler()
 	server := httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		// An order is counted by its answer, since some requests are refused for their nonce.
-		if handler.ServeHTTP(w, r); r.URL.Path == "/order-plz" && w.Header().Get("Location") != "" {
+		handler.ServeHTTP(w, r)
+		if r.URL.Path == "/order-plz" && w.Header().Get("Location") != "" {
 			p.orders.Add(1)
 		}
 		if r.URL.Path == "/rollover-account-key" && !strings.Contains(w.Header().Get("Content-Type"), "problem") {

@@ -179,7 +179,8 @@ func TestExternalAccountGetsANewKeyOnceAnEdgeIsRemoved(t *testing.T) {
 	// An edge without edge.dns is no name server.
 	m.sandmesh(ams, "drain", "stolen") // returns once ams acts on that member's row
 	reply, _, err := (&dns.Client{Timeout: patience}).Exchange(new(dns.Msg).SetQuestion(rig.Domain+".", dns.TypeNS), ams.ListenAddr("edge.dns"))
-	if check(t, err); len(reply.Answer) != 1 {
+	check(t, err)
+	if len(reply.Answer) != 1 {
 		t.Errorf("the name servers are %v", reply.Answer)
 	}
 

@@ -31,7 +31,8 @@ func printed(t *testing.T, p *rig.Process, pattern string) string {
 	t.Helper()
 	var match []string
 	eventually(t, func() error {
-		if match = regexp.MustCompile(pattern).FindStringSubmatch(p.Log()); match == nil {
+		match = regexp.MustCompile(pattern).FindStringSubmatch(p.Log())
+		if match == nil {
 			return fmt.Errorf("%s has not printed %s", p.Name, pattern)
 		}
 		return nil

@@ -26,7 +26,8 @@ func TestEdgeAndWorkerRunFromTheImage(t *testing.T) {
 	_, err = workerHost.RunCommand(build)
 	check(t, err)
 	files, err := workerHost.RunCommand(p.command("sh", "-c", `cd "$(podman image mount "$0")" && find . ! -type d | sort`, image))
-	if check(t, err); files != "./etc/ssl/certs/ca-certificates.crt\n./usr/bin/sandmesh\n" {
+	check(t, err)
+	if files != "./etc/ssl/certs/ca-certificates.crt\n./usr/bin/sandmesh\n" {
 		t.Errorf("the image holds:\n%s", files)
 	}
 

@@ -40,7 +40,8 @@ func TestNamesInTheLastReleasesManualStillExist(t *testing.T) {
 	steps, _, _ = strings.Cut(steps, "\n### ")
 	counts := map[string]int{}
 	want := func(kind, name string, exists bool) {
-		if counts[kind]++; !exists && !strings.Contains(steps, "`"+name+"` is gone") {
+		counts[kind]++
+		if !exists && !strings.Contains(steps, "`"+name+"` is gone") {
 			t.Errorf("the %s %s is gone: bring it back, or say \"`%[2]s` is gone\" in CHANGELOG.md, with the upgrade step", kind, name)
 		}
 	}
@@ -184,7 +185,8 @@ func productSource(t *testing.T) string {
 	check(t, err)
 	var source strings.Builder
 	for path := range strings.Lines(string(paths)) {
-		if path = strings.TrimSpace(path); path != "" {
+		path = strings.TrimSpace(path)
+		if path != "" {
 			source.WriteString(readFile(t, path))
 		}
 	}

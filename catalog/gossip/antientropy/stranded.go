@@ -64,7 +64,8 @@ func (s *Syncer) settleStranded(ctx context.Context, stranded vector.Vector, sou
 		return err
 	}
 	rest, source := s.unsharedWithWriters(ctx)
-	if stranded = vector.Intersect(stranded, rest); len(stranded) > 0 {
+	stranded = vector.Intersect(stranded, rest)
+	if len(stranded) > 0 {
 		_, err = s.giveUp(ctx, stranded, source)
 	}
 	return err
@@ -80,7 +81,8 @@ func (s *Syncer) unsharedWithWriters(ctx context.Context) (rest vector.Vector, s
 	rest = s.replica.Unshared(nil)
 	for _, writer := range writers {
 		theirs, ok := s.readyVectorOf(ctx, writer)
-		if rest = vector.Without(rest, theirs); !ok || len(rest) == 0 {
+		rest = vector.Without(rest, theirs)
+		if !ok || len(rest) == 0 {
 			return nil, source
 		}
 	}

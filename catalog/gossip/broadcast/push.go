@@ -103,7 +103,8 @@ func (p *Pusher) Run(ctx context.Context) {
 			round, announce = 0, time.After(headDelays[0])
 		case <-announce:
 			p.announce(head, direct, round > 0)
-			if round++; round < len(headDelays) {
+			round++
+			if round < len(headDelays) {
 				announce = time.After(headDelays[round])
 			}
 		case <-ctx.Done():

@@ -47,7 +47,8 @@ func (tx *Tx) put(page, counter int64, author identity.Grant, got Entry) (kept, 
 		if standing == ended && !proven { // a review that begins here has no zero totals to tell of
 			tx.exec(`INSERT OR IGNORE INTO _activity_reviews VALUES (?, ?, ?, 0)`, got.Sandbox, life, tx.Now.Add(settleTime).UnixMilli())
 		}
-		if alive = standing == living; !alive {
+		alive = standing == living
+		if !alive {
 			tx.review(got.Sandbox, got.Life, tx.Now.Add(settleTime))
 		}
 	}

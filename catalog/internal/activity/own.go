@@ -89,7 +89,8 @@ func (tx *Tx) sign(allowance int) (b Batch, err error) {
 		tx.exec(`UPDATE _activity_pages SET version = ?, due = NULL WHERE id = ?`, p.Version, id)
 		tx.exec(`REPLACE INTO _activity_bodies VALUES (?, ?)`, id, signed)
 		tx.reshaped = true
-		if b.Pages = append(b.Pages, signed); !p.urgent {
+		b.Pages = append(b.Pages, signed)
+		if !p.urgent {
 			b.Paced += len(signed)
 		}
 	}

@@ -157,7 +157,8 @@ func (st *Store) Outgoing(ctx context.Context, allowance int) (out Outgoing, err
 	err = st.Update(ctx, func(tx *Tx) error {
 		out = Outgoing{Direct: map[string][][]byte{}}
 		batch, err := tx.sign(allowance)
-		if out.Batch = batch; err != nil {
+		out.Batch = batch
+		if err != nil {
 			return err
 		}
 		for e := range direct {

@@ -70,7 +70,8 @@ func (w *Withholding) Prune(v *View) int {
 	rows, version := w.List()
 	stored := View{Conn: v.Conn} // which withholds nothing
 	rows = slices.DeleteFunc(rows, func(r Withheld) bool { return !stored.caughtUp(stored.Load(r.Table, r.Key).Row, r.Write) })
-	if v.Fail(stored.Err); len(rows) == 0 || v.Err != nil {
+	v.Fail(stored.Err)
+	if len(rows) == 0 || v.Err != nil {
 		return version
 	}
 	done := map[rowID]row.Stamp{}

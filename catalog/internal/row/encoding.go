@@ -134,7 +134,8 @@ func (d *Decoder) Stamp(life Stamp) Stamp {
 		return Stamp{}
 	}
 	copy(s.Origin[:], raw[8:])
-	if s.Clock = binary.BigEndian.Uint64([]byte(raw[:8])); s.Clock > MaxClock {
+	s.Clock = binary.BigEndian.Uint64([]byte(raw[:8]))
+	if s.Clock > MaxClock {
 		d.fail()
 	}
 	return s

@@ -53,7 +53,8 @@ func TestADigestFollowsTheContentAlone(t *testing.T) {
 	if stepwise == direct {
 		t.Error("a write beyond a gap does not show in the digest")
 	}
-	if direct.Toggle(Origin{2}, One(7)); stepwise != direct {
+	direct.Toggle(Origin{2}, One(7))
+	if stepwise != direct {
 		t.Error("equal vectors have different digests")
 	}
 }

@@ -112,7 +112,8 @@ func (s *site) find(ctx context.Context, id, app string) (client.Sandbox, error)
 				return sandbox, nil
 			}
 		}
-		if filter.After = page.Next; err != nil || page.Next == "" {
+		filter.After = page.Next
+		if err != nil || page.Next == "" {
 			return client.Sandbox{}, unknown
 		}
 	}

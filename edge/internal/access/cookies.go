@@ -72,7 +72,8 @@ func isPlainName(name string) bool {
 func SpareCookies(value string) (rest string, cleared bool) {
 	var kinds []string
 	for kind := range strings.SplitSeq(value, ",") {
-		switch kind = httpmsg.TrimSpace(kind); {
+		kind = httpmsg.TrimSpace(kind)
+		switch {
 		case strings.Contains(kind, "*"):
 			kinds, cleared = append(kinds, `"cache"`, `"storage"`), true
 		case strings.Contains(strings.ToLower(kind), "cookies"):

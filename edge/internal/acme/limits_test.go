@@ -122,7 +122,8 @@ func TestHostThatNeverValidatesStaysUnderFiveFailuresAnHour(t *testing.T) {
 	var failures []time.Time
 	for now := time.Now(); len(failures) < 50; now = state.Due(now) {
 		for range challengeKinds("shop.example.org", state, true) {
-			if failures = append(failures, now); len(failures) >= 5 && now.Sub(failures[len(failures)-5]) <= time.Hour {
+			failures = append(failures, now)
+			if len(failures) >= 5 && now.Sub(failures[len(failures)-5]) <= time.Hour {
 				t.Fatalf("five failures within an hour: %v", failures)
 			}
 		}

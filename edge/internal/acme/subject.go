@@ -111,7 +111,8 @@ func (a Attempt) failed(err error) Attempt {
 		next.Wait = t.wait
 	}
 	if isProblem(err, acme.ProblemTypeRateLimited) {
-		if next.Cause = a.Cause; a.Cause != "" {
+		next.Cause = a.Cause
+		if a.Cause != "" {
 			next.Error = a.Cause + "; since then: " + text
 		}
 	}

@@ -97,11 +97,13 @@ func TestARefusedRenewalIsReportedUntilOneSucceeds(t *testing.T) {
 		k := kernel{refusal: errors.New("refused")}
 		l := k.lease(t.Context())
 		l.Want(true)
-		if synctest.Wait(); l.Err() == nil || !strings.Contains(l.Err().Error(), "192.0.2.1") {
+		synctest.Wait()
+		if l.Err() == nil || !strings.Contains(l.Err().Error(), "192.0.2.1") {
 			t.Errorf("Err = %v", l.Err())
 		}
 		k.refuse(nil)
-		if time.Sleep(renewEvery); k.left() == 0 || l.Err() != nil {
+		time.Sleep(renewEvery)
+		if k.left() == 0 || l.Err() != nil {
 			t.Errorf("Err = %v, with %v left", l.Err(), k.left())
 		}
 	})

@@ -141,7 +141,8 @@ func TestFiveThousandQuietStreamsOutliveEveryLoad(t *testing.T) {
 			}
 			for rounds := 0; rounds < 3; {
 				before := b.Used(Memory)
-				if load(b); b.Used(Memory) < before {
+				load(b)
+				if b.Used(Memory) < before {
 					rounds++
 				}
 			}

@@ -94,7 +94,8 @@ func TestLeavesAreRenewedEarlyAndFollowTheClock(t *testing.T) {
 	f := newFixture(t)
 	const name = "80-web.first.test"
 	first := must(f.For(name))
-	if f.now = f.now.Add(leafLife / 2); must(f.For(name)) != first || must(f.For("81-web.first.test")) != first {
+	f.now = f.now.Add(leafLife / 2)
+	if must(f.For(name)) != first || must(f.For("81-web.first.test")) != first {
 		t.Error("a young leaf was issued again")
 	}
 	for _, jump := range []time.Duration{leafLife / 4, 10 * leafLife, -5 * leafLife} {

@@ -188,7 +188,8 @@ func TestALongAnswerIsTruncatedOverUDPAndWholeOverTCP(t *testing.T) {
 		ended <- New(Config{Listener: streams, Packets: packets, View: func() *View { return view }}).Run(ctx)
 	}()
 	defer func() {
-		if stop(); <-ended != nil {
+		stop()
+		if <-ended != nil {
 			t.Error("Run failed")
 		}
 	}()

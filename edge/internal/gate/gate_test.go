@@ -185,7 +185,8 @@ func TestACancelThatComesLateSparesTheNextRequest(t *testing.T) {
 		r.lease.recycle() // as Close does, when it is too late to stop the cancel
 		f.do(r, "web", "web")
 		cancel()
-		if synctest.Wait(); r.lease.Err() != nil {
+		synctest.Wait()
+		if r.lease.Err() != nil {
 			t.Errorf("the lease was cut: %v", r.lease.Err())
 		}
 	})

@@ -60,7 +60,8 @@ func (g *Gate) Credential(text string) Credential {
 	if !jwt.Resembles(text) {
 		return c
 	}
-	if c.login, _ = g.logins.signed.Get(c.digest); c.login == nil {
+	c.login, _ = g.logins.signed.Get(c.digest)
+	if c.login == nil {
 		own := strings.Clone(text)
 		c.login = &login{token: sync.OnceValues(func() (*jwt.Token, error) { return jwt.Parse(own) })}
 	}

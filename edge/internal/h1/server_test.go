@@ -105,7 +105,8 @@ func (c *client) want(body string) {
 func (c *client) wantClosedAfter(d time.Duration) {
 	c.t.Helper()
 	began := time.Now()
-	if <-c.served; (time.Since(began) - d).Abs() > time.Second {
+	<-c.served
+	if (time.Since(began) - d).Abs() > time.Second {
 		c.t.Errorf("the connection was closed after %s, want %s", time.Since(began), d)
 	}
 }
@@ -181,7 +182,8 @@ func TestOnlyAnAppsAnswerMayWaitForEver(t *testing.T) {
 	}, func(t *testing.T, c *client) {
 		c.send("GET /own HTTP/1.1\n\nGET /app HTTP/1.1\n\n")
 		c.want(large)
-		if time.Sleep(time.Hour); c.budget.Used(budget.Memory) < pipe.BufferSize {
+		time.Sleep(time.Hour)
+		if c.budget.Used(budget.Memory) < pipe.BufferSize {
 			t.Errorf("a stalled download is charged %d bytes", c.budget.Used(budget.Memory))
 		}
 		c.want(large)
@@ -275,7 +277,8 @@ func TestAnIdleConnectionKeepsNothingOfItsLastHead(t *testing.T) {
 		c.send("GET / HTTP/1.1\nA: " + strings.Repeat("a", 60<<10) + "\n\n")
 		c.want("ok")
 		synctest.Wait()
-		if runtime.GC(); head.Value() != nil {
+		runtime.GC()
+		if head.Value() != nil {
 			t.Error("the head is still in memory")
 		}
 	})

@@ -66,11 +66,13 @@ func TestAClientThatAsksForAnswersAndReadsNoneIsCut(t *testing.T) {
 		c := dial(t, site, []http2.Setting{hugeWindow})
 		c.get("/wait")
 		for range 2 * maxQueue / 17 {
-			if time.Sleep(allowanceEvery); c.WritePing(false, [8]byte{}) != nil {
+			time.Sleep(allowanceEvery)
+			if c.WritePing(false, [8]byte{}) != nil {
 				break
 			}
 		}
-		if time.Sleep(briefLinger); !c.isClosed() {
+		time.Sleep(briefLinger)
+		if !c.isClosed() {
 			t.Error("the connection is open")
 		}
 	})
@@ -106,7 +108,8 @@ func TestAClientMayAcknowledgeEachOfManySmallFrames(t *testing.T) {
 		for range events {
 			c.ok(errors.Join(c.WriteWindowUpdate(0, 1), c.WriteWindowUpdate(id, 1)))
 		}
-		if c.settle(); len(c.goAways) > 0 {
+		c.settle()
+		if len(c.goAways) > 0 {
 			t.Errorf("it was sent %q", c.goAways)
 		}
 	})
@@ -123,7 +126,8 @@ func TestResetStreamsCountUntilTheirHandlersReturn(t *testing.T) {
 			c.ok(c.WriteRSTStream(c.get("/"), http2.ErrCodeCancel))
 		}
 		time.Sleep(5 * time.Minute) // the connection is paced, since the handlers that were evicted do not leave
-		if c.settle(); running.Load() != maxHandlers {
+		c.settle()
+		if running.Load() != maxHandlers {
 			t.Errorf("%d handlers run", running.Load())
 		}
 	})
@@ -145,7 +149,8 @@ func TestAnHPACKBombIsRefusedAndLeavesTheTableInStep(t *testing.T) {
 		for range 100 {
 			c.get("/wait", slices.Repeat([]string{"cookie", cookie}, 20)...)
 		}
-		if c.settle(); c.budget.Used(budget.Memory) < 100*20*3000 {
+		c.settle()
+		if c.budget.Used(budget.Memory) < 100*20*3000 {
 			t.Errorf("only %d bytes are charged", c.budget.Used(budget.Memory))
 		}
 	})

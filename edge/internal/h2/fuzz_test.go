@@ -107,7 +107,8 @@ func FuzzFrames(f *testing.F) {
 	f.Fuzz(func(t *testing.T, wire []byte, drain bool) {
 		synctest.Test(t, func(t *testing.T) {
 			c := dial(t, func(w httpmsg.ResponseWriter, r *httpmsg.Request) { relay(t, w, r) }, nil)
-			if c.listen(); drain {
+			c.listen()
+			if drain {
 				c.drain()
 			}
 			for piece := range slices.Chunk(wire, 32) {

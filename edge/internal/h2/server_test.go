@@ -57,7 +57,8 @@ func TestAResponseThatIsNotEndedIsReset(t *testing.T) {
 	simulate(t, func(w httpmsg.ResponseWriter, r *httpmsg.Request) {
 		_ = w.WriteHead(&httpmsg.Response{Status: 200, Length: 10, FromApp: true})
 		_, _ = io.WriteString(w, "half")
-		if _ = w.Flush(); r.Target == "/short" {
+		_ = w.Flush()
+		if r.Target == "/short" {
 			_ = w.End(nil)
 		}
 	}, func(_ *testing.T, c *client) {
@@ -89,7 +90,8 @@ func TestStalledUploadsHoldUpNoOther(t *testing.T) {
 		}
 		id := c.post("/count")
 		for sent := 0; sent < 8<<20; sent += streamWindow / 2 {
-			if c.settle(); sent+streamWindow/2 > streamWindow+c.windows[id] || stalled*streamWindow+sent > c.windows[0] {
+			c.settle()
+			if sent+streamWindow/2 > streamWindow+c.windows[id] || stalled*streamWindow+sent > c.windows[0] {
 				t.Fatalf("after %d bytes, the windows have grown by only %d and %d", sent, c.windows[id], c.windows[0])
 			}
 			c.upload(id, streamWindow/2)
@@ -159,7 +161,8 @@ func TestAbortEndsAWriteToAClientThatDoesNotRead(t *testing.T) {
 		if err := <-ended; err == nil || time.Since(began) < time.Hour {
 			t.Errorf("the write ended after %s with %v", time.Since(began), err)
 		}
-		if c.listen(); c.reply(id).end != "INTERNAL_ERROR" {
+		c.listen()
+		if c.reply(id).end != "INTERNAL_ERROR" {
 			t.Errorf("the stream ended with %q", c.reply(id).end)
 		}
 	})
@@ -185,7 +188,8 @@ func TestWhatAClientOwesHasADeadline(t *testing.T) {
 		}
 		time.Sleep(httpmsg.BodyTimeout + alarmGap)
 		c.want(id, fmt.Sprint(3, " ", httpmsg.ErrBodyTimeout, " []"), "end NO_ERROR")
-		if time.Sleep(testIdle - time.Second); c.isClosed() {
+		time.Sleep(testIdle - time.Second)
+		if c.isClosed() {
 			t.Error("the idle connection was closed early")
 		}
 		time.Sleep(time.Second + alarmGap)
@@ -232,7 +236,8 @@ func TestALargeHeadWithoutABodyIsChargedWhileItWaits(t *testing.T) {
 		for range streams {
 			c.get("/")
 		}
-		if c.settle(); c.budget.Used(budget.Memory) < (streams-10)*(streamCost+60<<10) {
+		c.settle()
+		if c.budget.Used(budget.Memory) < (streams-10)*(streamCost+60<<10) {
 			t.Errorf("only %d bytes are charged", c.budget.Used(budget.Memory))
 		}
 	})
@@ -261,7 +266,8 @@ func TestAnIdleConnectionKeepsNothingOfItsLastHead(t *testing.T) {
 		answer(w, httpmsg.Response{Status: 200, FromApp: true}, "ok")
 	}, func(t *testing.T, c *client) {
 		c.want(c.get("/"+strings.Repeat("a", 60<<10)), "ok", "end")
-		if runtime.GC(); target.Value() != nil {
+		runtime.GC()
+		if target.Value() != nil {
 			t.Error("the target is still in memory")
 		}
 	})

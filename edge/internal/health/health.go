@@ -171,7 +171,8 @@ func (m *Monitor) look(ctx context.Context) (state *State, settled bool) {
 	default:
 		state.Trouble = m.cfg.Serving()
 		if state.Trouble == nil && cutOff(nodes, live) {
-			if settled = false; !m.probe(ctx, nodes) {
+			settled = false
+			if !m.probe(ctx, nodes) {
 				state.Trouble = ErrCutOff
 			}
 		}

@@ -145,7 +145,8 @@ func TestAClientsGoingIsToldOnceAndNotToTheNextRequest(t *testing.T) {
 	if r.Gone() != nil || ctx.Err() != nil {
 		t.Error("the next request's client has gone")
 	}
-	if r.Reset(); ctx.Err() == nil {
+	r.Reset()
+	if ctx.Err() == nil {
 		t.Error("the context outlives its request")
 	}
 }

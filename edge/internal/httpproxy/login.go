@@ -31,7 +31,8 @@ func (c *exchange) nameUser(b *gate.Backend) {
 	if c.namedUser {
 		c.r.Header.Del(headerUser)
 	}
-	if c.namedUser = b.User() != ""; c.namedUser {
+	c.namedUser = b.User() != ""
+	if c.namedUser {
 		c.r.Header.Add(headerUser, b.User())
 	}
 }

@@ -124,7 +124,8 @@ func TestATrustedProxyMayIdleForLonger(t *testing.T) {
 		proxy := secure(s.dial("10.0.0.9"), "web.test")
 		s.want(proxy, "10.0.0.9 HTTP/1.1")
 		s.want(secure(s.dial("10.0.0.2"), "web.test"), "10.0.0.2 HTTP/1.1")
-		if time.Sleep(10*time.Minute + time.Second); s.Connections() != 1 {
+		time.Sleep(10*time.Minute + time.Second)
+		if s.Connections() != 1 {
 			t.Errorf("%d connections are open", s.Connections())
 		}
 		s.want(proxy, "10.0.0.9 HTTP/1.1")
@@ -221,13 +222,15 @@ func TestSilentConnectionsMakeRoomForAVisitor(t *testing.T) {
 		s.want(served, "10.0.0.3 HTTP/1.1")
 		var visitor net.Conn
 		for i := range 200 {
-			if s.dial("10.0.0.2"); i == 100 {
+			s.dial("10.0.0.2")
+			if i == 100 {
 				visitor = s.dial("10.0.0.3")
 			}
 		}
 		s.want(secure(visitor, "web.test"), "10.0.0.3 HTTP/1.1")
 		s.want(served, "10.0.0.3 HTTP/1.1")
-		if synctest.Wait(); s.Connections() != 20 {
+		synctest.Wait()
+		if s.Connections() != 20 {
 			t.Errorf("%d connections are open", s.Connections())
 		}
 	})

@@ -19,7 +19,8 @@ func TestARelayIsChargedOnlyWhileItHoldsBytesAndLessWhenMemoryIsShort(t *testing
 			defer hold.Close()
 			wantCharged := func(when string, want int) {
 				t.Helper()
-				if synctest.Wait(); b.Used(budget.Memory) != int64(want) {
+				synctest.Wait()
+				if b.Used(budget.Memory) != int64(want) {
 					t.Errorf("%s, %d of %d bytes are charged, want %d", when, b.Used(budget.Memory), memory, want)
 				}
 			}

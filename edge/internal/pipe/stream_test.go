@@ -41,7 +41,8 @@ func TestAWriteIsOneCallAndItsEndWaitsForASlowReader(t *testing.T) {
 		defer sender.Wait()
 		sender.Go(func() {
 			err := server.Handshake()
-			if raw.writes = 0; err == nil {
+			raw.writes = 0
+			if err == nil {
 				_, err = stream.Write(data)
 			}
 			if err != nil || raw.writes != 1 {

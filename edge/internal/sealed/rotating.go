@@ -42,7 +42,8 @@ func (r Rotating[T]) Good(records Reader, now time.Time) (good []Version[T], unt
 	next, err := records.Record(catalog.SecretRecord, string(r)+nextSuffix)
 	if err == nil {
 		s, err := Public[successor[T]](next)
-		if good = []Version[T]{{s.Public, next}}; err != nil || !now.Before(s.From) {
+		good = []Version[T]{{s.Public, next}}
+		if err != nil || !now.Before(s.From) {
 			return good, time.Time{}, err
 		}
 		until = s.From

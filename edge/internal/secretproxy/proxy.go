@@ -119,7 +119,8 @@ func (p *Proxy) grantFor(caller *catalog.Sandbox, host string, port uint16) (*gr
 	// What a worker's egress.private opens lies behind that worker. From an edge, no internal address is open.
 	// Any tenant's change of a secret brings every Conn here, so nothing is parsed.
 	g.judge = policy.Judge{Row: caller.Egress.Policy, Ceiling: project.Policy, Worker: policy.Worker{Networks: worker.Egress.Networks}, Members: members}
-	if g.verdict = g.judge.Host(host, port); !g.verdict.Allowed {
+	g.verdict = g.judge.Host(host, port)
+	if !g.verdict.Allowed {
 		return g, gate.EgressRefused.At(gate.Edge, "%s", g.verdict)
 	}
 	for _, name := range caller.Egress.Policy.Secrets {

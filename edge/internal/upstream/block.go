@@ -32,7 +32,8 @@ func (b *headerBlock) begin(endStream bool) {
 
 // write fails if the session cannot go on.
 func (b *headerBlock) write(fragment []byte, last bool) error {
-	if b.encoded += frameOverhead + len(fragment); b.encoded > 2*httpmsg.MaxHead {
+	b.encoded += frameOverhead + len(fragment)
+	if b.encoded > 2*httpmsg.MaxHead {
 		return errHeadTooLong
 	}
 	_, err := b.decoder.Write(fragment)
@@ -47,12 +48,14 @@ func (b *headerBlock) write(fragment []byte, last bool) error {
 
 // add takes one decoded field, which must be fit to be written into an HTTP/1.1 head.
 func (b *headerBlock) add(f hpack.HeaderField) {
-	switch b.decoded += int(f.Size()); {
+	b.decoded += int(f.Size())
+	switch {
 	case b.decoded > httpmsg.MaxHead:
 		b.reject(errHeadTooLong)
 	case f.Name == ":status" && b.status == 0 && len(b.fields) == 0:
 		status, err := strconv.ParseUint(f.Value, 10, 16)
-		if b.status = int(status); err != nil || status < 100 || status > 999 {
+		b.status = int(status)
+		if err != nil || status < 100 || status > 999 {
 			b.reject(fmt.Errorf("%w: bad status", errMalformed))
 		}
 	case !httpmsg.ValidName(f.Name) || !httpmsg.ValidValue(f.Value):

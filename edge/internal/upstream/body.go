@@ -117,7 +117,8 @@ func (x *Exchange) upload(dst bodyWriter, keep bool) bool {
 			b.taken += int64(n)
 		}
 		last := errors.Is(err, io.EOF)
-		if b.spent = b.spent || !keep || len(b.kept)+n > maxReplay; !b.spent && n > 0 {
+		b.spent = b.spent || !keep || len(b.kept)+n > maxReplay
+		if !b.spent && n > 0 {
 			hold.Grow(n)
 			b.kept = append(b.kept, buf[framingRoom:][:n]...)
 		}

@@ -102,7 +102,8 @@ func TestATrailerIsChargedAsItIsParsed(t *testing.T) {
 	b.Open(hold, netip.Addr{}, 0, nil)
 	in := reader{src: ready{strings.NewReader("0\r\n" + strings.Repeat("a:\n", fields) + "\r\n")}, sink: new(collector), hold: hold}
 	trailer, err := in.copyBody(chunked)
-	if in.release(); err != nil || len(trailer) != fields || b.Used(budget.Memory) < fields*httpmsg.FieldSize {
+	in.release()
+	if err != nil || len(trailer) != fields || b.Used(budget.Memory) < fields*httpmsg.FieldSize {
 		t.Errorf("%d fields are charged %d bytes: %v", len(trailer), b.Used(budget.Memory), err)
 	}
 }
@@ -158,7 +159,8 @@ func BenchmarkReadResponse(b *testing.B) {
 		if err == nil {
 			_, err = in.copyBody(f.length)
 		}
-		if in.release(); err != nil {
+		in.release()
+		if err != nil {
 			b.Fatal(err)
 		}
 	}

@@ -53,7 +53,8 @@ func (c *Client) reserve(x *Exchange, dest *Dest) (*session, error) {
 			return s, nil
 		}
 		c.pool.leave(s, false)
-		if tried = s.serial; s.openErr != nil {
+		tried = s.serial
+		if s.openErr != nil {
 			return nil, s.openErr // rather than each who waited failing in turn
 		}
 	}
@@ -127,7 +128,8 @@ func (p *pool) join(dest *Dest, tried uint64) (s *session, isNew bool) {
 	for i < len(e.sessions) && e.sessions[i].key != k {
 		i++
 	}
-	if isNew = i == len(e.sessions); isNew {
+	isNew = i == len(e.sessions)
+	if isNew {
 		p.serial++
 		e.sessions = append(e.sessions, &session{pool: p, sandbox: id, key: k, serial: p.serial, ready: make(chan struct{})})
 	}
@@ -139,7 +141,8 @@ func (p *pool) join(dest *Dest, tried uint64) (s *session, isNew bool) {
 // leave undoes join, and closes a session that is of no more use.
 func (p *pool) leave(s *session, used bool) {
 	p.mu.Lock()
-	if s.users--; used {
+	s.users--
+	if used {
 		s.lastUsed = time.Now()
 	}
 	last, surplus := s.users == 0, p.isSurplus(s)

@@ -83,7 +83,8 @@ func (r *reader) readBlock() (string, error) {
 			r.start += end
 			return string(got[:end]), nil
 		}
-		if seen = len(got); seen == httpmsg.MaxHead {
+		seen = len(got)
+		if seen == httpmsg.MaxHead {
 			return "", errHeadTooLong
 		}
 		if err := r.more(); err != nil {

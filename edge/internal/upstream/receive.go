@@ -168,7 +168,8 @@ func (st *stream) copyBody(dst Sink) (httpmsg.Header, error) {
 			_, err = dst.Write(buf)
 			buf.giveBack()
 			s.mu.Lock()
-			if passed += len(buf); passed >= st.window/4 {
+			passed += len(buf)
+			if passed >= st.window/4 {
 				st.acknowledge(passed)
 				passed = 0
 			}

@@ -248,7 +248,8 @@ func (s *session) handle(frame http2.Frame) error {
 	st := s.streams[frame.Header().StreamID]
 	switch f := frame.(type) {
 	case *http2.DataFrame:
-		if s.received += int(f.Length); s.received >= sessionWindow/2 {
+		s.received += int(f.Length)
+		if s.received >= sessionWindow/2 {
 			s.wrote(s.framer.WriteWindowUpdate(0, uint32(s.received)))
 			s.received = 0
 		}

@@ -131,7 +131,8 @@ func TestASessionKeepsNoHeadAlive(t *testing.T) {
 		t.Fatal(err)
 	}
 	x.Request.Reset()
-	if runtime.GC(); kept.Value() != nil {
+	runtime.GC()
+	if kept.Value() != nil {
 		t.Error("the head is still in memory")
 	}
 	runtime.KeepAlive(s)

@@ -94,7 +94,8 @@ func (st *stream) sendHead() error {
 	st.unconfirmed = x.Request.Length > maxReplay && len(s.streams) == 0 && s.nextID > 1
 	st.id, st.sendWindow = s.nextID, s.initialWindow
 	s.streams[st.id] = st
-	if s.nextID += 2; s.nextID > maxStreamID {
+	s.nextID += 2
+	if s.nextID > maxStreamID {
 		s.ending.Store(true)
 	}
 	st.encodeHead()
@@ -189,7 +190,8 @@ func (st *stream) writeBody(buf []byte, n int, last bool) error {
 	}
 	st.session.mu.Lock()
 	defer st.session.mu.Unlock()
-	if st.sendBody(buf[:n], last); st.over && !st.sentAll {
+	st.sendBody(buf[:n], last)
+	if st.over && !st.sentAll {
 		return io.ErrClosedPipe
 	}
 	return nil

@@ -136,7 +136,8 @@ func (d *Dialer) failOver(ctx context.Context, o preamble.Outbound) (*Conn, erro
 	failure := ErrNoEdge
 	for asked := 0; asked < maxAsked && len(left) > 0; asked++ {
 		var conn *Conn
-		if conn, left = d.reach(ctx, left); conn == nil {
+		conn, left = d.reach(ctx, left)
+		if conn == nil {
 			break
 		}
 		answer, err := ask(ctx, conn, o)

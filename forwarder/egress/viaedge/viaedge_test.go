@@ -283,11 +283,13 @@ func TestAVanishedEdgeLosesItsTunnels(t *testing.T) {
 		ended := make(chan error, 1)
 		go func() { ended <- conn.Wait() }()
 		w.lost.Store(true)
-		if time.Sleep(time.Minute); len(ended) > 0 {
+		time.Sleep(time.Minute)
+		if len(ended) > 0 {
 			t.Fatalf("a tunnel to an edge that still answers has ended: %v", <-ended)
 		}
 		host.Kill()
-		if time.Sleep(2 * (watchEvery + reachTimeout)); len(ended) == 0 {
+		time.Sleep(2 * (watchEvery + reachTimeout))
+		if len(ended) == 0 {
 			t.Error("the tunnel is still open")
 		}
 	})

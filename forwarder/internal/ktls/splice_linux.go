@@ -117,7 +117,8 @@ type (
 
 func (h *fill) Do(fd uintptr) (int, syscall.Errno) {
 	failure := h.later
-	if h.later = 0; failure != 0 {
+	h.later = 0
+	if failure != 0 {
 		return 0, failure
 	}
 	if splices := h.takePipe(); splices > 0 {
@@ -150,7 +151,8 @@ func (h *fill) takePipe() (splices int) {
 	if h.pipe.records() == 0 {
 		h.pipe.enlarge() // other pipes may have been closed since it was made
 	}
-	if splices = min(h.pipe.records(), maxRecords); splices == 0 {
+	splices = min(h.pipe.records(), maxRecords)
+	if splices == 0 {
 		(*hop)(h).release()
 	}
 	return splices

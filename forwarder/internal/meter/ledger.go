@@ -80,7 +80,8 @@ func (l *Ledger) Open(sandbox string, life catalog.Stamp) *Meter {
 func (l *Ledger) Close(m *Meter) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if m.tunnels--; m.tunnels == 0 && m.ended {
+	m.tunnels--
+	if m.tunnels == 0 && m.ended {
 		signal(l.urgent)
 	}
 }
@@ -112,7 +113,8 @@ func (l *Ledger) Retire(sandbox string, hasEnded func(life catalog.Stamp) bool) 
 func (l *Ledger) SetHeartbeat(on bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.heartbeat = on; on {
+	l.heartbeat = on
+	if on {
 		signal(l.needed)
 	}
 }
@@ -191,7 +193,8 @@ func (l *Ledger) report(ctx context.Context, final bool) error {
 			return err
 		}
 		l.accepted(meters[:n], counts[:n])
-		if meters, counts = meters[n:], counts[n:]; len(counts) == 0 {
+		meters, counts = meters[n:], counts[n:]
+		if len(counts) == 0 {
 			l.asOf = asOf
 			return nil
 		}

@@ -211,7 +211,8 @@ func (w *Watch) judge(ctx context.Context, horizon time.Time, clocks map[string]
 	}
 	for _, n := range news {
 		c := clocks[n.Sandbox.ID]
-		if c.idleAt = n.Since; n.Ended {
+		c.idleAt = n.Since
+		if n.Ended {
 			c.idleAt = time.Time{}
 		}
 	}

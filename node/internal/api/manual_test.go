@@ -43,7 +43,8 @@ func TestManualListsEveryRoute(t *testing.T) {
 		}
 	}
 	slices.Sort(listed)
-	if slices.Sort(served); !slices.Equal(listed, served) {
+	slices.Sort(served)
+	if !slices.Equal(listed, served) {
 		t.Errorf("docs/reference/api.md has\n%q\nand openapi.json\n%q", listed, served)
 	}
 }

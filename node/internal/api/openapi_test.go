@@ -116,7 +116,8 @@ func sameNames(t *testing.T, what string, inCode, inFile []string) {
 	t.Helper()
 	slices.Sort(inCode)
 	slices.Sort(inFile)
-	if inCode = slices.Compact(inCode); !slices.Equal(inCode, inFile) {
+	inCode = slices.Compact(inCode)
+	if !slices.Equal(inCode, inFile) {
 		t.Errorf("%s:\nthe code has     %q\nopenapi.json has %q", what, inCode, inFile)
 	}
 }

@@ -165,7 +165,8 @@ func guardedRead(tx *catalog.Tx, id string, r *http.Request) (row, error) {
 func matches(header []string, version string) bool {
 	for _, line := range header {
 		for tag := range strings.SplitSeq(line, ",") {
-			if tag = strings.TrimSpace(tag); tag == "*" || strings.Trim(tag, `"`) == version {
+			tag = strings.TrimSpace(tag)
+			if tag == "*" || strings.Trim(tag, `"`) == version {
 				return true
 			}
 		}

@@ -322,7 +322,8 @@ func BenchmarkPut(b *testing.B) {
 		for pb.Next() {
 			req, _ := http.NewRequest(http.MethodPut, fmt.Sprint("/v1/sandboxes/s", serial.Add(1)), strings.NewReader(web))
 			w := httptest.NewRecorder()
-			if n.ServeHTTP(w, req); w.Code != http.StatusOK {
+			n.ServeHTTP(w, req)
+			if w.Code != http.StatusOK {
 				b.Error(w.Body)
 			}
 		}

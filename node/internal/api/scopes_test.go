@@ -54,7 +54,8 @@ func TestEveryRouteInOpenAPIIsOpenedByItsScopesAlone(t *testing.T) {
 					}
 					r, w := httptest.NewRequest(strings.ToUpper(method), regexp.MustCompile(`\{\w+\}`).ReplaceAllString(path, "x"), nil), httptest.NewRecorder()
 					r.Header.Set("Authorization", credential)
-					if guard.ServeHTTP(w, r); w.Code != want {
+					guard.ServeHTTP(w, r)
+					if w.Code != want {
 						t.Errorf("%s %s with the scope %s = %d, want %d", method, path, scope, w.Code, want)
 					}
 				}

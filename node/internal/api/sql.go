@@ -39,7 +39,8 @@ func readStatements(w http.ResponseWriter, r *http.Request) (statements []catalo
 		}
 		next := catalog.Statement{SQL: given.SQL}
 		err := eachElement("statements.args", given.Args, func(arg json.RawMessage) error {
-			if arguments++; arguments > maxArguments {
+			arguments++
+			if arguments > maxArguments {
 				return refuse(client.CodeTooLarge, "one request may have %d arguments: send fewer at once", maxArguments)
 			}
 			next.Args = append(next.Args, bindable(arg))

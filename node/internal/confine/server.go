@@ -146,7 +146,8 @@ func (s *Server) enter(worker identity.Key) bool {
 func (s *Server) leave(worker identity.Key) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.open[worker]--; s.open[worker] == 0 {
+	s.open[worker]--
+	if s.open[worker] == 0 {
 		delete(s.open, worker)
 	}
 }

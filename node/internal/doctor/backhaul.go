@@ -50,7 +50,8 @@ func ReachHandler(self *identity.Self, reader *catalog.Reader, b *backhaul.Backh
 			}
 			group.Go(func() error {
 				start, err := time.Now(), shake(0)
-				if reaches[i] = (reach{Worker: worker.Name, Took: time.Since(start)}); err != nil {
+				reaches[i] = (reach{Worker: worker.Name, Took: time.Since(start)})
+				if err != nil {
 					reaches[i].Err = err.Error()
 				} else {
 					reaches[i].Stalls = errors.Is(shake(min(2*max(mtu, ethernetMTU), maxPadding)), context.DeadlineExceeded)

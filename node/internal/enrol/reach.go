@@ -95,7 +95,8 @@ func (n Newcomer) CheckPorts(ctx context.Context, nw network.Network, bind, adve
 			}
 			mu.Lock()
 			defer mu.Unlock()
-			if missing = slices.DeleteFunc(missing, func(p Port) bool { return p == port }); len(missing) == 0 {
+			missing = slices.DeleteFunc(missing, func(p Port) bool { return p == port })
+			if len(missing) == 0 {
 				stop()
 			}
 		})
@@ -175,7 +176,8 @@ func (r *reach) awaitStream(ctx context.Context, ln net.Listener) bool {
 
 // mayProbe keeps a newcomer from naming what only the control node's machine or link can reach, unless it is there too.
 func mayProbe(addr, newcomer, control netip.Addr) bool {
-	switch addr = addr.Unmap(); {
+	addr = addr.Unmap()
+	switch {
 	case addr.IsLoopback():
 		return newcomer.IsLoopback() || newcomer == control
 	case addr.IsLinkLocalUnicast():

@@ -92,7 +92,8 @@ func readQuestion(w http.ResponseWriter, r *http.Request) (q question, u *url.UR
 	if err := api.ReadJSON(w, r, &q); err != nil {
 		return q, nil, err
 	}
-	if q.URL = strings.TrimSpace(q.URL); !strings.Contains(q.URL, "://") {
+	q.URL = strings.TrimSpace(q.URL)
+	if !strings.Contains(q.URL, "://") {
 		q.URL = "https://" + q.URL
 	}
 	if u, err = url.Parse(q.URL); err != nil || u.Hostname() == "" || len(q.URL) > maxURL {

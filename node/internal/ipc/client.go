@@ -84,7 +84,8 @@ func (c *Client) tell(change func(*Up)) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	before := c.up
-	if change(&c.up); c.up != before {
+	change(&c.up)
+	if c.up != before {
 		c.unsent.Raise()
 	}
 }

@@ -104,7 +104,8 @@ func (h *Hub) acted(service string, cursor int64) (done bool, next <-chan struct
 		if s.service != service {
 			continue
 		}
-		if done = s.up.Acted >= cursor; !done {
+		done = s.up.Acted >= cursor
+		if !done {
 			break
 		}
 	}

@@ -109,7 +109,8 @@ func (b *batcher[Q, A]) take(member string, q *queue[Q, A]) *batch[Q, A] {
 			return next
 		}
 	}
-	if q.senders--; q.senders == 0 {
+	q.senders--
+	if q.senders == 0 {
 		delete(b.queues, member)
 	}
 	return nil

@@ -148,7 +148,8 @@ func (s *Service) fetch(ctx context.Context, members []membership.Member, refs [
 	for open > 0 && (patience != nil || len(answers) == 0) {
 		select {
 		case o := <-outcomes:
-			if open--; o.err == nil {
+			open--
+			if o.err == nil {
 				answers[o.member] = o.lives
 			}
 		case <-patience:

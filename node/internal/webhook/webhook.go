@@ -94,7 +94,8 @@ func New(c Config) (*Sender, error) {
 	}
 	var file cursorFile
 	err := datadir.ReadJSON(c.Dir.Path(CursorFile), cursorVersion, &file)
-	if s.saved = file.Cursor; errors.Is(err, fs.ErrNotExist) {
+	s.saved = file.Cursor
+	if errors.Is(err, fs.ErrNotExist) {
 		if err = nil; c.API.Store.Ready() {
 			s.save(c.API.Cursor())
 		}

@@ -146,7 +146,8 @@ func (c *cluster) callAs(token, line, body string) ([]byte, error) {
 	method, path, _ := strings.Cut(line, " ")
 	request := must(http.NewRequest(method, "https://"+c.addr+path, strings.NewReader(body)))
 	request.Header.Set("Authorization", "Bearer "+token)
-	if request.Header.Set("Content-Type", "application/json"); method == http.MethodPatch {
+	request.Header.Set("Content-Type", "application/json")
+	if method == http.MethodPatch {
 		request.Header.Set("Content-Type", "application/merge-patch+json")
 	}
 	response, err := c.http.Do(request)
@@ -252,7 +253,8 @@ func (c *cluster) newPath(t *testing.T) *path {
 func (p *path) relay(a, b net.Conn) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.conns = append(p.conns, a, b); p.down {
+	p.conns = append(p.conns, a, b)
+	if p.down {
 		a.Close()
 	}
 	for _, ends := range [][2]net.Conn{{a, b}, {b, a}} {

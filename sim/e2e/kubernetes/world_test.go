@@ -153,7 +153,8 @@ func (w *world) annotation(t *testing.T, path, key string) (value string) {
 	t.Helper()
 	eventually(t, path+" has "+key, func() error {
 		annotations := w.do(t, "GET "+path, "").Metadata.Annotations
-		if value = annotations[key]; value == "" {
+		value = annotations[key]
+		if value == "" {
 			return fmt.Errorf("it has %v", annotations)
 		}
 		return nil

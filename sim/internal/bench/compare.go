@@ -87,7 +87,8 @@ type Result struct {
 func (c Comparison) Measure(ctx context.Context, o Options) (Table, error) {
 	rounds := cmp.Or(max(o.Rounds, 0), c.Rounds)
 	if rounds == 0 {
-		if rounds = fullRounds; o.Quick {
+		rounds = fullRounds
+		if o.Quick {
 			rounds = 1
 		}
 	}
@@ -135,7 +136,8 @@ func (t Table) result(r Ratio) Result {
 	value, gap := t.median(r.Of, r.Metric)
 	if r.To != "" && gap == "" {
 		var base float64
-		if base, gap = t.median(r.To, r.Metric); gap == "" && base == 0 {
+		base, gap = t.median(r.To, r.Metric)
+		if gap == "" && base == 0 {
 			gap = r.To + " measured zero"
 		}
 		value /= base

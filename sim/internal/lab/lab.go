@@ -53,7 +53,8 @@ func Ignored(s *scenario.Scenario) []string {
 			keys = append(keys, "network."+key)
 		}
 	}
-	if slices.Sort(keys); len(keys) > 0 {
+	slices.Sort(keys)
+	if len(keys) > 0 {
 		notes = append(notes, strings.Join(keys, ", ")+": the lab's links pass a packet at once, or drop it")
 	}
 	for _, step := range s.Steps {

@@ -166,7 +166,8 @@ func (l *Ledger) noteWrites(at time.Duration, origin int, h *history, s State) {
 		}
 		w := &write{row: h, state: state, origin: origin, committed: at, arrived: make([]time.Duration, len(l.names))}
 		for node := range w.arrived {
-			if w.arrived[node] = at; !h.view(node).covers(state) {
+			w.arrived[node] = at
+			if !h.view(node).covers(state) {
 				w.arrived[node] = never
 				w.missing++
 			}

@@ -275,7 +275,8 @@ func (c *appConn) Write(p []byte) (int, error) {
 		c.apps.count(c.id, 0, n)
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		if c.lastWrite, c.wroteAt = n, time.Now(); c.ended {
+		c.lastWrite, c.wroteAt = n, time.Now()
+		if c.ended {
 			c.apps.countUnsent(c.id, n)
 		}
 	}

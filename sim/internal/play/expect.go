@@ -42,7 +42,8 @@ func (p *player) expect(ctx context.Context, step scenario.Step) {
 		if want != "" {
 			tried = p.now() - start
 		}
-		if want, v = p.try(ctx, e, since); !v.held {
+		want, v = p.try(ctx, e, since)
+		if !v.held {
 			return errors.New(v.saw)
 		}
 		return nil

@@ -146,7 +146,8 @@ func (p *player) kill(ctx context.Context, nodes ...int) error {
 		p.auditor.dead[node] = p.now()
 		m.stop()
 		err := p.world.Kill(ctx, node)
-		if m.leave(); err != nil {
+		m.leave()
+		if err != nil {
 			return fmt.Errorf("kill %s: %w", p.Nodes[node].Name, err)
 		}
 	}
@@ -188,7 +189,8 @@ func (p *player) settle(ctx context.Context) error {
 	var dead, all []int
 	var names scenario.Names
 	for node, n := range p.Nodes {
-		if all = append(all, node); p.member(node) == nil {
+		all = append(all, node)
+		if p.member(node) == nil {
 			dead, names = append(dead, node), append(names, n.Name)
 		}
 	}

@@ -66,7 +66,8 @@ func (p *player) bandwidth(on scenario.Names, since mark, limit int) (string, ve
 	nodes, sampled := indexes(p.members(p.Select(on...)...)), p.sample()
 	for _, node := range nodes {
 		rate := float64(sampled[node].gossip()-since.traffic[node].gossip()) / seconds
-		if sum += rate; rate > most {
+		sum += rate
+		if rate > most {
 			busiest, most = node, rate
 		}
 	}

@@ -91,7 +91,8 @@ func (p *player) violate(v *ledger.Violation) {
 	if p.violations == nil {
 		p.violations = map[ledger.Check]int{}
 	}
-	if p.violations[v.Check]++; p.violations[v.Check] <= maxViolations {
+	p.violations[v.Check]++
+	if p.violations[v.Check] <= maxViolations {
 		p.timeline = append(p.timeline, Entry{At: p.now(), Kind: Check, Text: v.Text, Failed: true})
 	}
 }

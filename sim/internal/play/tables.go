@@ -107,7 +107,8 @@ func (m *member) query(ctx context.Context, sql string, args ...any) ([][]string
 		for _, values := range statement.Rows {
 			row := make([]string, len(values))
 			for i, value := range values {
-				if row[i] = fmt.Sprint(value); value == nil {
+				row[i] = fmt.Sprint(value)
+				if value == nil {
 					row[i] = "NULL"
 				}
 			}

@@ -248,7 +248,8 @@ func (p *player) load(ctx context.Context, step scenario.Step) {
 		}
 		mu.Lock()
 		defer mu.Unlock()
-		if total++; err != nil {
+		total++
+		if err != nil {
 			refused, refusal = refused+1, err
 		} else if choice != 3 {
 			owned[on] = append(owned[on], id)

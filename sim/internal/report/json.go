@@ -70,7 +70,8 @@ func JSON(w io.Writer, r *play.Result) error {
 		Failures: failures(r), Ignored: r.Ignored, Timeline: []entry{},
 	}
 	for _, h := range r.Heals {
-		if s.Heals = append(s.Heals, heal{At: millis(h.At)}); h.Converged {
+		s.Heals = append(s.Heals, heal{At: millis(h.At)})
+		if h.Converged {
 			s.Heals[len(s.Heals)-1].Converge = new(millis(h.After))
 		}
 	}

@@ -91,7 +91,8 @@ func shorten(timeline []play.Entry, limit int) (kept []play.Entry, dropped int) 
 	seen := 0
 	for _, e := range timeline {
 		if e.Kind == play.Probe {
-			if seen++; seen > limit {
+			seen++
+			if seen > limit {
 				continue
 			}
 		}

@@ -149,7 +149,8 @@ define ANYCAST4 = [ %s/32 ]; define ANYCAST6 = [ %s/128 ];
 
 // lay links two hosts with the next free addresses, from the clients' ranges or the routers'.
 func (in *Internet) lay(here, there *Host, toClient bool) (cable, error) {
-	if in.cables++; in.cables > 255 {
+	in.cables++
+	if in.cables > 255 {
 		return cable{}, fmt.Errorf("too many regions and edges: an internet has %d cables", in.cables-1)
 	}
 	v4, v6 := "100.64.%d.1", "2001:db8:1:%x::1"

@@ -14,7 +14,8 @@ var regionName = regexp.MustCompile(`^[a-z0-9]([a-z0-9-]{0,18}[a-z0-9])?$`)
 // checkMesh checks all but the steps, and names the nodes.
 func (f *faults) checkMesh() {
 	s := f.scenario
-	if f.checkRegions(); len(f.found) > 0 {
+	f.checkRegions()
+	if len(f.found) > 0 {
 		return
 	}
 	for _, r := range s.Regions {

@@ -48,7 +48,8 @@ func (f *faults) checkSteps() {
 		}
 		step.Line = s.lines.of(path)
 		f.atMost(join(join("steps", i), "at"), step.At, maxDuration)
-		if r.step(path, step); !r.withinLimits(path) {
+		r.step(path, step)
+		if !r.withinLimits(path) {
 			return
 		}
 		steps = append(steps, step)
@@ -210,7 +211,8 @@ func (r *rehearsal) traffic(path string, t *Traffic) {
 	if len(r.names(join(path, "edge"), t.Edge)) >= min(len(t.Edge), 1) && len(r.Edges(t.Edge)) == 0 {
 		r.add(join(path, "edge"), "traffic needs an edge to send its requests to")
 	}
-	if t.Method = cmp.Or(t.Method, http.MethodGet); t.Method != http.MethodGet && t.Method != http.MethodPost {
+	t.Method = cmp.Or(t.Method, http.MethodGet)
+	if t.Method != http.MethodGet && t.Method != http.MethodPost {
 		r.add(join(path, "method"), "method must be GET or POST, not %q", t.Method)
 	}
 	r.requests += r.volume(path, "requests_per_second", t.RequestsPerSecond, t.For)
@@ -298,7 +300,8 @@ func (r *rehearsal) request(path string, e *Expect) {
 	case e.Client != "" && !r.Anycast:
 		r.add(join(path, "client"), "a client asks the anycast address: set anycast = true at the top of the file")
 	case e.Client != "":
-		if r.region(join(path, "client"), e.Client); e.Edge != "" {
+		r.region(join(path, "client"), e.Client)
+		if e.Edge != "" {
 			r.role(join(path, "edge"), e.Edge, true)
 		}
 	case e.Edge == "":

@@ -43,7 +43,8 @@ func Parse(name string, file []byte) (*Scenario, error) {
 	}
 	// The steps rely on the mesh, and would only echo its faults.
 	for _, stage := range []func(){f.checkMesh, f.checkSteps} {
-		if stage(); len(f.found) > 0 {
+		stage()
+		if len(f.found) > 0 {
 			return nil, f.err()
 		}
 	}

@@ -113,7 +113,8 @@ func TestErrorCodesAreThoseOfTheManual(t *testing.T) {
 		want = append(want, string(row[1]))
 	}
 	slices.Sort(want)
-	if want = slices.Compact(want); !slices.Equal(errorCodes, want) {
+	want = slices.Compact(want)
+	if !slices.Equal(errorCodes, want) {
 		t.Errorf("errorCodes must be %q", want)
 	}
 }

@@ -149,7 +149,8 @@ func (r *Roster) Doubtful() (doubtful []Member) {
 		if e.asks == 0 && !r.healing {
 			continue
 		}
-		if e.asks = max(e.asks, 1); r.listed[e.ID()] > 0 {
+		e.asks = max(e.asks, 1)
+		if r.listed[e.ID()] > 0 {
 			e.asks = 0
 		} else if len(doubtful) < maxDoubtful {
 			e.asks--

@@ -39,7 +39,8 @@ func TestTreeReachesOutboundOnlyWorkersThroughTheirCarriers(t *testing.T) {
 			copies := map[netip.AddrPort]int{}
 			for hops := rosters[origin.GossipAddr()].Relay(Everyone(), origin.ID(), 7); len(hops) > 0; hops = hops[1:] {
 				hop := hops[0]
-				if copies[hop.To]++; copies[hop.To] > 4 {
+				copies[hop.To]++
+				if copies[hop.To] > 4 {
 					t.Fatalf("with %d reachable members, %s is sent copy after copy", reachable, hop.To)
 				}
 				hops = append(hops, rosters[hop.To].Relay(hop.Span, origin.ID(), 7)...)

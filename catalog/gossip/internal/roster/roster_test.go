@@ -51,7 +51,8 @@ func TestTreeReachesAThousandInThreeHopsAroundTheDead(t *testing.T) {
 				var next []Span
 				for _, span := range spans {
 					for _, hop := range r.Relay(span, origin.ID(), salt) {
-						if messages++; !dead[hop.To] {
+						messages++
+						if !dead[hop.To] {
 							reached[hop.To], next = true, append(next, hop.Span)
 						}
 					}
@@ -73,7 +74,8 @@ func pingFor(r *Roster, d time.Duration, up func(Peer) bool) float64 {
 		time.Sleep(time.Second)
 		r.Age()
 		for _, m := range r.Due() {
-			if pings++; up(m.Peer) {
+			pings++
+			if up(m.Peer) {
 				r.Answered(m.ID(), time.Millisecond*(1+time.Duration(m.Key[20])))
 			}
 		}
@@ -131,12 +133,14 @@ func TestNobodyIsGivenUpWhileMemberlistIsStillFindingMembers(t *testing.T) {
 		for _, p := range peers[1:] {
 			time.Sleep(Silence / 2)
 			r.List(p.ID(), true)
-			if r.Age(); r.Count(notLive) > 0 {
+			r.Age()
+			if r.Count(notLive) > 0 {
 				t.Fatalf("%v were given up", r.Select(notLive))
 			}
 		}
 		time.Sleep(Silence)
-		if r.Age(); r.Count(notLive) != 1 {
+		r.Age()
+		if r.Count(notLive) != 1 {
 			t.Errorf("%d are given up, want the one that was never found", r.Count(notLive))
 		}
 	})

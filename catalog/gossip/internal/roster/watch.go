@@ -41,7 +41,8 @@ func (r *Roster) Due() []Member {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	now := r.now()
-	if r.watch.on = true; r.watch.stale || now-r.watch.chosen > remeasure {
+	r.watch.on = true
+	if r.watch.stale || now-r.watch.chosen > remeasure {
 		r.chooseWatched(now)
 	}
 	quiet := now - r.watch.workerAt
@@ -84,7 +85,8 @@ func (r *Roster) sweep(due []Member, searching bool, now time.Duration) []Member
 		default:
 			continue
 		}
-		if due = append(due, r.pinged(e, now)); budget <= 0 {
+		due = append(due, r.pinged(e, now))
+		if budget <= 0 {
 			break
 		}
 	}
@@ -100,7 +102,8 @@ func (r *Roster) chooseWatched(now time.Duration) {
 	for _, e := range nearest {
 		was := e.watched
 		isEdge, isWorker := e.Roles.Has(identity.Edge), e.Roles.Has(identity.Worker)
-		if e.watched = isEdge && edges > 0 || isWorker && workers > 0; !e.watched {
+		e.watched = isEdge && edges > 0 || isWorker && workers > 0
+		if !e.watched {
 			r.judge(e, now)
 			continue
 		}

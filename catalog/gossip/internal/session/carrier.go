@@ -195,7 +195,8 @@ func (s *carried) outlives(old *carried) bool {
 func (c *Carrier) detach(id roster.ID, s *carried) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if s.open = false; c.sessions[id] == s {
+	s.open = false
+	if c.sessions[id] == s {
 		c.cfg.Roster.Subscribe(id, false)
 	}
 }
@@ -245,7 +246,8 @@ func (c *Carrier) Tick() {
 		}
 	}
 	c.routes.vouch(gone, true)
-	if c.ticks++; c.ticks%vouchTicks == 0 {
+	c.ticks++
+	if c.ticks%vouchTicks == 0 {
 		c.routes.vouch(live, false)
 	}
 	// A node that has just started takes every member for live, and its workers may know better.

@@ -91,7 +91,8 @@ func (w *Worker) Carriers() (names []string, trouble error) {
 			names = append(names, s.carrier.Name)
 		}
 	}
-	if slices.Sort(names); len(names) == 0 {
+	slices.Sort(names)
+	if len(names) == 0 {
 		trouble = w.trouble
 	}
 	return names, trouble
@@ -150,7 +151,8 @@ func (w *Worker) keepSessions(ctx context.Context, writers []roster.Member, now 
 			s.broadcasts = !subscribed
 			s.link.send(broadcastsFrame(s.broadcasts))
 		}
-		if open, subscribed = true, true; s.down != nil {
+		open, subscribed = true, true
+		if s.down != nil {
 			reports = append(reports, s.down)
 		}
 	}
@@ -345,7 +347,8 @@ func (l *liveness) update(open bool, reports []map[roster.ID]bool, now time.Time
 	l.members, l.cutOff, l.down = l.roster.Changed(), cutOff, down
 	alive := map[roster.ID]bool{}
 	for _, member := range l.roster.Select(func(p *roster.Peer, _ bool) bool { return !cutOff && !down[p.ID()] }) {
-		if alive[member.ID()] = true; !l.listed[member.ID()] {
+		alive[member.ID()] = true
+		if !l.listed[member.ID()] {
 			l.roster.List(member.ID(), true)
 		}
 	}

@@ -78,7 +78,8 @@ type round struct {
 }
 
 func (r *round) add(from roster.ID, readOnly bool, v vector.Vector) {
-	if r.all = vector.Intersect(r.all, v); !readOnly {
+	r.all = vector.Intersect(r.all, v)
+	if !readOnly {
 		r.writers = vector.Union(r.writers, v)
 	}
 	r.answered[from] = true
@@ -164,7 +165,8 @@ func (c *Collector) runRound(ctx context.Context) error {
 // ownVector returns the vector, with its digest if it stood still for long enough to read both.
 func (c *Collector) ownVector() (digest []byte, own vector.Vector) {
 	before := c.replica.Digest()
-	if own = c.replica.Vector(); before == c.replica.Digest() {
+	own = c.replica.Vector()
+	if before == c.replica.Digest() {
 		digest = before[:]
 	}
 	return digest, own

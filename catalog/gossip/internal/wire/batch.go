@@ -90,7 +90,8 @@ func (a *Assembler) Add(piece Piece, now time.Time) ([]byte, error) {
 	key := partialKey{piece.Run, piece.Count}
 	p := a.partial[key]
 	if p == nil {
-		if a.expire(now); len(a.partial) >= maxPartial {
+		a.expire(now)
+		if len(a.partial) >= maxPartial {
 			return nil, ErrCrowded
 		}
 		p = &partial{chunks: make([][]byte, piece.Count), missing: int(piece.Count), began: now}

@@ -144,7 +144,8 @@ func (t *Tables) commit(d delta) error {
 		}
 		t.config.Log.Warn("the nftables tables are not as they were left; installing them anew", "err", err)
 	}
-	if t.failure = t.install(); t.failure != nil {
+	t.failure = t.install()
+	if t.failure != nil {
 		t.failure = fmt.Errorf("install the nftables tables: %w", t.failure)
 	}
 	return t.failure

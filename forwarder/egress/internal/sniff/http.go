@@ -69,7 +69,8 @@ func readHeaders(headers, target []byte) Opening {
 			return malformed(HTTP)
 		}
 		name, value, _ := bytes.Cut(line, []byte(":"))
-		if afterHost = bytes.EqualFold(bytes.Trim(name, " \t"), []byte("Host")); afterHost {
+		afterHost = bytes.EqualFold(bytes.Trim(name, " \t"), []byte("Host"))
+		if afterHost {
 			hosts = append(hosts, withoutPort(string(bytes.Trim(value, " \t"))))
 		}
 	}

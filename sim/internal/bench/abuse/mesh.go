@@ -92,7 +92,8 @@ func Start(ctx context.Context, settings Settings) (_ *Mesh, err error) {
 	if err := syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit); err != nil {
 		return nil, err
 	}
-	if m.descriptors = int(min(limit.Cur, 1<<20)) - 2*m.WebSockets - spareDescriptors; m.descriptors < spareDescriptors {
+	m.descriptors = int(min(limit.Cur, 1<<20)) - 2*m.WebSockets - spareDescriptors
+	if m.descriptors < spareDescriptors {
 		return nil, fmt.Errorf("a limit of %d descriptors leaves no room for a load: raise it with ulimit -n", limit.Cur)
 	}
 	if err := m.startNodes(ctx); err != nil {

@@ -32,7 +32,8 @@ func (r Request) method() string {
 }
 
 func (r Request) appendPath(dst []byte) []byte {
-	if dst = append(dst, '/'); r.Closing {
+	dst = append(dst, '/')
+	if r.Closing {
 		dst = append(dst, closingPrefix...)
 	}
 	return strconv.AppendInt(dst, r.Size, 10)

@@ -60,7 +60,8 @@ func TestStreamsShareAConnectionAndEachIsChecked(t *testing.T) {
 	const wrong = 77 // the size whose body begins in the wrong place
 	server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		size, _ := strconv.Atoi(r.URL.Path[1:])
-		if _, _ = io.Copy(io.Discard, r.Body); size == wrong {
+		_, _ = io.Copy(io.Discard, r.Body)
+		if size == wrong {
 			_, _ = w.Write(pattern()[1 : size+1])
 		} else {
 			_, _ = w.Write(pattern()[:size])

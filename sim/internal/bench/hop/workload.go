@@ -44,7 +44,8 @@ func checkBody(r io.Reader, size int64) error {
 		if !bytes.Equal(buf[:n], pattern()[at%period:][:n]) {
 			return fmt.Errorf("wrong bytes after %d", at)
 		}
-		if at += int64(n); err != nil && at < size {
+		at += int64(n)
+		if err != nil && at < size {
 			return fmt.Errorf("the body ended after %d of %d bytes: %w", at, size, err)
 		}
 	}
