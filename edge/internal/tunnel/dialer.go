@@ -161,7 +161,12 @@ func (c *Conn) ask(route preamble.Route, early []byte) error {
 		return err
 	}
 	c.Expect()
-	late := time.AfterFunc(preamble.MaxAnswerTime+maxSilence, c.abandon)
+	// The worker is alive, or Expect would have ended the wait sooner. So it is this
+	// connection's path that is lost, and each of the others would cost a request as well.
+	late := time.AfterFunc(preamble.MaxAnswerTime+maxSilence, func() {
+		c.worker.outdate()
+		c.abandon()
+	})
 	defer late.Stop()
 	if _, err := c.Write(append(frame, early...)); err != nil {
 		return unreachable(err)

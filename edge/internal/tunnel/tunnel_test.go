@@ -302,3 +302,38 @@ func act(random *rand.Rand, conn stream, letter byte, received func([]byte)) {
 		}
 	}
 }
+
+// A losingConn sends nothing once lost says so.
+type losingConn struct {
+	net.Conn
+	lost func() bool
+}
+
+func (c losingConn) Write(p []byte) (int, error) {
+	if c.lost() {
+		return len(p), nil
+	}
+	return c.Conn.Write(p)
+}
+
+func TestSparesWhosePathIsLostCostOneRequest(t *testing.T) {
+	virtually(t, func(t *testing.T, h *hop) {
+		var path atomic.Int64
+		dial := h.cfg.Dial
+		h.cfg.Dial = func(ctx context.Context, node catalog.Node) (net.Conn, error) {
+			conn, err := dial(ctx, node)
+			own := path.Load()
+			return losingConn{conn, func() bool { return path.Load() != own }}, err
+		}
+		route := h.publish("web", echoes)
+		h.request(route).Abort()
+		time.Sleep(time.Second) // for the spares
+		path.Add(1)
+		if _, err := h.Open(t.Context(), route, nil, false); err == nil {
+			t.Fatal("a spare still works")
+		}
+		for range minSpares {
+			h.request(route).Abort()
+		}
+	})
+}
