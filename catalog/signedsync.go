@@ -25,7 +25,7 @@ import (
 //
 // That sync is a request, and then the same frames as any other but for the header:
 //
-//	request = sum[8]...    one for each bucket, or for those of the removals alone
+//	request = sum[8]...    one for each bucket, or for those of a smaller [Scope]
 //
 // The answer holds every row of each bucket whose sum differs.
 const (
@@ -37,19 +37,28 @@ const (
 	sumSize = 8
 )
 
+// A Scope says which guarded rows a sync is about. Its value is the number of buckets that those fill.
+type Scope int
+
+// The scopes.
+const (
+	OnlyRemovals Scope = removalBuckets
+	OnlyMembers  Scope = removalBuckets + nodeBuckets // the removals too
+	AllSigned    Scope = allBuckets
+)
+
 // guarded reports whether a key's rows are kept safe from vectors. That is all
 // signed ones but ACME's challenges, which last for seconds and are each under a new key.
 func guarded(table Table, key string) bool {
 	return table == removals || table == Nodes || table == Records && kindOf(key) != ChallengeRecord
 }
 
-// eachGuardedKey visits the keys of the guarded rows, the removals first. It leaves out the others if asked.
-func eachGuardedKey(v *engine.View, removalsOnly bool, visit func(Table, string)) {
-	tables := []Table{removals, Nodes, Records}
-	if removalsOnly {
-		tables = tables[:1]
-	}
-	for _, table := range tables {
+// eachGuardedKey visits the keys of the guarded rows, the removals first.
+func eachGuardedKey(v *engine.View, scope Scope, visit func(Table, string)) {
+	for _, table := range []Table{removals, Nodes, Records} {
+		if bucketOf(table, "") >= int(scope) {
+			return
+		}
 		v.Each(`SELECT key FROM _rows WHERE tbl = ?`, func(s *sqlite.Stmt) {
 			if key := s.Text(0); guarded(table, key) {
 				visit(table, key)
@@ -91,7 +100,7 @@ func (g *guardedSums) load(v *engine.View) {
 	g.mu.Lock()
 	clear(g.buckets[:])
 	g.mu.Unlock()
-	eachGuardedKey(v, false, func(table Table, key string) { g.toggle(v.Load(table, key).Row) })
+	eachGuardedKey(v, AllSigned, func(table Table, key string) { g.toggle(v.Load(table, key).Row) })
 }
 
 func (g *guardedSums) read() [allBuckets]uint64 {
@@ -123,9 +132,9 @@ func (r *Replica) SignedSum() (sum uint64) {
 }
 
 // SignedRequest returns what a peer's [Replica.SendSigned] needs to find the signed rows that this node may lack.
-func (r *Replica) SignedRequest(removalsOnly bool) (request []byte) {
+func (r *Replica) SignedRequest(scope Scope) (request []byte) {
 	for i, sum := range r.tables.sums.read() {
-		if i < removalBuckets || !removalsOnly {
+		if i < int(scope) {
 			request = binary.BigEndian.AppendUint64(request, sum)
 		}
 	}
@@ -134,13 +143,13 @@ func (r *Replica) SignedRequest(removalsOnly bool) (request []byte) {
 
 // SendSigned answers a peer's [Replica.SignedRequest]. Emit must not keep a frame, and may block.
 func (r *Replica) SendSigned(ctx context.Context, request []byte, emit func(frame []byte) error) error {
-	removalsOnly := len(request) == removalBuckets*sumSize
-	if !removalsOnly && len(request) != allBuckets*sumSize {
+	scope := Scope(len(request) / sumSize)
+	if len(request)%sumSize != 0 || scope != OnlyRemovals && scope != OnlyMembers && scope != AllSigned {
 		return errMalformedSync
 	}
 	sums := r.tables.sums.read()
 	return r.stream(ctx, emit, func(out *sender) error {
-		eachGuardedKey(out.View, removalsOnly, func(table Table, key string) {
+		eachGuardedKey(out.View, scope, func(table Table, key string) {
 			if i := bucketOf(table, key); sums[i] == binary.BigEndian.Uint64(request[i*sumSize:]) {
 				return
 			}
@@ -153,9 +162,9 @@ func (r *Replica) SendSigned(ctx context.Context, request []byte, emit func(fram
 }
 
 // ReceiveSigned merges the answer to a [Replica.SignedRequest], and takes no other row than it asked for.
-func (r *Replica) ReceiveSigned(ctx context.Context, peer identity.Member, removalsOnly bool, next func() ([]byte, error)) (Applied, error) {
+func (r *Replica) ReceiveSigned(ctx context.Context, peer identity.Member, scope Scope, next func() ([]byte, error)) (Applied, error) {
 	in := receiver{Replica: r, peer: peer, limit: syncCommit, only: func(a *row.Row) bool {
-		return a.Table == removals || !removalsOnly && guarded(a.Table, a.Key)
+		return guarded(a.Table, a.Key) && bucketOf(a.Table, a.Key) < int(scope)
 	}}
 	err := in.readRows(ctx, next)
 	return in.applied, err

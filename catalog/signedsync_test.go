@@ -23,14 +23,14 @@ func replay(frames [][]byte) func() ([]byte, error) {
 	}
 }
 
-func (n *testNode) pullSigned(from *testNode, removalsOnly bool) {
+func (n *testNode) pullSigned(from *testNode, scope Scope) {
 	n.t.Helper()
 	var frames [][]byte
-	n.ok(from.Replica().SendSigned(n.t.Context(), n.Replica().SignedRequest(removalsOnly), func(frame []byte) error {
+	n.ok(from.Replica().SendSigned(n.t.Context(), n.Replica().SignedRequest(scope), func(frame []byte) error {
 		frames = append(frames, slices.Clone(frame))
 		return nil
 	}))
-	must(n.Replica().ReceiveSigned(n.t.Context(), from.cfg.Self.Member, removalsOnly, replay(frames)))
+	must(n.Replica().ReceiveSigned(n.t.Context(), from.cfg.Self.Member, scope, replay(frames)))
 }
 
 // hearClaim has a node take a sync that holds a header and no row.
@@ -67,7 +67,7 @@ func TestSignedRowsArriveAndStayWhateverAWriterClaims(t *testing.T) {
 	pushed.apply(thief, before...)
 	control.ok(control.RemoveKey(ctx, "thief", thief.cfg.Self.Key))
 	pushed.apply(control, control.take()...)
-	synced.pullSigned(control, false)
+	synced.pullSigned(control, AllSigned)
 
 	for _, n := range []*testNode{pushed, synced} {
 		n.restart()
@@ -115,10 +115,21 @@ func TestWhatALiarLeftOutOfARefillComesFromAnyWriter(t *testing.T) {
 	refilled, all := m.unsynced(identity.Grant{Name: "refilled", Roles: identity.Control}), control.Replica().Vector()
 	refilled.hearClaim(thief, syncHeader{flags: flagFull | flagReady, seen: all, floor: all})
 	for range 2 { // the key sorts before the level, which vouches for it
-		refilled.pullSigned(honest, false)
+		refilled.pullSigned(honest, AllSigned)
 	}
 	if !refilled.hasRecord(APIKeyRecord, "kept") || must(refilled.Reader().Level()) != TopLevel {
 		t.Error("the key or the level is lost")
+	}
+}
+
+func TestARequestForMembersTakesThemAndNoRecord(t *testing.T) {
+	m := newMesh(t)
+	control, late := m.writer("control"), m.writer("late")
+	control.ok(control.SetNodeInfo(t.Context(), NodeInfo{Region: "moved"}))
+	control.ok(control.PutRecord(t.Context(), Record{Kind: APIKeyRecord, Key: "key"}))
+	late.pullSigned(control, OnlyMembers)
+	if must(late.Reader().Node("control")).Region != "moved" || late.hasRecord(APIKeyRecord, "key") {
+		t.Error("want the member's row, and not the key")
 	}
 }
 
@@ -131,12 +142,12 @@ func TestARequestForRemovalsTakesThemFromAnyMemberAndNothingElse(t *testing.T) {
 	worker := m.member(identity.Grant{Name: "worker", Roles: identity.Worker, ReadOnly: true})
 
 	smuggled := append(binary.AppendUvarint([]byte{frameRows}, uint64(len(route))), route...)
-	_, err := late.Replica().ReceiveSigned(t.Context(), old.cfg.Self.Member, true, replay([][]byte{smuggled, {frameEnd}}))
+	_, err := late.Replica().ReceiveSigned(t.Context(), old.cfg.Self.Member, OnlyRemovals, replay([][]byte{smuggled, {frameEnd}}))
 	wantError(t, err, errMalformedSync)
 	if late.Replica().TakeRemoval(t.Context(), route) == nil {
 		t.Error("a route passed for a removal")
 	}
-	late.pullSigned(worker, true)
+	late.pullSigned(worker, OnlyRemovals)
 	late.wantIDs()
 	if !must(late.Reader().Removed(old.cfg.Self.Key)) {
 		t.Error("the removal did not arrive")

@@ -226,7 +226,7 @@ func FuzzReceive(f *testing.F) {
 		_, _ = n.receive(ams, [][]byte{header, rows, {frameEnd}})
 		_ = n.Replica().Send(t.Context(), header, func([]byte) error { return nil })
 		_ = n.Replica().SendSigned(t.Context(), header, func([]byte) error { return nil })
-		_, _ = n.Replica().ReceiveSigned(t.Context(), ams.cfg.Self.Member, false, replay([][]byte{rows, {frameEnd}}))
+		_, _ = n.Replica().ReceiveSigned(t.Context(), ams.cfg.Self.Member, AllSigned, replay([][]byte{rows, {frameEnd}}))
 		_ = n.Replica().TakeRemoval(t.Context(), write)
 		n.useEveryRow()
 	})

@@ -26,6 +26,8 @@ const (
 
 	// maxAsking bounds the members that a starting node asks at once; each may be a dead address.
 	maxAsking = 16
+	// findMovedAfter is how long it waits for the others at the addresses that it knows.
+	findMovedAfter = 2 * peer.ConnectTimeout
 	// maxSignedSends bounds the answers under way. Most are one frame, but a whole mesh may start at once.
 	maxSignedSends = 64
 	// maxDelivering bounds the members that are being handed a removal, and deliverPause spaces the tries of one.
@@ -107,6 +109,11 @@ func (r *Removals) Tick() {
 		asked[addr] = true
 	}
 	r.mu.Unlock()
+	if time.Since(r.started) > findMovedAfter {
+		for addr := range asked {
+			r.findMoved(addr)
+		}
+	}
 	for _, roles := range []identity.Roles{identity.Control, 0, 0} {
 		member, ok := r.cfg.Roster.Pick(func(p *roster.Peer, _ bool) bool { return p.Roles&roles == roles && !asked[p.PeerAddr()] })
 		if ok {
@@ -114,6 +121,17 @@ func (r *Removals) Tick() {
 			r.ask(member.PeerAddr())
 		}
 	}
+}
+
+// findMoved fetches the members' rows from one that has answered. The others may be at new addresses,
+// and cannot say so to a node that accepts no connection. Each row is signed by its member, and is no route.
+func (r *Removals) findMoved(addr netip.AddrPort) {
+	r.asking.Go(addr, func(ctx context.Context) {
+		if _, err := r.fetch(ctx, addr, catalog.OnlyMembers); err != nil {
+			r.cfg.Metrics.Log.Debug("cannot sync the members", "peer", addr, "error", err)
+		}
+		wait.Sleep(ctx, signedPause)
+	})
 }
 
 // ask fetches the removals of the member at addr in the background, if that is still needed.
@@ -125,7 +143,7 @@ func (r *Removals) ask(addr netip.AddrPort) {
 		return
 	}
 	r.asking.Go(addr, func(ctx context.Context) {
-		from, err := r.fetch(ctx, addr, true)
+		from, err := r.fetch(ctx, addr, catalog.OnlyRemovals)
 		// The first release has no such call, and a mesh that is being upgraded must go on.
 		if err != nil && !errors.Is(err, peer.ErrUnknownCall) {
 			if ctx.Err() == nil {
@@ -143,17 +161,17 @@ func (r *Removals) ask(addr netip.AddrPort) {
 }
 
 // fetch takes the signed rows in which the member at addr differs from this node.
-func (r *Removals) fetch(ctx context.Context, addr netip.AddrPort, removalsOnly bool) (from identity.Member, err error) {
+func (r *Removals) fetch(ctx context.Context, addr netip.AddrPort, scope catalog.Scope) (from identity.Member, err error) {
 	conn, err := r.cfg.Port.Dial(ctx, addr)
 	if err != nil {
 		return from, err
 	}
 	defer conn.Close()
 	replica := r.cfg.Store.Replica()
-	if err := conn.Call(callSigned, replica.SignedRequest(removalsOnly)); err != nil {
+	if err := conn.Call(callSigned, replica.SignedRequest(scope)); err != nil {
 		return conn.Peer, err
 	}
-	_, err = replica.ReceiveSigned(ctx, conn.Peer, removalsOnly, conn.Read)
+	_, err = replica.ReceiveSigned(ctx, conn.Peer, scope, conn.Read)
 	return conn.Peer, err
 }
 

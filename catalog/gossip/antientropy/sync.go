@@ -170,7 +170,7 @@ func (s *Syncer) pullSigned(addr netip.AddrPort, needed func() bool) {
 		if !wait.Sleep(ctx, 2*settleTime) || !needed() || !s.cfg.Store.Ready() || s.removals.Unknown() {
 			return
 		}
-		if _, err := s.removals.fetch(ctx, addr, false); err != nil {
+		if _, err := s.removals.fetch(ctx, addr, catalog.AllSigned); err != nil {
 			s.cfg.Metrics.Log.Debug("cannot sync the signed rows", "peer", addr, "error", err)
 		}
 		wait.Sleep(ctx, signedPause)
