@@ -200,13 +200,6 @@ func (r *runtime) put(objects ...adapter.Object) {
 	})
 }
 
-func (r *runtime) remove(name string) {
-	r.with(func() {
-		delete(r.objects, name)
-		r.changed()
-	})
-}
-
 func (r *runtime) state(name string) (state adapter.State) {
 	r.with(func() { state = r.objects[name].State })
 	return state

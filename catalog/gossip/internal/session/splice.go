@@ -190,6 +190,10 @@ func dialThrough(ctx context.Context, cfg Config, worker roster.ID, carriers []r
 
 // dialFirst dials some members at once, and keeps the first to shake hands: that is the nearest,
 // and a dead one costs no time. The connection outlives ctx. It is nil if none answers.
+//
+// A connection lasts as long as the context that dialled it, so each dial gets one of its own, detached
+// from ctx. While the race is open, its end cancels that context. A dial that returns first detaches
+// itself from the race; if it is then the first to succeed, its cancel becomes hangUp.
 func dialFirst(ctx context.Context, cfg Config, ids []roster.ID) (first *peer.Conn, hangUp func()) {
 	won, win := context.WithCancel(ctx)
 	defer win()
