@@ -64,7 +64,8 @@ func TestASignedRowNeedsItsAuthorsSignatureAndRole(t *testing.T) {
 		"another node's number": {0, func(r *row.Row) { r.Life.Origin = ams.engine.Origin; r.Parts[0].Stamp = r.Life }, true},
 	} {
 		r := must(row.Parse(string(writes[test.write])))
-		if test.change(r); test.resign {
+		test.change(r)
+		if test.resign {
 			r.Signature = string(edge.cfg.Self.Sign(rowPurpose, r.AppendUnsigned(nil)))
 		}
 		if applied := ams.apply(edge, r.Append(nil)); applied.Refused != 1 {
@@ -177,7 +178,8 @@ func TestNoRowCrashesTheNodeThatReceivesIt(t *testing.T) {
 	writes, random := ams.take(), rand.New(rand.NewPCG(1, 1))
 	for i := range uint64(1000) {
 		r := must(row.Parse(string(writes[random.IntN(len(writes))])))
-		if r.Life.Number = 1000 + i; random.IntN(2) == 0 {
+		r.Life.Number = 1000 + i
+		if random.IntN(2) == 0 {
 			r.Life.Clock += i << 16
 		}
 		for j := range r.Parts {
@@ -186,7 +188,8 @@ func TestNoRowCrashesTheNodeThatReceivesIt(t *testing.T) {
 		r.Parts = r.Parts[:max(0, len(r.Parts)-random.IntN(8)/7)]
 		data := r.Append(nil)
 		data[len(data)-1-random.IntN(len(data)-1)/(1+random.IntN(2))] ^= 1 << random.IntN(8)
-		if sjc.apply(ams, data); i%20 == 0 {
+		sjc.apply(ams, data)
+		if i%20 == 0 {
 			sjc.useEveryRow()
 		}
 	}
