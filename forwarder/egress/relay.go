@@ -20,6 +20,9 @@ const (
 	keepAliveAfter = 30 * time.Second
 	// linger is how long the answer of a server that takes no more bytes may still take to arrive.
 	linger = 5 * time.Second
+	// spliceTurn is about a millisecond's work. The usual turn suits bytes that are encrypted or copied; a
+	// single splice can move that many, and a yield after each would add a tenth to a download's cost.
+	spliceTurn = 4 << 20
 	// copySize is the buffer of a stream that is not the kernel's.
 	copySize = 32 << 10
 )
@@ -99,6 +102,7 @@ func (c *conn) sendOpening(upstream *socket.Conn) (veto *failure, err error) {
 // copy returns nil at the end of src, and a [record.PlainError] if that fails.
 func (c *conn) copy(dst, src *socket.Conn, moved func(n int)) error {
 	if dst.Native() && src.Native() {
+		src.SetTurn(spliceTurn)
 		return ktls.Splice(dst, src, moved, c.service.metrics.addCopied)
 	}
 	return copyThroughBuffer(dst, src, moved)

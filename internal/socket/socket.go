@@ -33,6 +33,7 @@ type Conn struct {
 	raw syscall.RawConn // nil off the fast path
 
 	source *Conn // see Watch
+	turn   int   // see SetTurn
 
 	in, out call
 	receive receive
@@ -74,7 +75,7 @@ func (c *call) do(fd uintptr) (done bool) {
 
 // New takes over a stream.
 func New(conn net.Conn) *Conn {
-	c := &Conn{Conn: conn, raw: rawConn(conn)}
+	c := &Conn{Conn: conn, raw: rawConn(conn), turn: turnSize}
 	c.in.try, c.out.try = c.in.do, c.tryWrite
 	return c
 }
@@ -87,6 +88,9 @@ func (c *Conn) tryWrite(fd uintptr) bool {
 	return done
 }
 
+// SetTurn says how much the stream may read without waiting before the others get a turn. Call it from the reading goroutine.
+func (c *Conn) SetTurn(bytes int) { c.turn = bytes }
+
 // Native reports whether the stream is a kernel socket, which ReadWith and WriteWith need.
 func (c *Conn) Native() bool { return c.raw != nil }
 
@@ -94,7 +98,7 @@ func (c *Conn) Native() bool { return c.raw != nil }
 func (c *Conn) ReadWith(op Op) (int, error) { return c.readWith(op, true) }
 
 func (c *Conn) readWith(op Op, wait bool) (int, error) {
-	if wait && c.in.streak >= turnSize {
+	if wait && c.in.streak >= c.turn {
 		c.in.streak = 0
 		yield()
 	}
