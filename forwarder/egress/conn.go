@@ -28,6 +28,15 @@ const (
 )
 
 // A conn is one TCP connection of a sandbox's.
+//
+// It may be judged several times, because what is known of it grows: first the destination and the names that
+// resolved to it, then what look-ups add, and last the name that the client opens with. That name cannot
+// always be waited for, since in some protocols the server speaks first. So the dial may come before the
+// last verdict, and [conn.sendOpening] holds back the client's bytes until then.
+//
+// Three parties can end it: either direction of the relay, and the goroutine that applies a change of
+// the row. They all call [conn.end], and the first closes the sockets and gives the log its reason. A
+// dial that was under way at that moment learns from [conn.attach] that it is no longer wanted.
 type conn struct {
 	service *Service
 	box     *sandbox
@@ -60,12 +69,15 @@ func (s *Service) admit(ctx context.Context, stream net.Conn) {
 		reason := codeOverloaded
 		if box == nil {
 			reason = codeNoRow
+		} else {
+			box.crowded.Do(func() { s.entries.overload(box, tooMany) })
 		}
 		s.metrics.connections.WithLabelValues(reason).Inc()
 		client.Abort()
 		return
 	}
 	c := &conn{service: s, box: box, client: client, source: source, began: time.Now()}
+	c.opening.pace = func() { _ = box.rereads.Wait(ctx) } // once ctx ends, so does the connection
 	box.add(c)
 	s.work.Add(1)
 	go c.serve(ctx)

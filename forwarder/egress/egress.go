@@ -157,7 +157,7 @@ func (s *Service) Run(ctx context.Context) error {
 	})
 	loops.Go(func() { s.config.Edges.Run(serving) })
 	if s.tables != nil {
-		loops.Go(func() { s.tables.Run(s.accepting, s.countDatagrams) })
+		loops.Go(func() { s.tables.Run(s.accepting, s.countDatagrams, s.logNote) })
 	}
 	for _, loop := range []func(context.Context) error{s.acceptStreams, s.readQueries} {
 		intake.Go(func() {
@@ -244,6 +244,25 @@ func (s *Service) countDatagrams(source netip.Addr, moved capture.Count) {
 	m.Touch(s.config.Now())
 	s.metrics.bytesIn.Add(float64(moved.In))
 	s.metrics.bytesOut.Add(float64(moved.Out))
+}
+
+// logNote tells a sandbox's owner of the UDP that its policy objects to, and of a rate that it has exceeded.
+func (s *Service) logNote(note capture.Note) {
+	box := s.roster.at(note.Source)
+	if box == nil {
+		return
+	}
+	switch g := box.grant.Load(); {
+	case g == nil || note.At.Before(g.since): // it may be from the address's last tenant, or from under another policy
+	case !note.To.IsValid():
+		s.entries.overload(box, tooFast)
+	case note.To.Port() == securePort && g.closesQUIC():
+		s.entries.datagram(box, note.To, policy.Verdict{}, noQUIC)
+	default:
+		if v := g.judge.Datagram(note.To); !v.Allowed || v.Reported {
+			s.entries.datagram(box, note.To, v, "")
+		}
+	}
 }
 
 // Drain stops accepting, and returns when the open connections have ended or ctx does.

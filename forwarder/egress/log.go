@@ -1,6 +1,8 @@
 package egress
 
 import (
+	"cmp"
+	"net/netip"
 	"time"
 
 	"github.com/sandmesh/sandmesh/internal/logqueue"
@@ -8,7 +10,17 @@ import (
 	"github.com/sandmesh/sandmesh/internal/policy"
 )
 
-// An outboundLog counts and logs each connection when it ends, and each query that a policy objects to.
+// overloadEvery is how often it is logged that a sandbox has too many connections.
+const overloadEvery = 10 * time.Second
+
+// The messages for what no rule refuses.
+const (
+	tooFast = "the sandbox starts connections or sends DNS queries too fast, so some are delayed or lost"
+	tooMany = "the sandbox has too many open connections, so new ones are reset"
+	noQUIC  = "refused: UDP port 443 is closed to a sandbox that has secrets or is denied a name; use TCP"
+)
+
+// An outboundLog counts and logs each connection when it ends, and each query or UDP flow that a policy objects to.
 type outboundLog struct {
 	worker  string
 	recent  *logring.Ring
@@ -64,6 +76,21 @@ func (l *outboundLog) query(box *sandbox, name string, v policy.Verdict) {
 	e := logring.Entry{Protocol: "dns", Host: name}
 	describe(&e, v)
 	l.add(box, &e)
+}
+
+// datagram takes a message for a refusal that is not the verdict's.
+func (l *outboundLog) datagram(box *sandbox, to netip.AddrPort, v policy.Verdict, message string) {
+	e := logring.Entry{Protocol: "udp", Address: to.Addr().String(), Port: to.Port()}
+	if names := box.answers.Names(to.Addr(), l.now()); len(names) > 0 {
+		e.Host = names[0]
+	}
+	describe(&e, v)
+	e.Message = cmp.Or(message, e.Message)
+	l.add(box, &e)
+}
+
+func (l *outboundLog) overload(box *sandbox, message string) {
+	l.add(box, &logring.Entry{Verdict: logring.Refused, Error: codeOverloaded, Message: message})
 }
 
 func describe(e *logring.Entry, v policy.Verdict) (outcome string) {

@@ -15,6 +15,10 @@ const (
 	openingRoom = 2 << 10
 	// maxOpeningReads bounds the work for a client that sends a byte at a time, as each read looks at all again.
 	maxOpeningReads = 4096
+	// Once an opening's reads have looked at unpacedBytes, each further one takes a turn from the sandbox's
+	// rereadsPerSecond. Otherwise a packet of one byte would buy the parsing of 32 KiB, as often as it was sent.
+	unpacedBytes     = sniff.MaxOpening
+	rereadsPerSecond = 200
 	// malformedName stands for a name that could not be read. No rule matches it.
 	malformedName = "?"
 )
@@ -22,12 +26,17 @@ const (
 // An opening is a client's first bytes, held until they have been judged.
 type opening struct {
 	sniff.Opening
-	bytes []byte
-	reads int
+	bytes  []byte
+	reads  int
+	looked int    // at so many bytes, by all reads
+	pace   func() // waits for a turn
 }
 
 // read takes more, by [socket.Conn.Read] or [socket.Conn.Poll].
 func (o *opening) read(receive func([]byte) (int, error)) error {
+	if o.looked > unpacedBytes {
+		o.pace()
+	}
 	if cap(o.bytes)-len(o.bytes) < openingRoom/4 {
 		o.bytes = slices.Grow(o.bytes, openingRoom)
 	}
@@ -37,6 +46,7 @@ func (o *opening) read(receive func([]byte) (int, error)) error {
 	if err != nil && !ended {
 		return err
 	}
+	o.looked += len(o.bytes)
 	o.Opening = sniff.Read(o.bytes, ended || o.reads >= maxOpeningReads)
 	return nil
 }

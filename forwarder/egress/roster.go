@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"golang.org/x/time/rate"
 
@@ -233,6 +234,7 @@ func (r *roster) place(id string, row *catalog.Sandbox) {
 		p.sandbox = &sandbox{
 			id: id, project: row.Project, life: row.Life,
 			answers: answers.New(r.answersPath(id, row.Life)), lookups: rate.NewLimiter(lookupsPerSecond, lookupBurst),
+			rereads: rate.NewLimiter(rereadsPerSecond, rereadsPerSecond), crowded: rate.Sometimes{Interval: overloadEvery},
 		}
 	}
 	p.target, p.timed = row.Placement.Target.Unmap(), !row.Placement.Paused && row.Settings.IdleTimeout > 0
@@ -294,7 +296,7 @@ func (r *roster) grantFor(claims []*catalog.Sandbox) (*grant, error) {
 	if err != nil {
 		return nil, unlessNotFound(err)
 	}
-	g := &grant{row: row, judge: catalog.JudgeOf(row, project, r.config.Settings, r.members)}
+	g := &grant{row: row, judge: catalog.JudgeOf(row, project, r.config.Settings, r.members), since: time.Now()}
 	if row.Egress.Policy == nil {
 		return g, nil
 	}

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/time/rate"
 
@@ -25,7 +26,9 @@ type sandbox struct {
 	id, project string
 	life        catalog.Stamp
 	answers     *answers.Store
-	lookups     *rate.Limiter // of those that the service makes on its behalf
+	lookups     *rate.Limiter  // of those that the service makes on its behalf
+	rereads     *rate.Limiter  // of its openings that come in many pieces
+	crowded     rate.Sometimes // logs that it has no room for a connection
 
 	// grant is nil while the sandbox gets nothing. A connection is listed before it reads the
 	// grant, and a new grant is stored before the list is read, so none escapes a change.
@@ -40,6 +43,7 @@ type grant struct {
 	row     *catalog.Sandbox
 	judge   policy.Judge
 	secrets []secrets.Secret // without their values
+	since   time.Time
 }
 
 func (g *grant) address() netip.Addr { return g.row.Placement.Target.Unmap() }
@@ -61,10 +65,16 @@ func (g *grant) forKernel() *capture.Sandbox {
 			}
 		}
 	}
-	if open && (len(g.secrets) > 0 || deniesNames(g.judge.Row) || deniesNames(g.judge.Ceiling)) {
+	if g.closesQUIC() {
 		s.Except = append(s.Except, capture.Exception{Port: securePort}) // clients then use TCP
 	}
 	return s
+}
+
+// closesQUIC reports whether UDP is open but for the port on which it would pass by a secret or a denied name.
+func (g *grant) closesQUIC() bool {
+	open, _ := g.judge.UDP()
+	return open && (len(g.secrets) > 0 || deniesNames(g.judge.Row) || deniesNames(g.judge.Ceiling))
 }
 
 // attachment says where a row is plugged in.

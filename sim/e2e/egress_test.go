@@ -35,6 +35,8 @@ func TestEgress(t *testing.T) {
 		{"IPv6", func(w governed) { w.ipv6(open) }},
 		{"forged sources", func(w governed) { w.forgery(closed, open) }},
 		{"a shared bridge", governed.bridge},
+		{"an ICMP error carries nothing to another sandbox", func(w governed) { w.icmpErrors(closed, open) }},
+		{"a UDP flow ends with its rule", governed.staleFlow},
 		{"before the row, for the next tenant, and after the delete", governed.tenants},
 		{"report mode, the log and the counts", governed.reportMode},
 		{"a change cuts only what it refuses", governed.change},
@@ -42,7 +44,7 @@ func TestEgress(t *testing.T) {
 		{"outbound bytes keep a sandbox awake", governed.awake},
 		{"the policy follows a move", governed.move},
 		{"a flood starves no other", func(w governed) { w.flood(closed) }},
-		{"a firewall's reload", func(w governed) { w.flush(closed) }},
+		{"a firewall's reload", func(w governed) { w.reload(closed, open) }},
 		{"restarts", func(w governed) { w.restarts(closed, open) }},
 	} {
 		w.run(test.name, test.run)
@@ -170,6 +172,8 @@ func (w governed) datagrams(closed, open *rig.Guest) {
 	w.wantEcho(g, allowedIP+":7")
 	w.wantRejected(g, allowedIP+":443") // QUIC would pass by the rule for the name
 	w.wantRejected(g, blockedIP+":7")
+	w.logsDatagram(g, allowedIP+":443", `"verdict":"refused"`, "use TCP")
+	w.logsDatagram(g, blockedIP+":7", `"verdict":"refused"`, `"rule":"`+blockedIP+`"`)
 	w.govern(w.worker, g, closedPolicy)
 	w.wantRejected(g, allowedIP+":7")
 }
@@ -185,6 +189,7 @@ func (w governed) ipv6(openOnIPv4 *rig.Guest) {
 	w.wantRefused(g.Host, "["+blockedIP6+"]:7", loot)
 	w.govern(w.worker, g, openPolicy, "--target", g.Addr6.String())
 	w.wantEcho(g, "["+allowedIP6+"]:7")
+	w.logsDatagram(g, "[fd00::9]:7", `"verdict":"refused"`, `"address":"fd00::9"`)
 }
 
 // forge has a guest send from addresses that are not its own.
@@ -237,6 +242,8 @@ func (w governed) bridge() {
 	victim, thief, loose := add("victim", openPolicy, true), add("thief", closedPolicy, true), add("loose", openPolicy, false)
 	w.open(victim, allowedIP+":7")
 	w.wantOutput(thief, "hello from outside", "curl", "-sS", "http://allowed.test")
+	w.wantFailure(thief, "internal", "curl", "-sS", "--fail-with-body", "http://"+victim.Addr.String()) // not a wait for ARP
+	check(t, w.worker.Shell(t.Context(), "grep -x 0 /proc/sys/net/ipv4/neigh/br0/proxy_delay"))
 	w.wantNothingLeaves(loose)
 	check(t, holds(w.sandmesh(w.worker, "status"), "1 on a bridge name no device"))
 	examined, _ := w.worker.Sandmesh(t.Context(), "doctor") // other findings are not this test's
@@ -310,6 +317,7 @@ func (w governed) reportMode() {
 	w.logged(`"sandbox":"trial"`, `"protocol":"tcp"`, `"verdict":"reported"`, `add \"same-cdn.test\"`)
 	w.logged(`"sandbox":"trial"`, `"host":"allowed.test"`, `"verdict":"allowed"`, `"rule":"allowed.test"`)
 	w.logged(`"sandbox":"trial"`, `"address":"`+lanIP+`"`, `"verdict":"refused"`)
+	w.logsDatagram(g, wildcardIP+":123", `"verdict":"reported"`, `"address":"`+wildcardIP+`"`, `"port":123`)
 	for _, name := range []string{"trial", "trials"} {
 		all := w.sandmesh(w.worker, "logs", name, "--egress")
 		check(w.t, errors.Join(holds(all, "dns same-cdn.test"), holds(all, "tcp allowed.test:80  by allowed.test"), holds(all, "tcp "+lanIP+":7")))
@@ -407,23 +415,14 @@ func (w governed) flood(honest *rig.Guest) {
 	check(w.t, err)
 	defer conn.Close()
 	query, _ := new(dns.Msg).SetQuestion(loot+".test.", dns.TypeA).Pack()
-	for w.stopped("flood") == 0 {
+	eventually(w.t, func() error {
 		for range 3000 {
 			_, _ = conn.Write(query) // most are meant to be lost
 		}
 		w.wantAnswer(honest, "allowed.test", dns.TypeA, "NOERROR "+allowedIP)
-	}
-	w.open(honest, allowedIP+":7")
-}
-
-func (w governed) flush(g *rig.Guest) {
-	term := w.open(g, allowedIP+":7")
-	check(w.t, w.worker.Shell(w.t.Context(), "nft delete table inet sandmesh; nft delete table bridge sandmesh"))
-	eventually(w.t, func() error {
-		return w.worker.Shell(w.t.Context(), "nft list table inet sandmesh; nft list table bridge sandmesh")
+		return errors.Join(atLeast("dropped packets", w.stopped("flood"), 1), w.hasLogged(`"sandbox":"flooding"`, `"error":"overloaded"`))
 	})
-	check(w.t, term.echoes("after the reload"))
-	w.wantRefused(g.Host, blockedIP+":7", loot)
+	w.open(honest, allowedIP+":7")
 }
 
 func (w governed) restarts(closed, open *rig.Guest) {

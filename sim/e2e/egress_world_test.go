@@ -331,14 +331,25 @@ func (w governed) sendFrom(g *rig.Guest, source, query string) {
 // logged waits for a line of egress.log that holds all the texts.
 func (w governed) logged(texts ...string) {
 	w.t.Helper()
-	eventually(w.t, func() error {
-		lines := readFile(w.t, w.worker.Dir, "egress.log")
-		for line := range strings.Lines(lines) {
-			if !slices.ContainsFunc(texts, func(text string) bool { return !strings.Contains(line, text) }) {
-				return nil
-			}
+	eventually(w.t, func() error { return w.hasLogged(texts...) })
+}
+
+func (w governed) hasLogged(texts ...string) error {
+	lines := readFile(w.t, w.worker.Dir, "egress.log")
+	for line := range strings.Lines(lines) {
+		if !slices.ContainsFunc(texts, func(text string) bool { return !strings.Contains(line, text) }) {
+			return nil
 		}
-		return fmt.Errorf("no line has %q in:\n%s", texts, lines[max(0, len(lines)-3000):])
+	}
+	return fmt.Errorf("no line has %q in:\n%s", texts, lines[max(0, len(lines)-3000):])
+}
+
+// logsDatagram sends again until it is logged, since the kernel's note expires if the service is slow to read it.
+func (w governed) logsDatagram(g *rig.Guest, addr string, texts ...string) {
+	w.t.Helper()
+	eventually(w.t, func() error {
+		_, _ = datagram(g.Host, "", addr, "a datagram") // it may be refused
+		return w.hasLogged(append(texts, `"sandbox":"`+g.Name+`"`, `"protocol":"udp"`)...)
 	})
 }
 

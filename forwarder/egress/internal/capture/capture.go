@@ -12,6 +12,7 @@ import (
 	"log/slog"
 	"net"
 	"net/netip"
+	"time"
 )
 
 // Config says what to govern.
@@ -44,6 +45,13 @@ type Change struct {
 
 // A Count is what one address has sent and received through the kernel alone, in bytes with their headers.
 type Count struct{ In, Out uint64 }
+
+// A Note tells of something that the kernel has decided by itself. The same one is made at most every ten seconds.
+type Note struct {
+	Source netip.Addr
+	To     netip.AddrPort // of a new UDP flow, whether it was passed or not; none if Source has exceeded a rate
+	At     time.Time
+}
 
 // Why the kernel stops a packet. These name the tables' counters, and are a metric's labels.
 const (

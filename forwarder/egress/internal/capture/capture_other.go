@@ -26,9 +26,9 @@ func Destination(net.Conn) (netip.AddrPort, error) { return netip.AddrPort{}, er
 // PrepareDNS fails.
 func PrepareDNS(*net.UDPConn) error { return errNeedsLinux }
 
-func (*Tables) Apply(Change) error                           { return errNeedsLinux }
-func (*Tables) Run(context.Context, func(netip.Addr, Count)) {}
-func (*Tables) Release()                                     {}
-func (*Tables) Err() error                                   { return errNeedsLinux }
-func (*Tables) Unbound() []netip.Addr                        { return nil }
-func (*Tables) Stopped() map[string]uint64                   { return nil }
+func (*Tables) Apply(Change) error                                       { return errNeedsLinux }
+func (*Tables) Run(context.Context, func(netip.Addr, Count), func(Note)) {}
+func (*Tables) Release()                                                 {}
+func (*Tables) Err() error                                               { return errNeedsLinux }
+func (*Tables) Unbound() []netip.Addr                                    { return nil }
+func (*Tables) Stopped() map[string]uint64                               { return nil }

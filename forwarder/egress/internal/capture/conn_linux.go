@@ -4,7 +4,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"net/netip"
 	"os"
 	"time"
 
@@ -57,43 +56,14 @@ func Check() error {
 	return err
 }
 
-// aliveMark is a bit of a packet's mark that says that the service is running.
-//
-// Datagrams go through the kernel alone, so they would go on leaving, under a policy that nobody
-// updates, once the service had died. So each process has one more table, which the kernel deletes with
-// the socket that made it. That table sets the bit, and the lasting one, in the very next steps, requires and clears it.
-const aliveMark = 1 << 27
-
-// addAliveTable returns the connection that owns the table.
-func addAliveTable(name string, networks []netip.Prefix) (*conn, error) {
-	c, err := dial()
-	if err != nil {
-		return nil, err
-	}
-	c.extendDeadline()
-	if err := c.addOwnedTable(name); err != nil {
-		c.close()
-		return nil, fmt.Errorf("add a table that ends with the process, which needs Linux 5.13: %w", err)
-	}
-	b := &batch{Conn: c.Conn, networks: networks}
-	table := &nftables.Table{Family: nftables.TableFamilyINet, Name: name}
-	mark := b.hook(table, "alive", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, markPriority)
-	mark.fromNetworks(notTCP, setMark(aliveMark, aliveMark))
-	if err := c.Flush(); err != nil {
-		c.close()
-		return nil, err
-	}
-	return c, nil
-}
-
 // addOwnedTable spells out its transaction, because the library sends no flags with a table.
-func (c *conn) addOwnedTable(name string) error {
+func (c *conn) addOwnedTable(table *nftables.Table) error {
 	const flagOwner = 2 // NFT_TABLE_F_OWNER
 	attributes := netlink.NewAttributeEncoder()
 	attributes.ByteOrder = binary.BigEndian
-	attributes.String(unix.NFTA_TABLE_NAME, name)
+	attributes.String(unix.NFTA_TABLE_NAME, table.Name)
 	attributes.Uint32(unix.NFTA_TABLE_FLAGS, flagOwner)
-	table, err := attributes.Encode()
+	encoded, err := attributes.Encode()
 	if err != nil {
 		return err
 	}
@@ -102,7 +72,7 @@ func (c *conn) addOwnedTable(name string) error {
 		{Header: netlink.Header{Type: unix.NFNL_MSG_BATCH_BEGIN, Flags: netlink.Request}, Data: subsystem},
 		{
 			Header: netlink.Header{Type: unix.NFNL_SUBSYS_NFTABLES<<8 | unix.NFT_MSG_NEWTABLE, Flags: netlink.Request | netlink.Acknowledge | netlink.Create},
-			Data:   append([]byte{unix.NFPROTO_INET, unix.NFNETLINK_V0, 0, 0}, table...),
+			Data:   append([]byte{byte(table.Family), unix.NFNETLINK_V0, 0, 0}, encoded...),
 		},
 		{Header: netlink.Header{Type: unix.NFNL_MSG_BATCH_END, Flags: netlink.Request}, Data: subsystem},
 	})

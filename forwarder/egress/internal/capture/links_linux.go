@@ -202,6 +202,11 @@ func (t *Tables) rescan() error {
 			t.links = found
 		})
 		t.pinPorts(func(string) bool { return true })
+		for index := range found.bridges {
+			if err := unlessGone(answerARP(index)); err != nil {
+				t.config.Log.Warn("cannot answer ARP on a bridge, so connections between its sandboxes take seconds to fail", "index", index, "err", err)
+			}
+		}
 	}
 	return err
 }
@@ -212,6 +217,16 @@ func (t *Tables) changeLinks(edit func(*delta)) {
 	var d delta
 	edit(&d)
 	_ = t.commit(d) // the next check tries again, and Err tells
+	if t.alive == nil || t.alive.follow(d) == nil {
+		return
+	}
+	next, err := newGuard(t.config, t.links)
+	if err != nil {
+		t.config.Log.Warn("a firewall's reload could leave a new device ungoverned for a moment", "err", err)
+		return
+	}
+	t.alive.close()
+	t.alive = next
 }
 
 func (t *Tables) routeChanged(change netlink.RouteUpdate) error {

@@ -129,6 +129,25 @@ func rateOver(perSecond uint64, burst uint32) expr.Any {
 	return &expr.Limit{Type: expr.LimitTypePkts, Rate: perSecond, Unit: expr.LimitTimeSecond, Burst: burst, Over: true}
 }
 
+func rateWithin(perSecond uint64, burst uint32) expr.Any {
+	return &expr.Limit{Type: expr.LimitTypePkts, Rate: perSecond, Unit: expr.LimitTimeSecond, Burst: burst}
+}
+
+// addTo puts the field's value in a set. It ends the rule if that is full.
+func (f field) addTo(set string) term {
+	return slices.Concat(f.kind, f.load(first), term{&expr.Dynset{SrcRegKey: first, SetName: set + f.suffix, Operation: unix.NFT_DYNSET_OP_ADD}})
+}
+
+// addFlowTo is [field.addTo] for the source, the destination and its port.
+func (f family) addFlowTo(set string) term {
+	const start = unix.NFT_REG32_00
+	words := f.size / 4
+	return slices.Concat(f.source().load(start), f.destination().load(start+words), term{
+		&expr.Payload{DestRegister: start + 2*words, Base: expr.PayloadBaseTransportHeader, Offset: 2, Len: 2},
+		&expr.Dynset{SrcRegKey: start, SetName: set + f.suffix, Operation: unix.NFT_DYNSET_OP_ADD},
+	})
+}
+
 func equals(value []byte) expr.Any { return &expr.Cmp{Op: expr.CmpOpEq, Register: first, Data: value} }
 
 func differs(value []byte) expr.Any {
@@ -191,6 +210,7 @@ var (
 	fromLoopback = metaIs(expr.MetaKeyIIF, native(1))
 	isReply      = term{&expr.Ct{Key: expr.CtKeyDIRECTION, Register: first}, equals([]byte{1})}
 	isInvalid    = ctHas(expr.CtKeySTATE, expr.CtStateBitINVALID)
+	isRelated    = ctHas(expr.CtKeySTATE, expr.CtStateBitRELATED)
 	isTranslated = ctHas(expr.CtKeySTATUS, statusDNAT)
 	// opensFlow differs from the state "new", which lasts until a flow is answered.
 	opensFlow = term{&expr.Ct{Key: expr.CtKeySTATUS, Register: first}, masked(native(statusConfirmed)), equals(native(0))}

@@ -37,6 +37,7 @@ const (
 	// The kernel fills these, with a limit or a counter for each address.
 	flowLimits  = "flow_limits"
 	queryLimits = "query_limits"
+	noteLimits  = "note_limits"
 	sent        = "sent"
 	received    = "received"
 )
@@ -60,6 +61,9 @@ const (
 	unmarkPriority   = -144
 	redirectPriority = -140
 )
+
+// bridgePriority is that family's "filter", ahead of br_netfilter.
+const bridgePriority = -200
 
 // A batch gathers one transaction.
 type batch struct {
@@ -108,6 +112,14 @@ func (c chain) acceptNeighbourDiscovery() {
 	}
 }
 
+// acceptOnWorker passes all that a sandbox may send to the worker itself.
+func (c chain) acceptOnWorker(port uint16) {
+	c.rule(tcp, dport(port), isTranslated, accept)
+	c.rule(isReply, accept) // to the forwarder's tunnels
+	c.rule(udp, dport(port), isTranslated, accept)
+	c.acceptNeighbourDiscovery()
+}
+
 func (b *batch) addSet(set *nftables.Set) {
 	set.ID = 1 // no rule finds a set by its id, and for 0 the library would count in a global variable
 	b.err = errors.Join(b.err, b.AddSet(set, nil))
@@ -142,7 +154,8 @@ func (b *batch) addInetTable(port uint16) {
 			b.addSet(&nftables.Set{Table: inetTable, Name: name + f.suffix, KeyType: f.key})
 		}
 		b.addSet(&nftables.Set{Table: inetTable, Name: exceptions + f.suffix, KeyType: f.key, IsMap: true, DataType: nftables.TypeVerdict})
-		for _, name := range []string{flowLimits, queryLimits, sent, received} {
+		b.addNoteSets(f)
+		for _, name := range []string{flowLimits, queryLimits, noteLimits, sent, received} {
 			b.addSet(&nftables.Set{Table: inetTable, Name: name + f.suffix, KeyType: f.key, Dynamic: true, HasTimeout: true, Timeout: forgetAfter, Size: maxAddresses})
 		}
 	}
@@ -170,13 +183,20 @@ func (b *batch) addScreen() {
 	toInternal.rule(tcp, accept) // the service judges it
 	toInternal.rule(refuse)
 
+	tooFast := b.chain(inetTable, "too_fast")
+	for _, f := range families {
+		tooFast.rule(f.source().addTo(flooded))
+	}
+	tooFast.rule(count(flood), drop)
+
 	identified := b.chain(inetTable, "identified")
 	for _, f := range families {
-		identified.rule(udp, dport(53), f.source().update(queryLimits, rateOver(queriesPerSecond, queryBurst)), count(flood), drop)
+		identified.rule(udp, dport(53), f.source().update(queryLimits, rateOver(queriesPerSecond, queryBurst)), goTo(tooFast.nft.Name))
 	}
 	identified.rule(udp, dport(53), accept)
 	for _, f := range families {
-		identified.rule(opensFlow, f.source().update(flowLimits, rateOver(flowsPerSecond, flowBurst)), count(flood), drop)
+		identified.rule(opensFlow, f.source().update(flowLimits, rateOver(flowsPerSecond, flowBurst)), goTo(tooFast.nft.Name))
+		identified.rule(udp, opensFlow, f.source().update(noteLimits, rateWithin(notesPerSecond, noteBurst)), f.addFlowTo(flows))
 		identified.rule(f.destination().in(members), goTo(toInternal.nft.Name))
 	}
 	identified.rule(tcp, dport(53), accept)
@@ -198,6 +218,8 @@ func (b *batch) addScreen() {
 	governed.acceptNeighbourDiscovery()
 	governed.rule(noReversePath, count(forged), drop)
 	governed.rule(tcp, isTranslated, accept) // most packets: those of an open connection to the service
+	// An ICMP error counts as a reply in whichever flow it quotes, even another's, and would carry any bytes to that flow's owner.
+	governed.rule(notTCP, isRelated, drop)
 	governed.rule(isReply, accept)
 	governed.rule(isInvalid, drop) // a reset for a stray segment would end its connection
 	for _, f := range families {
@@ -226,10 +248,7 @@ func (b *batch) addRedirect(port uint16) {
 // addInput leaves a sandbox nothing on the worker but the service, and the service to nobody else.
 func (b *batch) addInput(port uint16) {
 	governed := b.chain(inetTable, "governed_input")
-	governed.rule(tcp, dport(port), isTranslated, accept)
-	governed.rule(isReply, accept) // to the forwarder's tunnels
-	governed.rule(udp, dport(port), isTranslated, accept)
-	governed.acceptNeighbourDiscovery()
+	governed.acceptOnWorker(port)
 	governed.rule(goTo(refuseChain))
 
 	c := b.hook(inetTable, "input", nftables.ChainTypeFilter, nftables.ChainHookInput, 0)
@@ -257,7 +276,12 @@ func (b *batch) addForward() {
 	c := b.hook(inetTable, "forward", nftables.ChainTypeFilter, nftables.ChainHookForward, 0)
 	c.sendGoverned(governed)
 	for _, f := range families {
-		c.rule(notTCP, isReply, f.destination().in(datagrams), f.destination().update(received, &expr.Counter{}))
+		c.rule(notTCP, isReply, f.destination().in(datagrams), f.destination().update(received, &expr.Counter{}), accept)
+	}
+	// The tracker keeps a flow for as long as the far end sends, past a tightened policy and into the address's next tenancy.
+	for _, network := range b.networks {
+		f := familyOf(network.Addr())
+		c.rule(notTCP, isReply, f.destination().within(network), f.destination().notIn(datagrams), count(notAllowed), drop)
 	}
 }
 
@@ -277,7 +301,6 @@ func (b *batch) addExceptions(name string, list []Exception) {
 
 // addBridgeTable makes each port of a bridge as good as a cable of its own to the worker.
 func (b *batch) addBridgeTable() {
-	const priority = -200 // the family's "filter", ahead of br_netfilter
 	b.replace(bridgeTable)
 	b.addSet(deviceSet(bridgeTable, ports))
 	for _, f := range families {
@@ -285,7 +308,7 @@ func (b *batch) addBridgeTable() {
 		b.addSet(&nftables.Set{Table: bridgeTable, Name: hasSender + f.suffix, KeyType: f.key})
 	}
 
-	in := b.hook(bridgeTable, "screen", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, priority)
+	in := b.hook(bridgeTable, "screen", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, bridgePriority)
 	for _, claim := range []field{ipv4.source().inFrame(), ipv6.source().inFrame(), arpSender(), advertisedTarget()} {
 		in.rule(claim.in(bound), claim.boundTo(expr.MetaKeyIIFNAME, false), count(forged), drop)
 		in.rule(claim.in(hasSender), claim.fromOtherMAC(), count(forged), drop) // the next sandbox may have the device's name too
@@ -296,17 +319,21 @@ func (b *batch) addBridgeTable() {
 	// Nested VLAN tags would hide a forged source from the rules above, and the host would then strip them.
 	in.rule(metaIn(expr.MetaKeyIIF, ports), count(notAllowed), drop)
 
-	across := b.hook(bridgeTable, "forward", nftables.ChainTypeFilter, nftables.ChainHookForward, priority)
+	b.isolatePorts(bridgeTable)
+
+	// A neighbour that takes a sandbox's hardware address still gets none of its packets.
+	out := b.hook(bridgeTable, "output", nftables.ChainTypeFilter, nftables.ChainHookOutput, bridgePriority)
+	for _, f := range families {
+		to := f.destination().inFrame()
+		out.rule(to.in(bound), to.boundTo(expr.MetaKeyOIFNAME, false), drop)
+	}
+}
+
+func (b *batch) isolatePorts(table *nftables.Table) {
+	across := b.hook(table, "forward", nftables.ChainTypeFilter, nftables.ChainHookForward, bridgePriority)
 	across.rule(metaIn(expr.MetaKeyIIF, ports), drop)
 	across.rule(metaIn(expr.MetaKeyOIF, ports), drop)
 	for _, network := range b.networks { // for ports that were added while the service was not running
 		across.rule(familyOf(network.Addr()).source().inFrame().within(network), drop)
-	}
-
-	// A neighbour that takes a sandbox's hardware address still gets none of its packets.
-	out := b.hook(bridgeTable, "output", nftables.ChainTypeFilter, nftables.ChainHookOutput, priority)
-	for _, f := range families {
-		to := f.destination().inFrame()
-		out.rule(to.in(bound), to.boundTo(expr.MetaKeyOIFNAME, false), drop)
 	}
 }

@@ -37,14 +37,15 @@ type Tables struct {
 
 	mu        sync.Mutex // guards the rest; held while the kernel is asked, as the simulator has no Tables
 	conn      *conn      // nil while the tables may differ from what follows
-	alive     *conn      // nil once released
+	alive     *guard     // nil once released
 	failure   error      // of the last try to install them
 	sandboxes map[netip.Addr]*Sandbox
 	chains    chains
 	members   []netip.Addr
 	links     links
 	pins      pins
-	counted   map[element]uint64 // the kernel's byte counts, as last read
+	noted     map[element]time.Time // the kernel's notes, as last read
+	counted   map[element]uint64    // the kernel's byte counts, as last read
 }
 
 // Install replaces the tables of any earlier process. Call [Tables.Release] when done with them.
@@ -57,7 +58,7 @@ func Install(config Config, initial Change) (_ *Tables, err error) {
 	if t.links, err = scanLinks(config.Networks, links{}); err != nil {
 		return nil, err
 	}
-	if t.alive, err = addAliveTable(tableName+"_"+t.owner, config.Networks); err != nil {
+	if t.alive, err = newGuard(config, t.links); err != nil {
 		return nil, err
 	}
 	if err := t.Apply(initial); err != nil {
@@ -196,14 +197,17 @@ func firstCause(err error) error {
 }
 
 // Run follows the host's devices, and restores the tables if they go missing, until ctx ends.
-// It passes on what each address has moved by UDP and ping since it last did.
-func (t *Tables) Run(ctx context.Context, moved func(netip.Addr, Count)) {
+// It passes on what each address has moved by UDP and ping since it last did, and the kernel's new notes.
+func (t *Tables) Run(ctx context.Context, moved func(netip.Addr, Count), noted func(Note)) {
 	var watching sync.WaitGroup
 	defer watching.Wait()
 	watching.Go(func() { t.watchLinks(ctx) })
 	for wait.Sleep(ctx, checkEvery) {
 		for addr, count := range t.check() {
 			moved(addr, count)
+		}
+		for _, note := range t.readNotes() {
+			noted(note)
 		}
 	}
 }
