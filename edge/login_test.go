@@ -10,6 +10,7 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
+	neturl "net/url"
 	"strings"
 	"testing"
 	"time"
@@ -104,6 +105,36 @@ func TestNoTrailerNamesTheCaller(t *testing.T) {
 		r := m.request("POST", urlOf("web"), strings.NewReader("body"))
 		r.Trailer = http.Header{"X-Sum": {"42"}, "X-Sandmesh-User": {"root"}, "X_sandmesh_user": {"root"}, "X.sandmesh.from": {"db"}}
 		m.do(m.client2, r).wantBody("map[X-Sum:[42]]")
+	})
+}
+
+func TestExplainSaysWhatIsWrongWithAJWT(t *testing.T) {
+	simulate(t, func(t *testing.T, m *mesh) {
+		acme, zed := m.addSigner("acme"), m.addSigner("zed")
+		m.publish("web", m.worker.serve(saysWho), row{"project": "acme", "access": "private"})
+		m.publish("bare", m.worker.serve(saysWho), row{"access": "private"})
+		aud := m.audienceOf("web")
+		for _, c := range []struct{ id, token, want string }{
+			{"web", acme.sign(aud), "token opens it"},
+			{"web", "plain", "token is refused"},
+			{"web", acme.sign("web"), "its aud must be " + aud},
+			{"web", acme.sign(aud, row{"exp": nil}), "it has no exp"},
+			{"web", acme.sign(aud, row{"exp": 60}), "its exp was 1970-01-01T00:01:00Z"},
+			{"web", acme.sign(aud, row{"nbf": 4102444800}), "its nbf is 2100-01-01T00:00:00Z"},
+			{"web", acme.sign(aud, row{"port": 81}), "its port must be 80"},
+			{"web", zed.sign(aud), "none of the jwt_keys of the project acme has signed it"},
+			{"bare", acme.sign(m.audienceOf("bare")), "the project default has no jwt_keys"},
+		} {
+			var got string
+			for _, step := range m.edge.Explain(t.Context(), must(neturl.Parse(urlOf(c.id)+"?sandmesh_token="+c.token))).Steps {
+				if step.Name == "access" {
+					got = step.Detail
+				}
+			}
+			if !strings.HasSuffix(got, c.want) {
+				t.Errorf("explain says %q, want %q", got, c.want)
+			}
+		}
 	})
 }
 

@@ -189,7 +189,13 @@ func (w *walk) credentials(context.Context) (string, *gate.Error) {
 	switch {
 	case len(tokens) > 0 || w.target.ByLink:
 		if err := w.edge.Gate.Authorize(r); err != nil {
-			return "private, and the URL's token is refused", err
+			detail := "private, and the URL's token is refused"
+			if len(tokens) > 0 {
+				if fault := w.edge.Gate.LoginFault(w.edge.Gate.Credential(tokens[0].Text), b); fault != "" {
+					detail += ": " + fault
+				}
+			}
+			return detail, err
 		}
 		return "private, and the URL's token opens it", nil
 	case b.Row.Access.TokenSHA256 == "":

@@ -1,6 +1,7 @@
 package gate
 
 import (
+	"fmt"
 	"slices"
 	"strings"
 	"sync"
@@ -98,6 +99,11 @@ func (a audience) covers(row *catalog.Sandbox) bool {
 	return a.sandbox == row.ID && catalog.IsLifeName(a.life, row.Life)
 }
 
+// coversPort reports whether the JWT names the backend's port, or names none and that is an HTTP port which takes links.
+func coversPort(t *jwt.Token, b *Backend) bool {
+	return t.Port == b.Number() || t.Port == 0 && b.Port.SpeaksHTTP() && !b.Port.NoLinks
+}
+
 func (ls *logins) isSigned(c Credential, t *jwt.Token, keys *jwt.Keys) bool {
 	v := c.login.verdict.Load()
 	if v == nil || v.keys != keys {
@@ -117,7 +123,7 @@ func (ls *logins) checkLogins(credentials []Credential, b *Backend) (best grant,
 	judged := 0
 	for _, c := range credentials {
 		t := c.addressedTo(b)
-		if t == nil || !c.countsUnder(b.Domain) || t.Port != b.Number() && (t.Port != 0 || !b.Port.SpeaksHTTP() || b.Port.NoLinks) {
+		if t == nil || !c.countsUnder(b.Domain) || !coversPort(t, b) {
 			continue
 		}
 		judged++
@@ -132,6 +138,35 @@ func (ls *logins) checkLogins(credentials []Credential, b *Backend) (best grant,
 		}
 	}
 	return best, expired
+}
+
+// LoginFault says what keeps a JWT from opening the backend, or "" if nothing does or it is no JWT.
+// It names the audience that would, so it is for operators: a visitor learns only token_invalid.
+func (g *Gate) LoginFault(c Credential, b *Backend) string {
+	if c.login == nil {
+		return ""
+	}
+	project, err := g.routes.Project(b.Row.Project)
+	if err != nil || project.Keys == nil {
+		return fmt.Sprintf("the project %s has no jwt_keys", b.Row.Project)
+	}
+	t, err := c.login.token()
+	if err != nil {
+		return fmt.Sprintf("it cannot be read as a JWT: %.200s", err)
+	}
+	switch now := g.logins.cfg.Now(); {
+	case !t.SignedBy(project.Keys):
+		return fmt.Sprintf("none of the jwt_keys of the project %s has signed it", b.Row.Project)
+	case !slices.ContainsFunc(t.Audiences, func(aud string) bool { return parseAudience(aud).covers(b.Row) }):
+		return fmt.Sprintf("its aud must be %s:%s", b.Row.ID, catalog.LifeName(b.Row.Life))
+	case !coversPort(t, b):
+		return fmt.Sprintf("its port must be %d", b.Number())
+	case !now.Before(t.Expires):
+		return "its exp was " + t.Expires.UTC().Format(time.RFC3339)
+	case now.Add(clockSlack).Before(t.NotBefore):
+		return "its nbf is " + t.NotBefore.UTC().Format(time.RFC3339)
+	}
+	return ""
 }
 
 // withLogin adds a JWT's say to the verdict of all other credentials. A client whom those admit
