@@ -337,6 +337,7 @@ func (p *publisher) report(written client.Written, err error) error {
 func (p *publisher) print(written client.Written) error {
 	written.Token = p.madeToken
 	warnOfSpread(p.cmd, written.Spread)
+	p.warnOfMissingSecrets(written.Sandbox)
 	if p.asJSON {
 		return printJSON(p.cmd, struct {
 			sandboxRecord
@@ -346,6 +347,24 @@ func (p *publisher) print(written client.Written) error {
 	}
 	p.printURLs(written.Sandbox)
 	return p.printToken()
+}
+
+// warnOfMissingSecrets names the secrets that the policy lists and the project lacks. That is allowed, but the
+// requests then leave with the sandbox's dummy key. The row is stored by now, so a failure here is only a warning too.
+func (p *publisher) warnOfMissingSecrets(s client.Sandbox) {
+	if s.Egress == nil || len(s.Egress.Secrets) == 0 {
+		return
+	}
+	known, err := p.api.Secrets(p.cmd.Context(), s.Project)
+	if err != nil {
+		p.cmd.PrintErrf("warning: cannot check that the policy's secrets exist: %v\n", err)
+		return
+	}
+	for _, name := range s.Egress.Secrets {
+		if !hasSecret(known, name) {
+			p.cmd.PrintErrf("warning: the project %s has no secret %s, so no header is added: see `sandmesh secret set --help`, and give --project %[1]s\n", s.Project, name)
+		}
+	}
 }
 
 func (p *publisher) printURLs(s client.Sandbox) {

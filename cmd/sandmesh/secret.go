@@ -1,16 +1,19 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
+	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/catalog/secrets"
 	"github.com/sandmesh/sandmesh/internal/typed"
@@ -55,11 +58,29 @@ func (c *cli) secretSetCommand() *cobra.Command {
 		if secret.Value, err = readSecretValue(cmd); err != nil {
 			return err
 		}
-		spread, err := c.client().PutSecret(cmd.Context(), secret, wait()...)
+		api, project := c.client(), cmp.Or(secret.Project, catalog.DefaultProject)
+		before, err := api.Secrets(cmd.Context(), project)
+		if err != nil {
+			return err
+		}
+		spread, err := api.PutSecret(cmd.Context(), secret, wait()...)
+		if err != nil {
+			return err
+		}
+		// A rotation that forgets --project adds a second secret, and leaves the old value in use.
+		if hasSecret(before, secret.Name) {
+			cmd.PrintErrf("Replaced the secret %s of the project %s.\n", secret.Name, project)
+		} else {
+			cmd.PrintErrf("Added the secret %s to the project %s.\n", secret.Name, project)
+		}
 		warnOfSpread(cmd, spread)
-		return err
+		return nil
 	}
 	return cmd
+}
+
+func hasSecret(list []client.Secret, name string) bool {
+	return slices.ContainsFunc(list, func(s client.Secret) bool { return s.Name == name })
 }
 
 // maxSecretFile leaves room for UTF-16 and line ends.
