@@ -200,7 +200,7 @@ func TestAWebSocketGetsTheSecret(t *testing.T) {
 		})
 		conn, _, err := websocket.Dial(t.Context(), apiURL, &websocket.DialOptions{HTTPClient: in.agent(false)})
 		in.ok(err)
-		defer conn.CloseNow()
+		t.Cleanup(func() { _ = conn.CloseNow() })
 		wantEcho(t, websocket.NetConn(t.Context(), conn, websocket.MessageBinary))
 		in.wantSeen(withKey)
 	})

@@ -126,7 +126,7 @@ func watch(ctx context.Context, api *moby.Client, changed func()) {
 				}
 			case <-settled:
 				changed()
-			case <-stream.Err: // the reconciler finds the engine gone too, and says so
+			case <-stream.Err: //nolint:errcheck // the reconciler finds the engine gone too, and says so
 				open = false
 			}
 		}

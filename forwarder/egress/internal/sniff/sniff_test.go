@@ -91,7 +91,7 @@ func TestOpenings(t *testing.T) {
 func TestNoByteOfAHelloOrARequestPassesBeforeItsName(t *testing.T) {
 	for _, name := range []string{"a hello", "a request", "two hosts"} {
 		sent := []byte(openings[name].sent)
-		for n := range len(sent) {
+		for n := range sent {
 			if got := Read(sent[:n], false); got.State != Incomplete {
 				t.Fatalf("%s: %d of %d bytes are %+v", name, n, len(sent), got)
 			}
