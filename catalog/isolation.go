@@ -211,5 +211,5 @@ func checkDomainProject(t txn, d *Domain) error {
 
 // endOfLife is the payload of a sandbox's delete in the feed, since its row can no longer say whose it was.
 func endOfLife(was *row.Row) string {
-	return fmt.Sprintf(`{"project":%q,"life":%q}`, projectOfRow(was), LifeName(was.Life))
+	return fmt.Sprintf(`{"project":%q,"life":%q,"started":%d}`, projectOfRow(was), LifeName(was.Life), millisOf(was.Life))
 }

@@ -246,6 +246,14 @@ func (r *Reader) Project(name string) (Project, error) {
 	return read(r.pool, func(v *engine.View) (Project, error) { return readProject(v, name) })
 }
 
+// ProjectStarted returns when a project's row was inserted, in Unix milliseconds. A sandbox's life
+// that started before then was not this project's, but that of an earlier one with the same name.
+func (r *Reader) ProjectStarted(name string) (int64, error) {
+	return read(r.pool, func(v *engine.View) (int64, error) {
+		return get(v, Projects, name, func(r *row.Row) int64 { return millisOf(r.Life) })
+	})
+}
+
 // WorkerIsForeign reports whether a project other than the given one has a worker's name among its workers, or sandboxes that name it.
 func (r *Reader) WorkerIsForeign(worker, project string) (bool, error) {
 	return read(r.pool, func(v *engine.View) (bool, error) {

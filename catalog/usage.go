@@ -168,6 +168,7 @@ func (av activityView) Settled(id string, life row.Stamp, total activity.Bytes) 
 	event := struct {
 		Life      string `json:"life"`
 		Project   string `json:"project,omitempty"`
+		Started   int64  `json:"started,omitempty"`
 		BytesIn   int64  `json:"bytes_in"`
 		BytesOut  int64  `json:"bytes_out"`
 		EgressIn  int64  `json:"egress_in,omitempty"`
@@ -183,6 +184,9 @@ func (av activityView) Settled(id string, life row.Stamp, total activity.Bytes) 
 			func(s *sqlite.Stmt) { event.Project = s.Text(0) },
 			id, event.Life, cmp.Or(event.Project, DefaultProject), millisOf(life), t.tables.engine.Now().UnixMilli(),
 			total.In, total.Out, total.EgressIn, total.EgressOut)
+	}
+	if cmp.Or(event.Project, DefaultProject) != DefaultProject { // its name may be used again
+		event.Started = millisOf(life)
 	}
 	payload, _ := json.Marshal(event) // strings and numbers always marshal
 	return av.Emit(UsageEvent, id, string(payload))
@@ -315,6 +319,7 @@ func scanUsage(s *sqlite.Stmt) UsageRow {
 // A UsageQuery selects lives. Empty fields select all.
 type UsageQuery struct {
 	Project                 string
+	StartedFrom             int64  // leaves out the lives that started earlier
 	EndedAfter              int64  // leaves out the lives that go on
 	AfterSandbox, AfterLife string // the last row of the page before
 	Limit                   int
@@ -331,13 +336,13 @@ func (a *ActivityLog) Usage(q UsageQuery) (rows []UsageRow, more bool, err error
 	}
 	err = a.reader.pool.Snapshot(func(v *engine.View) error {
 		size := 0
-		v.While(`SELECT * FROM usage WHERE `+inProject+` AND (sandbox, life) > (?2, ?3) AND (?4 = 0 OR ended > ?4) ORDER BY sandbox, life`, func(s *sqlite.Stmt) bool {
+		v.While(`SELECT * FROM usage WHERE `+inProject+` AND (sandbox, life) > (?2, ?3) AND (?4 = 0 OR ended > ?4) AND started >= ?5 ORDER BY sandbox, life`, func(s *sqlite.Stmt) bool {
 			if more = len(rows) == min(q.Limit, maxPage) || size >= maxPageBytes; !more {
 				rows = append(rows, scanUsage(s))
 				size += len(s.Raw(3))
 			}
 			return !more
-		}, q.Project, q.AfterSandbox, q.AfterLife, q.EndedAfter)
+		}, q.Project, q.AfterSandbox, q.AfterLife, q.EndedAfter, q.StartedFrom)
 		return nil
 	})
 	return rows, more, err

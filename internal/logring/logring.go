@@ -76,12 +76,13 @@ type Query struct {
 	Sandbox   string `json:"sandbox,omitempty"`    // an id, or an app
 	RequestID string `json:"request_id,omitempty"` // or a trace id
 	Errors    bool   `json:"errors,omitempty"`     // only those that failed
+	Since     int64  `json:"since,omitempty"`      // only those that began then or later, in Unix milliseconds
 	Limit     int    `json:"limit"`                // at most MaxLimit
 }
 
 // Matches reports whether the query selects an entry.
 func (q *Query) Matches(e *Entry) bool {
-	var r record
+	r := record{time: e.Time.UnixNano()}
 	r.pack(e)
 	return r.matches(q) && (!q.Errors || e.Failed())
 }

@@ -109,6 +109,9 @@ func (r *record) unpack() Entry {
 
 // matches is [Query.Matches] for the keys, without unpacking.
 func (r *record) matches(q *Query) bool {
+	if began := time.Unix(0, r.time).UnixMilli() - int64(r.duration); q.Since != 0 && began < q.Since {
+		return false
+	}
 	var keys [keyTexts][]byte
 	rest := r.text[:]
 	for i := range keys {

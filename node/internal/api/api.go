@@ -40,8 +40,8 @@ type Config struct {
 	Await func(ctx context.Context, write catalog.Result) (pending, unreachable []string)
 	// Touch restarts a sandbox's idle clock.
 	Touch func(ctx context.Context, id string) error
-	// Logs gathers recent entries from the mesh.
-	Logs func(context.Context, client.LogQuery) (client.Logs, error)
+	// Logs gathers recent entries from the mesh, of what began at since, in Unix milliseconds, or later.
+	Logs func(ctx context.Context, q client.LogQuery, since int64) (client.Logs, error)
 
 	Log     *slog.Logger
 	Now     func() time.Time

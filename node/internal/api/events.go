@@ -47,6 +47,9 @@ func (s *Server) streamEvents(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
+	if filter.since, err = s.historyStart(filter.who); err != nil {
+		return err
+	}
 	to := &stream{w: w, filter: filter}
 	if to.heartbeat, err = heartbeatOf(r); err != nil {
 		return err
@@ -217,7 +220,7 @@ func (s *Server) eventOf(filter eventFilter, change catalog.Change) (*eventJSON,
 	case event.Type == client.EventNodeUp, event.Type == client.EventNodeDown, event.Type == client.EventNodeRemoved:
 		event.Sandbox, event.Node = "", change.Key
 	}
-	if !filter.mayPass(event) {
+	if !filter.mayPass(event) || filter.predates(change.Payload) {
 		return nil, nil
 	}
 	_ = json.Unmarshal([]byte(change.Payload), event) // many have none

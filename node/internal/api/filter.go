@@ -1,6 +1,7 @@
 package api
 
 import (
+	"encoding/json"
 	"fmt"
 	"net/http"
 	"slices"
@@ -16,6 +17,7 @@ type eventFilter struct {
 	who              caller
 	project, sandbox string
 	types            []string
+	since            int64 // see [Server.historyStart]
 }
 
 func filterOf(r *http.Request) (f eventFilter, err error) {
@@ -64,6 +66,15 @@ func (f eventFilter) mayPass(e *eventJSON) bool {
 
 // passes hides from a project's stream the events of nodes, and those whose project is not known.
 func (f eventFilter) passes(e *eventJSON) bool { return f.project == "" || f.project == e.Project }
+
+// predates reports whether an event is of a life that started too early. A payload that names a project says when.
+func (f eventFilter) predates(payload string) bool {
+	var life struct {
+		Project string
+		Started int64
+	}
+	return f.since != 0 && json.Unmarshal([]byte(payload), &life) == nil && life.Project != "" && life.Started < f.since
+}
 
 // streamCounts bounds the open event streams of each project's keys. The zero value is ready.
 type streamCounts struct {

@@ -23,7 +23,11 @@ func (s *Server) listLogs(r *http.Request) (client.Logs, error) {
 	if err != nil {
 		return client.Logs{}, err
 	}
-	return s.Logs(r.Context(), q)
+	since, err := s.historyStart(callerOf(r))
+	if err != nil {
+		return client.Logs{}, err
+	}
+	return s.Logs(r.Context(), q, since)
 }
 
 // LogQueryOf reads the parameters of /v1/logs, and confines them to the project of the request's key.

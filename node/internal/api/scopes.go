@@ -77,6 +77,18 @@ func (c caller) need(scopes client.Scopes) error {
 
 func (c caller) sees(project string) bool { return c.project == "" || c.project == project }
 
+// historyStart returns the time, in Unix milliseconds, before which a caller is shown no log entry, usage or event.
+//
+// Those outlive a deleted project and know it only by name, so a later project of that name would read them as
+// its own. A caller without a project gets 0, and so can still bill the earlier one.
+func (s *Server) historyStart(c caller) (int64, error) {
+	if c.project == "" {
+		return 0, nil
+	}
+	started, err := s.reader.ProjectStarted(c.project)
+	return started, named(err, "project", c.project)
+}
+
 // narrow returns the project that a listing is confined to, or "".
 func (c caller) narrow(r *http.Request) (string, error) {
 	return c.own(r.URL.Query().Get("project"))

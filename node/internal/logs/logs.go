@@ -42,13 +42,17 @@ func New(config Config) *Mesh {
 
 func hasRing(service string) bool { return service == ipc.Edge || service == ipc.Egress }
 
-// Read returns the newest entries that match a query, whose limit must be set.
-func (m *Mesh) Read(ctx context.Context, q client.LogQuery) (client.Logs, error) {
-	return m.ReadNear(ctx, q, "")
+// Read returns the newest entries that match a query, whose limit must be set. Since is as in a [logring.Query].
+func (m *Mesh) Read(ctx context.Context, q client.LogQuery, since int64) (client.Logs, error) {
+	return m.read(ctx, q, since, "")
 }
 
 // ReadNear is [Mesh.Read] for a caller that asks again and again. Of the workers it asks only the one named, if one is.
 func (m *Mesh) ReadNear(ctx context.Context, q client.LogQuery, worker string) (client.Logs, error) {
+	return m.read(ctx, q, 0, worker)
+}
+
+func (m *Mesh) read(ctx context.Context, q client.LogQuery, since int64, worker string) (client.Logs, error) {
 	from, err := parseCursor(q.After)
 	if err != nil {
 		return client.Logs{}, &catalog.FieldError{Field: "after", Reason: err.Error()}
@@ -65,7 +69,7 @@ func (m *Mesh) ReadNear(ctx context.Context, q client.LogQuery, worker string) (
 		return !n.Roles.Has(identity.Edge) && !mayHaveEgress
 	})
 	g := gathering{
-		query: logring.Query{Kind: q.Kind, Project: q.Project, Sandbox: q.Sandbox, RequestID: q.RequestID, Errors: q.Errors, Limit: q.Limit},
+		query: logring.Query{Kind: q.Kind, Project: q.Project, Sandbox: q.Sandbox, RequestID: q.RequestID, Errors: q.Errors, Since: since, Limit: q.Limit},
 		logs:  client.Logs{Entries: []client.LogEntry{}}, next: cursor{}, placed: m.placed,
 	}
 	for _, n := range nodes {
