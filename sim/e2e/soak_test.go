@@ -25,12 +25,14 @@ import (
 
 var soakTime = flag.Duration("soak", 10*time.Second, "how long TestSoak runs; from 5m on it also wants flat resources")
 
-// A soak is a mesh under mixed traffic and row churn, some of whose services keep being killed.
+// A soak is a mesh under traffic in both directions and row churn, some of whose services keep being killed.
 type soak struct {
-	*mesh
-	edges, workers []*member // the first of each is never killed, so that a leak can add up
-	steady         []string  // URLs whose rows never change, so that only a 5xx may refuse them
-	served, failed atomic.Int64
+	*outbound
+	origin          *standInAPI
+	edges, workers  []*member
+	lasting, killed []*member // the same nodes; the former are never killed, so that a leak can add up
+	steady          []string  // URLs whose rows never change, so that only a 5xx may refuse them
+	served, failed  atomic.Int64
 }
 
 const (
@@ -38,14 +40,42 @@ const (
 	// keepEvery is how many writes lie between two rows that are never written again.
 	// Any other row's next write would mend a loss before the end could show it.
 	keepEvery = 20
+	// ringMiB is the size of a log ring. It is in the heap from the start, but becomes resident only as it fills.
+	ringMiB = 7
 )
 
-func TestSoak(t *testing.T) {
-	s := &soak{mesh: inNamespaces(t)}
-	for _, region := range []string{"ams", "sjc"} {
-		s.edges = append(s.edges, s.addSplit(rig.NodeSpec{Name: region + "-edge", Region: region, Roles: "edge"}))
-		s.workers = append(s.workers, s.addSplit(rig.NodeSpec{Name: region + "-worker", Region: region, Roles: "worker"}))
+// newSoak has two each of edges, workers and outbound-only workers: one that lasts, and one that is killed.
+func newSoak(t *testing.T) *soak {
+	s := &soak{outbound: withInternet(t)}
+	s.origin = s.standInAPI()
+	router, err := s.AddNAT(t.Context(), "router")
+	check(t, err)
+	check(t, s.internet.Connect(t.Context(), router.Host))
+	add := func(region string) []*member {
+		edge := s.setUpOnline(rig.NodeSpec{Name: region + "-edge", Region: region, Roles: "edge", Set: map[string]string{
+			"egress.ca_file": s.origin.caFile, "api.listen": ":7901",
+		}}, false)
+		s.start(edge, edge.Services()...)
+		worker := s.setUpOnline(rig.NodeSpec{Name: region + "-worker", Region: region, Roles: "worker"}, true)
+		s.start(worker, worker.Services()...)
+		host, err := router.AddMachine(t.Context(), region+"-home")
+		check(t, err)
+		home := s.addSplit(rig.NodeSpec{
+			Name: host.Name, Region: region, Roles: "worker", Host: host, OutboundOnly: true, InviteFlags: []string{},
+			Set: map[string]string{"egress.networks": rig.GuestNetworks, "egress.resolvers": rig.Resolver},
+		})
+		s.edges, s.workers = append(s.edges, edge), append(s.workers, worker, home)
+		return []*member{edge, worker, home}
 	}
+	s.lasting = add("ams")
+	s.killed = add("sjc")
+	return s
+}
+
+func TestSoak(t *testing.T) {
+	s := newSoak(t)
+	tenant := s.addTenant()
+	tenant.wantWorking()
 	for i, worker := range s.workers {
 		url := s.publish(worker, "steady"+strconv.Itoa(i), says("steady"))
 		for _, edge := range s.edges {
@@ -71,6 +101,10 @@ func TestSoak(t *testing.T) {
 		visitor.Transport.(*http.Transport).ForceAttemptHTTP2 = i < 2
 		all.Go(func() { s.visit(ctx, visitor, rand.New(rand.NewPCG(2, uint64(i)))) })
 	}
+	for i, a := range tenant.agents {
+		all.Go(func() { a.work(ctx, rand.New(rand.NewPCG(4, uint64(i)))) })
+	}
+	all.Go(func() { tenant.followLogs(ctx) })
 	kills, samples := s.killAndSample(ctx, rand.New(rand.NewPCG(3, 0)))
 	all.Wait()
 
@@ -84,9 +118,14 @@ func TestSoak(t *testing.T) {
 	for i, worker := range s.workers {
 		s.wantServed(worker, rows[i])
 	}
+	tenant.wantWorking()
+	tenant.wantNothingLeaked()
+	t.Logf("%d outbound connections served, %d cut, %d refused; %d policy changes; %d log entries read",
+		tenant.served.Load(), tenant.failed.Load(), tenant.refused.Load(), tenant.changes.Load(), tenant.entries.Load())
 	if *soakTime >= 5*time.Minute {
 		wantFlat(t, samples)
-		// A fifth of the rows are deleted at any time, and one of four nodes is in trouble.
+		// A fifth of the rows are deleted at any time, and one of six nodes is in trouble.
+		check(t, atLeast("outbound connections served", tenant.served.Load(), tenant.failed.Load()))
 		check(t, atLeast("requests served", s.served.Load(), s.failed.Load()/2))
 	}
 }
@@ -144,7 +183,7 @@ func (s *soak) churn(ctx context.Context, worker *member, rows []client.Sandbox,
 		row := rows[random.IntN(len(rows))]
 		keep := write%keepEvery == 0
 		if keep {
-			row = client.Sandbox{ID: fmt.Sprintf("%s-kept%d", worker.Name, write), State: client.Paused}
+			row = client.Sandbox{ID: fmt.Sprintf("%s-kept%d", worker.Name, write), Worker: worker.Name, State: client.Paused}
 			l[row.ID] = []int64{0}
 		}
 		if err := l.check(ctx, api, row.ID); errors.Is(err, errLostWrite) { // any other is a node that is down
@@ -163,7 +202,7 @@ func (s *soak) churn(ctx context.Context, worker *member, rows []client.Sandbox,
 		if !slices.Contains(l[row.ID], row.MaxConnections) {
 			l[row.ID] = append(l[row.ID], row.MaxConnections)
 		}
-		time.Sleep(50 * time.Millisecond)
+		time.Sleep(100 * time.Millisecond)
 	}
 	return l
 }
@@ -221,43 +260,64 @@ type sample struct{ heap, resident, goroutines, descriptors float64 }
 
 func (s *soak) killAndSample(ctx context.Context, random *rand.Rand) (kills int, samples map[string][]sample) {
 	samples = map[string][]sample{}
+	type victim struct {
+		node    *member
+		service string
+	}
+	var victims []victim
+	for _, n := range s.killed {
+		for _, service := range n.Services() {
+			victims = append(victims, victim{n, service})
+		}
+	}
 	for ; ctx.Err() == nil; kills++ {
-		n := []*member{s.edges[1], s.workers[1]}[random.IntN(2)]
-		service := n.Services()[random.IntN(len(n.Services()))]
+		turn := kills % len(victims)
+		if turn == 0 { // each round kills every service once
+			random.Shuffle(len(victims), func(i, j int) { victims[i], victims[j] = victims[j], victims[i] })
+		}
+		n, service := victims[turn].node, victims[turn].service
 		n.process[service].Kill()
 		time.Sleep(time.Duration(random.IntN(1000)) * time.Millisecond)
 		s.start(n, service)
 		time.Sleep(2 * time.Second)
 
-		for _, n := range []*member{s.edges[0], s.workers[0]} {
+		for _, n := range s.lasting {
 			for _, service := range n.Services() {
 				name := n.Name + " " + service
-				samples[name] = append(samples[name], s.sample(n, service))
+				eventually(s.t, func() error { // a starved service is left out of the metrics
+					next, err := sampleOf(n, service)
+					if err == nil {
+						samples[name] = append(samples[name], next)
+					}
+					return err
+				})
 			}
 		}
 	}
 	return kills, samples
 }
 
-func (m *mesh) sample(n *member, service string) sample {
-	m.t.Helper()
+func sampleOf(n *member, service string) (sample, error) {
 	usage, err := n.process[service].Usage()
-	check(m.t, err)
+	if err != nil {
+		return sample{}, err
+	}
 	resp, err := (&http.Client{Transport: &http.Transport{DialContext: n.DialContext, DisableKeepAlives: true}}).Get("http://" + n.Set["admin.listen"] + "/metrics")
-	check(m.t, err)
+	if err != nil {
+		return sample{}, err
+	}
 	defer resp.Body.Close()
 	text, err := io.ReadAll(resp.Body)
-	check(m.t, err)
-	metric := func(name string) float64 {
+	metric := func(name string) (float64, error) {
 		match := regexp.MustCompile(`(?m)^` + name + `\{[^}]*"` + service + `"[^}]*\} (\S+)`).FindSubmatch(text)
 		if match == nil {
-			m.t.Fatalf("%s has no %s for %s", n.Name, name, service)
+			return 0, fmt.Errorf("%s has no %s for %s", n.Name, name, service)
 		}
-		value, err := strconv.ParseFloat(string(match[1]), 64)
-		check(m.t, err)
-		return value
+		return strconv.ParseFloat(string(match[1]), 64)
 	}
-	return sample{metric("go_memstats_next_gc_bytes") / (1 << 20), float64(usage.Resident) / (1 << 20), metric("go_goroutines"), float64(usage.Descriptors)}
+	heap, errHeap := metric("go_memstats_next_gc_bytes")
+	goroutines, errGoroutines := metric("go_goroutines")
+	return sample{heap / (1 << 20), float64(usage.Resident) / (1 << 20), goroutines, float64(usage.Descriptors)}, errors.Join(err, errHeap, errGoroutines)
 }
 
 // wantFlat compares the medians of the second and the last quarter; the first is for warming up.
@@ -272,7 +332,11 @@ func wantFlat(t *testing.T, samples map[string][]sample) {
 		} {
 			early, late := median(series[quarter:2*quarter], pick), median(series[3*quarter:], pick)
 			t.Logf("%s: %s: %.0f, then %.0f", process, what, early, late)
-			if late > 1.2*early+5 {
+			limit := 1.2*early + 5
+			if hasRing := strings.HasSuffix(process, " edge") || strings.HasSuffix(process, " egress"); hasRing && what == "resident, MiB" {
+				limit += ringMiB
+			}
+			if late > limit {
 				t.Errorf("%s: %s grew", process, what)
 			}
 		}
