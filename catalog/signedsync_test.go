@@ -9,7 +9,9 @@ import (
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog/internal/engine"
+	"github.com/sandmesh/sandmesh/catalog/internal/row"
 	"github.com/sandmesh/sandmesh/catalog/internal/vector"
+	"github.com/sandmesh/sandmesh/internal/fixture"
 	"github.com/sandmesh/sandmesh/internal/identity"
 )
 
@@ -215,4 +217,21 @@ func TestAReadOnlyMemberStopsGainingOriginsFarBelowWhatWritersPassOn(t *testing.
 			t.Errorf("it has %d origins", len(held))
 		}
 	})
+}
+
+// Nodes that bucket or hash a row differently would sync it for ever.
+func TestRecordedSumsOfSignedRowsStay(t *testing.T) {
+	var sums guardedSums
+	for _, table := range []Table{removals, Nodes, Records} {
+		sums.toggle(&row.Row{Table: table, Key: "key", Signature: "signature"})
+	}
+	var now []byte // each sum that is not 0, after its bucket's number
+	for bucket, sum := range sums.read() {
+		if sum != 0 {
+			now = binary.BigEndian.AppendUint64(append(now, byte(bucket)), sum)
+		}
+	}
+	if recorded := fixture.Bytes(t, "testdata/signed-sums.hex", now); !slices.Equal(now, recorded) {
+		t.Errorf("the sums are %x, not %x", now, recorded)
+	}
 }

@@ -18,7 +18,9 @@ import (
 // Each folder in testdata/releases is what one release left on disk, and is never
 // changed again. Its keys belong to a mesh that exists only in this test. To add one:
 //
-//	go test ./node -run EarlierReleases -record v2
+//	go test ./node -run EarlierReleases -record v3
+//
+// Until it is released, the newest may be deleted and recorded again.
 const releases = "testdata/releases"
 
 var record = flag.String("record", "", "keep this build's data directory as "+releases+"/`NAME`")
@@ -40,13 +42,19 @@ func TestEarlierReleasesAreStillRead(t *testing.T) {
 			t.Run(filepath.Base(release)+"/"+name, func(t *testing.T) {
 				t.Parallel()
 				synctest.Test(t, func(t *testing.T) {
-					home := newMesh(t).newMember("home")
+					home := newReleaseMesh(t).newMember("home")
 					check(t, install(home))
 					wantRelease(t, home.up(), release, name == "directory")
 				})
 			})
 		}
 	}
+}
+
+func pack(dir, path string) error {
+	var packed bytes.Buffer
+	out := zip.NewWriter(&packed)
+	return errors.Join(out.AddFS(os.DirFS(dir)), out.Close(), os.WriteFile(path, packed.Bytes(), 0o644))
 }
 
 func unpack(path, dir string) error {
@@ -59,10 +67,17 @@ func unpack(path, dir string) error {
 }
 
 func recordRelease(t *testing.T, release string) {
-	inMesh(t, "control,edge,worker", func(t *testing.T, _ *mesh, home *member) {
-		home.admit("removed", "worker").up().down()
-		_, err := home.RemoveNode(t.Context(), "removed")
+	synctest.Test(t, func(t *testing.T) {
+		home := newReleaseMesh(t).newMember("home", listening, governing,
+			"webhook.url=http://"+receiver, "webhook.secret_file=webhook.key", "webhook.types=delete")
+		_, err := node.Init(t.Context(), node.InitOptions{Setup: home.Setup, Roles: "control,edge,worker", Domain: domain})
+		check(t, errors.Join(err, os.WriteFile(home.path("webhook.key"), bytes.Repeat([]byte("A"), 32), 0o600), os.Mkdir(release, 0o755)))
+		removed := home.up().admit("removed", "edge").up()
+		recordTenant(t, home, release) // before the vault key rotates
+		removed.down()
+		removal, err := home.RemoveNode(t.Context(), "removed")
 		check(t, err)
+		wantText(t, removal.VaultKey, client.VaultRotated)
 		home.admit("absent", "worker").up().down() // keeps the tombstone from being collected
 
 		home.serve("web", "127.0.0.1:3000")
@@ -83,17 +98,15 @@ func recordRelease(t *testing.T, release string) {
 		time.Sleep(time.Minute)
 		home.down()
 
-		var packed bytes.Buffer
-		out := zip.NewWriter(&packed)
-		check(t, errors.Join(out.AddFS(os.DirFS(home.Dir)), out.Close(), os.Mkdir(release, 0o755)))
-		check(t, os.WriteFile(filepath.Join(release, "home.zip"), packed.Bytes(), 0o644))
+		check(t, pack(home.Dir, filepath.Join(release, "home.zip")))
 		check(t, node.Backup(t.Context(), node.BackupOptions{Dir: home.Dir, File: filepath.Join(release, "backup.tar.gz")}))
 		check(t, os.WriteFile(filepath.Join(release, "invite.txt"), []byte(invite+"\n"), 0o644))
 		check(t, os.WriteFile(filepath.Join(release, "link.txt"), []byte(link.URL), 0o644))
-	}, "api.listen=:7901")
+	})
 }
 
-func wantRelease(t *testing.T, home *member, release string, hasInvites bool) {
+// wantRelease checks a node that was made from a release. A backup is not whole: it lacks the invites, for one.
+func wantRelease(t *testing.T, home *member, release string, isWhole bool) {
 	read := func(name string) string {
 		text, err := os.ReadFile(filepath.Join(release, name))
 		check(t, err)
@@ -117,11 +130,18 @@ func wantRelease(t *testing.T, home *member, release string, hasInvites bool) {
 
 	// A node of this build syncs the old rows, and opens the old sealed CA.
 	invite := read("invite.txt")
-	if !hasInvites {
+	if !isWhole {
 		invite = home.invite(node.InviteOptions{Roles: "edge"})
 	}
 	home.mesh.hosts += 2 // the addresses of the recorded members
 	edge := home.mesh.newMember("edge")
 	check(t, edge.join(invite))
 	wantText(t, edge.up().fetch("https://80-web."+domain+"/?sandmesh_token=sesame-sesame-sesame", "127.0.0.1:443"), "200 web")
+	if filepath.Base(release) == "v1" {
+		return
+	}
+	wantTenant(t, home, edge, release)
+	if isWhole {
+		wantWorkerAndWebhook(t, home, release)
+	}
 }

@@ -34,6 +34,8 @@ type mesh struct {
 	net   *vnet.Net
 	hosts int
 	log   lockedBuffer
+
+	locate func(worker string) netip.Addr // lets an outbound-only worker run in direct mode; see [node.Options]
 }
 
 type lockedBuffer struct {
@@ -90,7 +92,10 @@ type member struct {
 
 func (m *mesh) newMember(name string, set ...string) *member {
 	m.hosts++
-	addr := netip.AddrFrom4([4]byte{192, 0, 2, byte(m.hosts)})
+	return m.newMemberAt(netip.AddrFrom4([4]byte{192, 0, 2, byte(m.hosts)}), name, set...)
+}
+
+func (m *mesh) newMemberAt(addr netip.Addr, name string, set ...string) *member {
 	n := &member{mesh: m, host: m.net.Host(addr), stops: map[string]func(){}, Setup: node.Setup{
 		Dir: filepath.Join(m.t.TempDir(), name), Name: name, Region: "ams", Advertise: addr,
 		Set: append([]string{"backhaul.mode=direct", "forwarder.ktls=off", "forwarder.networks=127.0.0.0/8"}, set...),
@@ -125,7 +130,7 @@ func (n *member) options(services ...string) node.Options {
 	log := slog.New(slog.NewTextHandler(&n.mesh.log, nil)).With("node", n.Name)
 	skew := n.skew
 	now := func() time.Time { return time.Now().Add(skew) }
-	return node.Options{Dir: n.Dir, Services: services, Network: n.host, Log: log, Now: now, Volatile: !n.durable}
+	return node.Options{Dir: n.Dir, Services: services, Network: n.host, Log: log, Now: now, Volatile: !n.durable, Locate: n.mesh.locate}
 }
 
 // start runs the services, or all of them, as one process would.

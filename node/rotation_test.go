@@ -28,13 +28,15 @@ func (n *member) certificates() certadmin.Certificates {
 }
 
 // opensCA reports whether this node's files open the CA's key, given all of a member's catalog.
-func (n *member) opensCA(source *member) bool {
+func (n *member) opensCA(source *member) bool { return n.opens(source, "ca") }
+
+func (n *member) opens(source *member, name string) bool {
 	reader := source.certificates().Reader
-	record, err := reader.Record(catalog.SecretRecord, "ca")
+	record, err := reader.Record(catalog.SecretRecord, name)
 	check(n.mesh.t, err)
 	var value struct{ Key []byte }
 	check(n.mesh.t, json.Unmarshal(record.Value, &value))
-	_, err = vault.NewKeyring(n.certificates().Self, reader).Open("secret/ca", value.Key)
+	_, err = vault.NewKeyring(n.certificates().Self, reader).Open("secret/"+name, value.Key)
 	return err == nil
 }
 

@@ -11,6 +11,7 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/keyring"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/roster"
+	"github.com/sandmesh/sandmesh/internal/fixture"
 	"github.com/sandmesh/sandmesh/internal/identity"
 )
 
@@ -50,6 +51,25 @@ func TestVersion1KeepsItsBytes(t *testing.T) {
 	recorded(t, Call{Name: "sync", Key: someOffer, Request: []byte{1}}, "93a473796e63939402c4010691c4200700000000000000000000000000000000000000000000000000000000000000c40108c0d2c4653600c40101")
 	recorded(t, Answer{Refusal: Busy, Contact: someContact}, "93a462757379939400c0c0c0c00093c4040a000001cd1f0acd1f0b")
 	recorded(t, Vectors{Vector: []byte{1}, Floor: []byte{2}}, "93c2c40101c40102")
+}
+
+// later checks a message that is new, or has new fields, since the first release.
+func later[T any](t *testing.T, name string, msg T) {
+	t.Helper()
+	recorded(t, msg, hex.EncodeToString(fixture.Bytes(t, "testdata/level-2/"+name+".hex", Marshal(msg))))
+}
+
+func TestRecordedMessagesOfLevel2KeepTheirBytes(t *testing.T) {
+	workers := JoinIDs([]roster.ID{{1}, {2}})
+	later(t, "digest", Digest{Hash: [16]byte{9}, Count: 1, Contact: someContact, Signed: 6})
+	later(t, "pong", Ping{Sent: time.Second, Count: 2, Clock: 5, Hash: [16]byte{6}})
+	later(t, "vouch", Vouch{Carrier: roster.ID{3}, Route: someRoute, Gone: true, Workers: workers})
+	later(t, "answer", Answer{Refusal: Removed, Contact: someContact, Removal: []byte{4}})
+	later(t, "vectors", Vectors{Vector: []byte{1}, Floor: []byte{2}, Ready: true})
+	later(t, "callback", Reached{Gossip: true})
+	later(t, "copy", Uptime{Boot: 7, For: time.Minute, Contact: someContact})
+	later(t, "session", Hello{Boot: 7, For: time.Minute})
+	later(t, "splice", Spliced{Try: workers})
 }
 
 func TestNewerDatagramIsRefusedByName(t *testing.T) {
