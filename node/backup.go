@@ -98,7 +98,7 @@ func writeBackup(ctx context.Context, w io.Writer, dir datadir.Dir, self *identi
 
 // extras lists the files in the data directory that the config names, and without which the node would not start.
 func extras(dir datadir.Dir, c *config.Config) (names []string) {
-	for _, path := range []string{c.Worker.Hook, c.ACME.CAFile, c.ACME.EABKeyFile, c.Egress.CAFile} {
+	for _, path := range []string{c.Worker.Hook, c.ACME.CAFile, c.ACME.EABKeyFile, c.Egress.CAFile, c.Webhook.SecretFile} {
 		name, inside := dir.Local(path)
 		if inside && !slices.Contains(backedUp, name) && !slices.Contains(names, name) {
 			names = append(names, name)

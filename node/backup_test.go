@@ -177,8 +177,10 @@ func TestBackupReplacesOnlyThatOfTheSameNode(t *testing.T) {
 
 func TestFilesThatTheConfigNamesSurviveARestore(t *testing.T) {
 	inMesh(t, "control", func(t *testing.T, _ *mesh, home *member) {
-		n := home.admit("both", "edge,worker", "worker.hook=hooks/idle.sh", "edge.access_log=logs/edge/access.log")
-		check(t, errors.Join(os.Mkdir(n.path("hooks"), 0o750), os.MkdirAll(n.path("logs/edge"), 0o750)))
+		n := home.admit("both", "edge,worker", "worker.hook=hooks/idle.sh", "edge.access_log=logs/edge/access.log", "api.audit_log=audit/api.log",
+			"egress.log=outbound/egress.log", "webhook.url=https://192.0.2.99/events", "webhook.secret_file=webhook.key")
+		check(t, errors.Join(os.Mkdir(n.path("hooks"), 0o750), os.MkdirAll(n.path("logs/edge"), 0o750), os.Mkdir(n.path("audit"), 0o750)))
+		check(t, os.WriteFile(n.path("webhook.key"), bytes.Repeat([]byte("k"), 32), 0o600))
 		check(t, os.WriteFile(n.path("hooks/idle.sh"), []byte("#!/bin/sh\n"), 0o700))
 		file := n.up().backUp()
 		n.down()
@@ -186,6 +188,8 @@ func TestFilesThatTheConfigNamesSurviveARestore(t *testing.T) {
 
 		check(t, n.restore(file, false))
 		wantText(t, string(n.up().read("hooks/idle.sh")), "#!/bin/sh")
+		_, err := os.Stat(n.path("outbound"))
+		check(t, err)
 	})
 }
 

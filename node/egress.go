@@ -13,6 +13,7 @@ import (
 	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/forwarder/egress"
 	"github.com/sandmesh/sandmesh/forwarder/egress/viaedge"
+	"github.com/sandmesh/sandmesh/internal/config"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/logring"
 	"github.com/sandmesh/sandmesh/internal/network"
@@ -34,6 +35,17 @@ func (p *process) egressNetwork() network.Network {
 	return system
 }
 
+// checkEgress refuses the settings with which the service could not start.
+func checkEgress(c *config.Config, hostNet bool) error {
+	if c.Egress.Port == 0 {
+		return errors.New("egress.port is 0: give it a port, since nftables goes on redirecting to it while the service is down")
+	}
+	if !hostNet {
+		return nil
+	}
+	return checkGovernable(c.Egress.Networks)
+}
+
 // checkGovernable refuses loopback. What is sent from there is the host's own, which no rule of ours stops.
 func checkGovernable(networks []netip.Prefix) error {
 	for _, n := range networks {
@@ -46,11 +58,11 @@ func checkGovernable(networks []netip.Prefix) error {
 
 func (p *process) openEgress(ctx context.Context, s *service) (err error) {
 	c, nw := p.config, p.egressNetwork()
-	if c.Egress.Port == 0 {
-		return errors.New("egress.port is 0: give it a port, since nftables goes on redirecting to it while the service is down")
+	if err := checkEgress(c, p.hostNet); err != nil {
+		return err
 	}
 	if p.hostNet {
-		if err := cmp.Or(checkGovernable(c.Egress.Networks), egress.CheckCapture()); err != nil {
+		if err := egress.CheckCapture(); err != nil {
 			return err
 		}
 	}

@@ -55,16 +55,15 @@ func readInputs(dir datadir.Dir, roles identity.Roles, c *config.Config, service
 		in.apiCert, err = loadAPICert(dir, c.Advertise)
 		note("api.listen", err)
 	}
-	if node && c.API.AuditLog != "" && c.API.AuditLog != "-" {
-		note("api.audit_log", mayAppend(dir.Resolve(c.API.AuditLog)))
+	for _, log := range logFiles(dir, c) {
+		if slices.Contains(services, log.service) {
+			note(log.key, mayAppend(log.path))
+		}
 	}
 	if node && c.Webhook.URL != "" {
 		in.webhookSecret, err = readWebhookSecret(dir.Resolve(c.Webhook.SecretFile))
 		note("webhook.secret_file", err)
 		note("webhook.types", api.CheckEventTypes(c.Webhook.Types))
-	}
-	if edge && c.Edge.AccessLog != "" && c.Edge.AccessLog != "-" {
-		note("edge.access_log", mayAppend(dir.Resolve(c.Edge.AccessLog)))
 	}
 	if edge && c.ACME.CAFile != "" {
 		in.acmeRoots, err = readRoots(dir.Resolve(c.ACME.CAFile))
@@ -91,6 +90,22 @@ func findHook(dir datadir.Dir, hook string) (string, error) {
 		return "", fmt.Errorf("%w; name one executable file, without arguments", err)
 	}
 	return path, nil
+}
+
+// A logFile is a file that a service appends to, and the config key that names it.
+type logFile struct{ service, key, path string }
+
+// logFiles leaves out the logs that are off, or go to stdout.
+func logFiles(dir datadir.Dir, c *config.Config) (files []logFile) {
+	add := func(service, key, name string) {
+		if name != "" && name != "-" {
+			files = append(files, logFile{service, key, dir.Resolve(name)})
+		}
+	}
+	add(ipc.Node, "api.audit_log", c.API.AuditLog)
+	add(ipc.Edge, "edge.access_log", c.Edge.AccessLog)
+	add(ipc.Egress, "egress.log", c.Egress.Log)
+	return files
 }
 
 // mayAppend says why a log could not be opened, without making it.

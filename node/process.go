@@ -152,8 +152,12 @@ func Check(options Options) error {
 		return err
 	}
 	services, err := choose(options.Services, self.Roles, c)
-	if err == nil {
-		_, err = readInputs(dir, self.Roles, c, services)
+	if err != nil {
+		return err
+	}
+	_, err = readInputs(dir, self.Roles, c, services)
+	if slices.Contains(services, ipc.Egress) {
+		err = errors.Join(err, checkEgress(c, options.Network == nil))
 	}
 	return err
 }

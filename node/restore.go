@@ -105,7 +105,7 @@ func Restore(ctx context.Context, options RestoreOptions) (done Restored, err er
 			return done, err
 		}
 	}
-	return done, errors.Join(makeLogFolder(dir), durable.SyncDir(string(dir)))
+	return done, errors.Join(makeLogFolders(dir), durable.SyncDir(string(dir)))
 }
 
 // stagingFolder, in the data directory, holds a backup's files until all have proved sound.
@@ -128,18 +128,19 @@ func putInPlace(dir datadir.Dir, name string) error {
 	return errors.Join(dir.Adopt(top), durable.SyncDir(dir.Path(filepath.Dir(name))))
 }
 
-// makeLogFolder makes the access log's folder, if that is in the data directory: no backup holds logs.
-func makeLogFolder(dir datadir.Dir) error {
+// makeLogFolders makes those of the logs' folders that lie in the data directory: no backup holds logs.
+func makeLogFolders(dir datadir.Dir) error {
 	c, err := config.Load(dir.Path(datadir.ConfigFile), nil)
 	if err != nil {
 		return nil // the node's start reports it
 	}
-	folder, inside := dir.Local(filepath.Dir(dir.Resolve(c.Edge.AccessLog)))
-	if !inside {
-		return nil
+	for _, log := range logFiles(dir, c) {
+		if folder, inside := dir.Local(filepath.Dir(log.path)); inside {
+			top, _, _ := strings.Cut(folder, string(filepath.Separator))
+			err = errors.Join(err, os.MkdirAll(dir.Path(folder), 0o750), dir.Adopt(top))
+		}
 	}
-	top, _, _ := strings.Cut(folder, string(filepath.Separator))
-	return errors.Join(os.MkdirAll(dir.Path(folder), 0o750), dir.Adopt(top))
+	return err
 }
 
 // planRestore returns the node that dir will hold, and the files to put there beside the catalog.

@@ -38,3 +38,16 @@ func TestWhatRootMakesBelongsToTheDirectorysOwner(t *testing.T) {
 		}))
 	}
 }
+
+func TestTheCheckNamesWhatWouldStopTheEgressService(t *testing.T) {
+	inMesh(t, "control,worker", func(t *testing.T, _ *mesh, home *member) {
+		for variable, want := range map[string]string{
+			"SANDMESH_EGRESS_LOG=missing/egress.log": "egress.log: ",
+			"SANDMESH_EGRESS_PORT=0":                 "egress.port is 0",
+			"SANDMESH_EGRESS_NETWORKS=127.0.0.0/8":   "loopback",
+		} {
+			err := node.Check(node.Options{Dir: home.Dir, Environ: []string{"SANDMESH_EGRESS_NETWORKS=10.8.0.0/16", variable}})
+			wantText(t, err, want)
+		}
+	})
+}
