@@ -96,8 +96,11 @@ func checkPrefix(prefix string) string {
 const maxLoginURL = 2048
 
 func checkLoginURL(text string) string {
+	if len(text) > maxLoginURL {
+		return fmt.Sprintf("may have %d bytes", maxLoginURL)
+	}
 	u, err := url.Parse(text)
-	if err != nil || len(text) > maxLoginURL || u.Host == "" || strings.ContainsAny(text, "# ") || u.Scheme != "https" && (u.Scheme != "http" || u.Hostname() != "localhost") {
+	if err != nil || u.Host == "" || strings.ContainsAny(text, "# ") || u.Scheme != "https" && (u.Scheme != "http" || u.Hostname() != "localhost") {
 		return "must be an https:// URL, or http://localhost, with no fragment"
 	}
 	return ""

@@ -7,6 +7,7 @@
 package secrets
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/json"
 	"fmt"
@@ -114,10 +115,15 @@ func Seal(ring *vault.Keyring, s Secret) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	whole, _ := json.Marshal(s) // strings always marshal
+	var whole bytes.Buffer
+	enc := json.NewEncoder(&whole)
+	enc.SetEscapeHTML(false) // six bytes for each < would take a value within its limit past that of a record
+	if err := enc.Encode(s); err != nil {
+		return nil, err
+	}
 	e := envelope{Format: format, Public: s}
 	e.Public.Value = ""
-	if e.Sealed, err = ring.Seal(binding(s.String()), whole); err != nil {
+	if e.Sealed, err = ring.Seal(binding(s.String()), whole.Bytes()); err != nil {
 		return nil, err
 	}
 	return json.Marshal(e)

@@ -101,3 +101,19 @@ func TestASecretOfFormat1StillOpens(t *testing.T) {
 		t.Errorf("a newer format gives %v", err)
 	}
 }
+
+func TestTheLargestSecretFitsARecord(t *testing.T) {
+	const room = 60 << 10 // a record may have 64 KiB, with its key and signature
+	ring, s := ringOf(identity.Edge), sample()
+	s.Hosts = nil
+	for i := range maxHosts {
+		s.Hosts = append(s.Hosts, fmt.Sprintf("%s%053d.example", strings.Repeat(strings.Repeat("a", 63)+".", 3), i))
+	}
+	for _, char := range []string{"<", `"`} {
+		s.Prefix, s.Value = strings.Repeat(char, maxHeader), strings.Repeat(char, MaxValue)
+		stored := must(Seal(ring, s))
+		if len(stored) > room || must(Open(oneValue(stored), ring, "acme", "api")).Value != s.Value {
+			t.Errorf("a value of %s takes %d bytes, or opens as another", char, len(stored))
+		}
+	}
+}
