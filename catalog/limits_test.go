@@ -1,6 +1,7 @@
 package catalog
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"strings"
@@ -60,6 +61,7 @@ func TestAStatementWithNoLoopMeetsTheTimeLimit(t *testing.T) {
 func TestRowsAreCountedWhileTheyAreWritten(t *testing.T) {
 	ams, _ := pair(t)
 	ams.maxWrites, ams.timeLimit = 50, time.Hour // a busy machine must not meet the time limit first
+	ams.maxMemory = 8 << 20                      // which the endless SELECT fills before it writes a row
 	const insert = `INSERT INTO sandboxes (id, state) SELECT 's' || i, 'paused' FROM n`
 	for _, rows := range []int{51, 1 << 40} {
 		_, err := ams.trySQL(counting(rows) + insert)
@@ -67,6 +69,40 @@ func TestRowsAreCountedWhileTheyAreWritten(t *testing.T) {
 	}
 	ams.wantIDs("web")
 	ams.sql(counting(50) + insert)
+}
+
+// The fixed part of the limit is far too small for these rows, as it is for 250,000 at its real size.
+func TestRowsThatAreWrittenRaiseTheMemoryLimit(t *testing.T) {
+	ams, _ := pair(t)
+	ams.timeLimit = time.Hour
+	ams.sql(counting(3000) + `INSERT INTO sandboxes (id, state, labels) SELECT 's' || i, 'paused', json_object('note', printf('%0500d', i)) FROM n`)
+	ams.maxMemory = 1 << 20
+	ams.sql(`UPDATE sandboxes SET idle_timeout = 60`)
+	ams.sql(`DELETE FROM sandboxes WHERE id <> 'web'`)
+	ams.wantIDs("web")
+}
+
+// A slowContext makes SQL take virtual time, since a statement asks for its error at each tick.
+type slowContext struct{ context.Context }
+
+func (c slowContext) Err() error {
+	time.Sleep(20 * time.Millisecond)
+	return c.Context.Err()
+}
+
+func TestRowsThatAreWrittenRaiseTheTimeLimit(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ams, _ := pair(t)
+		ams.timePerWrite = time.Hour
+		update := func(id string) error {
+			_, err := ams.Exec(slowContext{t.Context()}, Statement{
+				SQL: `UPDATE sandboxes SET wake = 1 WHERE id = ?;` + counting(20_000) + `SELECT count(*) FROM n`, Args: []any{id},
+			})
+			return err
+		}
+		wantError(t, update("missing"), ErrTimeLimit)
+		ams.ok(update("web"))
+	})
 }
 
 func TestASandboxHasOnlySoManyLinks(t *testing.T) {
@@ -151,4 +187,10 @@ func TestLastActiveReturnsFromAClockThatWasAhead(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestALongLoginURLIsRefusedForItsLength(t *testing.T) {
+	if got := checkLoginURL("https://site.test/" + strings.Repeat("a", maxLoginURL)); got != "may have 2048 bytes" {
+		t.Errorf("the reason is %q", got)
+	}
 }

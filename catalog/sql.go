@@ -25,6 +25,14 @@ const (
 	maxQueries    = 4       // at once; more wait
 )
 
+// What each row that is written adds to the limits, so that they stop a runaway and not the work that
+// maxSQLWrites allows. A row takes time for its checks, and memory for SQLite's record of how to undo it.
+const (
+	timePerWrite   = 200 * time.Microsecond
+	stepsPerWrite  = 10_000
+	memoryPerWrite = 1 << 10
+)
+
 // A Statement is SQL with its arguments, each nil, a bool, int, int64, float64,
 // json.Number, string or []byte. If SQL holds several statements, each takes its arguments in turn.
 type Statement struct {
@@ -44,13 +52,16 @@ type SQL struct {
 	tables  *tables
 	queries chan struct{} // one for each query that runs
 
-	timeLimit time.Duration
-	maxMemory int64
-	maxWrites int
+	timeLimit, timePerWrite time.Duration
+	maxMemory               int64
+	maxWrites               int
 }
 
 func newSQL(ts *tables) *SQL {
-	return &SQL{tables: ts, timeLimit: maxSQLTime, maxMemory: maxSQLMemory, maxWrites: maxSQLWrites, queries: make(chan struct{}, maxQueries)}
+	return &SQL{
+		tables: ts, queries: make(chan struct{}, maxQueries),
+		timeLimit: maxSQLTime, timePerWrite: timePerWrite, maxMemory: maxSQLMemory, maxWrites: maxSQLWrites,
+	}
 }
 
 // errWrites ends a script that was run for reading.
@@ -131,18 +142,10 @@ func (s *SQL) runScript(ctx context.Context, conn *sqlite.Conn, statements []Sta
 		return nil, fmt.Errorf("%w: SQL may have %d bytes", ErrTooLarge, maxSQLText)
 	}
 	sc := script{conn: conn}
-	start, steps, writes := time.Now(), 0, 0
+	deadline, stepsLeft, writes := time.Now().Add(s.timeLimit), int64(maxSQLSteps), 0
 	var stopped error
 	fence := &sqlite.Fence{
 		MaxValue: maxSQLValue, MaxMemory: s.maxMemory,
-		Inserted: func(table string) {
-			if table == "_log" { // where the triggers note each row that is written
-				writes++
-			}
-			if writes > s.maxWrites && stopped == nil {
-				stopped = fmt.Errorf("%w: one request may write %d rows; split it, or use sqlite3 on the file", ErrTooLarge, s.maxWrites)
-			}
-		},
 		Allow: func(table string, write bool, via string) bool {
 			if write && !mayWrite && schema.Writable(table) {
 				sc.wrote = true
@@ -151,16 +154,28 @@ func (s *SQL) runScript(ctx context.Context, conn *sqlite.Conn, statements []Sta
 			return schema.Allow(table, write, via)
 		},
 		Tick: func() bool {
-			steps += sqlite.StepsPerTick
+			stepsLeft -= sqlite.StepsPerTick
 			switch {
 			case stopped != nil:
-			case steps > maxSQLSteps || time.Since(start) > s.timeLimit:
+			case stepsLeft < 0 || time.Now().After(deadline):
 				stopped = ErrTimeLimit
 			default:
 				stopped = ctx.Err()
 			}
 			return stopped == nil
 		},
+	}
+	fence.Inserted = func(table string) {
+		if table != "_log" || stopped != nil { // where the triggers note each row that is written
+			return
+		}
+		writes++
+		if writes > s.maxWrites {
+			stopped = fmt.Errorf("%w: one request may write %d rows; split it, or use sqlite3 on the file", ErrTooLarge, s.maxWrites)
+		}
+		deadline = deadline.Add(s.timePerWrite)
+		stepsLeft += stepsPerWrite
+		fence.MaxMemory += memoryPerWrite
 	}
 	err := conn.Fenced(fence, func() error {
 		for _, st := range statements {
@@ -176,7 +191,8 @@ func (s *SQL) runScript(ctx context.Context, conn *sqlite.Conn, statements []Sta
 	case sc.wrote:
 		return nil, errWrites
 	case errors.Is(err, sqlite.ErrMemoryLimit):
-		return nil, fmt.Errorf("%w: one request may use %d MiB of memory; sort or join less, or use sqlite3 on the file", ErrTooLarge, s.maxMemory>>20)
+		return nil, fmt.Errorf("%w: one request may use %d MiB of memory, and %d KiB for each row that it writes; sort, join or write less at once, or use sqlite3 on the file",
+			ErrTooLarge, s.maxMemory>>20, memoryPerWrite>>10)
 	case errors.Is(err, sqlite.ErrNoCommit):
 		return nil, &SQLError{err.Error() + ", so nothing was written: each request is one transaction"}
 	}

@@ -12,6 +12,9 @@ import (
 	"github.com/sandmesh/sandmesh/internal/typed"
 )
 
+// maxSQLFile is far above what a request may hold, even in UTF-16, and stops a wrong file from being read whole.
+const maxSQLFile = 32 << 20
+
 func (c *cli) sqlCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "sql STATEMENT [VALUE]...",
@@ -26,9 +29,12 @@ func (c *cli) sqlCommand() *cobra.Command {
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		statement := client.Statement{SQL: args[0]}
 		if args[0] == "-" {
-			text, err := io.ReadAll(cmd.InOrStdin())
+			text, err := io.ReadAll(io.LimitReader(cmd.InOrStdin(), maxSQLFile+1))
 			if err != nil {
 				return fmt.Errorf("read SQL from stdin: %w", err)
+			}
+			if len(text) > maxSQLFile {
+				return fmt.Errorf("stdin holds over %d MiB, too much for one request: split it", maxSQLFile>>20)
 			}
 			statement.SQL = string(typed.Text(text))
 		}

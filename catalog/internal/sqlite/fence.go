@@ -38,6 +38,7 @@ type Fence struct {
 	// MaxValue bounds a string, a blob and a row, in bytes.
 	MaxValue int
 	// MaxMemory bounds what SQLite allocates. That includes sorts and intermediate results, which never go to files.
+	// A callback may raise it.
 	MaxMemory int64
 
 	memory      int64
