@@ -1,6 +1,7 @@
 package egress
 
 import (
+	"fmt"
 	"maps"
 	"net"
 	"net/netip"
@@ -57,7 +58,7 @@ func (g *grant) hasSecretFor(host string) bool {
 func (g *grant) forKernel() *capture.Sandbox {
 	open, except := g.judge.UDP()
 	s := attachment(g.row.Placement)
-	s.UDP = open
+	s.Tenant, s.UDP = fmt.Sprintf("%s.%x", g.row.ID, g.row.Life.Clock), open
 	for _, rule := range except {
 		for _, network := range policy.Forms(rule.Network) {
 			if network.Addr().Is4() == g.address().Is4() {

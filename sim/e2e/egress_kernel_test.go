@@ -81,6 +81,83 @@ func (w governed) staleFlow() {
 	check(t, errors.Join(err, holds(string(first[:n]), "from the worker")))
 }
 
+// inheritedFlows has servers go on sending to an address that may still use UDP.
+func (w governed) inheritedFlows() {
+	t, g := w.t, w.sandbox("listening", openPolicy)
+	// However slow the machine, no flow may end by itself.
+	check(t, w.worker.Shell(t.Context(), "cd /proc/sys/net/netfilter; echo 600 >nf_conntrack_udp_timeout; echo 600 >nf_conntrack_udp_timeout_stream"))
+	listen := func(on *rig.Host, addr string) net.PacketConn {
+		conn, err := on.ListenPacket(t.Context(), "udp", addr)
+		check(t, err)
+		t.Cleanup(func() { conn.Close() })
+		return conn
+	}
+	read := func(conn net.PacketConn) (string, net.Addr) {
+		check(t, conn.SetReadDeadline(time.Now().Add(patience)))
+		packet := make([]byte, 100)
+		n, from, err := conn.ReadFrom(packet)
+		check(t, err)
+		return string(packet[:n]), from
+	}
+	inbox := listen(g.Host, ":10")
+	want := func(text string) {
+		t.Helper()
+		if got, _ := read(inbox); got != text {
+			t.Fatalf("the sandbox got %q, want %q", got, text)
+		}
+	}
+	// subscribe opens a flow, and returns the means to send on it from outside.
+	subscribe := func(server net.PacketConn) func(string) {
+		_, err := inbox.WriteTo([]byte("play"), server.LocalAddr())
+		check(t, err)
+		_, peer := read(server)
+		send := func(text string) {
+			_, err := server.WriteTo([]byte(text), peer)
+			check(t, err)
+		}
+		send("playing")
+		want("playing")
+		return send
+	}
+	wantEnded := func(send func(string)) {
+		t.Helper()
+		send("too late")
+		_, err := datagram(w.worker.Host, g.Addr.Prev().String(), g.Addr.String()+":10", "from the worker")
+		check(t, err)
+		want("from the worker")
+	}
+	server := listen(w.internet.Host, allowedIP+":10")
+	kept := subscribe(server)
+	byAddress, byPort := subscribe(listen(w.internet.Host, wildcardIP+":10")), subscribe(listen(w.internet.Host, allowedIP+":11"))
+
+	w.govern(w.worker, g, `{"default": "allow", "deny": ["`+wildcardIP+`", "`+allowedIP+`:11"]}`)
+	wantEnded(byAddress)
+	wantEnded(byPort)
+	check(t, w.worker.Shell(t.Context(), "nft list table inet sandmesh | grep -q 'ct mark set'"))
+	restart := func(meanwhile func()) {
+		w.worker.process["egress"].Kill()
+		eventually(t, func() error { return w.worker.Shell(t.Context(), "! nft list tables | grep -q owner") })
+		meanwhile()
+		w.start(w.worker, "egress")
+		w.wantEcho(g, allowedIP+":7")
+	}
+	restart(func() {})
+	kept("undisturbed")
+	want("undisturbed")
+
+	g.Name = "second"
+	w.govern(w.worker, g, openPolicy)
+	wantEnded(kept)
+
+	again := subscribe(server) // the same ports, and so the tracker's same flow
+	restart(func() {
+		w.sandmesh(w.worker, "sql", "DELETE FROM sandboxes WHERE id = 'second'")
+		w.sandmesh(w.worker, "sql", "INSERT INTO sandboxes (id, worker, target, egress) VALUES ('third', 'ams', ?, ?)", g.Addr.String(), openPolicy)
+		wantEnded(again)
+	})
+	wantEnded(again)
+}
+
 // reload flushes the ruleset while the service is stopped, so that it cannot repair its tables before the sandboxes have tried to leave.
 func (w governed) reload(closed, open *rig.Guest) {
 	t, service := w.t, w.worker.process["egress"]

@@ -37,6 +37,7 @@ func TestEgress(t *testing.T) {
 		{"a shared bridge", governed.bridge},
 		{"an ICMP error carries nothing to another sandbox", func(w governed) { w.icmpErrors(closed, open) }},
 		{"a UDP flow ends with its rule", governed.staleFlow},
+		{"a UDP flow ends with its tenant or its destination", governed.inheritedFlows},
 		{"before the row, for the next tenant, and after the delete", governed.tenants},
 		{"report mode, the log and the counts", governed.reportMode},
 		{"a change cuts only what it refuses", governed.change},

@@ -24,6 +24,7 @@ type Config struct {
 
 // A Sandbox is what the kernel must know of an address that a row owns.
 type Sandbox struct {
+	Tenant string           // differs from that of the address's earlier owners, and stays the same over a restart
 	Device string           // that alone may send from the address; without one, no bridge may
 	MAC    net.HardwareAddr // that it must send from, if Device is a bridge's port; nil allows any
 	Paused bool             // it may send nothing, but no neighbour may take its place

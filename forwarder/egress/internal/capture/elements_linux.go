@@ -3,6 +3,7 @@ package capture
 import (
 	"bytes"
 	"crypto/sha256"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -21,6 +22,7 @@ type element struct {
 	set   string
 	key   string
 	chain string // in a verdict map, where it jumps to
+	value string // in any other map
 }
 
 func addressElement(table *nftables.Table, set string, addr netip.Addr) element {
@@ -66,7 +68,10 @@ func (s *Sandbox) elements(addr netip.Addr) (list []element) {
 		list = append(list, sender, addressElement(bridgeTable, hasSender, addr))
 	}
 	if s.UDP {
-		list = append(list, addressElement(inetTable, datagrams, addr))
+		mark, pair := addressElement(inetTable, flowMarks, addr), addressElement(inetTable, ownFlows, addr)
+		mark.value = string(native(s.flowMark()))
+		pair.key += mark.value
+		list = append(list, addressElement(inetTable, datagrams, addr), mark, pair)
 	}
 	if name := s.chain(); name != "" {
 		jump := addressElement(inetTable, exceptions, addr)
@@ -74,6 +79,13 @@ func (s *Sandbox) elements(addr netip.Addr) (list []element) {
 		list = append(list, jump)
 	}
 	return list
+}
+
+// flowMark is the connection mark of the sandbox's UDP and ping. It is never 0, which unmarked
+// flows have, and lacks [aliveMark], since some firewalls copy a connection's mark to its packets.
+func (s *Sandbox) flowMark() uint32 {
+	sum := sha256.Sum256([]byte(s.Tenant))
+	return binary.BigEndian.Uint32(sum[:])&^aliveMark | 1
 }
 
 // samePort reports whether two sandboxes, which may be nil, are at one place on a bridge.
@@ -164,11 +176,14 @@ func (b *batch) addDelta(d delta) {
 	}
 }
 
-func (b *batch) eachSet(list []element, send func(*nftables.Set, []nftables.SetElement) error, withVerdicts bool) {
+func (b *batch) eachSet(list []element, send func(*nftables.Set, []nftables.SetElement) error, withData bool) {
 	bySet := map[element][]nftables.SetElement{}
 	for _, e := range list {
 		entry := nftables.SetElement{Key: []byte(e.key)}
-		if e.chain != "" && withVerdicts {
+		if e.value != "" && withData {
+			entry.Val = []byte(e.value)
+		}
+		if e.chain != "" && withData {
 			entry.VerdictData = &expr.Verdict{Kind: expr.VerdictJump, Chain: e.chain}
 		}
 		set := element{table: e.table, set: e.set}

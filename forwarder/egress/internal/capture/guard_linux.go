@@ -45,7 +45,7 @@ func newGuard(config Config, l links) (_ *guard, err error) {
 }
 
 func (g *guard) addRules(b *batch, port uint16) {
-	const afterLasting = 1 // whose rules tell the sender, and count
+	const beforeLasting, afterLasting = -1, 1 // whose rules tell the sender, and count
 	b.addSet(deviceSet(g.inet, devices))
 	b.hook(g.inet, "alive", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, markPriority).fromNetworks(notTCP, setMark(aliveMark, aliveMark))
 
@@ -58,7 +58,13 @@ func (g *guard) addRules(b *batch, port uint16) {
 	forward.rule(tcp, isReply, isTranslated, accept)
 	forward.fromNetworks(notTCP, lacksMark(aliveMark), accept)
 	forward.rule(drop)
-	b.hook(g.inet, "forward", nftables.ChainTypeFilter, nftables.ChainHookForward, afterLasting).sendGoverned(forward)
+	c := b.hook(g.inet, "forward", nftables.ChainTypeFilter, nftables.ChainHookForward, afterLasting)
+	c.sendGoverned(forward)
+	c.rule(lacksMark(aliveMark), accept)
+	c.repliesToNetworks(drop)
+
+	// A reply is marked only here, as it has the worker's address until masquerading is undone.
+	b.hook(g.inet, "alive_replies", nftables.ChainTypeFilter, nftables.ChainHookForward, beforeLasting).repliesToNetworks(setMark(aliveMark, aliveMark))
 
 	b.addSet(deviceSet(g.bridge, ports))
 	b.isolatePorts(g.bridge)

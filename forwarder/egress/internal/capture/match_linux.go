@@ -119,6 +119,23 @@ func (f field) vmap(set string) term {
 		term{&expr.Lookup{SourceRegister: first, SetName: set + f.suffix, IsDestRegSet: true, DestRegister: unix.NFT_REG_VERDICT}})
 }
 
+// markFlow gives a packet's flow the mark that goes with this address.
+func (f field) markFlow() term {
+	return slices.Concat(f.kind, f.load(first), term{
+		&expr.Lookup{SourceRegister: first, SetName: flowMarks + f.suffix, IsDestRegSet: true, DestRegister: first},
+		&expr.Ct{Key: expr.CtKeyMARK, Register: first, SourceRegister: true},
+	})
+}
+
+// ownsFlow matches if a packet's flow has the mark that goes with this address now.
+func (f field) ownsFlow() term {
+	const start = unix.NFT_REG32_00
+	return slices.Concat(f.kind, f.load(start), term{
+		&expr.Ct{Key: expr.CtKeyMARK, Register: start + f.size/4},
+		&expr.Lookup{SourceRegister: start, SetName: ownFlows + f.suffix},
+	})
+}
+
 // update keeps a counter or a limit for each value of the field. It matches as that does.
 func (f field) update(set string, each expr.Any) term {
 	return slices.Concat(f.kind, f.load(first),
@@ -189,8 +206,12 @@ func iifkind(kind string) term {
 	return metaIs(key, ifname(kind))
 }
 
-func dport(port uint16) term {
-	return term{&expr.Payload{DestRegister: first, Base: expr.PayloadBaseTransportHeader, Offset: 2, Len: 2}, equals(bigEndian(port))}
+func sport(port uint16) term { return portAt(0, port) }
+
+func dport(port uint16) term { return portAt(2, port) }
+
+func portAt(offset uint32, port uint16) term {
+	return term{&expr.Payload{DestRegister: first, Base: expr.PayloadBaseTransportHeader, Offset: offset, Len: 2}, equals(bigEndian(port))}
 }
 
 func ctHas(key expr.CtKey, bit uint32) term {
@@ -220,6 +241,7 @@ var (
 
 	accept          = term{&expr.Verdict{Kind: expr.VerdictAccept}}
 	drop            = term{&expr.Verdict{Kind: expr.VerdictDrop}}
+	goBack          = term{&expr.Verdict{Kind: expr.VerdictReturn}}
 	sendReset       = term{&expr.Reject{Type: unix.NFT_REJECT_TCP_RST}}
 	sendUnreachable = term{&expr.Reject{Type: unix.NFT_REJECT_ICMPX_UNREACH, Code: unix.NFT_REJECT_ICMPX_PORT_UNREACH}}
 )

@@ -32,6 +32,8 @@ const (
 	unbound    = "unbound"    // the addresses of rows that name no device
 	datagrams  = "datagrams"  // sources that may send UDP and ping
 	exceptions = "exceptions" // for some of those, the chain that says where not
+	flowMarks  = "flow_marks" // for each of those, the mark that it gives its flows
+	ownFlows   = "own_flows"  // the same pairs as keys, since a rule cannot compare with a map's value
 	members    = "members"
 
 	// The kernel fills these, with a limit or a counter for each address.
@@ -98,6 +100,13 @@ func (c chain) fromNetworks(terms ...term) {
 	}
 }
 
+// repliesToNetworks adds a rule for the datagrams that answer a governed address.
+func (c chain) repliesToNetworks(terms ...term) {
+	for _, network := range c.networks {
+		c.rule(notTCP, isReply, familyOf(network.Addr()).destination().within(network), slices.Concat(terms...))
+	}
+}
+
 // sendGoverned passes on what a sandbox may have sent. The device counts as well as the source, or a
 // sandbox could leave by taking an address that is not governed, as its link-local IPv6 one is.
 func (c chain) sendGoverned(to chain) {
@@ -154,6 +163,8 @@ func (b *batch) addInetTable(port uint16) {
 			b.addSet(&nftables.Set{Table: inetTable, Name: name + f.suffix, KeyType: f.key})
 		}
 		b.addSet(&nftables.Set{Table: inetTable, Name: exceptions + f.suffix, KeyType: f.key, IsMap: true, DataType: nftables.TypeVerdict})
+		b.addSet(&nftables.Set{Table: inetTable, Name: flowMarks + f.suffix, KeyType: f.key, IsMap: true, DataType: nftables.TypeMark})
+		b.addSet(&nftables.Set{Table: inetTable, Name: ownFlows + f.suffix, KeyType: nftables.MustConcatSetType(f.key, nftables.TypeMark)})
 		b.addNoteSets(f)
 		for _, name := range []string{flowLimits, queryLimits, noteLimits, sent, received} {
 			b.addSet(&nftables.Set{Table: inetTable, Name: name + f.suffix, KeyType: f.key, Dynamic: true, HasTimeout: true, Timeout: forgetAfter, Size: maxAddresses})
@@ -209,6 +220,7 @@ func (b *batch) addScreen() {
 	for _, f := range families {
 		identified.rule(f.source().notIn(datagrams), refuse)
 		identified.rule(f.source().vmap(exceptions))
+		identified.rule(f.source().markFlow())
 		identified.rule(f.is(), f.icmpType(f.echo), accept)
 	}
 	identified.rule(udp, accept)
@@ -273,30 +285,51 @@ func (b *batch) addForward() {
 	governed.rule(udp, accept)
 	governed.rule(refuse)
 
+	replies := b.addReplies()
 	c := b.hook(inetTable, "forward", nftables.ChainTypeFilter, nftables.ChainHookForward, 0)
 	c.sendGoverned(governed)
-	for _, f := range families {
-		c.rule(notTCP, isReply, f.destination().in(datagrams), f.destination().update(received, &expr.Counter{}), accept)
-	}
-	// The tracker keeps a flow for as long as the far end sends, past a tightened policy and into the address's next tenancy.
-	for _, network := range b.networks {
-		f := familyOf(network.Addr())
-		c.rule(notTCP, isReply, f.destination().within(network), f.destination().notIn(datagrams), count(notAllowed), drop)
-	}
+	c.repliesToNetworks(goTo(replies.nft.Name))
 }
 
+// addReplies judges each datagram that comes back to a sandbox. The tracker keeps a flow for as long as the
+// far end sends, past a tightened policy and into the address's next tenancy. Deleting flows would take a
+// walk over those of all sandboxes. Instead each datagram that leaves marks its flow with its tenant, and a
+// reply needs the present tenant's mark and policy. So the transaction that makes a change also ends
+// the flows, and nothing has to be remembered over a restart.
+func (b *batch) addReplies() chain {
+	c := b.chain(inetTable, "replies")
+	c.rule(lacksMark(aliveMark), count(notAllowed), drop) // with no service, the address may have changed hands unseen
+	c.rule(setMark(aliveMark, 0))
+	for _, f := range families {
+		c.rule(f.destination().vmap(exceptions))
+		c.rule(f.destination().ownsFlow(), f.destination().update(received, &expr.Counter{}), accept)
+		c.rule(f.destination().ownsFlow(), accept) // the set of counters is full
+	}
+	c.rule(count(notAllowed), drop)
+	return c
+}
+
+// addExceptions adds a chain that takes both directions of a flow.
 func (b *batch) addExceptions(name string, list []Exception) {
 	c := b.chain(inetTable, name)
 	for _, e := range list {
-		var to, port term
-		if e.Network.IsValid() {
-			to = familyOf(e.Network.Addr()).destination().within(e.Network)
-		}
-		if e.Port != 0 {
-			port = slices.Concat(udp, dport(e.Port))
-		}
-		c.rule(to, port, goTo(refuseChain))
+		c.rule(isReply, e.matches(family.source, sport), count(notAllowed), drop)
 	}
+	c.rule(isReply, goBack)
+	for _, e := range list {
+		c.rule(e.matches(family.destination, dport), goTo(refuseChain))
+	}
+}
+
+// matches takes the parts of a packet that name the far end.
+func (e Exception) matches(address func(family) field, port func(uint16) term) (match term) {
+	if e.Network.IsValid() {
+		match = address(familyOf(e.Network.Addr())).within(e.Network)
+	}
+	if e.Port != 0 {
+		match = slices.Concat(match, udp, port(e.Port))
+	}
+	return match
 }
 
 // addBridgeTable makes each port of a bridge as good as a cable of its own to the worker.

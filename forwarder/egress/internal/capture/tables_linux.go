@@ -19,10 +19,10 @@ const (
 	// checkEvery is how often the tables are looked for, and their byte counts read.
 	checkEvery = time.Second
 
-	// Each exception is a rule, and all rules must fit one transaction. A sandbox whose
+	// Each exception is two rules, and all rules must fit one transaction. A sandbox whose
 	// exceptions are too many, by themselves or with the others', may send no datagram.
 	maxSandboxExceptions = 128
-	maxExceptions        = 16 << 10
+	maxExceptions        = 8 << 10
 )
 
 // Tables keeps the kernel's tables in step with the sandboxes and the host's devices.
