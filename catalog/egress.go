@@ -101,40 +101,50 @@ func checkCeiling(text string) string {
 	case len(p.Secrets) > 0:
 		return "secrets: belongs in a sandbox's policy, not in a project's"
 	}
-	return ""
+	return checkPrivateNames(p)
 }
 
 // keepEgress fills in the columns that a write has left as they were. Was is nil for a new life.
-func keepEgress(was *row.Row, c *SandboxRow) {
+func keepEgress(was *row.Row, c *SandboxRow, named []string) {
 	if c.Egress == AsItWas {
 		c.Egress = was.Fields(egressPart).At[fieldEgress]
 	}
 	if c.Network == AsItWas {
 		c.Network = was.Fields(egressPart).At[fieldNetwork]
 	}
-	if c.Device != AsItWas {
+	// Elsewhere a device of that name is another tenant's, who could then send as this one. A writer
+	// that reads the row and puts it back on another worker repeats the name without meaning it.
+	old := was.Fields(placementPart)
+	moved := old.At[fieldWorker] != "" && old.At[fieldWorker] != c.Worker
+	carried := moved && c.Device == old.At[fieldDevice] && !slices.Contains(named, "device")
+	if c.Device != AsItWas && !carried {
 		return
 	}
-	// Elsewhere a device of that name is another tenant's, who could then send as this one.
-	old := was.Fields(placementPart)
 	c.Device = ""
 	if old.At[fieldWorker] == c.Worker && old.At[fieldTarget] == respellTarget(c.Target) {
 		c.Device = old.At[fieldDevice]
 	}
 }
 
-// checkNetworkRules refuses a rule that would seem to close a private name, and close nothing.
 func checkNetworkRules(c *SandboxRow) error {
 	if c.Network == "" || c.Egress == "" {
 		return nil
 	}
-	for i, rule := range policyOf(c.Egress).Deny {
-		if _, private := policy.PrivateName(rule.Name); private && !rule.Wildcard || rule.Wildcard && rule.Name == "internal" {
-			return &FieldError{"egress", fmt.Sprintf("deny: entry %d, %q, is for private names, on which no policy bears; "+
-				"to keep two sandboxes apart, give them different networks", i+1, rule)}
-		}
+	if reason := checkPrivateNames(policyOf(c.Egress)); reason != "" {
+		return &FieldError{"egress", reason}
 	}
 	return nil
+}
+
+// checkPrivateNames refuses a rule that would seem to close a private name, and close nothing.
+func checkPrivateNames(p *policy.Policy) string {
+	for i, rule := range p.Deny {
+		if _, private := policy.PrivateName(rule.Name); private && !rule.Wildcard || rule.Wildcard && rule.Name == "internal" {
+			return fmt.Sprintf("deny: entry %d, %q, is for private names, on which no policy bears; "+
+				"to keep two sandboxes apart, give them different networks", i+1, rule)
+		}
+	}
+	return ""
 }
 
 // checkGoverned refuses a policy, a network or a project's ceiling that nothing would enforce. A write that changes

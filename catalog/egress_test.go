@@ -63,6 +63,15 @@ func TestAPolicyThatNothingWouldEnforceIsRefused(t *testing.T) {
 	wantField(t, err, "egress")
 }
 
+func TestACeilingMayNotDenyAPrivateName(t *testing.T) {
+	_, w1 := governing(t)
+	w1.sql(`INSERT INTO projects (name, egress) VALUES ('p', '{"default":"allow","deny":["db.example"]}')`)
+	for _, rule := range []string{"db.internal", "db.internal:5432", "*.internal"} {
+		_, err := w1.trySQL(`UPDATE projects SET egress = ? WHERE name = 'p'`, `{"default":"allow","deny":["`+rule+`"]}`)
+		wantField(t, err, "egress")
+	}
+}
+
 func TestAReplaceThatKnowsNoEgressKeepsIt(t *testing.T) {
 	_, w1 := governing(t)
 	w1.sql(`INSERT INTO sandboxes (id, worker, target, egress, network, device, ports) VALUES ('web', 'w1', '10.0.0.1', ?, 'n', 'tap0', '[{"port":5432,"access":"internal"}]')`, closedPolicy)
@@ -76,6 +85,9 @@ func TestAReplaceThatKnowsNoEgressKeepsIt(t *testing.T) {
 		{`REPLACE INTO sandboxes (id, worker, target) VALUES ('web', 'w1', '10.0.0.1')`, closedPolicy + " n tap0"},
 		{`REPLACE INTO sandboxes (id, worker, target) VALUES ('web', 'w1', '10.0.0.2')`, closedPolicy + " n <nil>"},
 		{`UPDATE sandboxes SET egress = NULL, network = NULL`, "<nil> <nil> <nil>"},
+		{`UPDATE sandboxes SET device = 'tap0'`, "<nil> <nil> tap0"},
+		{`UPDATE sandboxes SET target = '10.0.0.3'`, "<nil> <nil> tap0"},
+		{`UPDATE sandboxes SET worker = 'w2'`, "<nil> <nil> <nil>"},
 	} {
 		w1.sql(step[0])
 		if got := fmt.Sprint(w1.sql(`SELECT egress, network, device FROM sandboxes`)); got != "[["+step[1]+"]]" {

@@ -276,7 +276,7 @@ func putSandbox(t txn, c *SandboxRow, named []string) (*row.Row, error) {
 	e := beginEdit(t, Sandboxes, c.ID)
 	keepUnnamed(t, e.was.LiveRow(), c)
 	keepRestrictions(e.was.LiveRow(), c)
-	keepEgress(e.was.LiveRow(), c)
+	keepEgress(e.was.LiveRow(), c, named)
 	sandboxCodec.normalize(c)
 	if first, ok := t.tables.naming.domain(""); ok && c.Domain == "" {
 		c.Domain = first.Name

@@ -33,5 +33,10 @@ func TestAPutThatKnowsNoEgressKeepsIt(t *testing.T) {
 		equal(t, n.want(400, "PATCH"+path, `{"state": "running"}`).text("error.field"), "egress")
 		equal(t, n.want(400, "PATCH"+path, `{"egress": {}}`).text("error.field"), "egress")
 		equal(t, columns("PATCH", `{"egress": null, "network": null}`), "nullnullnull")
+
+		// A move keeps the device's name only if it cannot have been copied from a GET.
+		equal(t, columns("PUT", `{"state": "paused", "worker": "w1", "device": "tap1"}`), `nullnull"tap1"`)
+		equal(t, columns("PATCH", `{"worker": "w2", "device": "tap1"}`), `nullnull"tap1"`)
+		equal(t, columns("PUT", `{"state": "paused", "worker": "w1", "device": "tap1"}`), "nullnullnull")
 	})
 }
