@@ -272,9 +272,10 @@ func TestThousandsOfObjectsTakeOnePassAndThenNoWrite(t *testing.T) {
 
 func TestRestartWritesNothing(t *testing.T) {
 	inWorld(t, true, func(t *testing.T, w *world) {
-		web := w.object("web", 1)
-		web.Device, web.AllowFrom = "veth1", []string{"198.51.100.7"} // which the node respells
-		w.put(web)
+		web, asleep := w.object("web", 1), w.object("asleep", 2)
+		web.AllowFrom = []string{"198.51.100.7"}              // which the node respells
+		asleep.Device, asleep.State = "veth2", adapter.Paused // a running row would need the device to exist
+		w.put(web, asleep)
 		settle()
 		w.wantExactRows()
 		before := w.rows()
