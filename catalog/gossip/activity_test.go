@@ -138,7 +138,9 @@ func TestUsageEventsTellTheLivesOfOneIDApart(t *testing.T) {
 		}
 		lives := func(n *node) (all []string) {
 			for _, c := range must(n.db.Changes(0, 0)) {
-				all = append(all, lifeField.FindAllString(c.Payload, 1)...)
+				if c.Event == catalog.UsageEvent {
+					all = append(all, lifeField.FindString(c.Payload))
+				}
 			}
 			return all
 		}
