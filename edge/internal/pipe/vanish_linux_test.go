@@ -1,11 +1,14 @@
 package pipe
 
 import (
+	"errors"
 	"net"
 	"testing"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sandmesh/sandmesh/internal/testenv"
 )
 
 func TestAPeerThatHasVanishedIsAbortedAndOneThatDoesNotReadIsNot(t *testing.T) {
@@ -42,8 +45,12 @@ func TestAPeerThatHasVanishedIsAbortedAndOneThatDoesNotReadIsNot(t *testing.T) {
 	check(err)
 	dropAll := &unix.SockFprog{Len: 1, Filter: &unix.SockFilter{Code: unix.BPF_RET | unix.BPF_K}}
 	check(raw.Control(func(fd uintptr) {
-		check(unix.SetsockoptSockFprog(int(fd), unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, dropAll))
+		err = unix.SetsockoptSockFprog(int(fd), unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, dropAll)
 	}))
+	if errors.Is(err, unix.EPERM) {
+		testenv.Lacks(t, "root, which this kernel demands for a filter on a TCP socket")
+	}
+	check(err)
 	_, err = server.Write([]byte("heartbeat"))
 	check(err)
 
