@@ -55,6 +55,22 @@ func (r *Reader) List(q Query) (Page, error) {
 	})
 }
 
+// pageOf reads one page of the rows whose data a query selects, and reports whether more follow.
+func pageOf(v *engine.View, limit int, query string, args ...any) (rows []*row.Row, more bool) {
+	size := 0
+	v.While(query, func(s *sqlite.Stmt) bool {
+		more = len(rows) == min(limit, maxPage) || size >= maxPageBytes
+		if more {
+			return false
+		}
+		if r := v.Parse(s.Text(0)); r != nil {
+			rows, size = append(rows, r), size+len(s.Raw(0))
+		}
+		return v.Err == nil
+	}, args...)
+	return rows, more
+}
+
 // CountMatches counts the sandboxes that a query selects, on all of its pages. Unless that is all of them, it reads each.
 func (r *Reader) CountMatches(q Query) (int64, error) {
 	if q.Project == "" && q.Worker == "" && q.Label == "" && q.Search == "" && q.Where == nil {

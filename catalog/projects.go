@@ -201,7 +201,8 @@ func checkProjectUnused(t txn, was engine.Stored) error {
 			users = append(users, "the API key "+record.Key)
 		}
 	}
-	for _, secret := range readSecrets(&t.View, name, "", 1) {
+	secrets, _ := readSecrets(&t.View, name, "", 1)
+	for _, secret := range secrets {
 		users = append(users, "the secret "+secret.Key)
 	}
 	if worker := workerOf(t, name); worker != "" {
@@ -267,11 +268,15 @@ func (r *Reader) WorkerIsForeign(worker, project string) (bool, error) {
 	})
 }
 
-// Projects lists up to limit projects whose names follow after, by name.
-func (r *Reader) Projects(after string, limit int) ([]Project, error) {
-	return read(r.pool, func(v *engine.View) ([]Project, error) {
-		return convert(v.Rows(`SELECT data FROM _rows WHERE tbl = 10 AND key > ? AND state = 0 ORDER BY key LIMIT ?`, after, limit), projectOf), nil
+// Projects reads a page of up to limit projects whose names follow after, by name, and reports whether more follow.
+func (r *Reader) Projects(after string, limit int) (page []Project, more bool, err error) {
+	err = r.pool.Read(func(v *engine.View) error {
+		var rows []*row.Row
+		rows, more = pageOf(v, limit, `SELECT data FROM _rows WHERE tbl = 10 AND key > ? AND state = 0 ORDER BY key`, after)
+		page = convert(rows, projectOf)
+		return nil
 	})
+	return page, more, err
 }
 
 // Project reads a project. The default one always exists.

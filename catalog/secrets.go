@@ -53,16 +53,22 @@ func reportUsers(t txn, project, name string) {
 	t.Report(workers)
 }
 
-// Secrets lists up to limit records of the secrets whose keys follow after: a project's, or with "" all.
-func (r *Reader) Secrets(project, after string, limit int) ([]Record, error) {
-	return read(r.pool, func(v *engine.View) ([]Record, error) { return readSecrets(v, project, after, limit), nil })
+// Secrets reads a page of up to limit records of the secrets whose keys follow after: a project's, or with "" all.
+// It reports whether more follow.
+func (r *Reader) Secrets(project, after string, limit int) (page []Record, more bool, err error) {
+	err = r.pool.Read(func(v *engine.View) error {
+		page, more = readSecrets(v, project, after, limit)
+		return nil
+	})
+	return page, more, err
 }
 
-func readSecrets(v *engine.View, project, after string, limit int) []Record {
+func readSecrets(v *engine.View, project, after string, limit int) (page []Record, more bool) {
 	from := recordKey(EgressSecretRecord, "")
 	if project != "" {
 		from += SecretKey(project, "")
 	}
-	return convert(v.Rows(`SELECT data FROM _rows WHERE tbl = 6 AND key > ? AND key < ? AND state = 0 ORDER BY key LIMIT ?`,
-		max(from, recordKey(EgressSecretRecord, after)), from+"\xff", limit), recordOf)
+	rows, more := pageOf(v, limit, `SELECT data FROM _rows WHERE tbl = 6 AND key > ? AND key < ? AND state = 0 ORDER BY key`,
+		max(from, recordKey(EgressSecretRecord, after)), from+"\xff")
+	return convert(rows, recordOf), more
 }

@@ -39,6 +39,33 @@ func TestAPageIsBoundedInBytes(t *testing.T) {
 	})
 }
 
+func TestPagesOfProjectsAndSecretsAreBoundedInBytes(t *testing.T) {
+	story(t, func(t *testing.T, n *node) {
+		const count = 300
+		check(t, n.Store.RaiseLevel(n.ctx))
+		var names []string
+		for i := range 32 {
+			names = append(names, fmt.Sprintf(`"%sh%d.example"`, strings.Repeat(strings.Repeat("a", 56)+".", 4), i))
+		}
+		hosts := strings.Join(names, ",")
+		for i := range count {
+			n.want(200, fmt.Sprint("PUT /v1/projects/p", i), `{"egress": {"default": "deny", "allow": [`+hosts+`], "deny": [`+hosts+`]}}`)
+			n.want(200, fmt.Sprint("PUT /v1/secrets/s", i), `{"header": "X-Key", "value": "v", "hosts": [`+hosts+`]}`)
+		}
+		for _, list := range []string{"projects", "secrets"} {
+			if n.want(200, "GET /v1/"+list+"?limit=10000", "").text("next") == "" {
+				t.Errorf("one page has all the %s", list)
+			}
+		}
+		projects, err := n.Projects(n.ctx)
+		check(t, err)
+		equal(t, len(projects), count)
+		secrets, err := n.Secrets(n.ctx, "")
+		check(t, err)
+		equal(t, len(secrets), count)
+	})
+}
+
 func TestUnreadPagesAreFewAndDoNotLast(t *testing.T) {
 	story(t, func(t *testing.T, n *node) {
 		n.insertLabelled(4)

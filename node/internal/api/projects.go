@@ -52,9 +52,9 @@ func (s *Server) listProjects(r *http.Request) (projectPage, error) {
 	if err != nil {
 		return page, err
 	}
-	stored, err := s.reader.Projects(r.URL.Query().Get("after"), limit+1)
-	if len(stored) > limit {
-		stored, page.Next = stored[:limit], stored[limit-1].Name
+	stored, more, err := s.reader.Projects(r.URL.Query().Get("after"), limit)
+	if more {
+		page.Next = stored[len(stored)-1].Name
 	}
 	for _, p := range stored {
 		page.Projects = append(page.Projects, renderProject(p))

@@ -63,9 +63,9 @@ func (s *Server) listSecrets(r *http.Request) (secretPage, error) {
 	if err != nil {
 		return page, err
 	}
-	records, err := s.reader.Secrets(project, r.URL.Query().Get("after"), limit+1)
-	if len(records) > limit {
-		records, page.Next = records[:limit], records[limit-1].Key
+	records, more, err := s.reader.Secrets(project, r.URL.Query().Get("after"), limit)
+	if more {
+		page.Next = records[len(records)-1].Key
 	}
 	for _, record := range records {
 		secret, _ := s.renderSecret(record) // one of a newer format still has a name to delete it by
