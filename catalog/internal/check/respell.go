@@ -8,13 +8,13 @@ import (
 	"github.com/sandmesh/sandmesh/internal/strictjson"
 )
 
-// oddPorts matches what a ports column in its one spelling lacks: an escape, a fraction, or a protocol in upper case.
-var oddPorts = regexp.MustCompile(`\\|\d\.0+[],}]|"protocol":"[^"]*[A-Z]`)
+// oddPorts matches what a ports column in its one spelling lacks: an escape, a fraction, an exponent, or a protocol in upper case.
+var oddPorts = regexp.MustCompile(`\\|\d(\.0+|[eE][-+]?\d+)[],}]|"protocol":"[^"]*[A-Z]`)
 
 // RespellPorts gives compact JSON for the ports column its one spelling. What is no list of ports stays as it is, for [Ports] to refuse.
 func RespellPorts(text string) string {
 	var entries []any
-	if !strings.ContainsAny(text, "{.") || !oddPorts.MatchString(text) || strictjson.Check(text) != nil || json.Unmarshal([]byte(text), &entries) != nil {
+	if !strings.ContainsAny(text, "{.eE") || !oddPorts.MatchString(text) || strictjson.Check(text) != nil || json.Unmarshal([]byte(text), &entries) != nil {
 		return text
 	}
 	for _, entry := range entries {

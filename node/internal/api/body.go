@@ -7,7 +7,6 @@ import (
 	"io"
 	"maps"
 	"net/http"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -40,14 +39,26 @@ func newEncoder(w io.Writer) *json.Encoder {
 
 // ReadJSON decodes a request's body into the struct v, and refuses fields that v lacks.
 func ReadJSON(w http.ResponseWriter, r *http.Request, v any) error {
-	return readStruct(w, r, v, maxBody)
+	body, err := readBody(w, r, maxBody)
+	if err != nil {
+		return err
+	}
+	if json.Valid(body) { // an error names a byte of what was sent
+		body = strictjson.WholeNumbers(body)
+	}
+	return decodeStruct(body, v)
 }
 
+// readStruct is [ReadJSON] for a body in which 300.0 and 300 differ, as they do to SQL.
 func readStruct(w http.ResponseWriter, r *http.Request, v any, limit int64) error {
 	body, err := readBody(w, r, limit)
 	if err != nil {
 		return err
 	}
+	return decodeStruct(body, v)
+}
+
+func decodeStruct(body []byte, v any) error {
 	dec := json.NewDecoder(bytes.NewReader(body))
 	dec.DisallowUnknownFields()
 	if err := dec.Decode(v); err != nil {
@@ -146,15 +157,9 @@ func (s schema[T]) apply(row *T, fields object) error {
 // ignore takes a field that only answers have, so that an answer can be sent back.
 func ignore[T any](*T, json.RawMessage) error { return nil }
 
-// wholeFraction matches a number such as 300.0, which is how many languages spell a float that is whole.
-var wholeFraction = regexp.MustCompile(`^(-?\d+)\.0+$`)
-
 func decode[T any](dst *T, value json.RawMessage, want string) error {
-	if whole := wholeFraction.FindSubmatch(value); whole != nil {
-		value = whole[1]
-	}
 	var decoded T // null leaves it zero
-	if json.Unmarshal(value, &decoded) != nil {
+	if json.Unmarshal(value, &decoded) != nil && json.Unmarshal(strictjson.WholeNumbers(value), &decoded) != nil {
 		return errors.New("must be " + want)
 	}
 	*dst = decoded

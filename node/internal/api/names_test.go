@@ -72,7 +72,14 @@ func TestABodyMayBeLooseButNotAmbiguous(t *testing.T) {
 	story(t, func(t *testing.T, n *node) {
 		got := n.want(200, "PUT /v1/sandboxes/web", `{"state": "paused", "idle_timeout": 300.0, "ports": [{"port": 22, "protocol": "SSH"}]}`)
 		equal(t, got.at("idle_timeout")+got.at("ports"), `300[{"port":22,"protocol":"ssh"}]`)
+		got = n.want(200, "PATCH /v1/sandboxes/web", `{"idle_timeout": 6e2, "ports": [3.0E+3], "labels": {"size": 1e3}}`)
+		equal(t, got.at("idle_timeout")+got.at("ports"), `600[3000]`)
+		equal(t, n.want(200, "POST /v1/sql", `{"statements": [{"sql": "SELECT labels AS l FROM sandboxes"}]}`).at("results"),
+			`[{"columns":["l"],"rows":[["{\"size\":1e3}"]],"rows_affected":0}]`)
+		check(t, n.Store.RaiseLevel(n.ctx))
+		n.want(200, "POST /v1/apikeys", `{"name": "ci", "expires": 4.1e12}`)
 		for _, body := range []string{
+			`{"idle_timeout": 3e-2}`, `{"idle_timeout": 3e99}`,
 			`{"access": "private", "access": "public"}`, `{"ports": [{"port": 1, "access": "private", "access": "public"}]}`, `{"idle_timeout": 300.5}`,
 		} {
 			n.want(400, "PATCH /v1/sandboxes/web", body)
