@@ -13,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/keyring"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/roster"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/session"
@@ -285,4 +286,24 @@ func TestOutboundOnlyWorkerReturnsToTheOnlyWriterWithin5s(t *testing.T) {
 
 func echo(_ context.Context, from identity.Member, request []byte) []byte {
 	return append([]byte(from.Name), request...)
+}
+
+// The control node cannot call the worker, and the one other member is not enough to tell it of removals.
+func TestRestoredOutboundOnlyWorkerFindsAControlNodeThatHasMoved(t *testing.T) {
+	inWorld(t, "control edge nat-ro", func(w *world) {
+		control, worker := w.node("control"), w.node("nat-ro")
+		backup := t.TempDir() + "/backup.db"
+		w.check(catalog.Backup(worker.dbPath(), backup))
+		worker.stop()
+		control.stop()
+		control.addr = w.freshAddr()
+		control.start().publish("web")
+		w.converge(10 * time.Second)
+
+		worker.restore(backup)
+		worker.start()
+		w.converge(30 * time.Second)
+		w.within(30*time.Second, "the control node carries it again", func() bool { return slices.Contains(worker.carriers(), "control") && w.allLive() })
+		control.place("placed", "nat-ro", 5*time.Second)
+	})
 }
