@@ -46,6 +46,10 @@ func TestRecordedSessionIsRead(t *testing.T) {
 		same(got, want, err)
 	}
 	same(carriedPing.Forward().Bytes(), recorded["forward"], nil)
+	outer, err := ParseDatagram(recorded["forward"])
+	same(outer.Kind, KindForward, err)
+	forwarded, err := ParseForward(outer.From, outer.Body)
+	same(forwarded, carriedPing, err)
 	hello, err := Unmarshal[Hello](recorded["hello"])
 	same(hello, Hello{Boot: 9, For: time.Second}, err)
 	vouch, err := Unmarshal[Vouch](recorded["vouch"])
