@@ -3,12 +3,10 @@ package tombstone
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -61,7 +59,7 @@ type Config struct {
 type Collector struct {
 	cfg     Config
 	replica *catalog.Replica
-	height  atomic.Uint64       // how many writes lie under the floor
+	floors  floors
 	work    *task.Slots[string] // one round and one fetch at a time
 	next    time.Time           // used only by Tick
 
@@ -95,10 +93,10 @@ func New(cfg Config) *Collector {
 }
 
 // Height is how many writes lie under the floor.
-func (c *Collector) Height() uint64 { return c.height.Load() }
+func (c *Collector) Height() uint64 { return c.floors.newest().height }
 
 // Measure brings Height up to date, after something else may have raised the floor.
-func (c *Collector) Measure() { c.height.Store(vector.Vector{}.Lacks(c.replica.Floor())) }
+func (c *Collector) Measure() { c.floors.note(c.replica.Floor) }
 
 // Tick starts or resumes a round, if it is time and this node's job.
 func (c *Collector) Tick() {
@@ -183,17 +181,16 @@ func (c *Collector) gather(ctx context.Context, r *round, member roster.Member, 
 	if err != nil {
 		return fmt.Errorf("%s: %w", member.Name, err)
 	}
-	reply, err := peer.Ask[wire.Vectors](conn, callVector, digest)
-	theirs := own
-	if err == nil && !reply.Same {
-		theirs, err = vector.Parse(reply.Vector)
-	}
+	theirs, err := c.floors.ask(conn, callVector, digest)
 	if err != nil {
 		return fmt.Errorf("%s: %w", member.Name, err)
 	}
+	if theirs.same {
+		theirs.seen = own
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	r.add(member.ID(), member.ReadOnly, theirs)
+	r.add(member.ID(), member.ReadOnly, theirs.seen)
 	return nil
 }
 
@@ -203,26 +200,30 @@ func (c *Collector) VectorOf(ctx context.Context, member roster.Member) (_ vecto
 	if err != nil {
 		return nil, false, err
 	}
-	reply, err := peer.Ask[wire.Vectors](conn, callVector, nil)
-	if err != nil {
-		return nil, false, err
-	}
-	theirs, err := vector.Parse(reply.Vector)
-	return theirs, reply.Ready, err
+	theirs, err := c.floors.ask(conn, callVector, nil)
+	return theirs.seen, theirs.ready, err
 }
 
-func (c *Collector) serveVector(_ context.Context, _ identity.Member, digest []byte, s wire.Stream) error {
-	if own := c.replica.Digest(); slices.Equal(own[:], digest) {
-		return s.Write(wire.Marshal(wire.Vectors{Same: true}))
+func (c *Collector) serveVector(_ context.Context, _ identity.Member, request []byte, s wire.Stream) error {
+	held, err := parseHeld(request)
+	if err != nil {
+		return err
+	}
+	if own := c.replica.Digest(); slices.Equal(own[:], held.Digest) {
+		return s.Write(vectors{same: true}.encode(nil))
 	}
 	ready := c.replica.Ready() // first, so that it holds for the vector
-	return s.Write(wire.Marshal(wire.Vectors{Vector: c.replica.Vector().Append(nil), Ready: ready}))
+	return s.Write(vectors{seen: c.replica.Vector(), ready: ready}.encode(c.floors.find(held.Floor)))
 }
 
 // serveFloor sends the node's vector as the writers' maximum, which it had to cover before it could collect.
-func (c *Collector) serveFloor(_ context.Context, _ identity.Member, _ []byte, s wire.Stream) error {
-	floor := c.replica.Floor()
-	return s.Write(wire.Marshal(wire.Vectors{Floor: floor.Append(nil), Vector: c.replica.Vector().Append(nil)}))
+func (c *Collector) serveFloor(_ context.Context, _ identity.Member, request []byte, s wire.Stream) error {
+	held, err := parseHeld(request)
+	if err != nil {
+		return err
+	}
+	own := c.replica.Floor() // first, so that the vector is no older
+	return s.Write(vectors{floor: own, seen: c.replica.Vector()}.encode(c.floors.find(held.Floor)))
 }
 
 // Fetch adopts the floor of the writer at addr, in the background.
@@ -232,17 +233,12 @@ func (c *Collector) Fetch(addr netip.AddrPort) {
 		if err != nil {
 			return // the next digest tries again
 		}
-		reply, err := peer.Ask[wire.Vectors](conn, callFloor, nil)
-		if err != nil || conn.Peer.ReadOnly {
+		theirs, err := c.floors.ask(conn, callFloor, nil)
+		// A peer that is in the middle of a full copy has a floor above its vector, and vouches for neither.
+		if err != nil || conn.Peer.ReadOnly || !theirs.seen.Covers(theirs.floor) || !c.catchUp(ctx, theirs.seen) {
 			return
 		}
-		floor, errFloor := vector.Parse(reply.Floor)
-		writers, errVector := vector.Parse(reply.Vector)
-		// A peer that is in the middle of a full copy has a floor above its vector, and vouches for neither.
-		if err = errors.Join(errFloor, errVector); err == nil && writers.Covers(floor) && c.catchUp(ctx, writers) {
-			err = c.collect(ctx, floor, writers)
-		}
-		if err != nil && ctx.Err() == nil {
+		if err := c.collect(ctx, theirs.floor, theirs.seen); err != nil && ctx.Err() == nil {
 			c.cfg.Metrics.Warn("cannot collect tombstones", err)
 		}
 	})

@@ -53,12 +53,19 @@ const (
 
 func (r Refusal) Error() string { return "the peer refused the call: " + string(r) }
 
-// Vectors answers the calls that gather and spread the floor. Both are in the catalog's encoding.
+// Held opens the calls that gather and spread the floor. It names by their hashes what the caller need not be sent.
+type Held struct {
+	Digest []byte // of its vector, or nil
+	Floor  []byte
+}
+
+// Vectors answers those calls. Both are in the catalog's encoding.
 type Vectors struct {
 	Same   bool // the vector has the digest that the caller sent, and is left out
 	Vector []byte
 	Floor  []byte
 	Ready  bool // the sender has finished its first sync
+	Above  bool // the floor that the caller named is left out of both
 }
 
 // Reached says which of the caller's TCP ports a member could call back.

@@ -66,6 +66,8 @@ func TestRecordedMessagesOfLevel2KeepTheirBytes(t *testing.T) {
 	later(t, "vouch", Vouch{Carrier: roster.ID{3}, Route: someRoute, Gone: true, Workers: workers})
 	later(t, "answer", Answer{Refusal: Removed, Contact: someContact, Removal: []byte{4}})
 	later(t, "vectors", Vectors{Vector: []byte{1}, Floor: []byte{2}, Ready: true})
+	later(t, "held", Held{Digest: []byte{1, 15: 2}, Floor: []byte{3, 15: 4}})
+	later(t, "vectors-above", Vectors{Vector: []byte{1}, Floor: []byte{2}, Above: true})
 	later(t, "callback", Reached{Gossip: true})
 	later(t, "copy", Uptime{Boot: 7, For: time.Minute, Contact: someContact})
 	later(t, "session", Hello{Boot: 7, For: time.Minute})
@@ -200,6 +202,7 @@ func FuzzCall(f *testing.F) {
 		}
 		stable[Call](t, frame)
 		stable[Answer](t, frame)
+		stable[Held](t, frame)
 		stable[Vectors](t, frame)
 		stable[Reached](t, frame)
 		stable[Uptime](t, frame)
