@@ -18,7 +18,6 @@ import (
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
-	"github.com/sandmesh/sandmesh/catalog/vault"
 	"github.com/sandmesh/sandmesh/internal/identity"
 )
 
@@ -56,20 +55,23 @@ type Writer interface {
 
 // A Server is the API's handler. It trusts its caller, as the socket's file
 // mode is the guard there; on a network, put it behind [Server.RequireKey].
+//
+// It routes, and handles the rows that need only the catalog. Each route that has state of its own has a type of its own.
 type Server struct {
 	Config
-	reader          *catalog.Reader
-	vault           *vault.Keyring
-	mux             *http.ServeMux
-	streams         chan struct{} // holds one token for each open event stream
-	projectStreams  streamCounts
-	makingKey       chan struct{} // holds a token from the check of a key's name until it is stored
-	pages, largeSQL turns
-	logReads        turns
+	reader    *catalog.Reader
+	mux       *http.ServeMux
+	auth      authenticator
+	publisher *publisher
+	feed      *Feed
 
-	requests    *prometheus.CounterVec
-	refusals    *prometheus.CounterVec
-	streamDrops *prometheus.CounterVec
+	streams *eventStreams
+	keys    *keyRoutes
+	secrets *secretRoutes
+	sql     *sqlRoute
+
+	pages, logReads    turns
+	requests, refusals *prometheus.CounterVec
 }
 
 // A route is one operation.
@@ -90,8 +92,8 @@ func (s *Server) routes() []route {
 		{"POST", "/v1/sandboxes/{id}/touch", s.touchSandbox, nil},
 		{"GET", "/v1/sandboxes/{id}/egress", s.explainEgress, []string{"to"}},
 
-		{"POST", sqlPath, s.runSQL, wait},
-		{"GET", "/v1/events", s.streamEvents, []string{"after", "project", "sandbox", "type", "heartbeat"}},
+		{"POST", sqlPath, s.sql.serve, wait},
+		{"GET", "/v1/events", s.streams.serve, []string{"after", "project", "sandbox", "type", "heartbeat"}},
 		{"GET", "/v1/logs", paged(s.logReads, s.listLogs), []string{"project", "sandbox", "request_id", "errors", "kind", "after", "limit"}},
 		{"GET", "/v1/usage", paged(s.pages, s.listUsage), []string{"project", "ended_after", "after", "limit"}},
 
@@ -119,14 +121,14 @@ func (s *Server) routes() []route {
 		{"PATCH", "/v1/projects/{name}", s.writeProject, wait},
 		{"DELETE", "/v1/projects/{name}", s.deleteProject, wait},
 
-		{"GET", "/v1/secrets", paged(s.pages, s.listSecrets), []string{"project", "after", "limit"}},
-		{"GET", "/v1/secrets/{name}", s.getSecret, []string{"project"}},
-		{"PUT", "/v1/secrets/{name}", s.putSecret, []string{"project", "wait"}},
-		{"DELETE", "/v1/secrets/{name}", s.deleteSecret, []string{"project", "wait"}},
+		{"GET", "/v1/secrets", paged(s.pages, s.secrets.list), []string{"project", "after", "limit"}},
+		{"GET", "/v1/secrets/{name}", s.secrets.get, []string{"project"}},
+		{"PUT", "/v1/secrets/{name}", s.secrets.put, []string{"project", "wait"}},
+		{"DELETE", "/v1/secrets/{name}", s.secrets.delete, []string{"project", "wait"}},
 
-		{"GET", "/v1/apikeys", s.listKeys, nil},
-		{"POST", "/v1/apikeys", s.createKey, nil},
-		{"DELETE", "/v1/apikeys/{name}", s.deleteKey, nil},
+		{"GET", "/v1/apikeys", s.keys.list, nil},
+		{"POST", "/v1/apikeys", s.keys.create, nil},
+		{"DELETE", "/v1/apikeys/{name}", s.keys.delete, nil},
 
 		{"GET", "/v1/openapi.json", serveOpenAPI, nil},
 	}
@@ -145,20 +147,24 @@ func New(config Config) *Server {
 		opts := prometheus.CounterOpts{Name: "sandmesh_api_" + name, Help: help}
 		return promauto.With(config.Metrics).NewCounterVec(opts, []string{label})
 	}
+	reader := config.Store.Reader()
 	s := &Server{
-		Config:      config,
-		reader:      config.Store.Reader(),
-		vault:       vault.NewKeyring(config.Self, config.Store.Reader()),
-		mux:         http.NewServeMux(),
-		streams:     make(chan struct{}, maxStreams),
-		makingKey:   make(chan struct{}, 1),
-		pages:       newTurns("pages", maxPages),
-		logReads:    newTurns("reads of logs", maxLogReads),
-		largeSQL:    newTurns("large SQL requests", maxLargeSQL),
-		requests:    counter("requests_total", "Requests, by route.", "route"),
-		refusals:    counter("refusals_total", "Requests that got an error, by its code.", "code"),
-		streamDrops: counter("event_streams_dropped_total", "Event streams that the node ended, by reason.", "reason"),
+		Config:    config,
+		reader:    reader,
+		mux:       http.NewServeMux(),
+		auth:      authenticator{config.Store, config.Now},
+		publisher: &publisher{Writer: config.Writer, reader: reader, await: config.Await, unserved: config.Unserved},
+		feed:      NewFeed(config.Store),
+		pages:     newTurns("pages", maxPages),
+		logReads:  newTurns("reads of logs", maxLogReads),
+		requests:  counter("requests_total", "Requests, by route.", "route"),
+		refusals:  counter("refusals_total", "Requests that got an error, by its code.", "code"),
 	}
+	drops := counter("event_streams_dropped_total", "Event streams that the node ended, by reason.", "reason")
+	s.streams = &eventStreams{feed: s.feed, auth: s.auth, drops: drops, log: config.Log}
+	s.keys = newKeyRoutes(config)
+	s.secrets = newSecretRoutes(config, s.publisher)
+	s.sql = &sqlRoute{store: config.Store, publisher: s.publisher, feed: s.feed, large: newTurns("large SQL requests", maxLargeSQL)}
 
 	methods := map[string][]string{} // by path
 	for _, rt := range s.routes() {
@@ -185,7 +191,7 @@ func (s *Server) handler(rt route) http.HandlerFunc {
 		s.requests.WithLabelValues(r.Pattern).Inc()
 		err := checkParams(r, rt.params)
 		if err == nil {
-			err = s.checkSynced()
+			err = checkSynced(s.Store)
 		}
 		if err == nil {
 			err = rt.serve(w, r)
@@ -200,8 +206,8 @@ func isRead(r *http.Request) bool { return r.Method == http.MethodGet || r.Metho
 
 // checkSynced keeps a half-filled catalog from passing for the truth: an
 // orchestrator would take a missing row for a deleted one.
-func (s *Server) checkSynced() error {
-	if !s.Store.Ready() {
+func checkSynced(store *catalog.Store) error {
+	if !store.Ready() {
 		return catalog.ErrNotReady
 	}
 	return nil

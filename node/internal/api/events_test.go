@@ -82,7 +82,7 @@ func TestEventLinesMatchTheOpenAPIFile(t *testing.T) {
 func TestForeignCursorIsGone(t *testing.T) {
 	story(t, func(t *testing.T, n *node) {
 		foreign := found(t).want(200, "GET /v1/sandboxes", "").text("cursor")
-		for _, cursor := range []string{foreign, "nonsense", n.formatCursor(-1), n.formatCursor(n.Store.Cursor() + 1)} {
+		for _, cursor := range []string{foreign, "nonsense", n.feed.cursorAt(-1), n.feed.cursorAt(n.Store.Cursor() + 1)} {
 			equal(t, n.want(410, "GET /v1/events?after="+cursor, "").text("error.code"), client.CodeCursorGone)
 		}
 	})
@@ -90,7 +90,7 @@ func TestForeignCursorIsGone(t *testing.T) {
 
 func TestCursorFromTheFutureIsCalledAhead(t *testing.T) {
 	story(t, func(t *testing.T, n *node) {
-		message := n.want(410, "GET /v1/events?after="+n.formatCursor(n.Store.Cursor()+1), "").text("error.message")
+		message := n.want(410, "GET /v1/events?after="+n.feed.cursorAt(n.Store.Cursor()+1), "").text("error.message")
 		equal(t, message, "the cursor is ahead of this node's feed: list the sandboxes again, and go on from that list's cursor")
 	})
 }
@@ -126,4 +126,27 @@ func TestEventStreamsAreBounded(t *testing.T) {
 		synctest.Wait()
 		n.follow("")
 	})
+}
+
+func TestARefusedStreamHoldsNoSlot(t *testing.T) {
+	var slots streamSlots
+	for range maxProjectStreams {
+		check(t, slots.take("acme"))
+	}
+	wantCode(t, slots.take("acme"), client.CodeBusy)
+	for range maxStreams - maxProjectStreams {
+		check(t, slots.take(""))
+	}
+	wantCode(t, slots.take("zed"), client.CodeBusy)
+
+	slots.release("acme")
+	check(t, slots.take("zed"))
+	wantCode(t, slots.take("acme"), client.CodeBusy) // it is under its own bound, but the node is full
+
+	slots.release("zed")
+	for range maxProjectStreams - 1 {
+		slots.release("acme")
+	}
+	equal(t, slots.total, maxStreams-maxProjectStreams)
+	equal(t, len(slots.byProject), 1)
 }

@@ -6,7 +6,6 @@ import (
 	"net/http"
 	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog/client"
@@ -17,7 +16,7 @@ type eventFilter struct {
 	who              caller
 	project, sandbox string
 	types            []string
-	since            int64 // see [Server.historyStart]
+	since            int64 // see [caller.historyStart]
 }
 
 func filterOf(r *http.Request) (f eventFilter, err error) {
@@ -74,31 +73,4 @@ func (f eventFilter) predates(payload string) bool {
 		Started int64
 	}
 	return f.since != 0 && json.Unmarshal([]byte(payload), &life) == nil && life.Project != "" && life.Started < f.since
-}
-
-// streamCounts bounds the open event streams of each project's keys. The zero value is ready.
-type streamCounts struct {
-	mu   sync.Mutex
-	open map[string]int
-}
-
-func (c *streamCounts) enter(project string) error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if project != "" && c.open[project] == maxProjectStreams {
-		return refuse(client.CodeBusy, "this node already serves %d event streams of the project %s: close some", maxProjectStreams, project)
-	}
-	if c.open == nil {
-		c.open = map[string]int{}
-	}
-	c.open[project]++
-	return nil
-}
-
-func (c *streamCounts) leave(project string) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.open[project]--; c.open[project] == 0 {
-		delete(c.open, project)
-	}
 }

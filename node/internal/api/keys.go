@@ -1,15 +1,15 @@
 package api
 
 import (
-	"context"
 	"crypto/rand"
-	"crypto/subtle"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net/http"
 	"regexp"
 	"strings"
+	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
@@ -56,91 +56,35 @@ func (k apiKey) refuseWrite() error {
 	return refuse(client.CodeReadOnly, "API key %q is read-only: make one that may write with `sandmesh apikey create`", k.Name)
 }
 
-type keyContext struct{}
+// keyRoutes makes, lists and revokes API keys.
+type keyRoutes struct {
+	store  *catalog.Store
+	reader *catalog.Reader
+	self   *identity.Self
+	now    func() time.Time
+	log    *slog.Logger
 
-// keyOf returns the key that admitted a request. There is none on the socket.
-func keyOf(r *http.Request) (key apiKey, remote bool) {
-	key, remote = r.Context().Value(keyContext{}).(apiKey)
-	return key, remote
+	// making holds a token from the check of a key's name until the key is stored. It is no mutex, as it is held across a write.
+	making chan struct{}
 }
 
-// RequireKey passes on only the requests that bear an API key, from a read-only key only reads,
-// and from a key with scopes only the routes of this server that those open.
-func (s *Server) RequireKey(next http.Handler) http.Handler {
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		key, err := s.authenticate(r)
-		if err != nil {
-			w.Header().Set("WWW-Authenticate", "Bearer")
-			s.fail(w, r, err)
-			return
-		}
-		if e := auditOf(r); e != nil {
-			e.key = &key
-		}
-		if key.Scopes != 0 {
-			_, pattern := s.mux.Handler(r)
-			if err := (caller{scopes: key.Scopes}).need(scopesOf[pattern]); err != nil {
-				s.fail(w, r, err)
-				return
-			}
-		}
-		if key.ReadOnly && !isRead(r) && r.URL.Path != sqlPath { // runSQL tells reads from writes itself
-			s.fail(w, r, key.refuseWrite())
-			return
-		}
-		next.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), keyContext{}, key)))
-	})
+func newKeyRoutes(c Config) *keyRoutes {
+	return &keyRoutes{store: c.Store, reader: c.Store.Reader(), self: c.Self, now: c.Now, log: c.Log, making: make(chan struct{}, 1)}
 }
 
-func (s *Server) authenticate(r *http.Request) (apiKey, error) {
-	scheme, secret, _ := strings.Cut(r.Header.Get("Authorization"), " ")
-	secret = strings.TrimSpace(secret)
-	if !strings.EqualFold(scheme, "Bearer") || secret == "" {
-		return apiKey{}, refuse(client.CodeUnauthorized, "send `Authorization: Bearer KEY`, with a key from `sandmesh apikey create`")
-	}
-	if err := s.checkSynced(); err != nil {
-		return apiKey{}, err
-	}
-	wrong := refuse(client.CodeUnauthorized, "the API key is wrong or revoked: make one with `sandmesh apikey create`")
-	name, _, _ := strings.Cut(strings.TrimPrefix(secret, keyPrefix), "_")
-	record, err := s.reader.Record(catalog.APIKeyRecord, name)
-	if errors.Is(err, catalog.ErrNotFound) {
-		return apiKey{}, wrong
-	} else if err != nil {
-		return apiKey{}, err
-	}
-	key, err := parseKey(record)
-	if err == nil && subtle.ConstantTimeCompare([]byte(sha256Hex(secret)), []byte(key.SHA256)) != 1 {
-		err = wrong
-	}
-	if err == nil && key.Expires != 0 && s.Now().UnixMilli() >= key.Expires {
-		err = refuse(client.CodeUnauthorized, "the API key has expired: make another with `sandmesh apikey create`")
-	}
-	return key, err
-}
-
-// recheckKey lets a long request notice that its key was revoked.
-func (s *Server) recheckKey(r *http.Request) error {
-	if _, remote := keyOf(r); !remote {
-		return nil
-	}
-	_, err := s.authenticate(r)
-	return err
-}
-
-// mayManageKeys keeps a stolen key from making others that outlive it.
-func (s *Server) mayManageKeys(r *http.Request) error {
+// mayManage keeps a stolen key from making others that outlive it.
+func (k *keyRoutes) mayManage(r *http.Request) error {
 	if _, remote := keyOf(r); remote {
 		return refuse(client.CodeForbidden, "API keys are managed only on a node's own socket: run `sandmesh apikey` there")
 	}
-	if !isRead(r) && !s.Self.Roles.Has(identity.Control) {
-		return refuse(client.CodeForbidden, "%s is not a control node: run `sandmesh apikey` on one (`sandmesh nodes` shows the roles)", s.Self.Name)
+	if !isRead(r) && !k.self.Roles.Has(identity.Control) {
+		return refuse(client.CodeForbidden, "%s is not a control node: run `sandmesh apikey` on one (`sandmesh nodes` shows the roles)", k.self.Name)
 	}
 	return nil
 }
 
-func (s *Server) createKey(w http.ResponseWriter, r *http.Request) error {
-	if err := s.mayManageKeys(r); err != nil {
+func (k *keyRoutes) create(w http.ResponseWriter, r *http.Request) error {
+	if err := k.mayManage(r); err != nil {
 		return err
 	}
 	var req struct {
@@ -165,39 +109,39 @@ func (s *Server) createKey(w http.ResponseWriter, r *http.Request) error {
 		return invalid("scopes", "is empty: name some, or leave it out")
 	}
 	select {
-	case s.makingKey <- struct{}{}:
-		defer func() { <-s.makingKey }()
+	case k.making <- struct{}{}:
+		defer func() { <-k.making }()
 	case <-r.Context().Done():
 		return r.Context().Err()
 	}
-	if _, err := s.reader.Record(catalog.APIKeyRecord, req.Name); err == nil {
+	if _, err := k.reader.Record(catalog.APIKeyRecord, req.Name); err == nil {
 		return refuse(client.CodeConflict, "API key %q exists: choose another name, or revoke it with `sandmesh apikey rm`", req.Name)
 	} else if !errors.Is(err, catalog.ErrNotFound) {
 		return err
 	}
 
 	secret := keyPrefix + req.Name + "_" + strings.ToLower(rand.Text())
-	key := apiKey{Format: keyFormat, Name: req.Name, SHA256: sha256Hex(secret), ReadOnly: req.ReadOnly, Created: s.Now().UnixMilli()}
+	key := apiKey{Format: keyFormat, Name: req.Name, SHA256: sha256Hex(secret), ReadOnly: req.ReadOnly, Created: k.now().UnixMilli()}
 	key.Project, key.Scopes, key.Expires = req.Project, scopes, req.Expires
-	if err := s.checkKeyTerms(&key); err != nil {
+	if err := k.checkTerms(&key); err != nil {
 		return err
 	}
 	value, _ := json.Marshal(key) // strings and numbers always marshal
-	if err := s.Store.PutRecord(r.Context(), catalog.Record{Kind: catalog.APIKeyRecord, Key: key.Name, Value: value}); err != nil {
+	if err := k.store.PutRecord(r.Context(), catalog.Record{Kind: catalog.APIKeyRecord, Key: key.Name, Value: value}); err != nil {
 		return err
 	}
-	s.Log.Info("made an API key", "name", key.Name, "read_only", key.ReadOnly)
+	k.log.Info("made an API key", "name", key.Name, "read_only", key.ReadOnly)
 	answer := key.render()
 	answer.Key = secret
 	WriteJSON(w, http.StatusOK, answer)
 	return nil
 }
 
-func (s *Server) listKeys(w http.ResponseWriter, r *http.Request) error {
-	if err := s.mayManageKeys(r); err != nil {
+func (k *keyRoutes) list(w http.ResponseWriter, r *http.Request) error {
+	if err := k.mayManage(r); err != nil {
 		return err
 	}
-	records, err := s.reader.Records(catalog.APIKeyRecord, "")
+	records, err := k.reader.Records(catalog.APIKeyRecord, "")
 	if err != nil {
 		return err
 	}
@@ -210,19 +154,49 @@ func (s *Server) listKeys(w http.ResponseWriter, r *http.Request) error {
 	return nil
 }
 
-func (s *Server) deleteKey(w http.ResponseWriter, r *http.Request) error {
-	if err := s.mayManageKeys(r); err != nil {
+func (k *keyRoutes) delete(w http.ResponseWriter, r *http.Request) error {
+	if err := k.mayManage(r); err != nil {
 		return err
 	}
 	name := r.PathValue("name")
-	_, err := s.reader.Record(catalog.APIKeyRecord, name)
+	_, err := k.reader.Record(catalog.APIKeyRecord, name)
 	if err == nil {
-		err = s.Store.DeleteRecord(r.Context(), catalog.APIKeyRecord, name)
+		err = k.store.DeleteRecord(r.Context(), catalog.APIKeyRecord, name)
 	}
 	if err != nil {
 		return named(err, "API key", name)
 	}
-	s.Log.Info("revoked an API key", "name", name)
+	k.log.Info("revoked an API key", "name", name)
 	WriteJSON(w, http.StatusOK, struct{}{})
 	return nil
+}
+
+// checkTerms judges a new key's project, scopes and expiry, and fills in the default scopes.
+func (k *keyRoutes) checkTerms(key *apiKey) error {
+	if key.Project == "" && key.Scopes == 0 && key.Expires == 0 {
+		return nil
+	}
+	key.Format = scopedKeyFormat
+	if err := k.reader.RequireLevel(catalog.Level2, "a key with a project, scopes or an expiry"); err != nil {
+		return err
+	}
+	switch {
+	case key.Expires != 0 && key.Expires <= key.Created:
+		return invalid("expires", "must be in Unix milliseconds, and after now (%d)", key.Created)
+	case key.ReadOnly && key.Scopes&^client.ScopeRead != 0:
+		return invalid("scopes", "a read-only key can have only read")
+	case key.Project == "":
+		return nil
+	case key.Project == catalog.DefaultProject:
+		return invalid("project", "default has no keys of its own")
+	case key.Scopes == 0 && key.ReadOnly:
+		key.Scopes = client.ScopeRead
+	case key.Scopes == 0:
+		key.Scopes = client.ScopeRead | client.ScopeShare
+	}
+	project, err := k.reader.Project(key.Project)
+	if err == nil && key.Scopes&client.ScopePlace != 0 && project.Prefix == "" {
+		return invalid("scopes", "place needs the project to have a prefix")
+	}
+	return named(err, "project", key.Project)
 }

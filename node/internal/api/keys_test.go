@@ -2,6 +2,7 @@ package api
 
 import (
 	"strings"
+	"sync"
 	"testing"
 	"testing/synctest"
 
@@ -98,5 +99,27 @@ func TestKeyOfANewerFormatAdmitsNobody(t *testing.T) {
 		check(t, n.Store.PutRecord(n.ctx, catalog.Record{Kind: catalog.APIKeyRecord, Key: "next", Value: []byte(value)}))
 		equal(t, strings.Contains(n.want(500, "GET /v1/sandboxes", "", bearer("smk_next_secret")).text("error.message"), "upgrade"), true)
 		check(t, n.DeleteAPIKey(n.ctx, "next"))
+	})
+}
+
+func TestOnlyOneOfRivalKeysGetsAName(t *testing.T) {
+	story(t, func(t *testing.T, n *node) {
+		made := make(chan string, 8)
+		var rivals sync.WaitGroup
+		for range cap(made) {
+			rivals.Go(func() {
+				key, err := n.CreateAPIKey(n.ctx, "ci", false)
+				if err != nil {
+					wantCode(t, err, client.CodeConflict)
+					return
+				}
+				made <- key.Key
+			})
+		}
+		rivals.Wait()
+		if len(made) != 1 {
+			t.Fatalf("%d keys were made, want 1", len(made))
+		}
+		n.want(200, "GET /v1/sandboxes", "", bearer(<-made))
 	})
 }

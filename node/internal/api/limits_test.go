@@ -94,7 +94,7 @@ func TestSQLPastItsCountsIsRefused(t *testing.T) {
 func TestMakingAKeyIsLoggedWithoutItsSecret(t *testing.T) {
 	story(t, func(t *testing.T, n *node) {
 		var log strings.Builder
-		n.Log = slog.New(slog.NewTextHandler(&log, nil))
+		n.keys.log = slog.New(slog.NewTextHandler(&log, nil))
 		key, err := n.CreateAPIKey(n.ctx, "ci", false)
 		check(t, err)
 		if text := log.String(); !strings.Contains(text, `msg="made an API key" name=ci`) || strings.Contains(text, key.Key) {

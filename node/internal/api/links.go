@@ -102,7 +102,7 @@ func (s *Server) sandboxAndDomain(who caller, id string) (*catalog.Sandbox, cata
 	if err != nil {
 		return nil, catalog.Domain{}, named(err, "sandbox", id)
 	}
-	domain, err := s.domain(sandbox.Access.Domain)
+	domain, err := findDomain(s.reader, sandbox.Access.Domain)
 	return sandbox, domain, err
 }
 
@@ -156,7 +156,7 @@ func (s *Server) createLink(w http.ResponseWriter, r *http.Request) error {
 	if answer.HostURL, err = s.reader.URL(domain, token, shown); err != nil {
 		return err
 	}
-	write, err := s.Writer.Update(r.Context(), func(tx *catalog.Tx) error {
+	write, err := s.publisher.Update(r.Context(), func(tx *catalog.Tx) error {
 		if _, err := who.visible(tx.Sandbox(link.Sandbox)); errors.Is(err, catalog.ErrNotFound) { // the id may have changed hands meanwhile
 			return err
 		}
@@ -166,7 +166,7 @@ func (s *Server) createLink(w http.ResponseWriter, r *http.Request) error {
 		return named(err, "sandbox", sandbox.ID)
 	}
 	var status int
-	status, answer.Spread = s.spread(r, write)
+	status, answer.Spread = s.publisher.spread(r, write)
 	WriteJSON(w, status, answer)
 	return nil
 }
@@ -190,7 +190,7 @@ func (s *Server) extendLink(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	write, err := s.Writer.Update(r.Context(), func(tx *catalog.Tx) (err error) {
+	write, err := s.publisher.Update(r.Context(), func(tx *catalog.Tx) (err error) {
 		// Read again, so that a link revoked meanwhile is not brought back.
 		if link, err = who.visibleLink(tx, hash); err != nil {
 			return err
@@ -201,13 +201,13 @@ func (s *Server) extendLink(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return named(err, "link", hash)
 	}
-	status, spread := s.spread(r, write)
+	status, spread := s.publisher.spread(r, write)
 	WriteJSON(w, status, linkJSON{renderLink(link), spread})
 	return nil
 }
 
 func (s *Server) deleteLink(w http.ResponseWriter, r *http.Request) error {
-	return s.remove(w, r, "link", r.PathValue("token_sha256"), callerOf(r).deleteLink)
+	return s.publisher.remove(w, r, "link", r.PathValue("token_sha256"), callerOf(r).deleteLink)
 }
 
 // readLink reads a link, unless it leads to another project's sandbox.
@@ -250,7 +250,7 @@ func (s *Server) listLinks(r *http.Request) (linkPage, error) {
 	if sandbox := r.URL.Query().Get("sandbox"); sandbox != "" {
 		filter, args = filter+"sandbox = ? AND", append(args, sandbox)
 	}
-	rows, next, err := s.selectPage(r, `SELECT token_sha256, sandbox, port, expires, label FROM links
+	rows, next, err := selectPage(s.Store, r, `SELECT token_sha256, sandbox, port, expires, label FROM links
 		WHERE `+filter+` token_sha256 > ? ORDER BY token_sha256 LIMIT ?`, args...)
 	links := []client.Link{}
 	for _, c := range rows {

@@ -23,7 +23,7 @@ func (s *Server) listLogs(r *http.Request) (client.Logs, error) {
 	if err != nil {
 		return client.Logs{}, err
 	}
-	since, err := s.historyStart(callerOf(r))
+	since, err := callerOf(r).historyStart(s.reader)
 	if err != nil {
 		return client.Logs{}, err
 	}

@@ -52,14 +52,14 @@ func dnsName(r *http.Request) string {
 
 // rewrite serves the writing half of a PUT, which starts from what fresh returns, or a PATCH,
 // which starts from the stored row. It returns the row as it was stored.
-func rewrite[T any](s *Server, w http.ResponseWriter, r *http.Request, fresh func(*catalog.Tx) T, columns schema[T],
+func rewrite[T any](p *publisher, w http.ResponseWriter, r *http.Request, fresh func(*catalog.Tx) T, columns schema[T],
 	get func(*catalog.Tx, string) (T, error), put func(*catalog.Tx, T) error,
 ) (stored T, write catalog.Result, err error) {
 	fields, err := readObject(w, r)
 	if err != nil {
 		return stored, write, err
 	}
-	write, err = s.Writer.Update(r.Context(), func(tx *catalog.Tx) (err error) {
+	write, err = p.Update(r.Context(), func(tx *catalog.Tx) (err error) {
 		next := fresh(tx)
 		if r.Method == http.MethodPatch {
 			if next, err = get(tx, dnsName(r)); err != nil {
@@ -94,9 +94,9 @@ func (s *Server) listDomains(w http.ResponseWriter, _ *http.Request) error {
 	return nil
 }
 
-// domain finds a domain by name. The empty name is the mesh's first.
-func (s *Server) domain(name string) (catalog.Domain, error) {
-	domains, err := s.reader.Domains()
+// findDomain finds a domain by name. The empty name is the mesh's first.
+func findDomain(reader *catalog.Reader, name string) (catalog.Domain, error) {
+	domains, err := reader.Domains()
 	if err != nil {
 		return catalog.Domain{}, err
 	}
@@ -109,7 +109,7 @@ func (s *Server) domain(name string) (catalog.Domain, error) {
 }
 
 func (s *Server) getDomain(w http.ResponseWriter, r *http.Request) error {
-	d, err := s.domain(dnsName(r))
+	d, err := findDomain(s.reader, dnsName(r))
 	if err != nil {
 		return err
 	}
@@ -122,11 +122,11 @@ func (s *Server) writeDomain(w http.ResponseWriter, r *http.Request) error {
 		old, _ := tx.Domain(dnsName(r)) // a new domain is shared
 		return catalog.Domain{Name: dnsName(r), Project: old.Project}
 	}
-	d, write, err := rewrite(s, w, r, keepingProject, domainSchema, (*catalog.Tx).Domain, (*catalog.Tx).PutDomain)
+	d, write, err := rewrite(s.publisher, w, r, keepingProject, domainSchema, (*catalog.Tx).Domain, (*catalog.Tx).PutDomain)
 	if err != nil {
 		return named(err, "domain", dnsName(r))
 	}
-	status, spread := s.spread(r, write)
+	status, spread := s.publisher.spread(r, write)
 	WriteJSON(w, status, domainJSON{renderDomain(d), spread})
 	return nil
 }
@@ -134,9 +134,9 @@ func (s *Server) writeDomain(w http.ResponseWriter, r *http.Request) error {
 func (s *Server) deleteDomain(w http.ResponseWriter, r *http.Request) error {
 	switch r.URL.Query().Get("force") {
 	case "true":
-		return s.remove(w, r, "domain", dnsName(r), (*catalog.Tx).ForceDeleteDomain)
+		return s.publisher.remove(w, r, "domain", dnsName(r), (*catalog.Tx).ForceDeleteDomain)
 	case "false", "":
-		return s.remove(w, r, "domain", dnsName(r), (*catalog.Tx).DeleteDomain)
+		return s.publisher.remove(w, r, "domain", dnsName(r), (*catalog.Tx).DeleteDomain)
 	}
 	return invalid("force", "must be true or false")
 }
@@ -152,7 +152,7 @@ func (s *Server) listHosts(r *http.Request) (hostPage, error) {
 		return hostPage{}, err
 	}
 	filter, args := inProject(project)
-	rows, next, err := s.selectPage(r, `SELECT name, sandbox, app, port, domain, project FROM hosts WHERE `+filter+`name > ? ORDER BY name LIMIT ?`, args...)
+	rows, next, err := selectPage(s.Store, r, `SELECT name, sandbox, app, port, domain, project FROM hosts WHERE `+filter+`name > ? ORDER BY name LIMIT ?`, args...)
 	hosts := []client.Host{}
 	for _, c := range rows {
 		hosts = append(hosts, client.Host{Name: c.text(0), Sandbox: c.text(1), App: c.text(2), Port: int(c.integer(3)), Domain: c.text(4), Project: c.text(5)})
@@ -174,15 +174,15 @@ func (s *Server) getHost(w http.ResponseWriter, r *http.Request) error {
 
 func (s *Server) writeHost(w http.ResponseWriter, r *http.Request) error {
 	who := callerOf(r)
-	h, write, err := rewrite(s, w, r, blank(catalog.Host{Name: dnsName(r)}), hostSchema, who.host, who.putHost)
+	h, write, err := rewrite(s.publisher, w, r, blank(catalog.Host{Name: dnsName(r)}), hostSchema, who.host, who.putHost)
 	if err != nil {
 		return named(err, "host", dnsName(r))
 	}
-	status, spread := s.spread(r, write)
+	status, spread := s.publisher.spread(r, write)
 	WriteJSON(w, status, hostJSON{renderHost(h), spread})
 	return nil
 }
 
 func (s *Server) deleteHost(w http.ResponseWriter, r *http.Request) error {
-	return s.remove(w, r, "host", dnsName(r), callerOf(r).deleteHost)
+	return s.publisher.remove(w, r, "host", dnsName(r), callerOf(r).deleteHost)
 }

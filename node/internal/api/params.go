@@ -6,8 +6,6 @@ import (
 	"slices"
 	"strconv"
 	"time"
-
-	"github.com/sandmesh/sandmesh/catalog"
 )
 
 // checkParams refuses a query that would otherwise be ignored, before anything is written.
@@ -32,17 +30,6 @@ func checkParams(r *http.Request, known []string) error {
 			return invalid("wait", "must be a duration such as 5s, up to %v", maxWait)
 		}
 	}
-	return nil
-}
-
-// remove serves a DELETE.
-func (s *Server) remove(w http.ResponseWriter, r *http.Request, kind, key string, del func(*catalog.Tx, string) error) error {
-	write, err := s.Writer.Update(r.Context(), func(tx *catalog.Tx) error { return del(tx, key) })
-	if err != nil {
-		return named(err, kind, key)
-	}
-	status, spread := s.spread(r, write)
-	WriteJSON(w, status, spread)
 	return nil
 }
 

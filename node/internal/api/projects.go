@@ -72,45 +72,15 @@ func (s *Server) getProject(w http.ResponseWriter, r *http.Request) error {
 }
 
 func (s *Server) writeProject(w http.ResponseWriter, r *http.Request) error {
-	p, write, err := rewrite(s, w, r, blank(catalog.NewProject(dnsName(r))), projectSchema, (*catalog.Tx).Project, (*catalog.Tx).PutProject)
+	p, write, err := rewrite(s.publisher, w, r, blank(catalog.NewProject(dnsName(r))), projectSchema, (*catalog.Tx).Project, (*catalog.Tx).PutProject)
 	if err != nil {
 		return named(err, "project", dnsName(r))
 	}
-	status, spread := s.spread(r, write)
+	status, spread := s.publisher.spread(r, write)
 	WriteJSON(w, status, projectJSON{renderProject(p), spread})
 	return nil
 }
 
 func (s *Server) deleteProject(w http.ResponseWriter, r *http.Request) error {
-	return s.remove(w, r, "project", dnsName(r), (*catalog.Tx).DeleteProject)
-}
-
-// checkKeyTerms judges a new key's project, scopes and expiry, and fills in the default scopes.
-func (s *Server) checkKeyTerms(key *apiKey) error {
-	if key.Project == "" && key.Scopes == 0 && key.Expires == 0 {
-		return nil
-	}
-	key.Format = scopedKeyFormat
-	if err := s.reader.RequireLevel(catalog.Level2, "a key with a project, scopes or an expiry"); err != nil {
-		return err
-	}
-	switch {
-	case key.Expires != 0 && key.Expires <= key.Created:
-		return invalid("expires", "must be in Unix milliseconds, and after now (%d)", key.Created)
-	case key.ReadOnly && key.Scopes&^client.ScopeRead != 0:
-		return invalid("scopes", "a read-only key can have only read")
-	case key.Project == "":
-		return nil
-	case key.Project == catalog.DefaultProject:
-		return invalid("project", "default has no keys of its own")
-	case key.Scopes == 0 && key.ReadOnly:
-		key.Scopes = client.ScopeRead
-	case key.Scopes == 0:
-		key.Scopes = client.ScopeRead | client.ScopeShare
-	}
-	project, err := s.reader.Project(key.Project)
-	if err == nil && key.Scopes&client.ScopePlace != 0 && project.Prefix == "" {
-		return invalid("scopes", "place needs the project to have a prefix")
-	}
-	return named(err, "project", key.Project)
+	return s.publisher.remove(w, r, "project", dnsName(r), (*catalog.Tx).DeleteProject)
 }

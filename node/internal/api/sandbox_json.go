@@ -124,8 +124,8 @@ type sandboxJSON struct {
 	client.Spread
 }
 
-func (s *Server) render(r row) (*sandboxJSON, error) {
-	routes, err := s.reader.Routes(r)
+func renderSandbox(reader *catalog.Reader, r row) (*sandboxJSON, error) {
+	routes, err := reader.Routes(r)
 	if err != nil {
 		return nil, fmt.Errorf("make the URLs of %s: %w", r.ID, err)
 	}
@@ -173,27 +173,28 @@ func orNull(s *string) *string {
 
 // RowJSON returns a sandbox as the API shows it, for a hook's stdin.
 func (s *Server) RowJSON(id string) ([]byte, error) {
-	answer, err := s.read(id)
+	answer, err := lookUpSandbox(s.reader, id)
 	if err != nil {
 		return nil, err
 	}
 	return json.Marshal(answer)
 }
 
-func (s *Server) read(id string) (*sandboxJSON, error) {
-	stored, err := s.reader.Row(id)
+// lookUpSandbox returns a stored sandbox as the API shows it, with its activity.
+func lookUpSandbox(reader *catalog.Reader, id string) (*sandboxJSON, error) {
+	stored, err := reader.Row(id)
 	if err != nil {
 		return nil, err
 	}
-	return s.renderWithActivity(stored)
+	return renderWithActivity(reader, stored)
 }
 
-func (s *Server) renderWithActivity(r row) (*sandboxJSON, error) {
-	answer, err := s.render(r)
+func renderWithActivity(reader *catalog.Reader, r row) (*sandboxJSON, error) {
+	answer, err := renderSandbox(reader, r)
 	if err != nil {
 		return nil, err
 	}
-	a, err := s.reader.Activity(r.ID)
+	a, err := reader.Activity(r.ID)
 	if err != nil && !errors.Is(err, catalog.ErrNotFound) { // deleted since r was read
 		return nil, fmt.Errorf("read the activity of %s: %w", r.ID, err)
 	}

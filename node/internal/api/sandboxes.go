@@ -106,7 +106,7 @@ func (s *Server) patchSandbox(w http.ResponseWriter, r *http.Request) error {
 
 func (s *Server) writeSandbox(w http.ResponseWriter, r *http.Request, change func(*catalog.Tx) (row, error)) error {
 	var stored row
-	write, err := s.Writer.Update(r.Context(), func(tx *catalog.Tx) (err error) {
+	write, err := s.publisher.Update(r.Context(), func(tx *catalog.Tx) (err error) {
 		stored, err = change(tx)
 		return err
 	})
@@ -118,12 +118,12 @@ func (s *Server) writeSandbox(w http.ResponseWriter, r *http.Request, change fun
 		written, _ := s.reader.Row(stored.ID) // one that has gone again has no life
 		stored.Life = written.Life
 	}
-	answer, err := s.render(stored)
+	answer, err := renderSandbox(s.reader, stored)
 	if err != nil {
 		return err
 	}
 	var status int
-	if status, answer.Spread, err = s.spreadSandboxes(r, write); err != nil {
+	if status, answer.Spread, err = s.publisher.spreadSandboxes(r, write); err != nil {
 		return err
 	}
 	w.Header().Set("Etag", `"`+stored.ETag+`"`)
@@ -132,7 +132,7 @@ func (s *Server) writeSandbox(w http.ResponseWriter, r *http.Request, change fun
 }
 
 func (s *Server) deleteSandbox(w http.ResponseWriter, r *http.Request) error {
-	return s.remove(w, r, "sandbox", r.PathValue("id"), func(tx *catalog.Tx, id string) error {
+	return s.publisher.remove(w, r, "sandbox", r.PathValue("id"), func(tx *catalog.Tx, id string) error {
 		old, err := guardedRead(tx, id, r)
 		if err == nil {
 			err = callerOf(r).mayPlace(tx, old.Worker, tx.LastWorker(id))
@@ -192,7 +192,7 @@ func (s *Server) touchSandbox(w http.ResponseWriter, r *http.Request) error {
 
 func (s *Server) getSandbox(w http.ResponseWriter, r *http.Request) error {
 	id := r.PathValue("id")
-	answer, err := s.read(id)
+	answer, err := lookUpSandbox(s.reader, id)
 	if err == nil && !callerOf(r).sees(answer.Project) {
 		err = catalog.ErrNotFound
 	}
@@ -225,13 +225,13 @@ func (s *Server) listSandboxes(r *http.Request) (sandboxPage, error) {
 	if err != nil {
 		return sandboxPage{}, err
 	}
-	page, size := sandboxPage{[]json.RawMessage{}, stored.Next, s.formatCursor(stored.Cursor)}, 0
+	page, size := sandboxPage{[]json.RawMessage{}, stored.Next, s.feed.cursorAt(stored.Cursor)}, 0
 	for i, r := range stored.Rows {
 		if size >= maxPageBytes {
 			page.Next = stored.Rows[i-1].ID
 			break
 		}
-		answer, err := s.renderWithActivity(r)
+		answer, err := renderWithActivity(s.reader, r)
 		if err != nil {
 			return sandboxPage{}, err
 		}

@@ -225,7 +225,7 @@ func TestIfMatchLosesNoUpdate(t *testing.T) {
 
 func TestWaitReportsWhoIsBehind(t *testing.T) {
 	story(t, func(t *testing.T, n *node) {
-		n.Await = func(ctx context.Context, write catalog.Result) (pending, unreachable []string) {
+		n.publisher.await = func(ctx context.Context, write catalog.Result) (pending, unreachable []string) {
 			if len(write.Stamps) == 0 || !slices.Contains(write.Workers, "w1") {
 				t.Errorf("asked to wait for %+v, want a write that concerns w1", write)
 			}

@@ -81,11 +81,11 @@ func (c caller) sees(project string) bool { return c.project == "" || c.project 
 //
 // Those outlive a deleted project and know it only by name, so a later project of that name would read them as
 // its own. A caller without a project gets 0, and so can still bill the earlier one.
-func (s *Server) historyStart(c caller) (int64, error) {
+func (c caller) historyStart(reader *catalog.Reader) (int64, error) {
 	if c.project == "" {
 		return 0, nil
 	}
-	started, err := s.reader.ProjectStarted(c.project)
+	started, err := reader.ProjectStarted(c.project)
 	return started, named(err, "project", c.project)
 }
 

@@ -152,7 +152,7 @@ func TestAQuietStreamsHeartbeatsMoveItsCursor(t *testing.T) {
 		check(t, lines.Decode(&beat))
 		n.want(200, "PUT /v1/sandboxes/web", web)
 		check(t, lines.Decode(&beat))
-		equal(t, beat, client.Event{Type: client.EventHeartbeat, Cursor: n.Cursor()})
+		equal(t, beat, client.Event{Type: client.EventHeartbeat, Cursor: n.feed.Cursor()})
 		equal(t, time.Since(began), 15*time.Second)
 	})
 }

@@ -9,6 +9,8 @@ import (
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/catalog/secrets"
+	"github.com/sandmesh/sandmesh/catalog/vault"
+	"github.com/sandmesh/sandmesh/internal/identity"
 )
 
 var secretSchema = schema[secrets.Secret]{
@@ -32,8 +34,20 @@ type secretPage struct {
 	Next    string          `json:"next"`
 }
 
-// renderSecret never opens what is sealed, so no answer can hold a value.
-func (s *Server) renderSecret(record catalog.Record) (client.Secret, error) {
+// secretRoutes serves /v1/secrets. It is the only part of the API that holds the vault's keys.
+type secretRoutes struct {
+	store     *catalog.Store
+	self      *identity.Self
+	vault     *vault.Keyring
+	publisher *publisher
+}
+
+func newSecretRoutes(c Config, p *publisher) *secretRoutes {
+	return &secretRoutes{store: c.Store, self: c.Self, vault: vault.NewKeyring(c.Self, c.Store.Reader()), publisher: p}
+}
+
+// render never opens what is sealed, so no answer can hold a value.
+func (s *secretRoutes) render(record catalog.Record) (client.Secret, error) {
 	secret, exposed, err := secrets.Inspect(s.vault, record)
 	return client.Secret{
 		Name: secret.Name, Project: secret.Project, Hosts: orEmpty(secret.Hosts), Header: secret.Header, Prefix: secret.Prefix,
@@ -53,7 +67,7 @@ func secretProject(r *http.Request, inBody string) (string, error) {
 	return project, err
 }
 
-func (s *Server) listSecrets(r *http.Request) (secretPage, error) {
+func (s *secretRoutes) list(r *http.Request) (secretPage, error) {
 	page := secretPage{Secrets: []client.Secret{}}
 	limit, err := pageSize(r.URL.Query())
 	if err != nil {
@@ -63,46 +77,46 @@ func (s *Server) listSecrets(r *http.Request) (secretPage, error) {
 	if err != nil {
 		return page, err
 	}
-	records, more, err := s.reader.Secrets(project, r.URL.Query().Get("after"), limit)
+	records, more, err := s.store.Reader().Secrets(project, r.URL.Query().Get("after"), limit)
 	if more {
 		page.Next = records[len(records)-1].Key
 	}
 	for _, record := range records {
-		secret, _ := s.renderSecret(record) // one of a newer format still has a name to delete it by
+		secret, _ := s.render(record) // one of a newer format still has a name to delete it by
 		page.Secrets = append(page.Secrets, secret)
 	}
 	return page, err
 }
 
-func (s *Server) readSecret(project, name string) (client.Secret, error) {
-	record, err := s.reader.Record(catalog.EgressSecretRecord, catalog.SecretKey(project, name))
+func (s *secretRoutes) read(project, name string) (client.Secret, error) {
+	record, err := s.store.Reader().Record(catalog.EgressSecretRecord, catalog.SecretKey(project, name))
 	if err != nil {
 		return client.Secret{}, named(err, "secret", catalog.SecretKey(project, name))
 	}
-	return s.renderSecret(record)
+	return s.render(record)
 }
 
-func (s *Server) getSecret(w http.ResponseWriter, r *http.Request) error {
+func (s *secretRoutes) get(w http.ResponseWriter, r *http.Request) error {
 	project, err := secretProject(r, "")
 	if err != nil {
 		return err
 	}
-	secret, err := s.readSecret(project, r.PathValue("name"))
+	secret, err := s.read(project, r.PathValue("name"))
 	if err == nil {
 		WriteJSON(w, http.StatusOK, secret)
 	}
 	return err
 }
 
-func (s *Server) mayWriteSecrets() error {
-	if s.Self.Vault == nil {
-		return refuse(client.CodeForbidden, "%s is a worker, which holds no secret: write through an edge or a control node", s.Self.Name)
+func (s *secretRoutes) mayWrite() error {
+	if s.self.Vault == nil {
+		return refuse(client.CodeForbidden, "%s is a worker, which holds no secret: write through an edge or a control node", s.self.Name)
 	}
 	return nil
 }
 
-func (s *Server) putSecret(w http.ResponseWriter, r *http.Request) error {
-	if err := s.mayWriteSecrets(); err != nil {
+func (s *secretRoutes) put(w http.ResponseWriter, r *http.Request) error {
+	if err := s.mayWrite(); err != nil {
 		return err
 	}
 	fields, err := readObject(w, r)
@@ -121,7 +135,7 @@ func (s *Server) putSecret(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	audit(r, "hosts", strings.Join(secret.Hosts, ","))
-	write, err := s.Store.Update(r.Context(), func(tx *catalog.Tx) error {
+	write, err := s.store.Update(r.Context(), func(tx *catalog.Tx) error {
 		if _, err := callerOf(r).placer(tx); err != nil {
 			return err
 		}
@@ -130,21 +144,21 @@ func (s *Server) putSecret(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	stored, err := s.renderSecret(catalog.Record{Key: secret.String(), Value: sealed, Stamp: write.Stamps[0]})
+	stored, err := s.render(catalog.Record{Key: secret.String(), Value: sealed, Stamp: write.Stamps[0]})
 	if err != nil {
 		return err
 	}
-	status, spread := s.spread(r, write)
+	status, spread := s.publisher.spread(r, write)
 	WriteJSON(w, status, secretJSON{stored, spread})
 	return nil
 }
 
-func (s *Server) deleteSecret(w http.ResponseWriter, r *http.Request) error {
+func (s *secretRoutes) delete(w http.ResponseWriter, r *http.Request) error {
 	project, err := secretProject(r, "")
-	if err = cmp.Or(s.mayWriteSecrets(), err); err != nil {
+	if err = cmp.Or(s.mayWrite(), err); err != nil {
 		return err
 	}
-	return s.remove(w, r, "secret", catalog.SecretKey(project, r.PathValue("name")), func(tx *catalog.Tx, _ string) error {
+	return s.publisher.remove(w, r, "secret", catalog.SecretKey(project, r.PathValue("name")), func(tx *catalog.Tx, _ string) error {
 		if _, err := callerOf(r).placer(tx); err != nil {
 			return err
 		}

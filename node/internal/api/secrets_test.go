@@ -58,7 +58,7 @@ func TestASecretOutlivesTheVaultsRotationAndIsMarkedUntilItIsSetAgain(t *testing
 		check(t, vault.NewRotator(n.Self, n.Store, n.Log).Reconcile(n.ctx))
 
 		equal(t, n.want(200, "GET /v1/secrets/api", "").at("exposed"), "true")
-		secret, err := secrets.Open(n.reader, n.vault, "default", "api")
+		secret, err := secrets.Open(n.reader, n.secrets.vault, "default", "api")
 		check(t, err)
 		equal(t, secret.Value, "hush")
 		equal(t, n.want(200, "PUT /v1/secrets/api", hush).at("exposed"), "null")

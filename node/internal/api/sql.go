@@ -77,18 +77,26 @@ func eachElement[T any](field string, array json.RawMessage, visit func(T) error
 	return nil
 }
 
-func (s *Server) runSQL(w http.ResponseWriter, r *http.Request) error {
+// sqlRoute serves /v1/sql.
+type sqlRoute struct {
+	store     *catalog.Store
+	publisher *publisher
+	feed      *Feed
+	large     turns // for bodies over maxBody, or of unknown length
+}
+
+func (s *sqlRoute) serve(w http.ResponseWriter, r *http.Request) error {
 	result, err := s.execute(w, r)
 	if err != nil {
 		return err
 	}
-	answer := client.SQLResult{Results: []client.Rows{}, Cursor: s.formatCursor(result.Cursor)}
+	answer := client.SQLResult{Results: []client.Rows{}, Cursor: s.feed.cursorAt(result.Cursor)}
 	for _, a := range result.Answers {
 		spellInfinities(a.Rows)
 		answer.Results = append(answer.Results, client.Rows{Columns: orEmpty(a.Columns), Rows: orEmpty(a.Rows), RowsAffected: a.Changed})
 	}
 	var status int
-	if status, answer.Spread, err = s.spreadSandboxes(r, result); err != nil {
+	if status, answer.Spread, err = s.publisher.spreadSandboxes(r, result); err != nil {
 		return err
 	}
 	writeInTime(w, status, answer)
@@ -96,9 +104,9 @@ func (s *Server) runSQL(w http.ResponseWriter, r *http.Request) error {
 }
 
 // execute reads and runs a request's statements. A large request holds its turn for that long, and not while it waits for other nodes.
-func (s *Server) execute(w http.ResponseWriter, r *http.Request) (catalog.Result, error) {
+func (s *sqlRoute) execute(w http.ResponseWriter, r *http.Request) (catalog.Result, error) {
 	if r.ContentLength < 0 || r.ContentLength > maxBody {
-		done, err := s.largeSQL.take(r)
+		done, err := s.large.take(r)
 		if err != nil {
 			return catalog.Result{}, err
 		}
@@ -112,9 +120,9 @@ func (s *Server) execute(w http.ResponseWriter, r *http.Request) (catalog.Result
 	audit(r, "statements", strconv.Itoa(len(statements)))
 	key, remote := keyOf(r)
 	if !remote || !key.ReadOnly {
-		return s.Writer.Exec(r.Context(), statements...)
+		return s.publisher.Exec(r.Context(), statements...)
 	}
-	result, err := s.Store.Query(r.Context(), statements...)
+	result, err := s.store.Query(r.Context(), statements...)
 	if errors.Is(err, catalog.ErrReadOnly) {
 		err = key.refuseWrite()
 	}
@@ -167,13 +175,13 @@ func (c cells) integer(i int) int64 {
 
 // selectPage runs a query whose first column is its sort key, and whose last
 // two parameters are the key to start after and the number of rows.
-func (s *Server) selectPage(r *http.Request, query string, args ...any) (rows []cells, next string, err error) {
+func selectPage(store *catalog.Store, r *http.Request, query string, args ...any) (rows []cells, next string, err error) {
 	params := r.URL.Query()
 	limit, err := pageSize(params)
 	if err != nil {
 		return nil, "", err
 	}
-	result, err := s.Store.Query(r.Context(), catalog.Statement{SQL: query, Args: append(args, params.Get("after"), limit+1)})
+	result, err := store.Query(r.Context(), catalog.Statement{SQL: query, Args: append(args, params.Get("after"), limit+1)})
 	if err != nil {
 		return nil, "", err
 	}

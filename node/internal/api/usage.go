@@ -34,7 +34,7 @@ func (s *Server) listUsage(r *http.Request) (page usagePage, err error) {
 	if q.Project, err = callerOf(r).narrow(r); err != nil {
 		return page, err
 	}
-	if q.StartedFrom, err = s.historyStart(callerOf(r)); err != nil {
+	if q.StartedFrom, err = callerOf(r).historyStart(s.reader); err != nil {
 		return page, err
 	}
 	if q.Limit, err = pageSize(params); err != nil {

@@ -28,7 +28,7 @@ func (d *Daemon) wireWebhook() (err error) {
 	}
 	d.webhook, err = webhook.New(webhook.Config{
 		URL: c.URL, Secret: d.WebhookSecret, Types: c.Types,
-		Dir: d.Dir, API: d.api, Dial: d.Network.DialContext, Now: d.Now, Log: d.Log, Metrics: d.Metrics,
+		Dir: d.Dir, Store: d.store, Dial: d.Network.DialContext, Now: d.Now, Log: d.Log, Metrics: d.Metrics,
 	})
 	if err != nil {
 		return fmt.Errorf("read the webhook's cursor: %w; delete the file to go on from now", err)

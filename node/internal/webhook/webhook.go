@@ -24,6 +24,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
+	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/catalog/client"
 	"github.com/sandmesh/sandmesh/internal/datadir"
 	"github.com/sandmesh/sandmesh/internal/wait"
@@ -63,7 +64,7 @@ type Config struct {
 	Types  []string // none is all
 
 	Dir     datadir.Dir
-	API     *api.Server
+	Store   *catalog.Store
 	Dial    func(ctx context.Context, network, addr string) (net.Conn, error)
 	Now     func() time.Time
 	Log     *slog.Logger
@@ -73,6 +74,7 @@ type Config struct {
 // A Sender posts the events.
 type Sender struct {
 	Config
+	feed      *api.Feed
 	transport *http.Transport // which follows no redirect
 	posts     *prometheus.CounterVec
 
@@ -87,7 +89,7 @@ type cursorFile struct {
 // New returns a Sender. The first time, it starts at the events that follow this call.
 func New(c Config) (*Sender, error) {
 	s := &Sender{
-		Config: c, transport: &http.Transport{DialContext: c.Dial, IdleConnTimeout: time.Minute},
+		Config: c, feed: api.NewFeed(c.Store), transport: &http.Transport{DialContext: c.Dial, IdleConnTimeout: time.Minute},
 		posts: promauto.With(c.Metrics).NewCounterVec(prometheus.CounterOpts{
 			Name: "sandmesh_node_webhook_posts_total", Help: "Posts to webhook.url, by outcome: delivered or failed. A gap counts the times that events were lost.",
 		}, []string{"outcome"}),
@@ -96,8 +98,8 @@ func New(c Config) (*Sender, error) {
 	err := datadir.ReadJSON(c.Dir.Path(CursorFile), cursorVersion, &file)
 	s.saved = file.Cursor
 	if errors.Is(err, fs.ErrNotExist) {
-		if err = nil; c.API.Store.Ready() {
-			s.save(c.API.Cursor())
+		if err = nil; c.Store.Ready() {
+			s.save(s.feed.Cursor())
 		}
 	}
 	return s, err
@@ -109,16 +111,16 @@ func (s *Sender) Run(ctx context.Context) {
 	cursor := s.saved
 	defer func() { s.save(cursor) }()
 	for ctx.Err() == nil {
-		if head := s.API.Store.Cursor(); !s.API.Store.Ready() {
-			s.API.Store.Wait(ctx, head)
+		if head := s.Store.Cursor(); !s.Store.Ready() {
+			s.Store.Wait(ctx, head)
 			continue
 		}
 		if cursor == "" {
-			cursor = s.API.Cursor()
+			cursor = s.feed.Cursor()
 			s.save(cursor)
 		}
 		var err error
-		cursor, err = s.API.NextEvents(ctx, cursor, s.Types, func(id string, line []byte) error { return s.deliver(ctx, id, line) })
+		cursor, err = s.feed.NextEvents(ctx, cursor, s.Types, func(id string, line []byte) error { return s.deliver(ctx, id, line) })
 		switch {
 		case ctx.Err() != nil:
 		case client.HasCode(err, client.CodeCursorGone):
@@ -137,7 +139,7 @@ func (s *Sender) Run(ctx context.Context) {
 func (s *Sender) skipGap(ctx context.Context, gone string) string {
 	s.posts.WithLabelValues("gap").Inc()
 	s.Log.Error("webhook.url has missed events that the feed no longer holds")
-	head := s.API.Cursor()
+	head := s.feed.Cursor()
 	if s.deliver(ctx, "gap-"+head, fmt.Appendf(nil, `{"cursor":%q,"type":%q}`, head, client.CodeCursorGone)) != nil {
 		return gone
 	}
