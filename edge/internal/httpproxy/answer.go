@@ -48,7 +48,7 @@ func (c *exchange) refuse(err *gate.Error) {
 	case body == nil:
 		body = errorJSON(err, c.entry.RequestID)
 	}
-	if err.Code == gate.TokenRequired && c.shouldReload() {
+	if err.Code == gate.TokenRequired && c.credentials.shouldReload(&c.request) {
 		h.Add("Refresh", "0")
 		h.Add("Content-Security-Policy", "frame-ancestors 'none'")
 		h.Add("X-Frame-Options", "DENY")
@@ -65,11 +65,6 @@ func (c *exchange) refuse(err *gate.Error) {
 func (c *exchange) isMisdirected(err *gate.Error) bool {
 	return err.Code == gate.PortNotPublished && c.r.Proto == httpmsg.HTTP2 &&
 		dialect.HostName(c.r.Client.ServerName) != dialect.HostName(c.host) && !c.refusesStranger(gate.TCP)
-}
-
-// mayUseCookie reports whether the request's origin is one whose scripts may send credentials here.
-func (c *exchange) mayUseCookie() bool {
-	return access.Listed(c.addr.Domain.Origins, c.origin) || c.isSiblingOrigin()
 }
 
 // Refuse implements [httpmsg.Handler].
@@ -89,7 +84,7 @@ func (p *Proxy) Refuse(w httpmsg.ResponseWriter, reason error) {
 
 // Fail writes the whole of an error's response, in the native dialect, and returns its status.
 func (p *Proxy) Fail(w httpmsg.ResponseWriter, err *gate.Error, requestID string) (status int) {
-	c := &exchange{proxy: p, state: state{w: w, r: new(httpmsg.Request), forwarded: forwarded{requestID: requestID}}}
+	c := &exchange{request: request{proxy: p, r: new(httpmsg.Request), forwarded: forwarded{requestID: requestID}}, state: state{w: w}}
 	var h httpmsg.Header
 	status = statuses[err.Code]
 	addErrorHeaders(&h, err.Code, status)

@@ -102,8 +102,8 @@ func isolate(h *httpmsg.Header) {
 func (c *exchange) stamp(h *httpmsg.Header) {
 	h.Add(headerRequestID, c.forwarded.requestID)
 	h.Add(headerEdge, c.proxy.cfg.Self)
-	if c.cookie != "" {
-		h.Add("Set-Cookie", c.cookie)
+	if c.credentials.cookie != "" {
+		h.Add("Set-Cookie", c.credentials.cookie)
 		h.Set("Cache-Control", "no-store") // or a shared cache would hand out the token
 	}
 }

@@ -6,7 +6,6 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/sandmesh/sandmesh/edge/internal/access"
 	"github.com/sandmesh/sandmesh/edge/internal/gate"
 	"github.com/sandmesh/sandmesh/edge/internal/httpmsg"
 )
@@ -42,7 +41,7 @@ func (c *exchange) nameUser(b *gate.Backend) {
 // The site is told a path and never an origin, which it takes from the sandbox's own URLs. Otherwise a
 // crafted link to the site would hand the JWT to whoever it named.
 func (c *exchange) sendToLogin(refusal *gate.Error) bool {
-	if !c.loginWouldHelp(refusal) {
+	if !c.credentials.loginWouldHelp(&c.request, refusal) {
 		return false
 	}
 	site, port := c.proxy.gate.LoginURL(c.query)
@@ -61,22 +60,5 @@ func (c *exchange) sendToLogin(refusal *gate.Error) bool {
 	}
 	c.entry.Err = refusal
 	c.redirect(http.StatusFound, site+separator+query.Encode())
-	return true
-}
-
-// loginWouldHelp rules out the visitors who would come back only to be sent away again: one
-// that has just brought a bad token, and one whose cookie would not be kept or would not count.
-func (c *exchange) loginWouldHelp(refusal *gate.Error) bool {
-	if refusal.Code != gate.TokenRequired && refusal.Code != gate.TokenInvalid && refusal.Code != gate.LinkExpired {
-		return false
-	}
-	if c.r.Method != http.MethodGet || !access.IsPageLoad(c.r) || !c.keepsCookies() || c.query.Target.ByLink {
-		return false
-	}
-	for _, token := range c.tokens {
-		if token.Source == access.Cookie && !c.ambientCounts() || token.Source != access.Cookie && refusal != gate.ErrLoginExpired {
-			return false
-		}
-	}
 	return true
 }

@@ -14,7 +14,6 @@ import (
 	"golang.org/x/net/http/httpguts"
 
 	"github.com/sandmesh/sandmesh/catalog"
-	"github.com/sandmesh/sandmesh/edge/internal/access"
 	"github.com/sandmesh/sandmesh/edge/internal/accesslog"
 	"github.com/sandmesh/sandmesh/edge/internal/dialect"
 	"github.com/sandmesh/sandmesh/edge/internal/gate"
@@ -51,7 +50,7 @@ type Proxy struct {
 func New(cfg Config) *Proxy {
 	p := &Proxy{cfg: cfg, gate: cfg.Gate}
 	p.exchanges.New = func() any {
-		c := &exchange{proxy: p}
+		c := &exchange{request: request{proxy: p}}
 		c.app.Interim = c.interim
 		return c
 	}
@@ -59,28 +58,22 @@ func New(cfg Config) *Proxy {
 }
 
 // An exchange is one HTTP request and its response. It is the gate's [gate.Attempt], and is reused for later requests.
+//
+// It holds its parts by value, so that a request allocates none of them.
 type exchange struct {
-	proxy *Proxy
+	request
 	state
-	tokens []access.Token
-	app    upstream.Exchange
+	credentials credentials
+	app         upstream.Exchange
 }
 
-// state is the part of an exchange that each request starts afresh.
+// state is how far an exchange has come. Each request starts it afresh.
 type state struct {
-	w         httpmsg.ResponseWriter
-	r         *httpmsg.Request // which becomes, step by step, the request that the app gets
-	host      string           // the Host that the client sent
-	origin    string           // and its Origin
-	peer      *peer            // nil for a visitor
-	forwarded forwarded
-	entry     accesslog.Entry
-
-	addr   dialect.Address
-	query  *gate.Request
-	urls   urlMapper   // set by prepare, before the first attempt
-	lease  *gate.Lease // of the latest attempt
-	cookie string      // the Set-Cookie that the request has earned
+	w     httpmsg.ResponseWriter
+	peer  *peer // nil for a visitor
+	entry accesslog.Entry
+	urls  urlMapper   // set by prepare, before the first attempt
+	lease *gate.Lease // of the latest attempt
 
 	namedUser bool // an attempt has added X-Sandmesh-User
 	continued bool // the client has had its "100 Continue"
@@ -134,7 +127,7 @@ func (c *exchange) serve() (err *gate.Error) {
 		q.Mode = gate.Tunnel
 	}
 	q.Private, q.Choice, q.NoWake = c.addr.Private, c.addr.Choice, c.addr.Domain.OnlyLooks(c.addr.Port, r)
-	c.takeTokens()
+	c.credentials.take(&c.request)
 	if isPreflight(c.r, c.origin) && c.preflightIsOurs() {
 		c.answerPreflight()
 		return nil
@@ -151,7 +144,9 @@ func (c *exchange) serve() (err *gate.Error) {
 			return errPathReserved
 		}
 	}
-	if redirected := c.settleTokens(); redirected {
+	redirect := c.credentials.settle(&c.request)
+	if redirect {
+		c.redirect(http.StatusFound, c.forwarded.origin()+r.Target)
 		return nil
 	}
 	if q.Mode == gate.Tunnel {
@@ -208,8 +203,8 @@ func (c *exchange) finish() {
 		c.end()
 	}
 	c.app.Reset()
-	clear(c.tokens)
-	c.state, c.tokens = state{}, c.tokens[:0]
+	c.credentials.reset()
+	c.request, c.state = request{proxy: c.proxy}, state{}
 	c.proxy.exchanges.Put(c)
 }
 
