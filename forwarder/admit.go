@@ -63,7 +63,7 @@ func (f *Forwarder) serveTunnel(ctx context.Context, edge *peer) {
 
 // reuse takes a connection back from a relay that has ended. A draining forwarder wants no more tunnels.
 func (f *Forwarder) reuse(ctx context.Context, edge *peer, open bool) {
-	if !open || f.accepting.Err() != nil {
+	if !open || f.intake.Stopped() {
 		f.closeConn(edge.Socket())
 		return
 	}
@@ -162,7 +162,7 @@ func (f *Forwarder) awaitPreamble(edge *peer) (route preamble.Route, err error) 
 	sock := edge.Socket()
 	_ = sock.SetDeadline(time.Now().Add(preambleTimeout))
 	hurried := make(chan struct{})
-	stop := context.AfterFunc(f.accepting, func() {
+	stop := context.AfterFunc(f.intake.Context(), func() {
 		defer close(hurried)
 		_ = sock.SetDeadline(time.Now().Add(drainGrace))
 	})

@@ -20,13 +20,11 @@ import (
 	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/forwarder/internal/ktls"
 	"github.com/sandmesh/sandmesh/forwarder/internal/meter"
+	"github.com/sandmesh/sandmesh/forwarder/internal/service"
 	"github.com/sandmesh/sandmesh/forwarder/internal/target"
 	"github.com/sandmesh/sandmesh/internal/identity"
 	"github.com/sandmesh/sandmesh/internal/network"
 )
-
-// acceptBackoff is the pause after the process has run out of descriptors.
-const acceptBackoff = 50 * time.Millisecond
 
 // Config is what a Forwarder needs. Self, Reader, Signal and Listener are required.
 type Config struct {
@@ -65,11 +63,9 @@ type Forwarder struct {
 	tunnels    table
 	handshakes handshakes
 
-	accepting     context.Context // ends at Drain
-	stopAccepting context.CancelFunc
-	drained       chan struct{}  // closed when no connection is left and none can come
-	conns         sync.WaitGroup // from accept until the sockets are closed
-	wakers        sync.WaitGroup
+	intake *service.Intake
+	conns  sync.WaitGroup // from accept until the sockets are closed
+	wakers sync.WaitGroup
 }
 
 // CheckKernelTLS says what this kernel lacks for [Config.KTLS].
@@ -88,8 +84,7 @@ func New(config Config) (*Forwarder, error) {
 			return nil, fmt.Errorf("%w: load it with `modprobe tls`, or set forwarder.ktls = \"off\" to relay in userspace", err)
 		}
 	}
-	f := &Forwarder{config: config.withDefaults(), targets: NewTargets(config), drained: make(chan struct{})}
-	f.accepting, f.stopAccepting = context.WithCancel(context.Background())
+	f := &Forwarder{config: config.withDefaults(), targets: NewTargets(config), intake: service.NewIntake()}
 	f.tls = config.Self.ServerTLS(f.admitEdge)
 	f.metrics = newMetrics(config.Metrics, f.path(), f.tunnels.size)
 	f.owners = target.NewOwners(func(addr netip.Addr) ([]*catalog.Sandbox, error) {
@@ -127,10 +122,7 @@ func (c Config) withDefaults() Config {
 // Run serves until ctx ends. It then cuts the tunnels that are left, and reports their bytes.
 func (f *Forwarder) Run(ctx context.Context) error {
 	f.config.Log.Info("forwarder is listening", "address", f.config.Listener.Addr(), "path", f.path())
-	counting, stopCounting := context.WithCancel(context.WithoutCancel(ctx))
-	var ledger sync.WaitGroup
-	ledger.Go(func() { f.ledger.Run(counting) })
-	defer ledger.Wait()
+	stopCounting := f.ledger.Start(ctx)
 	defer stopCounting()
 
 	serving, stop := context.WithCancelCause(ctx)
@@ -144,7 +136,7 @@ func (f *Forwarder) Run(ctx context.Context) error {
 			stop(err)
 		}
 		f.conns.Wait()
-		close(f.drained)
+		f.intake.MarkDrained()
 	})
 	<-serving.Done()
 	f.closeListener()
@@ -160,38 +152,30 @@ func (f *Forwarder) Run(ctx context.Context) error {
 }
 
 func (f *Forwarder) closeListener() {
-	f.stopAccepting()
+	f.intake.Stop()
 	_ = f.config.Listener.Close() // its owner may have closed it first
 }
 
 func (f *Forwarder) accept(ctx context.Context) error {
-	for {
-		conn, err := f.config.Listener.Accept()
-		switch {
-		case err == nil:
-			f.conns.Add(1)
-			go f.serve(ctx, conn, f.handshakes.add(conn))
-		case f.accepting.Err() != nil:
-			return nil
-		case network.Exhausted(err):
-			f.metrics.refused.WithLabelValues(refusedOverloaded.reason).Inc()
-			time.Sleep(acceptBackoff)
-		default:
-			return fmt.Errorf("accept tunnels: %w", err)
-		}
+	admit := func(conn net.Conn) {
+		f.conns.Add(1)
+		go f.serve(ctx, conn, f.handshakes.add(conn))
 	}
+	exhausted := func() { f.metrics.refused.WithLabelValues(refusedOverloaded.reason).Inc() }
+	if err := f.intake.Accept(f.config.Listener, admit, exhausted); err != nil {
+		return fmt.Errorf("accept tunnels: %w", err)
+	}
+	return nil
 }
 
 // Drain stops accepting, and returns when the open tunnels have ended or ctx does.
 // Run goes on following the catalog and counting bytes.
 func (f *Forwarder) Drain(ctx context.Context) error {
 	f.closeListener()
-	select {
-	case <-f.drained:
-		return nil
-	case <-ctx.Done():
-		return fmt.Errorf("%d tunnels are still open: %w", f.tunnels.size(), ctx.Err())
+	if err := f.intake.Wait(ctx); err != nil {
+		return fmt.Errorf("%d tunnels are still open: %w", f.tunnels.size(), err)
 	}
+	return nil
 }
 
 // Status is what an operator wants to know of a forwarder.
@@ -204,18 +188,8 @@ type Status struct {
 
 // Status reports whether a new tunnel would be served.
 func (f *Forwarder) Status() Status {
-	status := Status{Path: f.path(), Tunnels: f.tunnels.size()}
-	switch ready, err := f.config.Reader.Ready(); {
-	case f.accepting.Err() != nil:
-		status.Reason = "draining"
-	case err != nil:
-		status.Reason = "cannot read the catalog: " + err.Error()
-	case !ready:
-		status.Reason = "waiting for the catalog's first sync"
-	default:
-		status.Ready = true
-	}
-	return status
+	reason := f.intake.WhyNotReady(f.config.Reader.Ready, nil)
+	return Status{Ready: reason == "", Reason: reason, Path: f.path(), Tunnels: f.tunnels.size()}
 }
 
 func (f *Forwarder) path() string {

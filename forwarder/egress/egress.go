@@ -26,6 +26,7 @@ import (
 	"github.com/sandmesh/sandmesh/forwarder/egress/internal/capture"
 	"github.com/sandmesh/sandmesh/forwarder/egress/viaedge"
 	"github.com/sandmesh/sandmesh/forwarder/internal/meter"
+	"github.com/sandmesh/sandmesh/forwarder/internal/service"
 	"github.com/sandmesh/sandmesh/internal/logring"
 	"github.com/sandmesh/sandmesh/internal/network"
 	"github.com/sandmesh/sandmesh/internal/policy"
@@ -33,12 +34,8 @@ import (
 	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
-const (
-	// acceptBackoff is the pause after the process has run out of descriptors.
-	acceptBackoff = 50 * time.Millisecond
-	// retryPause comes before a change that could not be applied is tried again.
-	retryPause = time.Second
-)
+// retryPause comes before a change that could not be applied is tried again.
+const retryPause = time.Second
 
 // Config is what a Service needs. All from Signal on may be left out.
 type Config struct {
@@ -77,10 +74,8 @@ type Service struct {
 
 	connSlots, querySlots *slots
 
-	accepting     context.Context // ends at Drain
-	stopAccepting context.CancelFunc
-	drained       chan struct{}  // closed when no connection or query is left and none can come
-	work          sync.WaitGroup // connections, queries and look-ups
+	intake *service.Intake
+	work   sync.WaitGroup // connections, queries and look-ups
 }
 
 // CheckCapture says what this process lacks for [Config.Capture].
@@ -90,10 +85,9 @@ func CheckCapture() error { return capture.Check() }
 func New(config Config) (*Service, error) {
 	config = config.withDefaults()
 	s := &Service{
-		config: config, names: viaedge.NewNames(config.Reader), drained: make(chan struct{}),
+		config: config, names: viaedge.NewNames(config.Reader), intake: service.NewIntake(),
 		connSlots: newSlots(connectionLimit(), maxSandboxConns), querySlots: newSlots(maxQueries, maxSandboxQueries),
 	}
-	s.accepting, s.stopAccepting = context.WithCancel(context.Background())
 	s.metrics = newMetrics(config.Metrics, s)
 	s.entries = newOutboundLog(config, s.metrics)
 	s.ledger = meter.NewLedger(meter.Config{
@@ -143,42 +137,39 @@ func (s *Service) Close() error {
 // Run serves until ctx ends. It then cuts the connections that are left, and reports their bytes.
 func (s *Service) Run(ctx context.Context) error {
 	s.config.Log.Info("egress is governing", "networks", s.config.Settings.Networks, "address", s.config.Streams.Addr())
-	counting, stopCounting := context.WithCancel(context.WithoutCancel(ctx))
-	var ledger sync.WaitGroup
-	ledger.Go(func() { s.ledger.Run(counting) })
-	defer ledger.Wait()
+	stopCounting := s.ledger.Start(ctx)
 	defer stopCounting()
 
 	serving, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
-	var loops, intake sync.WaitGroup
+	var loops, readers sync.WaitGroup
 	loops.Go(func() {
 		stop(s.config.Reader.Follow(serving, s.config.Signal, func(changes []catalog.Change) { s.apply(serving, changes) }))
 	})
 	loops.Go(func() { s.config.Edges.Run(serving) })
 	if s.tables != nil {
-		loops.Go(func() { s.tables.Run(s.accepting, s.countDatagrams, s.logNote) })
+		loops.Go(func() { s.tables.Run(s.intake.Context(), s.countDatagrams, s.logNote) })
 	}
 	for _, loop := range []func(context.Context) error{s.acceptStreams, s.readQueries} {
-		intake.Go(func() {
-			if err := loop(serving); err != nil && s.accepting.Err() == nil {
+		readers.Go(func() {
+			if err := loop(serving); err != nil && !s.intake.Stopped() {
 				stop(err)
 			}
 		})
 	}
 	go func() {
-		defer close(s.drained)
-		intake.Wait()
+		defer s.intake.MarkDrained()
+		readers.Wait()
 		s.work.Wait()
 		s.config.Queries.Close()
 	}()
 
 	<-serving.Done()
 	s.stopServing()
-	intake.Wait()
+	readers.Wait()
 	loops.Wait()
 	s.roster.revokeAll()
-	<-s.drained
+	_ = s.intake.Wait(context.Background()) // only a context that ends gives an error
 	if ctx.Err() != nil {
 		return nil
 	}
@@ -187,7 +178,7 @@ func (s *Service) Run(ctx context.Context) error {
 
 // stopServing leaves new connections and queries, and the tables, to a successor. The socket for queries stays open for the last replies.
 func (s *Service) stopServing() {
-	s.stopAccepting()
+	s.intake.Stop()
 	_ = s.config.Streams.Close() // its owner may have closed it first
 	_ = s.config.Queries.SetReadDeadline(time.Unix(1, 0))
 	if s.tables != nil {
@@ -219,17 +210,10 @@ func (s *Service) apply(ctx context.Context, changes []catalog.Change) {
 }
 
 func (s *Service) acceptStreams(ctx context.Context) error {
-	for {
-		stream, err := s.config.Streams.Accept()
-		switch {
-		case err == nil:
-			s.admit(ctx, stream)
-		case network.Exhausted(err):
-			time.Sleep(acceptBackoff)
-		default:
-			return fmt.Errorf("accept connections: %w", err)
-		}
+	if err := s.intake.Accept(s.config.Streams, func(stream net.Conn) { s.admit(ctx, stream) }, func() {}); err != nil {
+		return fmt.Errorf("accept connections: %w", err)
 	}
+	return nil
 }
 
 func (s *Service) countDatagrams(source netip.Addr, moved capture.Count) {
@@ -269,12 +253,10 @@ func (s *Service) logNote(note capture.Note) {
 // Run goes on judging those, and counting their bytes.
 func (s *Service) Drain(ctx context.Context) error {
 	s.stopServing()
-	select {
-	case <-s.drained:
-		return nil
-	case <-ctx.Done():
-		return fmt.Errorf("%d connections are still open: %w", s.connSlots.inUse(), ctx.Err())
+	if err := s.intake.Wait(ctx); err != nil {
+		return fmt.Errorf("%d connections are still open: %w", s.connSlots.inUse(), err)
 	}
+	return nil
 }
 
 // Status is what an operator wants to know of the service.
@@ -293,17 +275,7 @@ func (s *Service) Status() Status {
 	if s.tables != nil {
 		errTables, status.Unbound = s.tables.Err(), s.roster.idsAt(s.tables.Unbound())
 	}
-	switch ready, err := s.config.Reader.Ready(); {
-	case s.accepting.Err() != nil:
-		status.Reason = "draining"
-	case errTables != nil:
-		status.Reason = errTables.Error()
-	case err != nil:
-		status.Reason = "cannot read the catalog: " + err.Error()
-	case !ready:
-		status.Reason = "waiting for the catalog's first sync"
-	default:
-		status.Ready = true
-	}
+	status.Reason = s.intake.WhyNotReady(s.config.Reader.Ready, errTables)
+	status.Ready = status.Reason == ""
 	return status
 }

@@ -2,7 +2,8 @@ package egress
 
 import (
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
+
+	"github.com/sandmesh/sandmesh/forwarder/internal/service"
 )
 
 // The outcomes that are not a failure's code.
@@ -21,35 +22,23 @@ type metrics struct {
 }
 
 func newMetrics(registerer prometheus.Registerer, s *Service) *metrics {
-	with := promauto.With(registerer)
-	named := func(name, help string) prometheus.Opts {
-		return prometheus.Opts{Namespace: "sandmesh", Subsystem: "egress", Name: name, Help: help}
-	}
-	counter := func(name, help string) prometheus.Counter {
-		return with.NewCounter(prometheus.CounterOpts(named(name, help)))
-	}
-	counters := func(name, help, label string) *prometheus.CounterVec {
-		return with.NewCounterVec(prometheus.CounterOpts(named(name, help)), []string{label})
-	}
-	gauge := func(name, help string, value func() int) {
-		with.NewGaugeFunc(prometheus.GaugeOpts(named(name, help)), func() float64 { return float64(value()) })
-	}
-	gauge("sandboxes", "Running sandboxes that own a governed address.", func() int { return s.roster.size() })
-	gauge("open_connections", "Connections of sandboxes that are open or opening.", s.connSlots.inUse)
+	m := service.Metrics{Service: "egress", Registerer: registerer}
+	m.Gauge("sandboxes", "Running sandboxes that own a governed address.", func() int { return s.roster.size() })
+	m.Gauge("open_connections", "Connections of sandboxes that are open or opening.", s.connSlots.inUse)
 	if registerer != nil {
 		const name, help = "sandmesh_egress_stopped_packets_total", "Packets that nftables dropped or rejected, by reason."
 		registerer.MustRegister(kernelCounters{s, prometheus.NewDesc(name, help, []string{"reason"}, nil)})
 	}
-	bytes := counters("bytes_total", "Bytes of sandboxes' own connections and datagrams; in is towards the sandbox.", "direction")
-	copied := counter("copied_bytes_total", "Payload of direct connections that was copied, for want of a pipe.")
+	bytes := m.Counters("bytes_total", "Bytes of sandboxes' own connections and datagrams; in is towards the sandbox.", "direction")
+	copied := m.Counter("copied_bytes_total", "Payload of direct connections that was copied, for want of a pipe.")
 	return &metrics{
-		connections:   counters("connections_total", "Connections that have ended, by outcome.", "outcome"),
-		queries:       counters("queries_total", "DNS queries, by outcome.", "outcome"),
+		connections:   m.Counters("connections_total", "Connections that have ended, by outcome.", "outcome"),
+		queries:       m.Counters("queries_total", "DNS queries, by outcome.", "outcome"),
 		bytesIn:       bytes.WithLabelValues("in"),
 		bytesOut:      bytes.WithLabelValues("out"),
 		addCopied:     func(n int) { copied.Add(float64(n)) },
-		reportsFailed: counter("reports_failed_total", "Usage reports that the node did not take, and that will be sent again."),
-		logDropped:    counter("log_dropped_lines_total", "Lines that egress.log did not take."),
+		reportsFailed: m.Counter("reports_failed_total", "Usage reports that the node did not take, and that will be sent again."),
+		logDropped:    m.Counter("log_dropped_lines_total", "Lines that egress.log did not take."),
 	}
 }
 

@@ -86,7 +86,7 @@ func (c *conn) serveQueries(ctx context.Context) {
 		reply := s.answer(ctx, c.box, query)
 		s.querySlots.release(c.box)
 		// The kernel limits the rate of datagrams, and cannot see the queries in a stream.
-		if stream.WriteMsg(reply) != nil || c.box.lookups.Wait(s.accepting) != nil {
+		if stream.WriteMsg(reply) != nil || c.box.lookups.Wait(s.intake.Context()) != nil {
 			return
 		}
 	}

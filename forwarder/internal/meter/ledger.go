@@ -33,10 +33,10 @@ type Config struct {
 type Ledger struct {
 	config  Config
 	counter uint64
-	needed  chan struct{} // wakes Run from its rest
+	needed  chan struct{} // wakes run from its rest
 	urgent  chan struct{} // asks for a report now
-	asOf    time.Time     // of the last accepted report; Run's own
-	spooled spoolFile     // Run's own
+	asOf    time.Time     // of the last accepted report; run's own
+	spooled spoolFile     // run's own
 
 	mu        sync.Mutex // guards the fields below; never held across I/O
 	meters    map[string][]*Meter
@@ -119,8 +119,19 @@ func (l *Ledger) SetHeartbeat(on bool) {
 	}
 }
 
-// Run reports until ctx ends, which must be after the last tunnel has; then it reports once more.
-func (l *Ledger) Run(ctx context.Context) {
+// Start reports in the background until stop is called, which must be after the last tunnel has ended.
+// That is later than the end of ctx, which is therefore ignored. stop reports once more before it returns.
+func (l *Ledger) Start(ctx context.Context) (stop func()) {
+	counting, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	var running sync.WaitGroup
+	running.Go(func() { l.run(counting) })
+	return func() {
+		cancel()
+		running.Wait()
+	}
+}
+
+func (l *Ledger) run(ctx context.Context) {
 	defer l.finish(context.WithoutCancel(ctx))
 	leftovers, failing := l.config.Dir != "", false
 	for lastLook := time.Now(); ; {
