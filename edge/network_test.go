@@ -378,3 +378,21 @@ func TestTheSandboxWithTheMostTunnelsGivesWay(t *testing.T) {
 		}
 	}, func(_ *mesh, cfg *edge.Config) { cfg.MaxConnections = 10 })
 }
+
+// No sandbox of the worker holds as much as the visitor does, so each of them would outlast the visitor's streams.
+func TestAWorkerThatSpreadsItsTunnelsOverManySandboxesGivesWay(t *testing.T) {
+	simulate(t, func(t *testing.T, m *mesh) {
+		m.publish("web", m.worker.serve(streams))
+		var visits []*openStream
+		for range 3 {
+			visits = append(visits, m.stream(m.client, urlOf("web")))
+		}
+		for i := range 12 {
+			id := fmt.Sprint("box-", i)
+			m.publish(id, 0, tcpPort(m.worker.serveConns(echoes)), inShop)
+			wantEcho(t, must(m.call(id, id)))
+			time.Sleep(time.Second)
+		}
+		m.wantOpen(visits...)
+	}, func(_ *mesh, cfg *edge.Config) { cfg.MaxConnections = 10 })
+}

@@ -157,7 +157,7 @@ func (b *Budget) candidates(r Resource, newcomer *Holder) []candidate {
 				continue
 			}
 			c := candidate{
-				shard: i, serial: h.serial, client: addressOf(h.client), sandbox: h.sandbox,
+				shard: i, serial: h.serial, client: addressOf(h.client), worker: h.worker, sandbox: h.sandbox,
 				admitted: h.admitted, parent: h.children > 0, idle: h.parent == nil && h.children == 0 && !h.streaming,
 				age: now - h.opened, size: 1, weight: 1,
 			}

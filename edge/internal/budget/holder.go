@@ -36,6 +36,7 @@ type Holder struct {
 	serial      uint64 // tells this use of the Holder from the next; 0 once it is unlisted
 	opened      time.Duration
 	client      netip.Addr
+	worker      string // whose tunnel it is, or lies in
 	sandbox     string
 	admitted    bool
 	base, grown int64
@@ -52,7 +53,7 @@ func (h *Holder) OpenChild(child *Holder, n int, owner Evicter) {
 		return
 	}
 	h.shard.mu.Lock()
-	*child = Holder{budget: h.budget, shard: h.shard, owner: owner, parent: h, client: h.client, grown: int64(n)}
+	*child = Holder{budget: h.budget, shard: h.shard, owner: owner, parent: h, client: h.client, worker: h.worker, grown: int64(n)}
 	child.link()
 	h.children++
 	h.shard.mu.Unlock()
@@ -97,6 +98,16 @@ func (h *Holder) SetClient(client netip.Addr) {
 	h.shard.mu.Lock()
 	defer h.shard.mu.Unlock()
 	h.client = client
+}
+
+// SetWorker marks the holder as a tunnel that a worker has opened for one of its sandboxes.
+func (h *Holder) SetWorker(name string) {
+	if h == nil || h.shard == nil {
+		return
+	}
+	h.shard.mu.Lock()
+	defer h.shard.mu.Unlock()
+	h.worker = name
 }
 
 // Admit records that the holder, and with it its connection, was let through to a sandbox.

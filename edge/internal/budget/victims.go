@@ -25,6 +25,7 @@ type candidate struct {
 	shard    int
 	serial   uint64
 	client   netip.Addr
+	worker   string // empty for a visitor
 	sandbox  string // empty unless admitted
 	admitted bool
 	idle     bool // a connection with no request under way
@@ -42,6 +43,9 @@ type candidate struct {
 // Those that were never admitted go first: of the client that has the most of them, the
 // largest and then the oldest. Every honest visitor is one of them for the length of a
 // handshake, though, so the young ones keep a small share that this round leaves alone.
+//
+// Then a worker whose tunnels have over half of the limit goes down to that half, by the next rule. Each of its
+// sandboxes counts as a client, and it can write as many rows as it likes, so none of them need be the heaviest.
 //
 // Then the client or sandbox that holds the most gives up one holder, and so on. It loses
 // its largest first, so that its small streams outlive a few stalled downloads. Of equals
@@ -75,8 +79,29 @@ func victims(all []candidate, need, limit int64) (chosen []*candidate) {
 	}
 	round(overdue, need, largestThenOldest)
 	round(young, min(need, youngSize-max(1, limit/newcomerShare)), largestThenOldest)
+	tunnels, excess := beyondHalf(everyone, limit)
+	round(tunnels, min(need, excess), largestThenYoungest)
 	round(everyone, need, largestThenYoungest)
 	return chosen
+}
+
+// beyondHalf returns what is left of the tunnels of the worker that holds the most, and by how much that is over half of the limit.
+func beyondHalf(all []*candidate, limit int64) (tunnels []*candidate, excess int64) {
+	sizes, heaviest := map[string]int64{}, ""
+	for _, c := range all {
+		if c.worker == "" || c.chosen {
+			continue
+		}
+		sizes[c.worker] += c.size
+		if sizes[c.worker] > sizes[heaviest] {
+			heaviest = c.worker
+		}
+	}
+	excess = sizes[heaviest] - limit/2
+	if excess <= 0 {
+		return nil, 0
+	}
+	return slices.DeleteFunc(slices.Clone(all), func(c *candidate) bool { return c.worker != heaviest }), excess
 }
 
 func largestThenOldest(a, b *candidate) int {

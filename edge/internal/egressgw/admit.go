@@ -96,6 +96,7 @@ func (g *Gateway) admit(ctx context.Context, t *tunnel, c check) *gate.Error {
 		return gate.TooManyConnections.At(gate.Edge, "the calling sandbox has its limit of %d connections by way of this edge", g.cfg.MaxTunnels)
 	}
 	t.hold.SetClient(clientOf(t.Sandbox))
+	t.hold.SetWorker(t.worker.Name)
 	t.hold.Admit(t.Sandbox)
 	select {
 	case <-applied: // a change that was applied before the tunnel was listed has missed it
