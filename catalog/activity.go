@@ -208,8 +208,8 @@ func newActivityStore(ts *tables) *activity.Store {
 	return activity.NewStore(activity.Config{
 		Self: e.Self, Origin: e.Origin, Now: e.Now, Log: e.Log,
 		Write: func(ctx context.Context, f func(*sqlite.Conn, activity.Catalog) error) error {
-			_, err := ts.write(ctx, func(t txn) error {
-				t.Fail(f(t.Conn, activityView{t}))
+			_, err := e.WriteInBackground(ctx, func(t *engine.Txn) error {
+				t.Fail(f(t.Conn, activityView{txn{t, ts}}))
 				return nil
 			})
 			return err
@@ -264,7 +264,7 @@ func (av activityView) Placement(id string) (activity.Placement, bool, error) {
 
 func (av activityView) Ended(id string, life Stamp) (bool, error) {
 	stored := av.t.Load(Sandboxes, id)
-	return stored.Row != nil && !life.After(stored.Life) || av.t.Has(life.Origin, life.Number), av.t.Err
+	return stored.Row != nil && !life.After(stored.Life) || av.t.Vector.Has(life.Origin, life.Number), av.t.Err
 }
 
 func (av activityView) Emit(event, id, payload string) error {

@@ -61,8 +61,8 @@ func scanAside(path, query string, visit func(remoteRow) bool) error {
 
 // recallMembers takes the members, the removals and the level from the restored files. They are
 // signed and never undone, and the node must know them to judge whom it may refill from.
-func (r *Replica) recallMembers() (err error) {
-	for _, path := range engine.RestoredFiles(r.engine.Path) {
+func (m *merger) recallMembers() (err error) {
+	for _, path := range engine.RestoredFiles(m.engine.Path) {
 		var rows []remoteRow
 		unread := scanAside(path, `SELECT data FROM _rows WHERE tbl IN (5, 9) OR tbl = 6 AND key LIKE 'level/%'`, func(a remoteRow) bool {
 			if guarded(a.Table, a.Key) {
@@ -70,7 +70,7 @@ func (r *Replica) recallMembers() (err error) {
 			}
 			return true
 		})
-		err = errors.Join(err, unread, r.takeGuarded(context.Background(), rows))
+		err = errors.Join(err, unread, m.takeGuarded(context.Background(), rows))
 	}
 	return err
 }

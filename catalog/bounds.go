@@ -73,20 +73,20 @@ func (b *spanBudget) bound(sender identity.Member, held, claims vector.Vector) (
 }
 
 // bound is [spanBudget.bound] against one of this node's own vectors, and counts a refusal.
-func (r *Replica) bound(sender identity.Member, held func() vector.Vector, claims vector.Vector) {
-	if len(claims) > 0 && r.budget.bound(sender, held(), claims) > 0 {
-		r.engine.Metrics.Refused("too_many_origins")
+func (m *merger) bound(sender identity.Member, held func() vector.Vector, claims vector.Vector) {
+	if len(claims) > 0 && m.budget.bound(sender, held(), claims) > 0 {
+		m.engine.Metrics.Refused("too_many_origins")
 	}
 }
 
 // note adds a pushed write to the vector, if there is room for it.
-func (r *Replica) note(t txn, sender identity.Member, s Stamp) {
-	claim, held := vector.Vector{s.Origin: vector.One(s.Number)}, t.Spans(s.Origin)
+func (m *merger) note(t txn, sender identity.Member, s Stamp) {
+	claim, held := vector.Vector{s.Origin: vector.One(s.Number)}, t.Vector.Spans(s.Origin)
 	switch spans := len(held.Union(claim[s.Origin])); {
 	case spans > maxSpans:
 		return
 	case spans > len(held) && (len(held) == 0 || sender.ReadOnly):
-		r.bound(sender, r.Vector, claim)
+		m.bound(sender, m.engine.Vector, claim)
 	}
-	t.See(s.Origin, claim[s.Origin])
+	t.Vector.See(s.Origin, claim[s.Origin])
 }

@@ -162,7 +162,7 @@ func displace(t txn, loser *Sandbox, ports []uint16, rival string) error {
 	// No column changes, and the public row may hold a write by SQL that has yet to be drained.
 	defer func(keep bool) { t.tables.keepPublic = keep }(t.tables.keepPublic)
 	t.tables.keepPublic = true
-	return t.Originate(was, &now, []string{loser.Placement.Worker})
+	return originate(t, was, &now, []string{loser.Placement.Worker})
 }
 
 // displaceRivals precedes a write of checked columns, and reports whether that write claims its address anew.

@@ -14,12 +14,16 @@ import (
 // A row can pass the schema's constraints and still be refused here. That fails
 // the transaction, unless another program has already committed the row: then
 // the last replicated value is put back, and the drain goes on.
-func drain(t txn, from source) error {
+// The request is nil for such a program.
+func drain(t txn, request *sqlWrite) error {
 	if !t.Logged() {
 		return t.Err
 	}
 	ts := t.tables
-	ts.source = from
+	ts.source = fromSQL
+	if request == nil {
+		ts.source = fromOutside
+	}
 	defer func() { ts.source, ts.keepPublic = fromGo, false }()
 
 	var refusal error
@@ -28,7 +32,7 @@ func drain(t txn, from source) error {
 			return
 		}
 		t.While(`SELECT DISTINCT key FROM _log WHERE tbl = ? AND deleted = ? ORDER BY key`, func(s *sqlite.Stmt) bool {
-			key, err := s.Text(0), mayWriteRoutes(t)
+			key, err := s.Text(0), cmp.Or(mayWriteRoutes(t), request.mayGoOn())
 			if err == nil {
 				ts.keepPublic = deleted
 				err = write(key)
@@ -36,7 +40,7 @@ func drain(t txn, from source) error {
 			}
 			switch {
 			case err == nil || errors.Is(err, ErrNotFound):
-			case from == fromOutside:
+			case request == nil:
 				revert(t, d.id, key, err)
 			default:
 				refusal = err

@@ -74,7 +74,7 @@ func MembersOf(nodes []Node, self string) policy.Members {
 
 // Network lists the sandboxes of one of a project's networks, by id.
 func (r *Reader) Network(project, network string) ([]*Sandbox, error) {
-	found, err := r.sandboxes(selectSandboxes+`WHERE tbl = 1 AND state = 0
+	found, err := querySandboxes(r, selectSandboxes+`WHERE tbl = 1 AND state = 0
 		AND key IN (SELECT id FROM sandboxes WHERE network = ? AND project = ?) ORDER BY key`, network, project)
 	// The public table may hold a write that has yet to be judged.
 	return slices.DeleteFunc(found, func(s *Sandbox) bool { return s.Project != project || s.Egress.Network != network }), err

@@ -116,8 +116,7 @@ func putHost(t txn, h Host) error {
 	h = withDomain(&t.View, h)
 	e.fields = hostCodec.encode(t, &h, e.was.LiveRow())
 	e.fields[hostDomainPart].At[fieldHostLeadsTo] = h.leadsTo()
-	_, err := e.apply(t)
-	return err
+	return e.apply(t)
 }
 
 // bindHosts stores the domain of each host that this node answers for and that was

@@ -52,7 +52,7 @@ var errDryRun = errors.New("a dry run")
 // A read-only node may make one. The result's stamps and versions hold only if there is no edit.
 func (w *Writer) DryRun(ctx context.Context, fn func(*Tx) error) (Result, []Edit, error) {
 	j := &journal{dryRun: true}
-	result, err := j.run(ctx, w.tables, true, func(t txn) error { return fn(&Tx{t}) })
+	result, err := j.run(ctx, w.tables, true, func(t txn) error { return runTx(t, fn) })
 	return result, j.netEdits(), err
 }
 

@@ -97,7 +97,7 @@ func (r *Reader) RequireLevel(level Level, what string) error {
 
 // RequireLevel is [Reader.RequireLevel] within a transaction.
 func (tx *Tx) RequireLevel(level Level, what string) error {
-	return requireLevel(&tx.t.View, level, what)
+	return requireLevel(tx.view(), level, what)
 }
 
 // RaiseLevel raises the mesh to [TopLevel], or fails with a [*LevelError] that names

@@ -105,6 +105,65 @@ func TestRowsThatAreWrittenRaiseTheTimeLimit(t *testing.T) {
 	})
 }
 
+func TestALargeRequestGivesWayToOtherWrites(t *testing.T) {
+	const insert = `INSERT INTO sandboxes (id, state) SELECT 's' || i, 'paused' FROM n;`
+	revoke := func(ams, sjc *testNode) error {
+		_, err := ams.Replica().Apply(context.Background(), sjc.cfg.Self.Member, sjc.take())
+		return err
+	}
+	publish := func(ams, _ *testNode) error { return ams.tryPut(sample("next")) }
+	countBytes := func(ams, _ *testNode) error {
+		return ams.tables.activity.Update(context.Background(), func(*activity.Tx) error { return nil })
+	}
+	for name, c := range map[string]struct {
+		rows           int
+		slowStatements bool // or else it is slow to replicate its rows
+		other          func(ams, sjc *testNode) error
+		want           error
+	}{
+		"a revocation, while its statements run": {101, true, revoke, ErrTooLarge},
+		"a revocation, while it replicates":      {101, false, revoke, ErrTooLarge},
+		"a local write":                          {101, false, publish, ErrTooLarge},
+		"not to activity":                        {101, false, countBytes, nil},
+		"not if it has few rows":                 {100, false, revoke, nil},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				ams, sjc := pair(t)
+				sjc.unpublish("web")
+				var slow atomic.Bool
+				ams.cfg.Now = func() time.Time { // which each row asks for its stamp
+					if slow.Load() {
+						time.Sleep(100 * time.Millisecond)
+					}
+					return time.Now()
+				}
+				ams.restart()
+				ams.manyWrites, ams.timeLimit = 100, time.Hour
+				ctx, sql := t.Context(), counting(c.rows)+insert
+				if c.slowStatements {
+					ctx, sql = slowContext{ctx}, sql+counting(1<<30)+`SELECT count(*) FROM n`
+				}
+				slow.Store(!c.slowStatements)
+				outcome := make(chan error, 1)
+				go func() {
+					_, err := ams.Exec(ctx, Statement{SQL: sql})
+					outcome <- err
+				}()
+				time.Sleep(time.Second)
+				start := time.Now()
+				ams.ok(c.other(ams, sjc))
+				waited := time.Since(start)
+				wantError(t, <-outcome, c.want)
+				stored := ams.count(`SELECT count(*) FROM sandboxes WHERE state = 'paused'`)
+				if c.want == nil && stored != int64(c.rows) || c.want != nil && (stored != 0 || waited > maxDelay+time.Second) {
+					t.Errorf("%d of %d rows are stored, and the other write waited %s", stored, c.rows, waited)
+				}
+			})
+		})
+	}
+}
+
 func TestASandboxHasOnlySoManyLinks(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) { // where no time passes, however busy the machine
 		ams, _ := pair(t)

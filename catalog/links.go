@@ -157,8 +157,7 @@ func putLink(t txn, l Link) error {
 	}
 	e.fields = linkCodec.encode(t, &l, e.was.LiveRow())
 	e.fields[0].At[linkLife] = string(row.AppendStamp(nil, sandbox.Life, Stamp{}))
-	_, err := e.apply(t)
-	return err
+	return e.apply(t)
 }
 
 // maxLinks bounds the links of one sandbox, and so the time for which its delete holds up other writes.

@@ -71,10 +71,10 @@ func pageOf(v *engine.View, limit int, query string, args ...any) (rows []*row.R
 	return rows, more
 }
 
-// CountMatches counts the sandboxes that a query selects, on all of its pages. Unless that is all of them, it reads each.
-func (r *Reader) CountMatches(q Query) (int64, error) {
+// Count counts the sandboxes that a query selects, on all of its pages. Unless that is all of them, it reads each.
+func (r *Reader) Count(q Query) (int64, error) {
 	if q.Project == "" && q.Worker == "" && q.Label == "" && q.Search == "" && q.Where == nil {
-		return r.Count()
+		return read(r.pool, func(v *engine.View) (int64, error) { return v.Number(`SELECT count(*) FROM sandboxes`), nil })
 	}
 	q.After = ""
 	return readSnapshot(r.pool, func(v *engine.View) (n int64, _ error) {

@@ -73,8 +73,7 @@ func setDraining(t txn, name string, draining bool) error {
 	if draining {
 		e := beginEdit(t, drains, name)
 		e.fields = []row.Fields{e.was.LiveRow().Fields(0)}
-		_, err := e.apply(t)
-		return err
+		return e.apply(t)
 	}
 	if err := deleteRow(t, drains, name); !errors.Is(err, ErrNotFound) {
 		return err
@@ -113,7 +112,7 @@ func removeNode(t txn, name string, key identity.Key) error {
 		c := columnsOf(r)
 		c.State = "paused"
 		e := edit{table: Sandboxes, key: r.Key, was: engine.Stored{Row: r}, stamp: t.NextStamp(r)}
-		if _, err := writeSandbox(t, e, c); err != nil {
+		if err := sandboxEdit(t, e, c).apply(t); err != nil {
 			return err
 		}
 	}

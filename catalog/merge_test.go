@@ -199,7 +199,7 @@ func TestACutSyncSkipsNothing(t *testing.T) {
 	if _, err := sjc.receive(ams, frames[:2]); err == nil {
 		t.Fatal("a cut sync passed for a whole one")
 	}
-	if got := must(sjc.Reader().Count()); got == 0 || got == 40 {
+	if got := must(sjc.Reader().Count(Query{})); got == 0 || got == 40 {
 		t.Fatalf("the cut left %d rows", got)
 	}
 	ams.unpublish("s00")

@@ -280,10 +280,10 @@ func (r *Reader) Projects(after string, limit int) (page []Project, more bool, e
 }
 
 // Project reads a project. The default one always exists.
-func (tx *Tx) Project(name string) (Project, error) { return readProject(&tx.t.View, name) }
+func (tx *Tx) Project(name string) (Project, error) { return readProject(tx.view(), name) }
 
 // PutProject inserts or replaces a project.
-func (tx *Tx) PutProject(p Project) error { return putProject(tx.t, p) }
+func (tx *Tx) PutProject(p Project) error { return putProject(tx.txn(), p) }
 
 // DeleteProject removes a project, unless anything names it.
-func (tx *Tx) DeleteProject(name string) error { return deleteRow(tx.t, Projects, name) }
+func (tx *Tx) DeleteProject(name string) error { return deleteRow(tx.txn(), Projects, name) }

@@ -67,13 +67,13 @@ func readSandboxes(v *engine.View, query string, args ...any) (sandboxes []*Sand
 	return sandboxes
 }
 
-func (r *Reader) sandboxes(query string, args ...any) ([]*Sandbox, error) {
+func querySandboxes(r *Reader, query string, args ...any) ([]*Sandbox, error) {
 	return read(r.pool, func(v *engine.View) ([]*Sandbox, error) { return readSandboxes(v, query, args...), nil })
 }
 
 // Sandbox reads a sandbox.
 func (r *Reader) Sandbox(id string) (*Sandbox, error) {
-	found, err := r.sandboxes(sandboxByID, id)
+	found, err := querySandboxes(r, sandboxByID, id)
 	if len(found) == 0 {
 		return nil, cmp.Or(err, ErrNotFound)
 	}
@@ -89,17 +89,17 @@ func (r *Reader) Replicas(app string) ([]*Sandbox, error) {
 
 // ByToken lists the sandboxes that have an SSH port and the given token, by id.
 func (r *Reader) ByToken(tokenSHA256 string) ([]*Sandbox, error) {
-	return r.sandboxes(selectSandboxes+`INDEXED BY _rows_by_login WHERE tbl = 1 AND login = ? ORDER BY key`, tokenSHA256)
+	return querySandboxes(r, selectSandboxes+`INDEXED BY _rows_by_login WHERE tbl = 1 AND login = ? ORDER BY key`, tokenSHA256)
 }
 
 // OnTarget lists the sandboxes that have a standing claim on one worker's address, paused or not, by id.
 func (r *Reader) OnTarget(worker string, target netip.Addr) ([]*Sandbox, error) {
-	return r.sandboxes(selectSandboxes+`INDEXED BY _rows_by_owner WHERE tbl = 1 AND owner = ? ORDER BY key`, addressKey(worker, target.Unmap().String()))
+	return querySandboxes(r, selectSandboxes+`INDEXED BY _rows_by_owner WHERE tbl = 1 AND owner = ? ORDER BY key`, addressKey(worker, target.Unmap().String()))
 }
 
 // OnWorker lists the sandboxes that name a worker, paused or not.
 func (r *Reader) OnWorker(worker string) ([]*Sandbox, error) {
-	return r.sandboxes(selectSandboxes+`INDEXED BY _rows_by_owner WHERE tbl = 1 AND owner >= ? AND owner < ?`, worker+" ", worker+"!")
+	return querySandboxes(r, selectSandboxes+`INDEXED BY _rows_by_owner WHERE tbl = 1 AND owner >= ? AND owner < ?`, worker+" ", worker+"!")
 }
 
 // An Entry is all that a node knows of an id, at one moment.
@@ -144,7 +144,7 @@ func (r *Reader) Domains() ([]Domain, error) {
 	return read(r.pool, func(v *engine.View) ([]Domain, error) { return readNaming(v).domains, nil })
 }
 
-func (r *Reader) naming() (*naming, error) {
+func namingOf(r *Reader) (*naming, error) {
 	if r.owner != nil {
 		return r.owner.committedNaming.Load(), nil
 	}
@@ -153,7 +153,7 @@ func (r *Reader) naming() (*naming, error) {
 
 // Routes spells the URLs of a sandbox's listed ports. It has none if its domain is missing.
 func (r *Reader) Routes(c SandboxRow) ([]Route, error) {
-	n, err := r.naming()
+	n, err := namingOf(r)
 	if err != nil {
 		return nil, err
 	}
@@ -162,7 +162,7 @@ func (r *Reader) Routes(c SandboxRow) ([]Route, error) {
 
 // URL spells the URL of one port of a sandbox, an app or a link's token, in the form that every dialect takes.
 func (r *Reader) URL(domain Domain, name string, port uint16) (string, error) {
-	n, err := r.naming()
+	n, err := namingOf(r)
 	if err != nil {
 		return "", err
 	}
@@ -210,11 +210,6 @@ func (r *Reader) Records(kind RecordKind, prefix string) ([]Record, error) {
 
 // Row reads a sandbox's columns.
 func (r *Reader) Row(id string) (SandboxRow, error) { return readOne(r, Sandboxes, id, sandboxRowOf) }
-
-// Count is the number of sandboxes. It reads a whole table.
-func (r *Reader) Count() (int64, error) {
-	return read(r.pool, func(v *engine.View) (int64, error) { return v.Number(`SELECT count(*) FROM sandboxes`), nil })
-}
 
 // SandboxIDs lists the ids of all sandboxes, in order.
 func (r *Reader) SandboxIDs() ([]string, error) {

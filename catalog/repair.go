@@ -49,5 +49,5 @@ func repairSchema(t txn) error {
 	}
 	// A link that has come before its sandbox is not listed, and was not deleted either.
 	t.Exec(`DELETE FROM _log WHERE tbl = 4 AND deleted AND (SELECT owner FROM _rows r WHERE r.tbl = 4 AND r.key = _log.key) NOT IN (SELECT id FROM sandboxes)`)
-	return drain(t, fromOutside)
+	return drain(t, nil)
 }

@@ -263,16 +263,33 @@ func drainSandbox(t txn, c SandboxRow) error {
 	if c.Generation == 1 { // the column's default, which a REPLACE puts back
 		c.Generation = 0
 	}
-	_, err := putSandbox(t, &c, nil)
+	put, err := prepareSandbox(t, &c, nil)
 	if errors.Is(err, ErrGenerationLowered) && t.tables.source == fromOutside {
 		c.Generation = 0
-		_, err = putSandbox(t, &c, nil)
+		put, err = prepareSandbox(t, &c, nil)
 	}
-	return err
+	if err != nil {
+		return err
+	}
+	put.store(t)
+	return t.Err
 }
 
-// putSandbox writes the parts that have changed, and those of the named columns. It leaves c as it is stored, but for the life and the ETag.
-func putSandbox(t txn, c *SandboxRow, named []string) (*row.Row, error) {
+// A sandboxPut is a prepared edit of a sandbox, with the checked columns that it was made from.
+type sandboxPut struct {
+	prepared
+	columns *SandboxRow
+}
+
+func (p *sandboxPut) store(t txn) {
+	t.tables.checked = p.columns
+	defer func() { t.tables.checked = nil }()
+	p.prepared.store(t)
+}
+
+// prepareSandbox prepares a write of the parts that have changed, and of those of the named columns. It displaces
+// the sandbox's rivals, and leaves c as it will be stored, but for the life and the ETag.
+func prepareSandbox(t txn, c *SandboxRow, named []string) (*sandboxPut, error) {
 	e := beginEdit(t, Sandboxes, c.ID)
 	keepUnnamed(t, e.was.LiveRow(), c)
 	keepRestrictions(e.was.LiveRow(), c)
@@ -301,20 +318,20 @@ func putSandbox(t txn, c *SandboxRow, named []string) (*row.Row, error) {
 		return nil, err
 	}
 	e.stamp = t.NextStamp(e.was.Row) // the displacements have taken numbers
-	t.tables.checked = c
-	defer func() { t.tables.checked = nil }()
-	return writeSandbox(t, e, c)
+	put := &sandboxPut{columns: c}
+	put.prepared, err = sandboxEdit(t, e, c).prepare(t)
+	return put, err
 }
 
-// writeSandbox completes an edit with checked columns.
-func writeSandbox(t txn, e edit, c *SandboxRow) (*row.Row, error) {
+// sandboxEdit completes an edit with checked columns.
+func sandboxEdit(t txn, e edit, c *SandboxRow) edit {
 	e.fields, e.rank = sandboxCodec.encode(t, c, e.was.LiveRow()), uint64(c.Generation)
 	// A write that names the part's columns must win over a policy that it has not seen, even if it leaves them empty.
 	if c.Egress == "" && c.Network == "" && (!e.was.Live() || len(e.was.Parts) <= egressPart) && (!e.forced[egressPart] || t.tables.level < Level2) {
 		e.fields = e.fields[:sandboxParts]
 	}
 	dateClaims(t, e, c)
-	return e.apply(t)
+	return e
 }
 
 // generationFor decides a write's generation. It rises only when the row names

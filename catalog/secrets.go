@@ -16,7 +16,7 @@ func SecretKey(project, name string) string { return project + "/" + name }
 
 // PutSecret stores what package secrets has sealed.
 func (tx *Tx) PutSecret(project, name string, sealed []byte) error {
-	t, key := tx.t, recordKey(EgressSecretRecord, SecretKey(project, name))
+	t, key := tx.txn(), recordKey(EgressSecretRecord, SecretKey(project, name))
 	if err := cmp.Or(mayAuthor(t.tables.self, EgressSecretRecord), requireLevel(&t.View, Level2, "a secret")); err != nil {
 		return err
 	}
@@ -33,7 +33,7 @@ func (tx *Tx) PutSecret(project, name string, sealed []byte) error {
 
 // DeleteSecret removes a secret, even if policies name it.
 func (tx *Tx) DeleteSecret(project, name string) error {
-	t, key := tx.t, recordKey(EgressSecretRecord, SecretKey(project, name))
+	t, key := tx.txn(), recordKey(EgressSecretRecord, SecretKey(project, name))
 	if err := mayAuthor(t.tables.self, EgressSecretRecord); err != nil {
 		return err
 	}

@@ -43,7 +43,7 @@ const (
 func FuzzWholeRequest(f *testing.F) {
 	ams := newMesh(f).writer("ams")
 	must(ams.Replica().engine.Write(f.Context(), func(t *engine.Txn) error {
-		t.RaiseFloor(vector.Vector{{1}: {{First: 1, Last: 5}}})
+		t.Vector.RaiseFloor(vector.Vector{{1}: {{First: 1, Last: 5}}})
 		return nil
 	}))
 	recorded := must(hex.DecodeString(recordedShortRequest))

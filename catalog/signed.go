@@ -43,7 +43,7 @@ func putSigned(t txn, table Table, key string, values ...string) error {
 		r.Cert = string(self.Cert)
 		r.Signature = string(self.Sign(rowPurpose, r.AppendUnsigned(nil)))
 	}
-	return t.Originate(was, r, nil)
+	return originate(t, was, r, nil)
 }
 
 // A ProofCache remembers the certificates and signed rows that have checked out.

@@ -163,7 +163,7 @@ func (r *Replica) SendSigned(ctx context.Context, request []byte, emit func(fram
 
 // ReceiveSigned merges the answer to a [Replica.SignedRequest], and takes no other row than it asked for.
 func (r *Replica) ReceiveSigned(ctx context.Context, peer identity.Member, scope Scope, next func() ([]byte, error)) (Applied, error) {
-	in := receiver{Replica: r, peer: peer, limit: syncCommit, only: func(a *row.Row) bool {
+	in := receiver{merger: r.merger, peer: peer, limit: syncCommit, only: func(a *row.Row) bool {
 		return guarded(a.Table, a.Key) && bucketOf(a.Table, a.Key) < int(scope)
 	}}
 	err := in.readRows(ctx, next)
@@ -189,19 +189,19 @@ func (r *Replica) TakeRemoval(ctx context.Context, proof []byte) error {
 	if a.Row, err = row.Parse(a.data); err != nil || a.Table != removals {
 		return row.ErrMalformed
 	}
-	return r.takeGuarded(ctx, []remoteRow{a})
+	return r.merger.takeGuarded(ctx, []remoteRow{a})
 }
 
 // takeGuarded checks and stores guarded rows that have no sender. The vector is left to the next sync.
-func (r *Replica) takeGuarded(ctx context.Context, rows []remoteRow) error {
+func (m *merger) takeGuarded(ctx context.Context, rows []remoteRow) error {
 	for _, a := range rows {
-		if err := r.proofs.verify(r.self.Mesh, r.tables.describe(a.Table).signed, a.Row, a.data); err != nil {
+		if err := m.proofs.verify(m.self.Mesh, m.tables.describe(a.Table).signed, a.Row, a.data); err != nil {
 			return err
 		}
 	}
-	_, err := r.tables.write(ctx, func(t txn) error {
+	_, err := m.tables.write(ctx, func(t txn) error {
 		for _, a := range rows {
-			r.merge(t, identity.Member{}, a)
+			m.merge(t, identity.Member{}, a)
 		}
 		return nil
 	})
@@ -221,7 +221,7 @@ func speaksFor(key identity.Key, signed *row.Row) bool {
 // Nothing that was written since the raise to level 2 has lost one. Any writer may hand that
 // over, or a mesh's only control node could never get what a liar left out of its refill.
 func mayBeReplayed(t txn, sender identity.Member, record *row.Row) bool {
-	if !t.Ready() || !t.UnderFloor(record.Life) || mayWriteRecord(sender, record) || kindOf(record.Key) == levelRecord {
+	if !t.Ready() || !t.Vector.UnderFloor(record.Life) || mayWriteRecord(sender, record) || kindOf(record.Key) == levelRecord {
 		return false
 	}
 	// The node that signed the raise had seen every write under the floor, so its clock was past them.

@@ -1,6 +1,7 @@
 package catalog
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -21,8 +22,15 @@ const (
 	maxAnswerRows = 100_000
 	maxAnswerSize = 32 << 20
 	maxSQLMemory  = 96 << 20
-	maxSQLWrites  = 250_000 // rows, the links that end with a sandbox included; all other writes wait for them
+	maxSQLWrites  = 250_000 // rows, the links that end with a sandbox included
 	maxQueries    = 4       // at once; more wait
+)
+
+// A request is one transaction, which all other writes wait for, a revocation from another node too.
+// One that writes more than manyWrites rows may take its time only while none does.
+const (
+	manyWrites = 10_000
+	maxDelay   = 3 * time.Second
 )
 
 // What each row that is written adds to the limits, so that they stop a runaway and not the work that
@@ -54,13 +62,13 @@ type SQL struct {
 
 	timeLimit, timePerWrite time.Duration
 	maxMemory               int64
-	maxWrites               int
+	maxWrites, manyWrites   int
 }
 
 func newSQL(ts *tables) *SQL {
 	return &SQL{
 		tables: ts, queries: make(chan struct{}, maxQueries),
-		timeLimit: maxSQLTime, timePerWrite: timePerWrite, maxMemory: maxSQLMemory, maxWrites: maxSQLWrites,
+		timeLimit: maxSQLTime, timePerWrite: timePerWrite, maxMemory: maxSQLMemory, maxWrites: maxSQLWrites, manyWrites: manyWrites,
 	}
 }
 
@@ -80,10 +88,11 @@ func (s *SQL) exec(ctx context.Context, j *journal, statements []Statement) (Res
 	}
 	var answers []Answer
 	result, err := j.run(ctx, s.tables, true, func(t txn) (err error) {
+		w := &sqlWrite{t: t, many: s.manyWrites}
 		t.Fail(t.Conn.Script(`PRAGMA ignore_check_constraints = OFF`))
 		t.Conn.SetTriggers(true)
 		if t.Err == nil {
-			answers, err = s.runScript(ctx, t.Conn, statements, true)
+			answers, err = s.runScript(ctx, t.Conn, statements, w)
 		}
 		t.Conn.SetTriggers(false)
 		t.Fail(t.Conn.Script(`PRAGMA ignore_check_constraints = ON`))
@@ -93,13 +102,27 @@ func (s *SQL) exec(ctx context.Context, j *journal, statements []Statement) (Res
 		if err != nil {
 			return err
 		}
-		return drain(t, fromSQL)
+		return drain(t, w)
 	})
 	if err != nil {
 		return Result{}, err
 	}
 	result.Answers = answers
 	return result, nil
+}
+
+// An sqlWrite is a request that writes, in its transaction.
+type sqlWrite struct {
+	t          txn
+	rows, many int
+}
+
+// mayGoOn fails once the request must give way to other writes. A nil one never does.
+func (w *sqlWrite) mayGoOn() error {
+	if w != nil && w.rows > w.many && w.t.Delay() > maxDelay {
+		return fmt.Errorf("%w: the request kept other writes waiting for %s, so nothing of it was written; split it into requests of at most %d rows", ErrTooLarge, maxDelay, w.many)
+	}
+	return nil
 }
 
 // Query is like [SQL.Exec], but refuses to write, with [ErrReadOnly].
@@ -120,7 +143,7 @@ func (s *SQL) query(ctx context.Context, statements []Statement) (Result, error)
 	}
 	return readSnapshot(s.tables.engine.Readers, func(v *engine.View) (result Result, err error) {
 		result.Cursor = v.LastCursor()
-		result.Answers, err = s.runScript(ctx, v.Conn, statements, false)
+		result.Answers, err = s.runScript(ctx, v.Conn, statements, nil)
 		return result, err
 	})
 }
@@ -133,7 +156,8 @@ type script struct {
 	rows, size int
 }
 
-func (s *SQL) runScript(ctx context.Context, conn *sqlite.Conn, statements []Statement, mayWrite bool) ([]Answer, error) {
+// runScript runs statements. If w is nil they may only read.
+func (s *SQL) runScript(ctx context.Context, conn *sqlite.Conn, statements []Statement, w *sqlWrite) ([]Answer, error) {
 	text := 0
 	for _, st := range statements {
 		text += len(st.SQL)
@@ -142,12 +166,12 @@ func (s *SQL) runScript(ctx context.Context, conn *sqlite.Conn, statements []Sta
 		return nil, fmt.Errorf("%w: SQL may have %d bytes", ErrTooLarge, maxSQLText)
 	}
 	sc := script{conn: conn}
-	deadline, stepsLeft, writes := time.Now().Add(s.timeLimit), int64(maxSQLSteps), 0
+	deadline, stepsLeft := time.Now().Add(s.timeLimit), int64(maxSQLSteps)
 	var stopped error
 	fence := &sqlite.Fence{
 		MaxValue: maxSQLValue, MaxMemory: s.maxMemory,
 		Allow: func(table string, write bool, via string) bool {
-			if write && !mayWrite && schema.Writable(table) {
+			if write && w == nil && schema.Writable(table) {
 				sc.wrote = true
 				return false // which spares compiling its triggers
 			}
@@ -160,7 +184,7 @@ func (s *SQL) runScript(ctx context.Context, conn *sqlite.Conn, statements []Sta
 			case stepsLeft < 0 || time.Now().After(deadline):
 				stopped = ErrTimeLimit
 			default:
-				stopped = ctx.Err()
+				stopped = cmp.Or(ctx.Err(), w.mayGoOn())
 			}
 			return stopped == nil
 		},
@@ -169,8 +193,8 @@ func (s *SQL) runScript(ctx context.Context, conn *sqlite.Conn, statements []Sta
 		if table != "_log" || stopped != nil { // where the triggers note each row that is written
 			return
 		}
-		writes++
-		if writes > s.maxWrites {
+		w.rows++
+		if w.rows > s.maxWrites {
 			stopped = fmt.Errorf("%w: one request may write %d rows; split it, or use sqlite3 on the file", ErrTooLarge, s.maxWrites)
 		}
 		deadline = deadline.Add(s.timePerWrite)

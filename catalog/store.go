@@ -86,13 +86,12 @@ func Open(cfg Config) (*Store, error) {
 		RecordWriter: &RecordWriter{ts}, ActivityLog: &ActivityLog{store: ts.activity, reader: reader},
 		engine: e, tables: ts, reader: reader, asides: &asides{engine: e, tables: ts},
 	}
-	s.replica = newReplica(ts, s.Membership, cfg.Proofs)
-	s.replica.asides = s.asides
+	s.replica = newReplica(ts, s.Membership, s.asides, cfg.Proofs)
 	if err := e.Open(cfg.Founder); err != nil {
 		return nil, fmt.Errorf("open %s: %w", cfg.Path, err)
 	}
 	if !s.Ready() {
-		if err := s.replica.recallMembers(); err != nil {
+		if err := s.replica.merger.recallMembers(); err != nil {
 			e.Log.Warn("cannot take the members from a restored catalog", "err", err)
 		}
 	}

@@ -20,7 +20,7 @@ func TestWritesBeyondTheOutboxArePulled(t *testing.T) {
 	if sjc.Replica().Covers(head.Origin, head.Number) {
 		t.Fatal("the head shows no gap")
 	}
-	if applied := sjc.pull(ams); applied.Fresh != 100 || must(sjc.Reader().Count()) != rows+1 {
+	if applied := sjc.pull(ams); applied.Fresh != 100 || must(sjc.Reader().Count(Query{})) != rows+1 {
 		t.Errorf("the pull gave %+v", applied)
 	}
 }

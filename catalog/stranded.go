@@ -46,7 +46,7 @@ func (r *Replica) GiveUp(ctx context.Context, stranded vector.Vector, peer ident
 		}
 		r.setAside.Store(true)
 	}
-	in := &receiver{Replica: r, peer: peer, limit: syncCommit, stranded: stranded}
+	in := &receiver{merger: r.merger, peer: peer, limit: syncCommit, stranded: stranded}
 	if _, err := r.receiveSync(ctx, in, next); err != nil {
 		return nil, err
 	}
@@ -97,7 +97,7 @@ func (in *receiver) replaceStranded(t txn) {
 		}
 		for _, s := range r.Stamps() { // a write that came after the peer's snapshot goes with the row, and must be fetched again
 			if !in.header.seen.Has(s.Origin, s.Number) && !in.stranded.Has(s.Origin, s.Number) {
-				t.Forget(vector.Vector{s.Origin: vector.One(s.Number)})
+				t.Vector.Forget(vector.Vector{s.Origin: vector.One(s.Number)})
 			}
 		}
 		if was := t.Load(r.Table, r.Key); sent {
@@ -107,7 +107,7 @@ func (in *receiver) replaceStranded(t txn) {
 		}
 	}
 	for _, a := range in.pending { // a stranded delete may have been collected since
-		if was := t.Load(a.Table, a.Key); was.Row == nil && a.Live() && !guarded(a.Table, a.Key) && t.UnderFloor(a.Life) {
+		if was := t.Load(a.Table, a.Key); was.Row == nil && a.Live() && !guarded(a.Table, a.Key) && t.Vector.UnderFloor(a.Life) {
 			t.Save(was, a.Row, a.data)
 		}
 	}

@@ -168,7 +168,7 @@ func (ts *tables) Migrate(v *engine.View, from int64) {
 func (ts *tables) Synced(t *engine.Txn) { findContests(txn{t, ts}, "") }
 
 // Begin implements [engine.Tables].
-func (ts *tables) Begin(t *engine.Txn) error { return drain(txn{t, ts}, fromOutside) }
+func (ts *tables) Begin(t *engine.Txn) error { return drain(txn{t, ts}, nil) }
 
 // Materialize implements [engine.Tables].
 func (ts *tables) Materialize(t *engine.Txn, r *row.Row) (engine.Index, error) {

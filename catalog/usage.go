@@ -83,8 +83,7 @@ func putEpitaph(t txn, was *row.Row) error {
 	f.SetInt(epitaphStarted, millisOf(was.Life))
 	e := beginEdit(t, epitaphs, LifeName(was.Life))
 	e.fields = []row.Fields{f}
-	_, err := e.apply(t)
-	return err
+	return e.apply(t)
 }
 
 // noteSuperseded leaves it to the next sweep to write the epitaph of a life that this node began and

@@ -30,23 +30,23 @@ func (r *Reader) HasEnded(id string, life Stamp) (bool, error) {
 
 // Withheld returns the rows that this node's services must not serve, and a channel that is closed when there are more.
 func (r *Replica) Withheld() (rows []Withheld, more <-chan struct{}) {
-	more = r.withheldMore.Next()
+	more = r.merger.withheldMore.Next()
 	_ = r.engine.Readers.Read(func(v *engine.View) error { // if it fails, too much is listed, which readers see for themselves
-		r.withheld.Prune(v)
+		r.merger.withheld.Prune(v)
 		return nil
 	})
-	rows, _ = r.withheld.List()
+	rows, _ = r.merger.withheld.List()
 	return rows, more
 }
 
 // withhold follows a commit that failed, with the rows that it should have merged.
-func (r *Replica) withhold(unstored []remoteRow) {
+func (m *merger) withhold(unstored []remoteRow) {
 	var closed []Withheld
-	err := r.engine.Readers.Stream(func(v *engine.View) error {
+	err := m.engine.Readers.Stream(func(v *engine.View) error {
 		for _, a := range unstored {
 			was := v.Load(a.Table, a.Key)
 			now := row.Merge(was.Row, a.Row)
-			unseen := slices.DeleteFunc(a.Stamps(), func(s Stamp) bool { return r.Has(s.Origin, s.Number) })
+			unseen := slices.DeleteFunc(a.Stamps(), func(s Stamp) bool { return m.engine.Spans(s.Origin).Has(s.Number) })
 			if len(unseen) == 0 || now == was.Row || !closes(was, now) {
 				continue
 			}
@@ -61,12 +61,12 @@ func (r *Replica) withhold(unstored []remoteRow) {
 		return nil
 	})
 	if err != nil {
-		r.engine.Log.Error("cannot tell which rows an unstored write closes", "err", err)
+		m.engine.Log.Error("cannot tell which rows an unstored write closes", "err", err)
 	}
 	// The node itself acts on removals and on API keys. For all else its API shows what is stored.
-	r.engine.Readers.Withheld.Add(slices.DeleteFunc(slices.Clone(closed), func(w Withheld) bool { return w.Table != removals && w.Table != Records })...)
-	if r.withheld.Add(closed...) {
-		r.withheldMore.Raise()
+	m.engine.Readers.Withheld.Add(slices.DeleteFunc(slices.Clone(closed), func(w Withheld) bool { return w.Table != removals && w.Table != Records })...)
+	if m.withheld.Add(closed...) {
+		m.withheldMore.Raise()
 	}
 }
 

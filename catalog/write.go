@@ -37,8 +37,25 @@ func beginEdit(t txn, table Table, key string) edit {
 	return edit{table: table, key: key, was: was, stamp: t.NextStamp(was.Row)}
 }
 
-// apply stamps the parts that have changed or are forced, and returns the row that results.
-func (e edit) apply(t txn) (*row.Row, error) {
+// apply prepares the edit and stores it.
+func (e edit) apply(t txn) error {
+	p, err := e.prepare(t)
+	if err != nil {
+		return err
+	}
+	p.store(t)
+	return t.Err
+}
+
+// A prepared edit can no longer be refused. It holds the next stamp, so it must be stored before any other write is begun.
+type prepared struct {
+	was   engine.Stored
+	now   *row.Row // was's own if nothing changes
+	write engine.LocalWrite
+}
+
+// prepare stamps the parts that have changed or are forced.
+func (e edit) prepare(t txn) (prepared, error) {
 	now := &row.Row{Table: e.table, Key: e.key, Life: e.stamp}
 	var old []row.Part
 	if e.was.Live() {
@@ -61,15 +78,33 @@ func (e edit) apply(t txn) (*row.Row, error) {
 	}
 	if !changed {
 		t.tables.journal.note(t, e.was, e.was.Row, e.named)
-		t.Report(t.tables.workersOf(e.table, e.was.Row), e.was.Stamps()...)
-		if t.tables.source != fromGo { // the public row may differ all the same, in its spelling or defaults
-			rematerialize(t, e.was)
-		}
-		return e.was.Row, t.Err
+		return prepared{was: e.was, now: e.was.Row}, nil
 	}
 	now.Parts = append(parts, old[min(len(old), len(parts)):]...) // those of a later version stay
 	t.tables.journal.note(t, e.was, now, e.named)
-	return now, t.Originate(e.was, now, t.tables.workersOf(e.table, e.was.Row, now))
+	write, err := engine.NewLocalWrite(e.was, now, t.tables.workersOf(e.table, e.was.Row, now))
+	return prepared{e.was, now, write}, err
+}
+
+func (p *prepared) store(t txn) {
+	if p.now != p.was.Row {
+		t.Originate(p.write)
+		return
+	}
+	t.Report(t.tables.workersOf(p.now.Table, p.now), p.now.Stamps()...)
+	if t.tables.source != fromGo { // the public row may differ all the same, in its spelling or defaults
+		rematerialize(t, p.was)
+	}
+}
+
+// originate stores a local write whose row is already stamped.
+func originate(t txn, was engine.Stored, now *row.Row, workers []string) error {
+	write, err := engine.NewLocalWrite(was, now, workers)
+	if err != nil {
+		return err
+	}
+	t.Originate(write)
+	return t.Err
 }
 
 // rematerialize writes a stored row's public form again.
@@ -83,8 +118,7 @@ func rematerialize(t txn, stored engine.Stored) {
 func putChecked[R any](t txn, table Table, key string, c *codec[R], value *R) error {
 	e := beginEdit(t, table, key)
 	e.fields = c.encode(t, value, e.was.LiveRow())
-	_, err := e.apply(t)
-	return err
+	return e.apply(t)
 }
 
 // deleteRow ends the life of an unsigned row.
@@ -104,5 +138,5 @@ func deleteRow(t txn, table Table, key string) error {
 func originateDelete(t txn, was engine.Stored) error {
 	t.tables.journal.note(t, was, nil, nil)
 	tombstone := &row.Row{Table: was.Table, Key: was.Key, Life: was.Life, Ended: t.NextStamp(was.Row)}
-	return t.Originate(was, tombstone, t.tables.workersOf(was.Table, was.Row))
+	return originate(t, was, tombstone, t.tables.workersOf(was.Table, was.Row))
 }

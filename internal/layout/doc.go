@@ -1,4 +1,4 @@
 // Package layout holds the tests that keep the tree in shape: which folder may
-// import which, that the manual's links lead somewhere, and that it lists the
-// edge's errors. It has no code of its own.
+// import which, how many methods a type may have, that the manual's links lead
+// somewhere, and that it lists the edge's errors. It has no code of its own.
 package layout

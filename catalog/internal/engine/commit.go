@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
-	"github.com/sandmesh/sandmesh/catalog/internal/vector"
 	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
@@ -48,6 +47,11 @@ func (e *Engine) Write(ctx context.Context, run func(*Txn) error) (Receipt, erro
 // WriteAlone is like [Engine.Write], but shares its transaction with no other call.
 func (e *Engine) WriteAlone(ctx context.Context, run func(*Txn) error) (Receipt, error) {
 	return e.submit(ctx, &job{run: run, alone: true})
+}
+
+// WriteInBackground is like [Engine.Write], for a call that may wait long: see [Txn.Delay].
+func (e *Engine) WriteInBackground(ctx context.Context, run func(*Txn) error) (Receipt, error) {
+	return e.submit(ctx, &job{run: run, background: true})
 }
 
 // submit queues a job and returns once it is on disk. There is no writer
@@ -144,12 +148,12 @@ func (e *Engine) begin(ctx context.Context) ([]*job, error) {
 // commit runs a group in the open transaction. Its error is one of storage, and fails them all.
 func (e *Engine) commit(group []*job) error {
 	e.idleTicks = 0
-	t := &Txn{View: View{Conn: e.conn}, state: e.state, engine: e, seen: vector.Vector{}, floor: e.floor}
+	t := newTxn(e)
 	defer func() {
 		if e.conn.InTransaction() {
 			_ = e.conn.Exec(`ROLLBACK`) // the error that led here is the one to report
 		}
-		t.undoTo(0)
+		t.hooks.undoTo(0)
 	}()
 	e.checkNotRestored(&t.View)
 	if t.Err != nil {
@@ -170,7 +174,7 @@ func (e *Engine) commit(group []*job) error {
 	if t.Err != nil {
 		return t.Err
 	}
-	t.committed()
+	t.hooks.commit()
 	e.publish(t)
 	e.acceptMain(false)
 	e.Readers.reached.raise(e.position())
@@ -182,7 +186,7 @@ func (e *Engine) commit(group []*job) error {
 func (e *Engine) publish(t *Txn) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	for o, spans := range t.seen {
+	for o, spans := range t.Vector.seen {
 		e.digest.Toggle(o, e.seen[o])
 		e.digest.Toggle(o, spans)
 		e.count += e.seen[o].Lacks(spans) - spans.Lacks(e.seen[o])
@@ -204,7 +208,7 @@ func (e *Engine) publish(t *Txn) {
 		default:
 		}
 	}
-	e.state, e.floor = t.state, t.floor
+	e.state, e.floor = t.state, t.Vector.floor
 }
 
 // noteOutcome keeps the latest fault of storage, and logs when it changes.

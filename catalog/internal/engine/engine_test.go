@@ -66,7 +66,11 @@ func put(key, value string) func(*Txn) error {
 	return func(t *Txn) error {
 		was := t.Load(notesTable, key)
 		stamp := t.NextStamp(was.Row)
-		return t.Originate(was, &row.Row{Table: notesTable, Key: key, Life: stamp, Parts: []row.Part{{Stamp: stamp, Value: value}}}, nil)
+		w, err := NewLocalWrite(was, &row.Row{Table: notesTable, Key: key, Life: stamp, Parts: []row.Part{{Stamp: stamp, Value: value}}}, nil)
+		if err == nil {
+			t.Originate(w)
+		}
+		return err
 	}
 }
 

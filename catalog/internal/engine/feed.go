@@ -29,8 +29,25 @@ type Change struct {
 // Feed appends a change, at the next cursor.
 func (t *Txn) Feed(c Change) {
 	t.state.Cursor++
-	t.Exec(`INSERT INTO _feed VALUES (?, ?, ?, ?, ?, ?)`,
-		t.state.Cursor, int(c.Table), c.Key, c.Deleted, sqlite.Nullable(c.Event), sqlite.Nullable(c.Payload))
+	c.Cursor = t.state.Cursor
+	t.changes = append(t.changes, c)
+	if len(t.changes) == bulkRows {
+		t.changes.flush(&t.View)
+	}
+}
+
+// A feedBuffer holds the changes that a transaction has yet to insert into _feed.
+type feedBuffer []Change
+
+var insertChanges = newBulkInsert(`INSERT OR FAIL INTO _feed VALUES`, 6) // an error fails the commit, so the statement need not undo itself
+
+func (f *feedBuffer) flush(v *View) {
+	changes := *f
+	insertChanges.run(v, len(changes), func(args []any, i int) []any {
+		c := &changes[i]
+		return append(args, c.Cursor, int(c.Table), c.Key, c.Deleted, sqlite.Nullable(c.Event), sqlite.Nullable(c.Payload))
+	})
+	*f = changes[:0]
 }
 
 // LastCursor is the position of the feed's latest change.

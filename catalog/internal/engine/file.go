@@ -19,7 +19,8 @@ const (
 	// The writer checks rows in Go. Its cache of 32 MiB grows only with use.
 	writerSettings = `PRAGMA journal_mode = WAL; PRAGMA ignore_check_constraints = ON;
 		PRAGMA cache_size = -32768; PRAGMA journal_size_limit = 33554432;`
-	durableSettings  = `PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 4000;`
+	// A checkpoint copies each page once, however often it was written. So it waits until the WAL has nearly that size.
+	durableSettings  = `PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 8000;`
 	volatileSettings = `PRAGMA synchronous = OFF; PRAGMA wal_autocheckpoint = 64; PRAGMA cache_size = -96;`
 
 	// A file up to this size is checked whole at each start. Damage to a larger one shows when it is read.

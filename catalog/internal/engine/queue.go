@@ -13,9 +13,10 @@ const (
 
 // A job is one caller's share of a transaction.
 type job struct {
-	run    func(*Txn) error
-	alone  bool // it may end the transaction, so it shares none
-	queued time.Time
+	run        func(*Txn) error
+	alone      bool // it may end the transaction, so it shares none
+	background bool // nobody waits for it
+	queued     time.Time
 
 	done    chan struct{}
 	receipt Receipt
@@ -49,6 +50,17 @@ func (q *queue) remove(j *job) bool {
 		q.jobs = slices.Delete(q.jobs, i, i+1)
 	}
 	return i >= 0
+}
+
+// oldestForeground says when the oldest job that is not in the background was queued.
+func (q *queue) oldestForeground() (queued time.Time, ok bool) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	i := slices.IndexFunc(q.jobs, func(j *job) bool { return !j.background })
+	if i < 0 {
+		return time.Time{}, false
+	}
+	return q.jobs[i].queued, true
 }
 
 // takeGroup takes the jobs of one commit.

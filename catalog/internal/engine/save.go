@@ -1,14 +1,11 @@
 package engine
 
 import (
-	"bytes"
-	"cmp"
 	"fmt"
 	"slices"
 
 	"github.com/sandmesh/sandmesh/catalog/internal/row"
 	"github.com/sandmesh/sandmesh/catalog/internal/sqlite"
-	"github.com/sandmesh/sandmesh/catalog/internal/vector"
 )
 
 // maxClock is as far as another node can push this one's clock: some time after
@@ -31,25 +28,37 @@ func (t *Txn) NextStamp(was *row.Row) row.Stamp {
 // Observe raises the hybrid clock.
 func (t *Txn) Observe(clock uint64) { t.state.Clock = max(t.state.Clock, min(clock, maxClock)) }
 
-// Originate stores a local write, which carries the next stamp, and queues it for
-// the peers. The named workers are among the first to get it.
-func (t *Txn) Originate(was Stored, now *row.Row, workers []string) error {
-	stamp, data := now.Newest(), now.Append(make([]byte, 0, 256))
+// A LocalWrite is a row that carries the next stamp, and is fit to be stored.
+type LocalWrite struct {
+	was     Stored
+	now     *row.Row
+	data    []byte
+	workers []string
+}
+
+// NewLocalWrite checks the write that replaces was by now. The named workers are among the first to get it.
+func NewLocalWrite(was Stored, now *row.Row, workers []string) (LocalWrite, error) {
+	data := now.Append(make([]byte, 0, 256))
 	switch {
 	case len(data) > row.MaxSize:
-		return fmt.Errorf("%w: the row takes %d bytes, and may take %d", ErrTooLarge, len(data), row.MaxSize)
-	case stamp.Clock > row.MaxClock:
-		return fmt.Errorf("%s was last written at the end of time and cannot change; use another name", now.Key)
+		return LocalWrite{}, fmt.Errorf("%w: the row takes %d bytes, and may take %d", ErrTooLarge, len(data), row.MaxSize)
+	case now.Newest().Clock > row.MaxClock:
+		return LocalWrite{}, fmt.Errorf("%s was last written at the end of time and cannot change; use another name", now.Key)
 	}
+	return LocalWrite{was, now, data, workers}, nil
+}
+
+// Originate stores a local write, and queues it for the peers. Only storage can fail it.
+func (t *Txn) Originate(w LocalWrite) {
+	stamp := w.now.Newest()
 	t.savepoint()
 	t.state.Head = stamp
 	t.Observe(stamp.Clock)
 	if len(t.writes) < MaxOutbox {
-		t.writes = append(t.writes, Write{Stamp: stamp, Table: now.Table, Data: data, Workers: workers})
+		t.writes = append(t.writes, Write{Stamp: stamp, Table: w.now.Table, Data: w.data, Workers: w.workers})
 	}
-	t.Report(workers, stamp)
-	t.Save(was, now, string(data))
-	return t.Err
+	t.Report(w.workers, stamp)
+	t.Save(w.was, w.now, string(w.data))
 }
 
 // Report adds writes, and the workers that they concern, to the running job's receipt.
@@ -109,77 +118,4 @@ func (t *Txn) Drop(was Stored) {
 	if was.Served() {
 		t.engine.Tables.Changed(t, was.Table, was.Key, was, Stored{})
 	}
-}
-
-// reindex keeps _writes in step with the writes that a row shows.
-func (t *Txn) reindex(was, now *row.Row) {
-	before, after := was.Stamps(), now.Stamps()
-	for _, s := range before {
-		if !slices.Contains(after, s) {
-			t.indexWrites() // it may be among them
-			t.Exec(`DELETE FROM _writes WHERE origin = ? AND number = ?`, s.Origin[:], int64(s.Number))
-		}
-	}
-	for _, s := range after {
-		// A tombstone is indexed even under the floor, since collection finds it here.
-		if !slices.Contains(before, s) && (!now.Live() || !t.floor.Has(s.Origin, s.Number)) {
-			t.unindexed = append(t.unindexed, shownWrite{s, now})
-		}
-	}
-	if !t.batching {
-		t.indexWrites()
-	}
-}
-
-// A shownWrite is an entry of _writes.
-type shownWrite struct {
-	row.Stamp
-	in *row.Row
-}
-
-// Batch calls save, which merges many rows. They come in the order of their keys, which
-// is random in _writes. So that table is brought up to date afterwards, in its own order.
-func (t *Txn) Batch(save func()) {
-	t.batching = true
-	save()
-	t.batching = false
-	t.indexWrites()
-}
-
-func (t *Txn) indexWrites() {
-	slices.SortFunc(t.unindexed, func(a, b shownWrite) int {
-		if a.Origin != b.Origin {
-			return bytes.Compare(a.Origin[:], b.Origin[:])
-		}
-		return cmp.Compare(a.Number, b.Number)
-	})
-	for _, w := range t.unindexed {
-		t.Exec(`REPLACE INTO _writes VALUES (?, ?, ?, ?, ?)`, w.Origin[:], int64(w.Number), int(w.in.Table), w.in.Key, !w.in.Live())
-	}
-	t.unindexed = t.unindexed[:0]
-}
-
-// Collect empties _writes of up to limit of the given writes, with their tombstones, and returns how many it took.
-func (t *Txn) Collect(writes vector.Vector, limit int) (n int) {
-	for o, spans := range writes {
-		for _, span := range spans {
-			var last int64
-			t.While(`SELECT number, tombstone, tbl, key FROM _writes WHERE origin = ? AND number BETWEEN ? AND ?`, func(s *sqlite.Stmt) bool {
-				last = s.Int(0)
-				if s.Bool(1) && !t.engine.Tables.KeepsTombstone(row.Table(s.Int(2)), s.Text(3)) {
-					t.Exec(`DELETE FROM _rows WHERE tbl = ? AND key = ? AND state = 1`, s.Int(2), s.Text(3))
-					t.engine.Metrics.collected.Inc()
-				}
-				n++
-				return n < limit
-			}, o[:], int64(span.First), int64(span.Last))
-			if last > 0 {
-				t.Exec(`DELETE FROM _writes WHERE origin = ? AND number BETWEEN ? AND ?`, o[:], int64(span.First), last)
-			}
-			if n == limit {
-				return n
-			}
-		}
-	}
-	return n
 }

@@ -1,35 +1,42 @@
 package engine
 
 import (
-	"maps"
 	"slices"
+	"time"
 
-	"github.com/sandmesh/sandmesh/catalog/internal/row"
 	"github.com/sandmesh/sandmesh/catalog/internal/vector"
 )
 
 // A Txn is one write transaction. Its state replaces the engine's when it commits.
 type Txn struct {
 	View
-	engine *Engine
-	state  State
+	Vector TxnVector
 
-	seen   vector.Vector // the origins whose entry in the vector has changed
-	floor  vector.Vector
-	raised bool // the floor has changed
-	writes []Write
-	hooks  []hook
+	engine  *Engine
+	began   time.Time
+	state   State
+	writes  []Write
+	hooks   hooks
+	index   writeIndex
+	changes feedBuffer
 
-	batching  bool // see [Txn.Batch]
-	unindexed []shownWrite
+	receipt  *Receipt // of the running job; nil before the first
+	shared   bool     // other jobs are in the transaction too
+	marked   bool     // the running job has opened its savepoint
+	finished bool     // the running job can no longer fail
+}
 
-	receipt *Receipt // of the running job; nil before the first
-	shared  bool     // other jobs are in the transaction too
-	marked  bool     // the running job has opened its savepoint
+func newTxn(e *Engine) *Txn {
+	t := &Txn{View: View{Conn: e.conn}, engine: e, began: time.Now(), state: e.state}
+	t.Vector = TxnVector{engine: e, head: &t.state.Head, seen: vector.Vector{}, floor: e.floor}
+	return t
 }
 
 // A hook keeps memory outside the engine in step with the file.
 type hook struct{ committed, undone func() }
+
+// hooks are those of one transaction, in order.
+type hooks []hook
 
 // Ready reports whether the first sync is done, as of this transaction.
 func (t *Txn) Ready() bool { return t.state.Ready }
@@ -57,35 +64,38 @@ func (t *Txn) Finally(committed, undone func()) {
 	t.hooks = append(t.hooks, hook{committed, undone})
 }
 
-func (t *Txn) committed() {
-	for _, h := range t.hooks {
+func (hs *hooks) commit() {
+	for _, h := range *hs {
 		if h.committed != nil {
 			h.committed()
 		}
 	}
-	t.hooks = nil
+	*hs = nil
 }
 
-// undoTo undoes all hooks but the first n, latest first.
-func (t *Txn) undoTo(n int) {
-	for _, h := range slices.Backward(t.hooks[n:]) {
+// undoTo undoes all but the first n, latest first.
+func (hs *hooks) undoTo(n int) {
+	for _, h := range slices.Backward((*hs)[n:]) {
 		if h.undone != nil {
 			h.undone()
 		}
 	}
-	t.hooks = t.hooks[:n]
+	*hs = (*hs)[:n]
 }
 
 // run runs a job, and in a shared transaction undoes its local writes if it fails.
 func (t *Txn) run(j *job) {
-	before, writes, hooks := t.state, len(t.writes), len(t.hooks)
-	t.receipt, t.marked = &j.receipt, false
+	before, writes, hooked := t.state, len(t.writes), len(t.hooks)
+	t.receipt, t.marked, t.finished = &j.receipt, false, false
 	j.err = j.run(t)
 	j.receipt.Cursor = t.state.Cursor
+	if t.finished && t.shared && j.err != nil {
+		t.Fail(j.err)
+	}
 	if t.marked && j.err != nil {
 		t.Exec(`ROLLBACK TO job`)
-		t.state, t.writes = before, t.writes[:writes]
-		t.undoTo(hooks)
+		t.state, t.writes, t.index, t.changes = before, t.writes[:writes], nil, nil
+		t.hooks.undoTo(hooked)
 	}
 	if t.marked {
 		t.Exec(`RELEASE job`)
@@ -94,71 +104,37 @@ func (t *Txn) run(j *job) {
 
 // savepoint precedes each local write. It opens the job's savepoint, if the job needs one.
 func (t *Txn) savepoint() {
-	if t.shared && !t.marked {
+	if t.shared && !t.marked && !t.finished {
 		t.marked = true
+		t.flush() // so that all which is buffered from here on is this job's
 		t.Exec(`SAVEPOINT job`)
 	}
 }
 
-// Spans returns an origin's entry in the vector, as of this transaction.
-func (t *Txn) Spans(o vector.Origin) vector.Spans {
-	if head := t.state.Head; o == head.Origin && head.Number > 0 {
-		return vector.Spans{{First: 1, Last: head.Number}}
+// Finish says that the running job will not fail. Its further writes then need no savepoint, for
+// which SQLite copies each page that they touch. If it fails all the same, the whole commit does.
+func (t *Txn) Finish() { t.finished = true }
+
+// Delay is how long the transaction has kept another write waiting, leaving aside those of [Engine.WriteInBackground].
+func (t *Txn) Delay() time.Duration {
+	queued, ok := t.engine.queue.oldestForeground()
+	if !ok {
+		return 0
 	}
-	if spans, ok := t.seen[o]; ok {
-		return spans
-	}
-	return t.engine.seen[o]
+	return min(time.Since(queued), time.Since(t.began))
 }
 
-// Has reports whether this node has seen one write, as of this transaction.
-func (t *Txn) Has(o vector.Origin, number uint64) bool { return t.Spans(o).Has(number) }
-
-// See adds another origin's writes to the vector. This boot's own are numbered here alone.
-func (t *Txn) See(o vector.Origin, spans vector.Spans) {
-	if seen := t.Spans(o); o != t.state.Head.Origin && seen.Lacks(spans) > 0 {
-		t.seen[o] = seen.Union(spans)
-	}
-}
-
-// Forget takes other nodes' writes out of the vector and the floor.
-func (t *Txn) Forget(writes vector.Vector) {
-	for o, spans := range writes {
-		if o != t.state.Head.Origin {
-			t.seen[o] = t.Spans(o).Without(spans)
-		}
-	}
-	t.floor = vector.Without(t.floor, writes) // persist writes the floor of each origin in seen
-}
-
-// UnderFloor reports whether a write lies under the floor.
-func (t *Txn) UnderFloor(write row.Stamp) bool { return t.floor.Has(write.Origin, write.Number) }
-
-// RaiseFloor adds writes to the floor.
-func (t *Txn) RaiseFloor(to vector.Vector) {
-	if !t.floor.Covers(to) {
-		t.floor, t.raised = vector.Union(t.floor, to), true
-	}
+// flush inserts what the transaction has buffered for _writes and _feed.
+func (t *Txn) flush() {
+	t.index.flush(&t.View)
+	t.changes.flush(&t.View)
 }
 
 // persist writes what the transaction has kept in memory.
 func (t *Txn) persist() {
-	e, was, now := t.engine, t.engine.state, t.state
-	if now.Head != was.Head {
-		t.seen[now.Head.Origin] = t.Spans(now.Head.Origin)
-	}
-	changed := t.seen
-	if t.raised {
-		changed = maps.Clone(t.seen)
-		for o, spans := range t.floor {
-			if !slices.Equal(spans, e.floor[o]) {
-				changed[o] = t.Spans(o)
-			}
-		}
-	}
-	for o, spans := range changed {
-		t.Exec(`REPLACE INTO _origins VALUES (?, ?, ?)`, o[:], spans.Append(nil), t.floor[o].Append(nil))
-	}
+	was, now := t.engine.state, t.state
+	t.flush()
+	t.Vector.persist(&t.View)
 	if now.Clock != was.Clock || now.Ready != was.Ready {
 		t.Exec(`UPDATE _meta SET clock = ?, ready = ?`, int64(now.Clock), now.Ready)
 	}

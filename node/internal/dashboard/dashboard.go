@@ -132,6 +132,6 @@ func (d *Dashboard) serveOverview(w http.ResponseWriter, r *http.Request) {
 	o := overview{Status: d.config.Status(r.Context())}
 	// A node that cannot read its catalog says why in its status, which is then all the more worth showing.
 	o.Nodes, _ = d.config.Nodes(r.Context())
-	o.Sandboxes, _ = d.config.Reader.Count()
+	o.Sandboxes, _ = d.config.Reader.Count(catalog.Query{})
 	api.WriteJSON(w, http.StatusOK, o)
 }

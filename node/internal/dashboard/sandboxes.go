@@ -51,7 +51,7 @@ func (d *Dashboard) listSandboxes(r *http.Request) (answer sandboxPage, err erro
 
 func (d *Dashboard) count(s search) (query catalog.Query, matches int64, err error) {
 	if query, err = s.query(d.config.Reader); err == nil {
-		matches, err = d.config.Reader.CountMatches(query)
+		matches, err = d.config.Reader.Count(query)
 	}
 	return query, matches, err
 }

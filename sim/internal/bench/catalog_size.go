@@ -222,7 +222,7 @@ func (m *filledMesh) measureFirstSync(ctx context.Context) (Sample, error) {
 	if usage, err := process.Usage(); err == nil { // only Linux tells
 		sample[metricResident] = float64(usage.PeakResident) / 1e6
 	}
-	if got, err := reader.Count(); err != nil || got != int64(m.rows+m.added+1) {
+	if got, err := reader.Count(catalog.Query{}); err != nil || got != int64(m.rows+m.added+1) {
 		return nil, errors.Join(err, fmt.Errorf("the new node has %d sandboxes of %d", got, m.rows+m.added+1))
 	}
 	return sample, nil
