@@ -46,10 +46,18 @@ func (p *player) write(ctx context.Context, step scenario.Step) {
 }
 
 func (p *player) sql(ctx context.Context, on int, statement string) error {
-	return p.exposing("", strings.Contains(statement, client.Public), func() error {
+	public := strings.Contains(statement, client.Public)
+	return p.exposing("", public, func() error {
 		return p.call(ctx, on, func(ctx context.Context, m *member) error {
-			_, err := m.API.SQL(ctx, []client.Statement{{SQL: statement}})
-			return err
+			if _, err := m.API.SQL(ctx, []client.Statement{{SQL: statement}}); err != nil || !public {
+				return err
+			}
+			// The next step may stop the node before its feed has told the ledger.
+			ids, _ := m.Reader.SandboxIDs() // without them, the feed is left to do so
+			for _, id := range ids {
+				p.look(m, id)
+			}
+			return nil
 		})
 	})
 }
