@@ -196,14 +196,26 @@ func TestTheHostsAddressIsOwnedPortByPort(t *testing.T) {
 func TestAWorkerWaitsForTheRowThatClaimsAnotherRowsTarget(t *testing.T) {
 	virtually(t, func(t *testing.T, w *world) {
 		w.echoAt("10.8.0.2:3000")
+		// The worker holds a row of which the edge has never heard. The edge's row has the later
+		// stamp, which says nothing of who lives at the address: its writer's clock may be ahead.
+		must(w.seen.Exec(t.Context(), catalog.Statement{SQL: insert, Args: []any{"here", "10.8.0.2", "[3000]"}}))
+		time.Sleep(time.Minute)
+		w.write(insert, "there", "10.8.0.2", "[3000]")
+		w.wantRefused(w.route("there", 3000), "target_taken", preamble.TargetTaken)
+
+		time.AfterFunc(time.Second, func() {
+			must(w.seen.Exec(t.Context(), catalog.Statement{SQL: `DELETE FROM sandboxes WHERE id = 'here'`}))
+			w.deliver()
+		})
+		w.open(w.route("there", 3000)).wantEcho()
+	})
+}
+
+func TestTheLaterOfOneWritersClaimsIsServedBeforeItsRowArrives(t *testing.T) {
+	virtually(t, func(t *testing.T, w *world) {
+		w.echoAt("10.8.0.2:3000")
 		w.publish("old", "10.8.0.2")
 		w.write(insert, "new", "10.8.0.2", "[3000]")
-		w.open(w.route("new", 3000)).wantEcho() // its node is down, so no row can come
-
-		w.config.NodeUp = func() bool { return true }
-		w.restart()
-		w.wantRefused(w.route("new", 3000), "target_taken", preamble.TargetTaken)
-		time.AfterFunc(time.Second, func() { w.change(`UPDATE sandboxes SET wake = 1 WHERE id = 'old'`) })
 		w.open(w.route("new", 3000)).wantEcho()
 	})
 }

@@ -43,7 +43,6 @@ type Config struct {
 
 	Report func(context.Context, catalog.UsageReport) error // hands byte counts to the node
 	Wake   func(context.Context, catalog.WakeRequest) error // asks the node to wake a sandbox
-	NodeUp func() bool                                      // whether the node service runs, and so keeps the catalog current
 	Dir    string                                           // keeps the last counts, if Report fails when Run ends
 
 	Log     *slog.Logger
@@ -109,9 +108,6 @@ func (c Config) withDefaults() Config {
 	}
 	if c.Report == nil {
 		c.Report = func(context.Context, catalog.UsageReport) error { return nil }
-	}
-	if c.NodeUp == nil {
-		c.NodeUp = func() bool { return false }
 	}
 	if c.Wake == nil {
 		c.Wake = func(context.Context, catalog.WakeRequest) error { return nil }

@@ -9,7 +9,6 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/sandmesh/sandmesh/catalog"
 	"github.com/sandmesh/sandmesh/forwarder/internal/target"
 	"github.com/sandmesh/sandmesh/forwarder/preamble"
 	"github.com/sandmesh/sandmesh/internal/network"
@@ -104,15 +103,14 @@ var errUnknownClaim = fmt.Errorf("%w: by a row that this worker holds, and the r
 // judgeClaim returns nil if the route's sandbox owns its target.
 //
 // Only a claim's own row says whether it has displaced its rivals, so a route that is ahead of
-// this worker cannot be judged against them. While the node runs, that row is on its way and
-// worth waiting for. While it is down, the stamps are all there is, and the edge has done the rest.
+// this worker can seldom be judged against them. That row is most often on its way, and worth waiting for.
 func (f *Forwarder) judgeClaim(ctx context.Context, r preamble.Route, v view, claim target.Claim) error {
 	taken, err := f.owners.Taken(ctx, claim)
 	if err == nil && (taken || v.hasLost(r)) {
 		return refusedTaken
 	}
-	if err == nil && !v.knowsClaim(r) && f.config.NodeUp() {
-		claim.Address, claim.Port = catalog.Stamp{}, catalog.Stamp{} // which loses to any rival
+	if err == nil && !v.knowsClaim(r) {
+		claim.Unseen = true
 		taken, err = f.owners.Taken(ctx, claim)
 	}
 	switch {

@@ -222,7 +222,7 @@ func (p *process) openForwarder(ctx context.Context, s *service) error {
 	fc := forwarder.Config{
 		Self: p.self, Reader: p.reader, Signal: s.ipc.Signal, Listener: ln,
 		KTLS: c.Forwarder.KTLS == "require", Networks: c.Forwarder.Networks, OwnPorts: p.ownPorts(),
-		Dir: string(p.dir), Report: s.ipc.Report, Wake: s.ipc.Wake, NodeUp: s.ipc.NodeUp, Log: s.log, Now: p.Now, Metrics: s.metrics,
+		Dir: string(p.dir), Report: s.ipc.Report, Wake: s.ipc.Wake, Log: s.log, Now: p.Now, Metrics: s.metrics,
 	}
 	if !p.hostNet {
 		fc.Dial = p.Network.DialContext

@@ -20,6 +20,7 @@ type Claim struct {
 	Shared  bool          // the address is the host's own, so the claim is to the port alone
 	Address catalog.Stamp // when the row took the address
 	Port    catalog.Stamp // and the port
+	Unseen  bool          // this worker has only an edge's word for it: its row has not arrived
 }
 
 func (c Claim) since() catalog.Stamp {
@@ -35,13 +36,20 @@ func (c Claim) Meets(row *catalog.Sandbox) bool {
 	return row.ID != c.Sandbox && row.Placement.Target.Unmap() == c.Target.Addr() && (reaches || !c.Shared) && !row.Displaced(c.Target.Port())
 }
 
-// LosesTo reports whether the row took the target later. Its state and generation do not matter.
+// LosesTo reports whether the row took the target later, or may have. Its state and generation do not matter.
+//
+// A claim displaces a rival by a write to the rival's row, so a worker that has missed the one has missed the other.
+// It cannot tell an unseen claim that replaced its row's from a forgotten one whose writer's clock was ahead, and the
+// edge may lack that row too. The one proof that needs no clock is that the same writer made both, and this one later.
 func (c Claim) LosesTo(row *catalog.Sandbox) bool {
 	if !c.Meets(row) {
 		return false
 	}
 	port, _ := row.Reaching(c.Target.Port())
 	rival := Claim{Shared: c.Shared, Address: row.Placement.Claimed, Port: port.Claimed}
+	if own, theirs := c.since(), rival.since(); c.Unseen && (own.Origin != theirs.Origin || own.Number <= theirs.Number) {
+		return true
+	}
 	// One write may place two rows, and still only one may be served.
 	order := rival.since().Compare(c.since())
 	return order > 0 || order == 0 && row.ID > c.Sandbox

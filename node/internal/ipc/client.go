@@ -33,7 +33,6 @@ type Client struct {
 	mu      sync.RWMutex
 	up      Up
 	retired bool
-	nodeUp  bool // a session is open
 	members map[string]Peer
 }
 
@@ -88,13 +87,6 @@ func (c *Client) tell(change func(*Up)) {
 	if c.up != before {
 		c.unsent.Raise()
 	}
-}
-
-// NodeUp reports whether the node service runs.
-func (c *Client) NodeUp() bool {
-	c.mu.RLock()
-	defer c.mu.RUnlock()
-	return c.nodeUp
 }
 
 // Live reports whether a member is alive, as far as anyone can tell.

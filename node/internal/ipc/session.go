@@ -126,7 +126,6 @@ func (c *Client) learn(down Down, first bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if first {
-		c.nodeUp = true
 		c.members = make(map[string]Peer, len(down.Members))
 	}
 	for name, peer := range down.Members {
@@ -145,7 +144,6 @@ func (c *Client) learn(down Down, first bool) {
 func (c *Client) forgetLiveness() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.nodeUp = false
 	for name, peer := range c.members {
 		c.members[name] = Peer{Live: true, RTT: peer.RTT}
 	}
