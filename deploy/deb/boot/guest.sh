@@ -22,8 +22,8 @@ for (let i = 0; i < 1e6; i++) sum += i; // long enough to be compiled
 require("fs").writeFileSync("/var/lib/sandmesh/hook.out", `${sum}\n`);
 END
 chmod +x /usr/local/bin/hook
-sandmesh init --name ams --region ams --advertise 198.18.0.1 --domain mesh.test --set forwarder.networks=127.0.0.0/8 \
-  --set worker.hook=/usr/local/bin/hook
+sandmesh init --name ams --region ams --advertise 198.18.0.1 --domain mesh.test --roles control,edge,worker \
+  --set forwarder.networks=127.0.0.0/8 --set worker.hook=/usr/local/bin/hook
 systemctl enable --now sandmesh.target
 sandmesh status --wait 5m
 sandmesh invite --roles edge,worker >/tmp/token
