@@ -128,6 +128,27 @@ func TestAWrongRouteIsCaught(t *testing.T) {
 	]`, noTampering, "a request for web through ams-edge-1 reached vault on ams-worker-1", ledger.Routing)
 }
 
+func TestARowThatTurnsPublicUnaskedIsCaught(t *testing.T) {
+	makePublic := func(w *virtual.World, node int) error {
+		db, err := sql.Open("sqlite", w.Dir(node).Path(datadir.CatalogFile))
+		if err != nil {
+			return err
+		}
+		defer db.Close()
+		_, err = db.Exec("UPDATE sandboxes SET access = 'public'")
+		return err
+	}
+	// A write that said "public", and was refused, excuses nothing afterwards.
+	wantBroken(t, pair+`steps = [
+		{ at = "1s", partition = [["ams-edge-1"], ["ams-worker-1"]] },
+		{ at = "2s", publish = { id = "vault", worker = "ams-worker-1", on = "ams-edge-1", upsert = true }, may_fail = true },
+		{ at = "10s", heal = true },
+		{ at = "11s", publish = { id = "vault", worker = "ams-worker-1", token = "secret" } },
+		{ at = "12s", kill = "ams-worker-1" },
+		{ at = "13s", restart = "ams-worker-1" },
+	]`, makePublic, "vault turned public on ams-worker-1", ledger.Privacy)
+}
+
 func TestEveryKindOfExpectationCanFail(t *testing.T) {
 	file := pair + `steps = [
 		{ at = "0s", publish = { id = "web", worker = "ams-worker-1", idle_timeout = "1s" } },

@@ -5,8 +5,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/http"
 	"net/netip"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -72,8 +72,10 @@ func (p *player) exposing(id string, public bool, write func() error) error {
 	}
 	withdraw := p.ledger.AllowPublic(id)
 	err := write()
-	var refusal *client.Error
-	if err == nil || errors.As(err, &refusal) && refusal.Status < http.StatusInternalServerError {
+	// After any other refusal the write has been made, or never will be. A node under chaos refuses
+	// many, and each that stayed allowed would turn the check off for the rest of the run.
+	mayLand := []string{client.CodeInternal, client.CodeOutcomeUnknown, client.CodeBusy}
+	if refusal, answered := errors.AsType[*client.Error](err); err == nil || answered && !slices.Contains(mayLand, refusal.Code) {
 		time.AfterFunc(sightingDelay, withdraw)
 	}
 	return err
