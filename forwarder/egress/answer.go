@@ -11,10 +11,11 @@ import (
 
 	"github.com/sandmesh/sandmesh/forwarder/egress/viaedge"
 	"github.com/sandmesh/sandmesh/internal/policy"
+	"github.com/sandmesh/sandmesh/internal/privateaddr"
 	"github.com/sandmesh/sandmesh/internal/resolver"
 )
 
-// privateTTL is how long a private name's address may be cached. It never changes, but the name may go.
+// privateTTL is how long a private name's address may be cached. It stays good, but the name may go.
 const privateTTL = time.Minute
 
 // A name that no rule allows resolves to a dummy address, which no network uses (RFC 7600 and RFC 6666).
@@ -37,7 +38,7 @@ func (s *Service) answer(ctx context.Context, box *sandbox, query *dns.Msg) *dns
 	case query.Opcode != dns.OpcodeQuery || len(query.Question) != 1 || query.Question[0].Qclass != dns.ClassINET:
 		reply.Rcode, outcome = dns.RcodeNotImplemented, outcomeMalformed
 	case g.isPrivate(query.Question[0].Name):
-		outcome = s.answerPrivate(g, reply)
+		outcome = s.answerPrivate(box, g, reply)
 	default:
 		outcome = s.answerPublic(ctx, box, g, reply)
 	}
@@ -49,11 +50,25 @@ func (g *grant) isPrivate(name string) bool {
 	return g.row.Egress.Network != "" && viaedge.IsPrivateName(name)
 }
 
-func (s *Service) answerPrivate(g *grant, reply *dns.Msg) (outcome string) {
-	v4, v6, err := s.names.Lookup(g.row, reply.Question[0].Name)
+// givenTo reads a sandbox's answers, with those that the other process of a handover has added.
+func (s *Service) givenTo(box *sandbox) viaedge.Given {
+	box.answers.Refresh()
+	return func(addr netip.Addr) string {
+		for _, answered := range box.answers.Names(addr, s.config.Now()) {
+			if name, ok := policy.PrivateName(answered); ok {
+				return name
+			}
+		}
+		return ""
+	}
+}
+
+func (s *Service) answerPrivate(box *sandbox, g *grant, reply *dns.Msg) (outcome string) {
+	name, v4, err := s.names.Lookup(g.row, reply.Question[0].Name, s.givenTo(box))
 	switch {
 	case err == nil:
-		addUsable(reply, g, []netip.Addr{v4, v6}, privateTTL)
+		s.remember(box, name+".internal", []netip.Addr{v4})
+		addUsable(reply, g, []netip.Addr{v4, privateaddr.To6(v4)}, privateTTL)
 	case unlessNotFound(err) == nil:
 		reply.Rcode = dns.RcodeNameError
 	default:

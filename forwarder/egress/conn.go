@@ -251,7 +251,7 @@ func (c *conn) attach(upstream *socket.Conn) bool {
 
 // servePrivate needs no rule and no name: the row's network is the permission, which the edge checks.
 func (c *conn) servePrivate(ctx context.Context, g *grant) *failure {
-	name, err := c.service.names.At(g.row, c.to.Addr())
+	name, err := c.service.names.At(g.row, c.to.Addr(), c.service.givenTo(c.box))
 	if err != nil {
 		if unlessNotFound(err) == nil {
 			return unknownPrivateName

@@ -12,7 +12,7 @@ import (
 	"net/netip"
 )
 
-// Choices is how many addresses a name has. It takes a later one only where an older name has the earlier ones.
+// Choices is how many addresses a name has. It takes a later one only where another name has the earlier ones too.
 const Choices = 2
 
 // The IPv4 range is reserved, so it hides no real host, and is large enough for collisions to be rare.

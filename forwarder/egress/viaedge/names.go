@@ -48,11 +48,10 @@ type networkKey struct{ project, name string }
 type member struct {
 	network networkKey
 	id, app string
-	life    catalog.Stamp
 }
 
 func memberOf(row *catalog.Sandbox) member {
-	return member{networkKey{row.Project, row.Egress.Network}, row.ID, row.Access.App, row.Life}
+	return member{networkKey{row.Project, row.Egress.Network}, row.ID, row.Access.App}
 }
 
 // NewNames returns Names that need Apply for every batch of the change feed.
@@ -60,23 +59,34 @@ func NewNames(reader *catalog.Reader) *Names {
 	return &Names{reader: reader, networks: make(map[networkKey]*network), members: make(map[string]member), reading: make(map[*[]string]struct{})}
 }
 
-// Lookup returns the addresses of a name such as "db.internal.".
-func (n *Names) Lookup(caller *catalog.Sandbox, query string) (v4, v6 netip.Addr, err error) {
+// Given returns the id or the app for which one sandbox was given an IPv4 address, or "". To that sandbox
+// the address stands for no other, whichever names have joined the network or left it since.
+type Given func(netip.Addr) string
+
+// Lookup returns the id or the app that a query such as "db.internal." means, and its IPv4 address.
+func (n *Names) Lookup(caller *catalog.Sandbox, query string, given Given) (string, netip.Addr, error) {
 	plain, _ := policy.Name(query)
 	name, ok := policy.PrivateName(plain)
 	if !ok {
-		return v4, v6, catalog.ErrNotFound
+		return "", netip.Addr{}, catalog.ErrNotFound
 	}
-	if err := n.within(caller, func(nw *network) bool { v4 = nw.addrOf(name); return v4.IsValid() }); err != nil {
-		return v4, v6, err
+	for _, addr := range privateaddr.Of(name) {
+		owner, err := n.At(caller, addr, given)
+		if err != nil && !errors.Is(err, catalog.ErrNotFound) {
+			return "", netip.Addr{}, err
+		}
+		if owner == name {
+			return name, addr, nil
+		}
 	}
-	return v4, privateaddr.To6(v4), nil
+	return "", netip.Addr{}, catalog.ErrNotFound
 }
 
-// At returns the id or the app that an address stands for.
-func (n *Names) At(caller *catalog.Sandbox, addr netip.Addr) (name string, err error) {
+// At returns the id or the app that an address of either family stands for.
+func (n *Names) At(caller *catalog.Sandbox, addr netip.Addr, given Given) (name string, err error) {
 	v4, _ := privateaddr.To4(addr)
-	err = n.within(caller, func(nw *network) bool { name = nw.ownerOf(v4); return name != "" })
+	kept := given(v4) // which may read a file, so not under the lock
+	err = n.within(caller, func(nw *network) bool { name = nw.ownerOf(v4, kept); return name != "" })
 	return name, err
 }
 
@@ -141,7 +151,7 @@ func (n *Names) remember(key networkKey, rows []*catalog.Sandbox) *network {
 	if len(n.members)+len(n.networks)+len(rows) > maxMembers {
 		n.forgetAll()
 	}
-	nw := &network{claims: make(map[netip.Addr][]claim)}
+	nw := &network{claims: make(map[netip.Addr]map[string]int)}
 	n.networks[key] = nw
 	for _, row := range rows {
 		n.set(row.ID, memberOf(row))

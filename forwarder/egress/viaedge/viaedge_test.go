@@ -37,6 +37,7 @@ type world struct {
 	self      *identity.Self
 	store     *catalog.Store
 	names     *Names
+	answers   map[string]string // by the sandbox that asked, and the address
 	dialer    *Dialer
 	rtts      map[string]time.Duration
 	lost      atomic.Bool // gossip has lost every edge
@@ -48,7 +49,7 @@ func simulate(t *testing.T, story func(t *testing.T, w *world)) {
 		w.self = must(w.authority.Enrol(identity.Grant{Name: "w1", Roles: identity.Control | identity.Worker}))
 		w.store = w.openStore(w.self)
 		w.ok(w.store.RaiseLevel(t.Context()))
-		w.names = NewNames(w.store.Reader())
+		w.names, w.answers = NewNames(w.store.Reader()), map[string]string{}
 		host := w.net.Host(netip.MustParseAddr("10.0.0.100"))
 		w.dialer = NewDialer(Config{
 			Self: w.self, Reader: w.store.Reader(), Live: func(string) bool { return !w.lost.Load() },
@@ -87,15 +88,20 @@ func (w *world) publish(id, network string) *catalog.Sandbox {
 	return w.write(id, "INSERT INTO sandboxes (id, network, state) VALUES (?, ?, 'paused')", network)
 }
 
+func (w *world) givenTo(caller *catalog.Sandbox) Given {
+	return func(addr netip.Addr) string { return w.answers[caller.ID+" "+addr.String()] }
+}
+
 // wantName expects that a query leads to an address, and both its forms back to the name.
 func (w *world) wantName(caller *catalog.Sandbox, query, name string, addr netip.Addr) {
 	w.t.Helper()
-	v4, v6, err := w.names.Lookup(caller, query)
-	if v4 != addr || err != nil {
+	found, v4, err := w.names.Lookup(caller, query, w.givenTo(caller))
+	if found != name || v4 != addr || err != nil {
 		w.t.Fatalf("%s has %v, %v; want %v", query, v4, err, addr)
 	}
-	for _, addr := range []netip.Addr{v4, v6} {
-		if got, err := w.names.At(caller, addr); got != name || !IsPrivateAddr(addr) {
+	w.answers[caller.ID+" "+v4.String()] = name
+	for _, addr := range []netip.Addr{v4, privateaddr.To6(v4)} {
+		if got, err := w.names.At(caller, addr, w.givenTo(caller)); got != name || !IsPrivateAddr(addr) {
 			w.t.Errorf("%v stands for %q, %v; want %s", addr, got, err, name)
 		}
 	}
@@ -103,8 +109,8 @@ func (w *world) wantName(caller *catalog.Sandbox, query, name string, addr netip
 
 func (w *world) wantNoName(caller *catalog.Sandbox, name string) {
 	w.t.Helper()
-	_, _, errName := w.names.Lookup(caller, name+".internal")
-	_, errAddr := w.names.At(caller, privateaddr.Of(name)[0])
+	_, _, errName := w.names.Lookup(caller, name+".internal", w.givenTo(caller))
+	_, errAddr := w.names.At(caller, privateaddr.Of(name)[0], w.givenTo(caller))
 	if !errors.Is(errName, catalog.ErrNotFound) || !errors.Is(errAddr, catalog.ErrNotFound) {
 		w.t.Errorf("%s is found: %v, %v", name, errName, errAddr)
 	}
@@ -124,7 +130,8 @@ func TestNamesFollowTheNetwork(t *testing.T) {
 
 		// A service that has just started knows an address that it never gave out.
 		w.names = NewNames(w.store.Reader())
-		if name, err := w.names.At(web, privateaddr.Of("data")[0]); name != "data" {
+		clear(w.answers)
+		if name, err := w.names.At(web, privateaddr.Of("data")[0], w.givenTo(web)); name != "data" {
 			w.t.Errorf("after a restart the address stands for %q, %v", name, err)
 		}
 
@@ -136,23 +143,30 @@ func TestNamesFollowTheNetwork(t *testing.T) {
 	})
 }
 
-func TestTheOlderOfTwoNamesKeepsTheirAddress(t *testing.T) {
-	const older, newer = "box-9310", "box-20486"
-	shared, second := privateaddr.Of(newer)[0], privateaddr.Of(newer)[1]
+func TestAnAddressThatTwoNamesHaveNeverLeadsToTheOther(t *testing.T) {
+	const first, second = "box-9310", "box-20486"
+	shared := privateaddr.Of(first)[0]
 	simulate(t, func(t *testing.T, w *world) {
-		web := w.publish("web", "shop")
-		w.publish(older, "shop")
-		w.wantName(web, older+".internal", older, shared)
-		w.publish(newer, "shop")
-		for range 2 {
-			w.wantName(web, older+".internal", older, shared)
-			w.wantName(web, newer+".internal", newer, second)
-			w.names = NewNames(w.store.Reader())
+		want := func(caller *catalog.Sandbox, name string) {
+			t.Helper()
+			if got, _ := w.names.At(caller, shared, w.givenTo(caller)); got != name {
+				t.Errorf("for %s the address stands for %q, want %q", caller.ID, got, name)
+			}
 		}
-		w.write(older, "DELETE FROM sandboxes WHERE id = ?")
-		if name, err := w.names.At(web, second); name != newer {
-			t.Errorf("the address that was given out now stands for %q, %v", name, err)
-		}
+		w.publish(second, "blog") // the older row
+		web, moved := w.publish("web", "shop"), w.publish("moved", "shop")
+		w.publish(first, "shop")
+		w.wantName(web, first+".internal", first, shared)
+
+		w.write(second, "UPDATE sandboxes SET network = 'shop' WHERE id = ?")
+		want(web, first)
+		w.wantName(web, second+".internal", second, privateaddr.Of(second)[1])
+		want(moved, "") // its answers are on another worker, so it must ask again
+		w.wantName(moved, first+".internal", first, privateaddr.Of(first)[1])
+
+		w.write(first, "DELETE FROM sandboxes WHERE id = ?")
+		want(web, "")
+		w.wantName(web, second+".internal", second, privateaddr.Of(second)[1])
 	})
 }
 
