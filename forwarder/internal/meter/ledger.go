@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/internal/wait"
 )
 
 const (
@@ -33,10 +34,10 @@ type Config struct {
 type Ledger struct {
 	config  Config
 	counter uint64
-	needed  chan struct{} // wakes run from its rest
-	urgent  chan struct{} // asks for a report now
-	asOf    time.Time     // of the last accepted report; run's own
-	spooled spoolFile     // run's own
+	needed  wait.Signal // wakes run from its rest
+	urgent  wait.Signal // asks for a report now
+	asOf    time.Time   // of the last accepted report; run's own
+	spooled spoolFile   // run's own
 
 	mu        sync.Mutex // guards the fields below; never held across I/O
 	meters    map[string][]*Meter
@@ -48,15 +49,8 @@ type Ledger struct {
 func NewLedger(config Config) *Ledger {
 	return &Ledger{
 		config: config, counter: rand.Uint64(),
-		needed: make(chan struct{}, 1), urgent: make(chan struct{}, 1),
+		needed: wait.NewSignal(), urgent: wait.NewSignal(),
 		meters: map[string][]*Meter{}, active: map[*Meter]bool{},
-	}
-}
-
-func signal(c chan struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
 	}
 }
 
@@ -72,7 +66,7 @@ func (l *Ledger) Open(sandbox string, life catalog.Stamp) *Meter {
 	m := l.meters[sandbox][i]
 	m.tunnels++
 	l.active[m] = true
-	signal(l.needed)
+	l.needed.Raise()
 	return m
 }
 
@@ -82,7 +76,7 @@ func (l *Ledger) Close(m *Meter) {
 	defer l.mu.Unlock()
 	m.tunnels--
 	if m.tunnels == 0 && m.ended {
-		signal(l.urgent)
+		l.urgent.Raise()
 	}
 }
 
@@ -103,8 +97,8 @@ func (l *Ledger) Retire(sandbox string, hasEnded func(life catalog.Stamp) bool) 
 			l.mu.Lock()
 			m.ended, l.active[m] = true, true
 			l.mu.Unlock()
-			signal(l.needed)
-			signal(l.urgent)
+			l.needed.Raise()
+			l.urgent.Raise()
 		}
 	}
 }
@@ -115,7 +109,7 @@ func (l *Ledger) SetHeartbeat(on bool) {
 	defer l.mu.Unlock()
 	l.heartbeat = on
 	if on {
-		signal(l.needed)
+		l.needed.Raise()
 	}
 }
 
