@@ -2,12 +2,12 @@ package confine
 
 import (
 	"cmp"
+	"context"
 	"crypto/sha256"
 	"encoding/hex"
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"sync"
 
 	"github.com/sandmesh/sandmesh/catalog"
@@ -25,12 +25,8 @@ type rivals struct {
 }
 
 // findRivals returns the rivals of each edit. It reads before the transaction, in which all other writes would wait for it.
-func (s *Server) findRivals(worker string, p proposal) ([]rivals, error) {
-	f := finder{s.reader, worker, sync.OnceValues(func() (hostNames, error) {
-		hosts, errHosts := s.reader.Hosts()
-		domains, errDomains := s.reader.Domains()
-		return namesOf(hosts, domains), errors.Join(errHosts, errDomains)
-	})}
+func (s *Server) findRivals(ctx context.Context, worker string, p proposal) ([]rivals, error) {
+	f := finder{s.reader, worker, sync.OnceValues(func() (hostNames, error) { return s.hosts.get(ctx) })}
 	found := make([]rivals, len(p.Edits))
 	for i, e := range p.Edits {
 		var err error
@@ -52,7 +48,7 @@ func (s *Server) findRivals(worker string, p proposal) ([]rivals, error) {
 type finder struct {
 	reader *catalog.Reader
 	worker string
-	hosts  func() (hostNames, error) // reads them all, so it is called only for a new name
+	hosts  func() (hostNames, error) // called only for a new name
 }
 
 func (f finder) ofSandbox(e edit) (r rivals, err error) {
@@ -110,35 +106,6 @@ func (f finder) linkOwner(tokenSHA256 string) (string, error) {
 		return "", nil
 	}
 	return fmt.Sprintf("a link to sandbox %q", link.Sandbox), err
-}
-
-// hostNames says which names the custom hosts depend on.
-type hostNames struct {
-	// shadowing holds the names that an edge would read in a custom host that lies under
-	// a base domain. They are hashed, since that is all that is known of a link's token.
-	shadowing map[string]string
-	targets   map[string]string // the ids and apps to which hosts lead
-}
-
-func namesOf(hosts []catalog.Host, domains []catalog.Domain) hostNames {
-	names := hostNames{map[string]string{}, map[string]string{}}
-	for _, host := range hosts {
-		what := "the custom host " + host.Name
-		names.targets[host.Sandbox+host.App] = what
-		for _, domain := range domains {
-			label, under := strings.CutSuffix(host.Name, "."+domain.Name)
-			if !under {
-				continue
-			}
-			// The dialects read a label as NAME, PORT-NAME or PORT-NAME-SUFFIX.
-			names.shadowing[hash(label)] = what
-			if port, name, ok := strings.Cut(label, "-"); ok && strings.Trim(port, "0123456789") == "" {
-				short, _, _ := strings.Cut(name, "-")
-				names.shadowing[hash(name)], names.shadowing[hash(short)] = what, what
-			}
-		}
-	}
-	return names
 }
 
 func hash(name string) string {

@@ -41,6 +41,7 @@ type ServerConfig struct {
 type Server struct {
 	ServerConfig
 	reader   *catalog.Reader
+	hosts    *hostCache
 	outcomes *prometheus.CounterVec
 	warnings rate.Sometimes // a hostile worker must not fill the log
 
@@ -51,7 +52,8 @@ type Server struct {
 // NewServer returns a server.
 func NewServer(c ServerConfig) *Server {
 	return &Server{
-		ServerConfig: c, reader: c.Store.Reader(), open: map[identity.Key]int{}, warnings: rate.Sometimes{First: 10, Interval: time.Second},
+		ServerConfig: c, reader: c.Store.Reader(), hosts: newHostCache(c.Store),
+		open: map[identity.Key]int{}, warnings: rate.Sometimes{First: 10, Interval: time.Second},
 		outcomes: promauto.With(c.Metrics).NewCounterVec(prometheus.CounterOpts{
 			Name: "sandmesh_node_proposals_total", Help: "Writes that confined workers proposed, by outcome: written, stale, or the code of the refusal.",
 		}, []string{"outcome"}),
@@ -102,7 +104,7 @@ func (s *Server) serve(ctx context.Context, from identity.Member, request []byte
 			return outcome{}, err
 		}
 	}
-	rivals, err := s.findRivals(from.Name, p)
+	rivals, err := s.findRivals(ctx, from.Name, p)
 	if err != nil {
 		return outcome{}, err
 	}

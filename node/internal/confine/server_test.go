@@ -139,3 +139,35 @@ func FuzzNoProposalChangesAnotherWorkersRows(f *testing.F) {
 		}
 	})
 }
+
+func TestANewRowIsJudgedByTheLatestHostsWithoutReadingThemAll(t *testing.T) {
+	w := newWriter(t)
+	w.query(`INSERT INTO domains (name) VALUES ('mesh.test')`)
+	made := 0
+	create := func(id string) *client.Error {
+		made++
+		return w.propose(confined, fmt.Sprintf(`{"edits": [{"table": 1, "key": %q, "sandbox": {"Worker": "w1", "Target": "10.9.0.%d", "Generation": 1}}]}`, id, made)).Error
+	}
+	allocations := func() float64 {
+		return testing.AllocsPerRun(5, func() {
+			if err := create(fmt.Sprint("box", made)); err != nil {
+				t.Fatal(err)
+			}
+		})
+	}
+	few := allocations()
+	w.query(`WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 1000)
+		INSERT INTO hosts (name, sandbox, port) SELECT 'h' || i || '.other.test', 'theirs', 80 FROM n`)
+	if many := allocations(); many > 2*few {
+		t.Errorf("a new row takes %v allocations, and %v beside 1,000 hosts", few, many)
+	}
+	for id, change := range map[string]string{
+		"www": `INSERT INTO hosts (name, sandbox, port) VALUES ('www.mesh.test', 'theirs', 80)`,
+		"h7":  `INSERT INTO domains (name) VALUES ('other.test')`,
+	} {
+		w.query(change)
+		if err := create(id); err == nil || !strings.Contains(err.Message, "the custom host "+id) {
+			t.Errorf("%s got %v", id, err)
+		}
+	}
+}
