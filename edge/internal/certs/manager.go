@@ -61,6 +61,7 @@ type Manager struct {
 
 	epoch     atomic.Uint64 // rises with each change that may alter a choice
 	authority atomic.Pointer[openedAuthority]
+	domains   atomic.Pointer[knownDomains]
 	shared    atomic.Pointer[sharedKey]
 	expiry    atomic.Pointer[expiry]
 	choices   *lru.Cache[string, choice]           // by server name
@@ -84,6 +85,11 @@ type expiry struct {
 
 type openedAuthority struct {
 	*authority
+	epoch uint64
+}
+
+type knownDomains struct {
+	rows  []catalog.Domain
 	epoch uint64
 }
 
@@ -211,7 +217,7 @@ func (m *Manager) choose(name string, now time.Time) (choice, error) {
 	if c, err := m.choosePublic(now, name, "*."+parent); c.cert != nil || err != nil {
 		return c, err
 	}
-	domains, err := m.cfg.Catalog.Domains()
+	domains, err := m.readDomains()
 	if err != nil {
 		return choice{}, fmt.Errorf("read the domains: %w", err)
 	}
@@ -227,6 +233,19 @@ func (m *Manager) choose(name string, now time.Time) (choice, error) {
 		return choice{}, fmt.Errorf("read host %s: %w", name, err)
 	}
 	return m.chooseDefault(now, domains)
+}
+
+// readDomains keeps the domains for an epoch, since any visitor can show a server name that is new.
+func (m *Manager) readDomains() ([]catalog.Domain, error) {
+	epoch, known := m.epoch.Load(), m.domains.Load()
+	if known != nil && known.epoch == epoch {
+		return known.rows, nil
+	}
+	rows, err := m.cfg.Catalog.Domains()
+	if err == nil {
+		m.domains.Store(&knownDomains{rows, epoch})
+	}
+	return rows, err
 }
 
 // chooseDefault takes the certificate of the mesh's first domain. A leaf also

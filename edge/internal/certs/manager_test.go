@@ -90,6 +90,30 @@ func TestLeavesCoverTheRowsAndNothingElse(t *testing.T) {
 	}
 }
 
+// countedDomains counts the reads of all domains.
+type countedDomains struct {
+	Catalog
+	reads int
+}
+
+func (c *countedDomains) Domains() ([]catalog.Domain, error) {
+	c.reads++
+	return c.Catalog.Domains()
+}
+
+func TestNewServerNamesReadTheDomainsOnlyAfterAChange(t *testing.T) {
+	f := newFixture(t)
+	counted := &countedDomains{Catalog: f.cfg.Catalog}
+	f.cfg.Catalog = counted
+	must(f.store.Exec(t.Context(), catalog.Statement{SQL: "INSERT INTO domains (name) VALUES ('late.test')"}))
+	f.Apply([]catalog.Change{{Table: catalog.Domains, Key: "late.test"}})
+	for _, name := range []string{"80-a.late.test", "80-b.late.test", "80-c.first.test"} {
+		if !f.trusted(name, name) || counted.reads != 1 {
+			t.Errorf("%s: not trusted, or the domains were read %d times", name, counted.reads)
+		}
+	}
+}
+
 func TestLeavesAreRenewedEarlyAndFollowTheClock(t *testing.T) {
 	f := newFixture(t)
 	const name = "80-web.first.test"
