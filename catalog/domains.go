@@ -34,7 +34,7 @@ var domainsTable = &descriptor{
 	relog:   domainCodec.relogSQL,
 	drain:   domainCodec.drainBy(putDomain),
 	changed: func(t txn, name string, _, now engine.Stored) {
-		reloadNaming(t)
+		setNaming(t, t.tables.naming.with(name, now))
 		feed(t, Change{Table: Domains, Key: name, Deleted: !now.Served()})
 	},
 }
@@ -45,6 +45,9 @@ func checkOrigins(origins []string) string {
 
 func domainOf(r *row.Row) Domain { return *domainCodec.decode(r) }
 
+// maxDomains bounds the domains, which every service keeps in memory, and of which each has a certificate.
+const maxDomains = 1000
+
 func putDomain(t txn, d Domain) error {
 	if d.Project == AsItWas {
 		old, _ := t.tables.naming.domain(d.Name)
@@ -53,6 +56,9 @@ func putDomain(t txn, d Domain) error {
 	domainCodec.normalize(&d)
 	if err := domainCodec.check(&d); err != nil {
 		return err
+	}
+	if _, known := t.tables.naming.domain(d.Name); !known && len(t.tables.naming.domains) >= maxDomains {
+		return fmt.Errorf("%w: a mesh may have %d domains; delete one, or use a custom host", ErrTooLarge, maxDomains)
 	}
 	if err := cmp.Or(checkDialectLevel(t, d), checkDialect(t, d), checkDomainProject(t, &d)); err != nil {
 		return err

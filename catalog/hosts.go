@@ -42,14 +42,23 @@ var hostCodec = newCodec("hosts", checkHostTarget,
 )
 
 var hostsTable = &descriptor{
-	id: Hosts,
-	materialize: func(t txn, r *row.Row) (engine.Index, error) {
-		return engine.Index{}, hostCodec.materialize(t, new(hostOf(r)))
-	},
-	retract: hostCodec.deleteSQL,
-	relog:   hostCodec.relogSQL,
-	drain:   hostCodec.drainBy(putHost),
-	bulk:    true,
+	id:          Hosts,
+	materialize: materializeHost,
+	retract:     hostCodec.deleteSQL,
+	relog:       hostCodec.relogSQL,
+	drain:       hostCodec.drainBy(putHost),
+	bulk:        true,
+}
+
+// maxHosts bounds the hosts of a project, whose keys could otherwise fill every edge's memory with them.
+// The default project has no keys of its own, and no limit.
+const maxHosts = 10_000
+
+// materializeHost indexes a host under its project, unless that is the default one.
+func materializeHost(t txn, r *row.Row) (engine.Index, error) {
+	h := hostOf(r)
+	t.tables.hostCount.note(h.Project)
+	return engine.Index{Owner: sqlite.Nullable(projectName.encode(h.Project))}, hostCodec.materialize(t, &h)
 }
 
 func checkHostTarget(h *Host) error {
@@ -102,6 +111,9 @@ func putHost(t txn, h Host) error {
 	}
 	if err := settleHostProject(t, &old, &h); err != nil {
 		return err
+	}
+	if h.Project != old.Project && h.Project != DefaultProject && t.tables.hostCount.reached(t, Hosts, h.Project, maxHosts) {
+		return fmt.Errorf("%w: the project %s may have %d custom hosts; delete some", ErrTooLarge, h.Project, maxHosts)
 	}
 	switch _, known := t.tables.naming.domain(h.Domain); {
 	case h.Domain != "" && h.Domain != old.Domain:

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"reflect"
+	"runtime"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -252,4 +254,47 @@ func TestALongLoginURLIsRefusedForItsLength(t *testing.T) {
 	if got := checkLoginURL("https://site.test/" + strings.Repeat("a", maxLoginURL)); got != "may have 2048 bytes" {
 		t.Errorf("the reason is %q", got)
 	}
+}
+
+func TestAMeshHasOnlySoManyDomainsAndEachCostsTheSame(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ams := newMesh(t).writer("ams")
+		allocations := func(prefix string, count int) uint64 {
+			var before, after runtime.MemStats
+			runtime.ReadMemStats(&before)
+			ams.sql(counting(count) + `INSERT INTO domains (name) SELECT '` + prefix + `' || i || '.test' FROM n`)
+			runtime.ReadMemStats(&after)
+			return after.Mallocs - before.Mallocs
+		}
+		const some = 50
+		first := allocations("a", some)
+		allocations("b", maxDomains-some-len(must(ams.Reader().Domains())))
+		if last := allocations("c", some); last > 3*first {
+			t.Errorf("the first %d domains took %d allocations, and the last %d", some, first, last)
+		}
+		_, err := ams.trySQL(`INSERT INTO domains (name) VALUES ('more.test')`)
+		wantError(t, err, ErrTooLarge)
+		ams.sql(`UPDATE domains SET dialect = 'e2b' WHERE name = 'a1.test'; DELETE FROM domains WHERE name = 'a2.test'`)
+		ams.sql(`INSERT INTO domains (name) VALUES ('a2.test')`)
+		if kept, stored := must(namingOf(ams.Reader())).domains, must(ams.Reader().Domains()); !reflect.DeepEqual(kept, stored) {
+			t.Error("the domains in memory are not those of the file, in its order")
+		}
+	})
+}
+
+func TestAProjectHasOnlySoManyHosts(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ams := newMesh(t).writer("ams")
+		ams.ok(ams.RaiseLevel(t.Context()))
+		ams.sql(`INSERT INTO projects (name) VALUES ('acme')`)
+		ams.sql(counting(maxHosts) + `INSERT INTO hosts (name, sandbox, port, project) SELECT 'h' || i || '.example', 'shop', 80, 'acme' FROM n`)
+		ams.sql(`UPDATE hosts SET port = 81 WHERE name = 'h1.example'; INSERT INTO hosts (name, sandbox, port) VALUES ('own.example', 'other', 80)`)
+		const insert = `INSERT INTO hosts (name, sandbox, port, project) VALUES ('more.example', 'shop', 80, 'acme')`
+		for _, sql := range []string{insert, `UPDATE hosts SET project = 'acme' WHERE name = 'own.example'`} {
+			_, err := ams.trySQL(sql)
+			wantError(t, err, ErrTooLarge)
+		}
+		ams.sql(`DELETE FROM hosts WHERE name = 'h1.example'`)
+		ams.sql(insert)
+	})
 }

@@ -79,9 +79,7 @@ func materializeLink(t txn, r *row.Row) (engine.Index, error) {
 		return engine.Index{}, err
 	}
 	t.tables.hasLinks.Store(true)
-	if count := &t.tables.linkCount; count.sandbox == l.Sandbox {
-		count.links++
-	}
+	t.tables.linkCount.note(l.Sandbox)
 	listLink(t, l)
 	return engine.Index{Owner: sqlite.Nullable(l.Sandbox), Tag: sqlite.Nullable(expiryTag(l.Expires))}, nil
 }
@@ -163,19 +161,9 @@ func putLink(t txn, l Link) error {
 // maxLinks bounds the links of one sandbox, and so the time for which its delete holds up other writes.
 const maxLinks = 10_000
 
-// A linkCount spares a run of new links to one sandbox the counting of all the others for each.
-type linkCount struct {
-	sandbox string
-	links   int64 // at least as many as it has
-}
-
 // countNewLink refuses a link to a sandbox that has too many.
 func countNewLink(t txn, sandbox string) error {
-	count := &t.tables.linkCount
-	if count.sandbox != sandbox || count.links >= maxLinks {
-		*count = linkCount{sandbox, t.Number(`SELECT count(*) FROM _rows INDEXED BY _rows_by_owner WHERE tbl = 4 AND owner = ?`, sandbox)}
-	}
-	if count.links >= maxLinks {
+	if t.tables.linkCount.reached(t, Links, sandbox, maxLinks) {
 		return fmt.Errorf("%w: a sandbox may have %d links, those that expired within the hour included; revoke some", ErrTooLarge, maxLinks)
 	}
 	return nil

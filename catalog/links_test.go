@@ -31,7 +31,7 @@ func TestTheDeleteOfASandboxWithTooManyLinksLeavesThemToTheSweep(t *testing.T) {
 	const links = maxLinks + 1
 	ams.update(func(tx *Tx) (err error) {
 		for i := 0; i < links && err == nil; i++ {
-			tx.txn().tables.linkCount = linkCount{sandbox: "web"} // the first release did not count
+			tx.txn().tables.linkCount = ownedCount{owner: "web"} // the first release did not count
 			err = tx.PutLink(Link{TokenSHA256: fmt.Sprintf("%064x", i), Sandbox: "web", Port: 3000, Expires: time.Now().Add(time.Hour)})
 		}
 		return err

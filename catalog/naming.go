@@ -13,21 +13,35 @@ import (
 // naming is what it takes to spell a URL. It is never changed in place.
 type naming struct {
 	domains []Domain // oldest first
+	lives   []Stamp  // of each domain
 	urlPort string   // such as ":8443"; empty for 443
 }
 
 func readNaming(v *engine.View) *naming {
 	rows := v.All(Domains)
 	slices.SortFunc(rows, func(a, b *row.Row) int { return a.Life.Compare(b.Life) })
-	n := &naming{domains: convert(rows, domainOf)}
+	n := &naming{domains: convert(rows, domainOf), lives: convert(rows, func(r *row.Row) Stamp { return r.Life })}
 	v.Each(`SELECT url_port FROM _meta`, func(s *sqlite.Stmt) { n.urlPort = s.Text(0) })
 	return n
 }
 
-// reloadNaming follows a change of the domains or of the edges' port.
-func reloadNaming(t txn) {
+// with returns the naming in which one domain is as it is now stored. It reads none of the others again.
+func (n *naming) with(name string, now engine.Stored) *naming {
+	next := &naming{slices.Clone(n.domains), slices.Clone(n.lives), n.urlPort}
+	if i := slices.IndexFunc(n.domains, func(d Domain) bool { return d.Name == name }); i >= 0 {
+		next.domains, next.lives = slices.Delete(next.domains, i, i+1), slices.Delete(next.lives, i, i+1)
+	}
+	if now.Served() {
+		i, _ := slices.BinarySearchFunc(next.lives, now.Life, Stamp.Compare)
+		next.domains, next.lives = slices.Insert(next.domains, i, domainOf(now.Row)), slices.Insert(next.lives, i, now.Life)
+	}
+	return next
+}
+
+// setNaming follows a change of the domains or of the edges' port.
+func setNaming(t txn, now *naming) {
 	ts := t.tables
-	was, now := ts.naming, readNaming(&t.View)
+	was := ts.naming
 	ts.naming = now
 	t.Finally(func() { ts.committedNaming.Store(now) }, func() { ts.naming = was })
 	first, _ := now.domain("")

@@ -254,6 +254,6 @@ func chooseURLPort(t txn) {
 	}
 	if urlPort != t.tables.naming.urlPort {
 		t.Exec(`UPDATE _meta SET url_port = ?`, urlPort)
-		reloadNaming(t)
+		setNaming(t, readNaming(&t.View))
 	}
 }

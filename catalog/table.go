@@ -98,9 +98,10 @@ type tables struct {
 	journal     *journal
 	level       Level
 	crowds      crowds
-	linkCount   linkCount
-	hasProjects bool // false spares every new sandbox the search for its project and its name's owner
-	hasContests bool // false spares every change of a sandbox a search for its contests
+	linkCount   ownedCount // by sandbox
+	hostCount   ownedCount // by project
+	hasProjects bool       // false spares every new sandbox the search for its project and its name's owner
+	hasContests bool       // false spares every change of a sandbox a search for its contests
 	// keepPublic is set while writes must leave the public tables alone.
 	keepPublic bool
 	// checked is set while a sandbox is written here, which spares decoding and checking it a second time.

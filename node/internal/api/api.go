@@ -97,7 +97,7 @@ func (s *Server) routes() []route {
 		{"GET", "/v1/logs", paged(s.logReads, s.listLogs), []string{"project", "sandbox", "request_id", "errors", "kind", "after", "limit"}},
 		{"GET", "/v1/usage", paged(s.pages, s.listUsage), []string{"project", "ended_after", "after", "limit"}},
 
-		{"GET", "/v1/domains", s.listDomains, nil},
+		{"GET", "/v1/domains", paged(s.pages, s.listDomains), nil},
 		{"GET", "/v1/domains/{name}", s.getDomain, nil},
 		{"PUT", "/v1/domains/{name}", s.writeDomain, wait},
 		{"PATCH", "/v1/domains/{name}", s.writeDomain, wait},

@@ -74,6 +74,7 @@ func TestUnreadPagesAreFewAndDoNotLast(t *testing.T) {
 			defer resp.Body.Close()
 		}
 		equal(t, n.want(503, "GET /v1/links", "").text("error.code"), client.CodeBusy)
+		n.want(503, "GET /v1/domains", "")
 		n.want(200, "GET /v1/sandboxes/box1", "")
 
 		time.Sleep(answerTimeout)

@@ -81,17 +81,13 @@ func rewrite[T any](p *publisher, w http.ResponseWriter, r *http.Request, fresh 
 // blank is the start of a PUT that keeps nothing.
 func blank[T any](row T) func(*catalog.Tx) T { return func(*catalog.Tx) T { return row } }
 
-func (s *Server) listDomains(w http.ResponseWriter, _ *http.Request) error {
+func (s *Server) listDomains(*http.Request) (map[string][]client.Domain, error) {
 	stored, err := s.reader.Domains()
-	if err != nil {
-		return err
-	}
 	domains := []client.Domain{}
 	for _, d := range stored {
 		domains = append(domains, renderDomain(d))
 	}
-	WriteJSON(w, http.StatusOK, map[string][]client.Domain{"domains": domains})
-	return nil
+	return map[string][]client.Domain{"domains": domains}, err
 }
 
 // findDomain finds a domain by name. The empty name is the mesh's first.
