@@ -36,8 +36,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/sandmesh/sandmesh/catalog"
-	"github.com/sandmesh/sandmesh/catalog/gossip/antientropy"
-	"github.com/sandmesh/sandmesh/catalog/gossip/broadcast"
+	"github.com/sandmesh/sandmesh/catalog/gossip/internal/antientropy"
+	"github.com/sandmesh/sandmesh/catalog/gossip/internal/broadcast"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/datagram"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/keyring"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/metrics"

@@ -4,7 +4,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/sandmesh/sandmesh/catalog/gossip/antientropy"
+	"github.com/sandmesh/sandmesh/catalog/gossip/internal/antientropy"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/roster"
 	"github.com/sandmesh/sandmesh/catalog/gossip/membership"
 	"github.com/sandmesh/sandmesh/catalog/gossip/peer"

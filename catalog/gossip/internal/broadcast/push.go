@@ -16,7 +16,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/sandmesh/sandmesh/catalog"
-	"github.com/sandmesh/sandmesh/catalog/gossip/antientropy"
+	"github.com/sandmesh/sandmesh/catalog/gossip/internal/antientropy"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/datagram"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/metrics"
 	"github.com/sandmesh/sandmesh/catalog/gossip/internal/roster"
