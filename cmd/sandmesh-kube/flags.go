@@ -31,14 +31,14 @@ func (f *flags) register(cmd *cobra.Command) {
 	set.StringVar(&f.caFile, "ca-file", "", "a `FILE` with the mesh's ca.pem (default: the system's roots, and the URL's host name)")
 	set.StringSliceVar(&f.namespaces, "namespace", nil, "a namespace to serve, as `NAME[=PROJECT]`; * is all others; may be repeated")
 	set.StringSliceVar(&f.domains, "domain", nil, "the domain of the URLs, as `[PROJECT=]DOMAIN`; may be repeated (default: the mesh's first)")
-	set.StringVar(&f.cluster, "cluster", "default", "a `NAME` that no other cluster on the mesh has")
+	set.StringVar(&f.cluster, "cluster", "", "the `NAME` that marks this cluster's rows (default: the UID of its namespace kube-system)")
 	set.StringVar(&f.kubeconfig, "kubeconfig", "", "a kubeconfig `FILE` (default: as for kubectl, or the pod's service account)")
 }
 
 // config returns all that the flags alone say.
 func (f *flags) config() (kube.Config, error) {
 	c := kube.Config{Cluster: f.cluster, Projects: map[string]string{}, Domains: map[string]string{}}
-	if !isName(f.cluster) {
+	if f.cluster != "" && !isName(f.cluster) {
 		return c, usagef("--cluster: %q is not a name of a-z, 0-9 and inner hyphens", f.cluster)
 	}
 	if len(f.namespaces) == 0 {

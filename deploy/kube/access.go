@@ -7,7 +7,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 )
 
-// A visibility is how far the controller knows a namespace. The greater is the worse.
+// A visibility is how far the controller knows one kind of object in a namespace. The greater is the worse.
 type visibility int
 
 const (
@@ -18,6 +18,9 @@ const (
 	//
 	// Leaving them to run is not safe. Whoever administers a namespace can delete its RoleBinding, and deleting the namespace
 	// does. The rows would then outlive their pods for good, and lead to whichever pods got those addresses next.
+	//
+	// A 404 is a refusal too. It says that one version of an API is not served, as during an upgrade of
+	// agent-sandbox or the start of an API server, and nothing of whether its objects still exist.
 	forbidden
 )
 
@@ -49,7 +52,7 @@ func (a *access) note(err error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	switch {
-	case apierrors.IsForbidden(err):
+	case apierrors.IsForbidden(err), apierrors.IsNotFound(err):
 		if a.recovery != nil {
 			a.recovery.Stop()
 			a.recovery = nil
@@ -61,7 +64,7 @@ func (a *access) note(err error) {
 			a.now = forbidden
 			a.changed()
 		}
-	case (err == nil || apierrors.IsNotFound(err)) && a.now != seen && a.recovery == nil:
+	case err == nil && a.now != seen && a.recovery == nil:
 		a.recovery = time.AfterFunc(catchUp, a.restore)
 	}
 }

@@ -41,7 +41,7 @@ type cluster struct {
 	reporter  *reporter
 
 	tenants  atomic.Pointer[map[string]tenant] // by project, as of the last List
-	standIns map[string][]adapter.Object       // for each namespace that is not seen; only List uses it
+	standIns map[scope][]adapter.Object        // for each scope that is not seen; only List uses it
 }
 
 func newCluster(config Config) *cluster {
@@ -96,12 +96,38 @@ func (c *cluster) watch(ctx context.Context, tasks *sync.WaitGroup, changed func
 	return cache.WaitForCacheSync(ctx.Done(), settled...)
 }
 
-// visibility is for each namespace apart, so one that lacks its RoleBinding holds up no other.
-func (c *cluster) visibility(namespace string) visibility {
-	return max(c.sandboxes.visibility(namespace), c.pods.visibility(namespace), c.secrets.visibility(namespace))
+// A scope is the objects of one kind in one namespace, or in [metav1.NamespaceAll]. Each has its own visibility,
+// so a namespace that lacks its RoleBinding holds up no other, and a cluster that lacks Sandboxes no pod.
+type scope struct {
+	kind      kind
+	namespace string
 }
 
-var errForbidden = errors.New("the controller may not list its namespace, and so cannot tell whose its address is: has that a RoleBinding?")
+func (r ref) scope() scope { return scope{r.kind, r.namespace} }
+
+func (c *cluster) visibility(s scope) visibility {
+	v := max(c.pods.visibility(s.namespace), c.secrets.visibility(s.namespace))
+	if s.kind == sandboxes {
+		v = max(v, c.sandboxes.visibility(s.namespace))
+	}
+	return v
+}
+
+// blindSpots has the scopes that are not seen.
+type blindSpots map[scope]visibility
+
+// over returns the scope that hides an object, if one does.
+func (b blindSpots) over(r ref) (scope, bool) {
+	for _, s := range []scope{r.scope(), {r.kind, metav1.NamespaceAll}} {
+		if b[s] != seen {
+			return s, true
+		}
+	}
+	return scope{}, false
+}
+
+var errForbidden = fmt.Errorf("the controller cannot list it, and so cannot tell whose its address is: "+
+	"has its namespace a RoleBinding, and for a Sandbox, does the cluster serve %s?", sandboxes.apiVersion())
 
 // concernsUs is false of most pods.
 func concernsUs(pod *object[podState]) bool {
@@ -115,14 +141,16 @@ func (c *cluster) besideOurs(pod *object[podState]) bool {
 
 // List implements [adapter.Runtime].
 func (c *cluster) List(ctx context.Context) ([]adapter.Object, error) {
-	// Asked once, so that a namespace which is seen meanwhile is in one of the two loops below.
-	unlisted := map[string]visibility{}
+	// Asked once, so that a scope which is seen meanwhile is in one of the two loops below.
+	unlisted := blindSpots{}
 	for _, namespace := range watchedNamespaces(c.config.Projects) {
-		if s := c.visibility(namespace); s != seen {
-			unlisted[namespace] = s
+		for _, s := range []scope{{pods, namespace}, {sandboxes, namespace}} {
+			if v := c.visibility(s); v != seen {
+				unlisted[s] = v
+			}
 		}
 	}
-	if unlisted[metav1.NamespaceAll] != seen {
+	if unlisted[scope{pods, metav1.NamespaceAll}] != seen {
 		return nil, errors.New("cannot list all namespaces: is there a ClusterRoleBinding?")
 	}
 	if err := cmp.Or(c.readTenants(ctx), c.readStandIns(ctx, unlisted)); err != nil {
@@ -130,13 +158,14 @@ func (c *cluster) List(ctx context.Context) ([]adapter.Object, error) {
 	}
 	var objects []adapter.Object
 	for _, r := range slices.Concat(c.sandboxes.annotated(), c.pods.annotated()) {
-		if o, ok := c.object(r); ok && unlisted[r.namespace] == seen {
+		_, hidden := unlisted.over(r)
+		if o, ok := c.object(r); ok && !hidden {
 			objects = append(objects, o)
 		}
 	}
-	for namespace, s := range unlisted {
-		for _, o := range c.standIns[namespace] {
-			if s == forbidden {
+	for s, v := range unlisted {
+		for _, o := range c.standIns[s] {
+			if v == forbidden {
 				o.Err = errForbidden
 			}
 			objects = append(objects, o)
@@ -145,23 +174,23 @@ func (c *cluster) List(ctx context.Context) ([]adapter.Object, error) {
 	return objects, nil
 }
 
-// readStandIns has the rows of a namespace that is not seen stand in for its objects, so that none is deleted.
-// Such a namespace gets no new rows, so they are read once.
-func (c *cluster) readStandIns(ctx context.Context, unlisted map[string]visibility) error {
-	maps.DeleteFunc(c.standIns, func(namespace string, _ []adapter.Object) bool { return unlisted[namespace] == seen })
+// readStandIns has the rows of a scope that is not seen stand in for its objects, so that none is deleted.
+// Such a scope gets no new rows, so they are read once.
+func (c *cluster) readStandIns(ctx context.Context, unlisted blindSpots) error {
+	maps.DeleteFunc(c.standIns, func(s scope, _ []adapter.Object) bool { return unlisted[s] == seen })
 	if len(c.standIns) == len(unlisted) {
 		return nil
 	}
-	standIns := map[string][]adapter.Object{}
-	for namespace := range unlisted {
-		standIns[namespace] = nil
+	standIns := map[scope][]adapter.Object{}
+	for s := range unlisted {
+		standIns[s] = nil
 	}
 	_, err := c.config.Mesh.Each(ctx, client.Filter{Label: adapter.OwnerLabel + "=" + c.config.owner()}, func(row client.Sandbox) error {
 		o := adapter.Object{ID: row.ID}
 		o.Name, _ = row.Labels[adapter.ObjectLabel].(string)
 		o.UID, _ = row.Labels[adapter.UIDLabel].(string)
-		if namespace := refOf(o).namespace; unlisted[namespace] != seen {
-			standIns[namespace] = append(standIns[namespace], o)
+		if s, hidden := unlisted.over(refOf(o)); hidden {
+			standIns[s] = append(standIns[s], o)
 		}
 		return nil
 	})
@@ -202,9 +231,9 @@ func (c *cluster) readTenants(ctx context.Context) error {
 // Get implements [adapter.Runtime].
 func (c *cluster) Get(_ context.Context, listed adapter.Object) (adapter.Object, error) {
 	r := refOf(listed)
-	switch c.visibility(r.namespace) {
+	switch c.visibility(r.scope()) {
 	case unseen:
-		return adapter.Object{}, fmt.Errorf("cannot list the namespace %s: has it a RoleBinding?", r.namespace)
+		return adapter.Object{}, errForbidden
 	case forbidden:
 		return adapter.Object{ID: listed.ID, Name: listed.Name, UID: listed.UID, Err: errForbidden}, nil
 	case seen:

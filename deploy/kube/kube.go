@@ -18,6 +18,8 @@ import (
 	"os"
 	"sync"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/dynamic"
 
 	"github.com/sandmesh/sandmesh/catalog/client"
@@ -36,6 +38,7 @@ type Config struct {
 	Kubernetes dynamic.Interface
 
 	// Cluster marks the rows. Each cluster on a mesh needs its own, or they would delete each other's.
+	// If it is empty, the UID of the namespace kube-system is taken, which lasts as long as the cluster.
 	Cluster string
 	// Projects maps the namespaces that are served to their projects.
 	Projects map[string]string
@@ -54,12 +57,35 @@ func Run(ctx context.Context, config Config) error {
 	if err != nil {
 		return err
 	}
+	if config.Cluster == "" {
+		if config.Cluster = clusterID(ctx, config); config.Cluster == "" {
+			return nil
+		}
+	}
 	election := &election{
 		leases:   config.Kubernetes.Resource(leases.resource).Namespace(config.LeaseNamespace),
 		identity: host + "_" + rand.Text(), log: config.Log,
 	}
 	election.run(ctx, func(ctx context.Context) { lead(ctx, config) })
 	return nil
+}
+
+// clusterID waits for the API server's answer. It returns "" if ctx ends first.
+func clusterID(ctx context.Context, config Config) (id string) {
+	var failure string
+	_ = wait.PollUntilContextCancel(ctx, retryPeriod, true, func(ctx context.Context) (bool, error) { // only ctx ends it
+		attempt, cancel := context.WithTimeout(ctx, renewDeadline)
+		defer cancel()
+		system, err := config.Kubernetes.Resource(namespaces.resource).Get(attempt, metav1.NamespaceSystem, metav1.GetOptions{})
+		if err == nil {
+			id = string(system.GetUID())
+		} else if ctx.Err() == nil && err.Error() != failure {
+			failure = err.Error()
+			config.Log.Warn("cannot tell which cluster this is; trying again", "err", err)
+		}
+		return err == nil, nil
+	})
+	return id
 }
 
 // lead does the work of one term. It starts from empty mirrors, so it knows nothing that is older than the term.

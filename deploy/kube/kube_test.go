@@ -88,10 +88,12 @@ func (w *world) startNode(environ ...string) {
 	<-ready
 }
 
-func (w *world) startController() {
-	w.stopController = w.spawn(func(ctx context.Context) error {
+func (w *world) startController() { w.stopController = w.control(w.apiServer) }
+
+func (w *world) control(cluster *apiServer) (stop func()) {
+	return w.spawn(func(ctx context.Context) error {
 		return Run(ctx, Config{
-			Mesh: w.mesh, Kubernetes: w.apiServer, Cluster: "test", LeaseNamespace: "sandmesh",
+			Mesh: w.mesh, Kubernetes: cluster, LeaseNamespace: "sandmesh",
 			Projects: map[string]string{"a": DefaultProject, "b": DefaultProject, "team": "acme"},
 			Log:      slog.New(slog.NewTextHandler(w.t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn})),
 		})
@@ -309,6 +311,48 @@ func TestASandboxAPIThatComesLateIsNoticed(t *testing.T) {
 			w.noCRD = false
 			w.store(key{sandboxes.resource, box.GetNamespace(), box.GetName()}, box)
 		})
-		w.wantAfter(time.Minute+soon, targets{"a/plain": "10.8.0.2", "sandbox/team/web": ""})
+		w.wantAfter(time.Minute+catchUp+soon, targets{"a/plain": "10.8.0.2", "sandbox/team/web": ""})
+	})
+}
+
+func TestASandboxAPIThatIsNotServedForAWhileCostsNoRow(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		box := parse(t, `"uid": "u1", `+annotated, `"spec": {"operatingMode": "Running"}`)
+		pod := parse(t, `"uid": "u2", "ownerReferences": [{"apiVersion": "agents.x-k8s.io/v1beta1", "kind": "Sandbox", "uid": "u1", "controller": true}]`,
+			strings.Replace(ready, "n1.example", "n1", 1))
+		w.edit(func() {
+			w.noCRD = false
+			w.store(key{sandboxes.resource, box.GetNamespace(), box.GetName()}, box)
+			w.store(key{pods.resource, pod.GetNamespace(), pod.GetName()}, pod)
+		})
+		w.wantAfter(2*time.Minute, targets{"sandbox/team/web": "10.8.0.2"})
+		before := w.rows()["sandbox/team/web"]
+
+		w.edit(func() { w.noCRD = true })
+		w.startPod("team/plain", "10.8.0.3")
+		closed := targets{"sandbox/team/web": "", "team/plain": "10.8.0.3"}
+		w.wantAfter(4*time.Minute, closed)
+		w.stopController()
+		w.startController()
+		w.wantAfter(time.Minute, closed)
+
+		w.edit(func() { w.noCRD = false })
+		w.wantAfter(2*time.Minute, targets{"sandbox/team/web": "10.8.0.2", "team/plain": "10.8.0.3"})
+		if w.rows()["sandbox/team/web"].Life != before.Life {
+			t.Error("the row was made anew, and lost its links")
+		}
+	})
+}
+
+func TestASecondClusterLeavesTheFirstOnesRowsAlone(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		w.startPod("a/web", "10.8.0.2")
+		w.wantAfter(soon, targets{"a/web": "10.8.0.2"})
+		before := w.rows()["a/web"]
+		defer w.control(newAPIServer())()
+		w.wantAfter(time.Minute, targets{"a/web": "10.8.0.2"})
+		if w.rows()["a/web"].Version != before.Version {
+			t.Error("the row was written")
+		}
 	})
 }

@@ -70,8 +70,8 @@ func (m *mirror[State]) prepare(config Config, changed func(before, after *objec
 			return item, nil
 		})
 		_ = informer.SetWatchErrorHandlerWithContext(func(ctx context.Context, _ *cache.Reflector, err error) {
+			informer.failed.Store(true)
 			if ctx.Err() == nil && !apierrors.IsNotFound(err) {
-				informer.failed.Store(true)
 				config.Log.Warn("cannot watch; trying again", "kind", m.kind.name, "namespace", cmp.Or(namespace, AllNamespaces), "err", err)
 			}
 		})
@@ -85,14 +85,14 @@ func (m *mirror[State]) prepare(config Config, changed func(before, after *objec
 	return slices.Collect(maps.Values(m.informers))
 }
 
-func watchedNamespaces(projects map[string]string) (namespaces []string) {
+func watchedNamespaces(projects map[string]string) (watched []string) {
 	for namespace := range projects {
 		if namespace == AllNamespaces {
 			return []string{metav1.NamespaceAll}
 		}
-		namespaces = append(namespaces, namespace)
+		watched = append(watched, namespace)
 	}
-	return namespaces
+	return watched
 }
 
 func (m *mirror[State]) source(config Config, namespace string, access *access) *cache.ListWatch {
@@ -108,11 +108,10 @@ func (m *mirror[State]) source(config Config, namespace string, access *access) 
 			list, err := api.List(ctx, options)
 			access.note(err)
 			if apierrors.IsNotFound(err) && m.kind == sandboxes {
-				// The watch fails too, so the informer goes on asking, and finds the CRD when it comes.
+				// The informer goes on asking, and finds the CRD when it comes.
 				m.noAPI.Do(func() {
 					config.Log.Info("the cluster has no such API, so only pods are published", "api", m.kind.apiVersion())
 				})
-				return new(unstructured.UnstructuredList), nil
 			}
 			return list, err
 		},

@@ -24,11 +24,12 @@ type kind struct {
 }
 
 var (
-	sandboxes = kind{"Sandbox", schema.GroupVersionResource{Group: "agents.x-k8s.io", Version: "v1beta1", Resource: "sandboxes"}}
-	pods      = kind{"Pod", schema.GroupVersionResource{Version: "v1", Resource: "pods"}}
-	secrets   = kind{"Secret", schema.GroupVersionResource{Version: "v1", Resource: "secrets"}}
-	events    = kind{"Event", schema.GroupVersionResource{Version: "v1", Resource: "events"}}
-	leases    = kind{"Lease", schema.GroupVersionResource{Group: "coordination.k8s.io", Version: "v1", Resource: "leases"}}
+	sandboxes  = kind{"Sandbox", schema.GroupVersionResource{Group: "agents.x-k8s.io", Version: "v1beta1", Resource: "sandboxes"}}
+	pods       = kind{"Pod", schema.GroupVersionResource{Version: "v1", Resource: "pods"}}
+	secrets    = kind{"Secret", schema.GroupVersionResource{Version: "v1", Resource: "secrets"}}
+	events     = kind{"Event", schema.GroupVersionResource{Version: "v1", Resource: "events"}}
+	namespaces = kind{"Namespace", schema.GroupVersionResource{Version: "v1", Resource: "namespaces"}}
+	leases     = kind{"Lease", schema.GroupVersionResource{Group: "coordination.k8s.io", Version: "v1", Resource: "leases"}}
 )
 
 func (k kind) apiVersion() string { return k.resource.GroupVersion().String() }

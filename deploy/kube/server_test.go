@@ -2,6 +2,7 @@ package kube
 
 import (
 	"context"
+	"crypto/rand"
 	"encoding/json"
 	"errors"
 	"net"
@@ -41,7 +42,11 @@ type change struct {
 }
 
 func newAPIServer() *apiServer {
-	return &apiServer{noCRD: true, objects: map[key]*unstructured.Unstructured{}, news: make(chan struct{})}
+	s := &apiServer{noCRD: true, objects: map[key]*unstructured.Unstructured{}, news: make(chan struct{})}
+	system := new(unstructured.Unstructured)
+	system.SetUID(types.UID(rand.Text()))
+	s.store(key{namespaces.resource, "", metav1.NamespaceSystem}, system)
+	return s
 }
 
 func (s *apiServer) edit(f func()) {
@@ -92,7 +97,7 @@ func (c collection) refusal() error {
 	switch {
 	case c.server.away:
 		return &net.OpError{Op: "dial", Err: os.NewSyscallError("connect", syscall.ECONNREFUSED)}
-	case c.server.forbidden == c.namespace:
+	case c.namespace != "" && c.server.forbidden == c.namespace:
 		return apierrors.NewForbidden(c.resource.GroupResource(), "", errors.New("no RoleBinding"))
 	case c.server.noCRD && c.resource == sandboxes.resource:
 		return apierrors.NewNotFound(c.resource.GroupResource(), "")

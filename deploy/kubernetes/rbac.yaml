@@ -22,6 +22,22 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: sandmesh-kube-e
 subjects:
   - {kind: ServiceAccount, name: sandmesh-kube, namespace: sandmesh}
 ---
+# The UID of kube-system marks the controller's rows, so that it touches none of another cluster's.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: sandmesh-kube-identity
+rules:
+  - {apiGroups: [""], resources: [namespaces], resourceNames: [kube-system], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: sandmesh-kube-identity
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: sandmesh-kube-identity}
+subjects:
+  - {kind: ServiceAccount, name: sandmesh-kube, namespace: sandmesh}
+---
 # What the controller may do in a namespace that it serves. admission.yaml narrows the patches.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -206,7 +206,9 @@ func (w *world) recovers(t *testing.T) {
 	check(t, same(len(w.rows(t)), len(before)))
 
 	// Neither of these may go: the one is not the controller's, and it cannot see the other's pod.
-	for id, labels := range map[string]client.Labels{"by-hand": {}, "unseen": {"sandmesh.adapter": "kube/default", "sandmesh.object": "pod/unbound/web", "sandmesh.uid": "u1"}} {
+	mark := "kube/" + w.kubectl(t, "get", "namespace", "kube-system", "-o", "jsonpath={.metadata.uid}")
+	check(t, same(fmt.Sprint(before[kubename.ID("", "default", "web")].Labels["sandmesh.adapter"]), mark))
+	for id, labels := range map[string]client.Labels{"by-hand": {}, "unseen": {"sandmesh.adapter": mark, "sandmesh.object": "pod/unbound/web", "sandmesh.uid": "u1"}} {
 		before[id] = must(w.mesh.Put(t.Context(), client.Sandbox{ID: id, State: client.Paused, Labels: labels}, client.Wait(time.Minute))).Sandbox
 	}
 
