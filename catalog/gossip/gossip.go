@@ -221,7 +221,9 @@ func (n *Node) wire() (err error) {
 
 // wireSessions returns a channel that is closed once the node knows the members, and can send to them.
 func (n *Node) wireSessions() <-chan struct{} {
-	cfg := session.Config{Self: n.cfg.Self, Region: n.cfg.Region, Roster: n.roster, Socket: n.socket, Port: n.port, Tasks: &n.tasks, Metrics: n.metrics}
+	cfg := session.Config{
+		Self: n.cfg.Self, Region: n.cfg.Region, Roster: n.roster, Socket: n.socket, Port: n.port, Tasks: &n.tasks, Metrics: n.metrics, Ready: n.cfg.Store.Ready,
+	}
 	const help = "Open sessions between this node and outbound-only workers, or on one of those, writers."
 	if !n.cfg.OutboundOnly {
 		n.carrier = session.NewCarrier(cfg)

@@ -307,3 +307,24 @@ func TestRestoredOutboundOnlyWorkerFindsAControlNodeThatHasMoved(t *testing.T) {
 		control.place("placed", "nat-ro", 5*time.Second)
 	})
 }
+
+// The control node must hear of removals from two members, and the second has no session with it.
+func TestRestoredControlNodeThatHasMovedCallsAnOutboundOnlyWorker(t *testing.T) {
+	inWorld(t, "control edge nat-ro", func(w *world) {
+		control, edge := w.node("control"), w.node("edge")
+		backup := t.TempDir() + "/backup.db"
+		w.check(catalog.Backup(control.dbPath(), backup))
+		edge.publish("web")
+		w.converge(10 * time.Second)
+		control.stop()
+		edge.stop()
+		control.restore(backup)
+		control.addr = w.freshAddr()
+		control.start()
+		time.Sleep(time.Minute)
+
+		edge.start()
+		w.converge(time.Minute)
+		w.within(time.Second, "the row is back", w.everywhere("web"))
+	})
+}

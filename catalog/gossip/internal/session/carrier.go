@@ -127,7 +127,8 @@ func (c *Carrier) dial(ctx context.Context, worker roster.ID) (net.Conn, error) 
 		}
 	}
 	carriers := c.routes.carriers(worker)
-	if len(carriers) == 0 && time.Since(c.started) < vouchLife { // it may only not have heard yet
+	// This node may only not have heard yet. Until its first sync, vouches may also go to an address that it no longer has.
+	if len(carriers) == 0 && (time.Since(c.started) < vouchLife || !c.cfg.Ready()) {
 		if writer, ok := c.cfg.Roster.Pick(func(p *roster.Peer, live bool) bool { return live && roster.ReachableWriters(p, live) }); ok {
 			carriers = append(carriers, writer.ID())
 		}

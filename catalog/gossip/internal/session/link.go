@@ -55,6 +55,7 @@ type Config struct {
 	Port    *peer.Port
 	Tasks   *task.Group
 	Metrics *metrics.Set
+	Ready   func() bool // the node has finished its first sync
 }
 
 // A link is one end of a session. It is safe for concurrent use.
