@@ -337,3 +337,57 @@ func TestSparesWhosePathIsLostCostOneRequest(t *testing.T) {
 		}
 	})
 }
+
+// movedConn is a connection that seems to lead to another address.
+type movedConn struct {
+	net.Conn
+	to netip.Addr
+}
+
+func (c movedConn) RemoteAddr() net.Addr {
+	return net.TCPAddrFromAddrPort(netip.AddrPortFrom(c.to, 7443))
+}
+
+func TestARequestToAWorkersOldAddressEndsOnlyIfThatIsGone(t *testing.T) {
+	for _, gone := range []bool{true, false} {
+		virtually(t, func(t *testing.T, h *hop) {
+			old, moved := netip.MustParseAddr("192.0.2.1"), new(atomic.Bool)
+			lookUp, dial := h.cfg.Node, h.cfg.Dial
+			h.cfg.Node = func(name string) (catalog.Node, error) {
+				node, err := lookUp(name)
+				if node.Advertise = old; moved.Load() {
+					node.Advertise = old.Next()
+				}
+				return node, err
+			}
+			h.cfg.Dial = func(ctx context.Context, node catalog.Node) (net.Conn, error) {
+				lost := func() bool { return gone && moved.Load() && node.Advertise == old }
+				if lost() {
+					<-ctx.Done()
+					return nil, ctx.Err()
+				}
+				conn, err := dial(ctx, node)
+				return movedConn{losingConn{conn, lost}, node.Advertise}, err
+			}
+			c := h.request(h.publish("slow", func(conn *socket.Conn) {
+				answersOnce(conn)
+				if _, err := conn.Read(make([]byte, 4)); err == nil {
+					time.Sleep(time.Minute)
+					_, _ = conn.Write([]byte("late"))
+				}
+			}))
+			defer c.Abort()
+			moved.Store(true)
+			h.NodesChanged()
+
+			must(c.Write([]byte("ping")))
+			c.Expect()
+			start := time.Now()
+			_ = c.SetReadDeadline(start.Add(2 * time.Minute))
+			_, err := io.ReadFull(c, make([]byte, 4))
+			if waited := time.Since(start); gone && (!errors.Is(err, ErrUnreachable) || waited > 20*time.Second) || !gone && err != nil {
+				t.Errorf("the old address is gone: %t; the request ended after %s with %v", gone, waited, err)
+			}
+		})
+	}
+}

@@ -42,6 +42,7 @@ type worker struct {
 
 	mu        sync.Mutex // never held across I/O
 	node      catalog.Node
+	endpoint  endpoint // of the latest handshake
 	live      bool
 	conns     map[*transport]struct{} // all that are open; nil once dismissed
 	spares    []*transport            // newest last, so that those beyond the need age out
@@ -145,6 +146,7 @@ func (w *worker) handshake(ctx context.Context, dialled *atomic.Int64) (*transpo
 		return nil, err
 	}
 	w.hear()
+	w.foundAt(endpoint{node, remoteAddr(raw)})
 	c := &transport{records: conn, worker: w, generation: w.generation.Load()}
 	binding, err := preamble.Bind(session)
 	if err == nil {
