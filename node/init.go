@@ -18,14 +18,10 @@ import (
 	"github.com/sandmesh/sandmesh/node/internal/enrol"
 )
 
-// DefaultRoles are those of a mesh's first node. It is no worker, because it holds the mesh's
-// key, and whoever broke out of a sandbox there could admit nodes and write every route.
-const DefaultRoles = "control,edge"
-
 // InitOptions describes a new mesh and its first node.
 type InitOptions struct {
 	Setup
-	Roles   string // must hold control; empty is [DefaultRoles]
+	Roles   string // must hold control; empty is "control,edge,worker"
 	Domain  string // the base domain of the sandboxes' URLs
 	Dialect string // one of [Dialects]; empty is native
 }
@@ -38,7 +34,7 @@ func Dialects() []string {
 // Init founds a mesh. It never overwrites a node: with the same options again
 // it changes nothing and returns false, and with others it fails.
 func Init(ctx context.Context, options InitOptions) (created bool, err error) {
-	roles, err := identity.ParseRoles(cmp.Or(options.Roles, DefaultRoles))
+	roles, err := identity.ParseRoles(cmp.Or(options.Roles, "control,edge,worker"))
 	if err == nil && !roles.Has(identity.Control) {
 		err = fmt.Errorf("the first node admits the others, so it needs control: use control,%s", roles)
 	}

@@ -57,7 +57,7 @@ func (c *cli) initCommand() *cobra.Command {
 	var options node.InitOptions
 	setup := c.setupFlags(cmd)
 	cmd.Flags().StringVar(&options.Domain, "domain", "", "the base domain of the sandboxes' URLs")
-	cmd.Flags().StringVar(&options.Roles, "roles", node.DefaultRoles, "this node's roles; it needs control, and with worker it hosts sandboxes too")
+	cmd.Flags().StringVar(&options.Roles, "roles", "control,edge,worker", "this node's roles; the first node needs control")
 	dialectFlag(cmd, &options.Dialect)
 	require(cmd, "advertise", "domain")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {

@@ -15,7 +15,7 @@ import (
 // runAs sets up a node, starts it as prepare arranges, and waits until it is ready.
 func runAs(t *testing.T, prepare func(run *exec.Cmd), flags ...string) (*host, *exec.Cmd) {
 	h := &host{t: t, dir: filepath.Join(t.TempDir(), "node")}
-	h.sandmesh(append([]string{"init", "--name=a", "--domain=mesh.test", "--roles=control,edge,worker", "LOOPBACK"}, flags...)...)
+	h.sandmesh(append([]string{"init", "--name=a", "--domain=mesh.test", "LOOPBACK"}, flags...)...)
 	run := exec.CommandContext(t.Context(), "sandmesh", "run", "--dir", h.dir)
 	prepare(run)
 	must(t, run.Start())

@@ -42,7 +42,7 @@ func newHost(t *testing.T, flags ...string) *host {
 	h.systemd, err = net.ListenPacket("unixgram", filepath.Join(short, "notify"))
 	must(t, err)
 	t.Cleanup(func() { h.systemd.Close() })
-	h.sandmesh(append([]string{"init", "--name=a", "--domain=mesh.test", "--roles=control,edge,worker", "LOOPBACK", "--set=edge.http=127.0.0.1:0", "--set=edge.http_mode=serve", "--set=stop.drain_timeout=1h"}, flags...)...)
+	h.sandmesh(append([]string{"init", "--name=a", "--domain=mesh.test", "LOOPBACK", "--set=edge.http=127.0.0.1:0", "--set=edge.http_mode=serve", "--set=stop.drain_timeout=1h"}, flags...)...)
 
 	run := exec.Command(h.binary, "run", "--dir", h.dir)
 	run.Env = append(os.Environ(), "PATH="+short, "NOTIFY_SOCKET="+h.systemd.LocalAddr().String(), "WATCHDOG_USEC=3000000")
