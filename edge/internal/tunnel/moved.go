@@ -10,6 +10,7 @@ import (
 	"syscall"
 
 	"github.com/sandmesh/sandmesh/catalog"
+	"github.com/sandmesh/sandmesh/internal/network"
 )
 
 // In direct mode a worker may come back at another address, as a machine does that reboots and gets a
@@ -23,13 +24,14 @@ type endpoint struct {
 	addr netip.Addr
 }
 
-func remoteAddr(conn net.Conn) netip.Addr {
-	addr, _ := netip.ParseAddrPort(conn.RemoteAddr().String()) // a tunnel is TCP
-	return addr.Addr()
-}
+// remoteAddr is invalid for a connection of the netstack that has been reset.
+func remoteAddr(conn net.Conn) netip.Addr { return network.AddrOf(conn.RemoteAddr()) }
 
 // foundAt follows each handshake.
 func (w *worker) foundAt(now endpoint) {
+	if !now.addr.IsValid() {
+		return
+	}
 	w.mu.Lock()
 	was := w.endpoint
 	w.endpoint = now

@@ -348,6 +348,38 @@ func (c movedConn) RemoteAddr() net.Addr {
 	return net.TCPAddrFromAddrPort(netip.AddrPortFrom(c.to, 7443))
 }
 
+// resetConn is like a connection of the netstack that its peer has reset, which no longer has an address.
+type resetConn struct{ net.Conn }
+
+func (resetConn) RemoteAddr() net.Addr { return nil }
+
+func TestAConnectionThatHasLostItsAddressCutsNoOther(t *testing.T) {
+	virtually(t, func(t *testing.T, h *hop) {
+		dial, reset := h.cfg.Dial, new(atomic.Bool)
+		h.cfg.Dial = func(ctx context.Context, node catalog.Node) (net.Conn, error) {
+			conn, err := dial(ctx, node)
+			if err == nil && reset.Load() {
+				conn = resetConn{conn}
+			}
+			return conn, err
+		}
+		route := h.publish("slow", func(conn *socket.Conn) {
+			answersOnce(conn)
+			time.Sleep(time.Minute)
+			_, _ = conn.Write([]byte("late"))
+		})
+		first := h.request(route)
+		defer first.Abort()
+		reset.Store(true)
+		for range 2 * minSpares {
+			defer h.request(route).Abort()
+		}
+		if _, err := io.ReadFull(first, make([]byte, 4)); err != nil {
+			t.Error(err)
+		}
+	})
+}
+
 func TestARequestToAWorkersOldAddressEndsOnlyIfThatIsGone(t *testing.T) {
 	for _, gone := range []bool{true, false} {
 		virtually(t, func(t *testing.T, h *hop) {
