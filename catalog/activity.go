@@ -208,11 +208,10 @@ func newActivityStore(ts *tables) *activity.Store {
 	return activity.NewStore(activity.Config{
 		Self: e.Self, Origin: e.Origin, Now: e.Now, Log: e.Log,
 		Write: func(ctx context.Context, f func(*sqlite.Conn, activity.Catalog) error) error {
-			_, err := e.WriteInBackground(ctx, func(t *engine.Txn) error {
-				t.Fail(f(t.Conn, activityView{txn{t, ts}}))
+			return ts.writeInBackground(ctx, func(t txn) error {
+				t.Fail(f(t.Conn, activityView{t}))
 				return nil
 			})
-			return err
 		},
 		Read: func(f func(*sqlite.Conn) error) error {
 			return e.Readers.Read(func(v *engine.View) error { return engine.StorageError(f(v.Conn)) })

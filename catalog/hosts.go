@@ -147,7 +147,7 @@ func bindHosts(ctx context.Context, ts *tables) error {
 		return due, nil
 	})
 	for names := range slices.Chunk(due, maxSweep) {
-		_, err = ts.write(ctx, func(t txn) error {
+		err = ts.writeInBackground(ctx, func(t txn) error {
 			for _, name := range names {
 				if stored := t.Load(Hosts, name); stored.Served() {
 					if err := putHost(t, hostOf(stored.Row)); err != nil {

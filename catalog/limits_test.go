@@ -117,6 +117,8 @@ func TestALargeRequestGivesWayToOtherWrites(t *testing.T) {
 	countBytes := func(ams, _ *testNode) error {
 		return ams.tables.activity.Update(context.Background(), func(*activity.Tx) error { return nil })
 	}
+	collectTombstones := func(ams, _ *testNode) error { collect(ams); return nil }
+	sweepLinks := func(ams, _ *testNode) error { return deleteExpiredLinks(context.Background(), ams.tables) }
 	for name, c := range map[string]struct {
 		rows           int
 		slowStatements bool // or else it is slow to replicate its rows
@@ -127,11 +129,15 @@ func TestALargeRequestGivesWayToOtherWrites(t *testing.T) {
 		"a revocation, while it replicates":      {101, false, revoke, ErrTooLarge},
 		"a local write":                          {101, false, publish, ErrTooLarge},
 		"not to activity":                        {101, false, countBytes, nil},
+		"not to the collection of tombstones":    {101, false, collectTombstones, nil},
+		"not to the sweep":                       {101, false, sweepLinks, nil},
 		"not if it has few rows":                 {100, false, revoke, nil},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				ams, sjc := pair(t)
+				ams.link(someHash, time.Second)
+				time.Sleep(linkGrace + time.Minute)
 				sjc.unpublish("web")
 				var slow atomic.Bool
 				ams.cfg.Now = func() time.Time { // which each row asks for its stamp

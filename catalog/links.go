@@ -212,7 +212,7 @@ func deleteLeftLinks(ctx context.Context, ts *tables) (err error) {
 	for err == nil && len(ts.overlinked) > 0 { // nothing else receives
 		sandbox := <-ts.overlinked
 		for deleted := 1; deleted > 0 && err == nil; {
-			_, err = ts.write(ctx, func(t txn) (err error) {
+			err = ts.writeInBackground(ctx, func(t txn) (err error) {
 				deleted, err = deleteLinksUpTo(t, someLinksOf(&t.View, sandbox.Key, maxSweep), sandbox.Life)
 				return err
 			})
@@ -250,7 +250,7 @@ func deleteExpiredLinks(ctx context.Context, ts *tables) error {
 	if err != nil || len(due) == 0 {
 		return err
 	}
-	_, err = ts.write(ctx, func(t txn) error {
+	return ts.writeInBackground(ctx, func(t txn) error {
 		for _, key := range due {
 			if stored := t.Load(Links, key); stored.Served() && expiryTag(linkOf(stored.Row).Expires) < cutoff {
 				if err := originateDelete(t, stored); err != nil {
@@ -260,5 +260,4 @@ func deleteExpiredLinks(ctx context.Context, ts *tables) error {
 		}
 		return nil
 	})
-	return err
 }

@@ -165,7 +165,7 @@ func (r *Replica) Collect(ctx context.Context, least, most vector.Vector) (done 
 		return false, nil
 	}
 	for more := true; more && err == nil; {
-		_, err = r.engine.Write(ctx, func(t *engine.Txn) error {
+		_, err = r.engine.WriteInBackground(ctx, func(t *engine.Txn) error {
 			t.Vector.RaiseFloor(least)
 			more = t.Collect(least, maxCollect) == maxCollect
 			return nil

@@ -148,6 +148,12 @@ func (ts *tables) write(ctx context.Context, run func(txn) error) (engine.Receip
 	return ts.engine.Write(ctx, func(t *engine.Txn) error { return run(txn{t, ts}) })
 }
 
+// writeInBackground is like write, for upkeep that nobody waits for. A large SQL request does not give way to it.
+func (ts *tables) writeInBackground(ctx context.Context, run func(txn) error) error {
+	_, err := ts.engine.WriteInBackground(ctx, func(t *engine.Txn) error { return run(txn{t, ts}) })
+	return err
+}
+
 // Load implements [engine.Tables].
 func (ts *tables) Load(v *engine.View) {
 	ts.level, ts.hasContests = readLevel(v), v.Number(`SELECT 1 FROM _contests LIMIT 1`) != 0

@@ -111,7 +111,7 @@ func writeLateEpitaphs(ctx context.Context, ts *tables) error {
 	if len(due) == 0 {
 		return nil
 	}
-	_, err := ts.write(ctx, func(t txn) error {
+	err := ts.writeInBackground(ctx, func(t txn) error {
 		for _, was := range due {
 			now := t.Load(Sandboxes, was.Key)
 			if now.Served() && now.Life == was.Life || t.Load(epitaphs, LifeName(was.Life)).Served() {
@@ -202,7 +202,7 @@ func alignUsage(ctx context.Context, ts *tables) error {
 		return ids, nil
 	})
 	for ids := range slices.Chunk(missing, maxSweep) {
-		if _, err := ts.write(ctx, func(t txn) error {
+		if err := ts.writeInBackground(ctx, func(t txn) error {
 			for _, id := range ids {
 				if stored := t.Load(Sandboxes, id); stored.Served() {
 					usageBegan(t, stored.Row)
@@ -238,7 +238,7 @@ func recallUsage(ctx context.Context, ts *tables, path string) error {
 			return old.Err
 		}
 		last = rows[len(rows)-1]
-		if _, err := ts.write(ctx, func(t txn) error {
+		if err := ts.writeInBackground(ctx, func(t txn) error {
 			for _, u := range rows {
 				t.Exec(`INSERT INTO _usage VALUES (?, ?, ?3, ?4, ?, ?, ?7, ?8, ?9, ?10)
 					ON CONFLICT DO UPDATE SET project = ?3, labels = ?4, bytes_in = max(bytes_in, ?7), bytes_out = max(bytes_out, ?8),
@@ -260,7 +260,7 @@ func pruneUsage(ctx context.Context, ts *tables, condition string, arg int64) er
 		if !some {
 			return err
 		}
-		if _, err := ts.write(ctx, func(t txn) error {
+		if err := ts.writeInBackground(ctx, func(t txn) error {
 			t.Exec(`DELETE FROM _usage WHERE (sandbox, life) IN (`+due+`)`, arg, maxSweep)
 			return nil
 		}); err != nil {
@@ -288,7 +288,7 @@ func deleteOldEpitaphs(ctx context.Context, ts *tables) error {
 		return due, nil
 	})
 	for keys := range slices.Chunk(due, maxSweep) {
-		if _, err := ts.write(ctx, func(t txn) error {
+		if err := ts.writeInBackground(ctx, func(t txn) error {
 			for _, key := range keys {
 				if err := deleteRow(t, epitaphs, key); err != nil && !errors.Is(err, ErrNotFound) {
 					return err
