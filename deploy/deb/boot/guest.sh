@@ -23,7 +23,7 @@ require("fs").writeFileSync("/var/lib/sandmesh/hook.out", `${sum}\n`);
 END
 chmod +x /usr/local/bin/hook
 sandmesh init --name ams --region ams --advertise 198.18.0.1 --domain mesh.test --roles control,edge,worker \
-  --set forwarder.networks=127.0.0.0/8 --set worker.hook=/usr/local/bin/hook
+  --set forwarder.networks=127.0.0.0/8,172.17.0.0/16 --set egress.networks=172.17.0.0/16 --set worker.hook=/usr/local/bin/hook
 systemctl enable --now sandmesh.target
 sandmesh status --wait 5m
 sandmesh invite --roles edge,worker >/tmp/token
@@ -68,13 +68,30 @@ for worker in ams sjc; do
   until grep -q tick "/tmp/$worker.stream"; do sleep 1; done
 done
 
+echo "== a container of Docker's, under a policy"
+ip -n peer addr add 203.0.113.1/24 dev wire && ip -n peer addr add 203.0.113.2/24 dev wire # the internet
+ip route add 203.0.113.0/24 dev wire
+ip netns exec peer busybox httpd -p 0.0.0.0:8080 -h /tmp/www
+systemctl start docker
+systemctl enable --now sandmesh-docker
+tar -c -C /bin busybox -C /tmp www | docker import - busybox
+docker run -d --name on-docker -l sandmesh.ports=3000 -l sandmesh.access=public \
+  -l sandmesh.egress='{"default": "deny", "allow": ["203.0.113.1:8080"]}' busybox /busybox httpd -f -p 0.0.0.0:3000 -h /www
+reaches() { docker exec on-docker /busybox wget -qO- "http://$1:8080/" | grep -x hello; }
+is_governed() { reaches 203.0.113.1 && ! reaches 203.0.113.2 && fetch docker index.html | grep -x hello; }
+curl -sSf http://203.0.113.2:8080/ | grep -x hello
+within 120 is_governed
+
 echo "== upgrade under open streams"
-before=$(systemctl show -p MainPID sandmesh-edge sandmesh-forwarder | grep . | sort)
+reloaded=(sandmesh-edge sandmesh-forwarder sandmesh-egress)
+before=$(systemctl show -p MainPID "${reloaded[@]}" | grep . | sort)
 dpkg -i /sandmesh.deb
-while systemctl show -p MainPID sandmesh-edge sandmesh-forwarder | grep -qxF "$before"; do sleep 1; done
+while systemctl show -p MainPID "${reloaded[@]}" | grep -qxF "$before"; do sleep 1; done
 sleep 45 # longer than the watchdog waits for the successors
 sandmesh status --wait 5m
 for worker in ams sjc; do fetch $worker index.html | grep -x hello; done
+is_governed
+systemctl is-active sandmesh-docker
 
 edge() { systemctl show --value -p "$1" sandmesh-edge; }
 edge_is_not() { [[ $(edge MainPID) != "$1" && $(edge MainPID) != 0 ]]; }
@@ -121,6 +138,18 @@ within 20 edge_is_not "$crashed" # stop.drain_timeout would take 30 s
 echo "restarted after $((SECONDS - began)) s"
 within 120 serves
 sandmesh status --wait 5m
+
+echo "== the egress service stops, and the container is paused"
+systemctl stop sandmesh-egress
+if reaches 203.0.113.1; then false; fi
+systemctl start sandmesh-egress
+within 120 is_governed
+docker pause on-docker
+is_paused() { sandmesh ls | grep 'on-docker .*paused'; }
+within 120 is_paused
+docker rm -f on-docker
+is_gone() { sandmesh ls >/tmp/rows && ! grep on-docker /tmp/rows; }
+within 120 is_gone
 
 echo "== doctor"
 sandmesh doctor

@@ -9,7 +9,7 @@ here=$(cd "$(dirname "$0")" && pwd)
 readonly here deb=${1:?name the amd64 package}
 readonly tools="${SANDMESH_TEST_TOOLS:-$HOME/.cache/sandmesh-test-tools}"
 readonly system=$tools/debian
-readonly packages=systemd,systemd-sysv,dbus,udev,kmod,iproute2,curl,busybox,nodejs,linux-image-cloud-amd64
+readonly packages=systemd,systemd-sysv,dbus,udev,kmod,iproute2,curl,busybox-static,nodejs,docker.io,apparmor,linux-image-cloud-amd64
 
 [[ $(cat "$system/complete" 2>/dev/null) == "$packages" ]] || {
   rm -rf "$system"
@@ -22,7 +22,7 @@ trap 'rm -rf "$work"' EXIT
 cp -a "$system" "$work/root"
 cp "$deb" "$work/root/sandmesh.deb"
 install "${2:-$here/guest.sh}" "$work/root/guest.sh"
-mke2fs -q -t ext4 -d "$work/root" "$work/disk" 2G
+mke2fs -q -t ext4 -d "$work/root" "$work/disk" 3G
 
 # QEMU exits 0 whatever happens in the guest, so the guest prints its verdict.
 timeout 30m qemu-system-x86_64 -accel tcg -cpu max -smp 2 -m 1536 -nodefaults -display none -serial stdio -nic none -no-reboot \
