@@ -209,6 +209,27 @@ func TestAnOlderCopyInTheFilesPlaceIsNoticedAndRefilled(t *testing.T) {
 	}
 }
 
+func TestAnOlderCopyIsNoticedThoughNoRowWasWrittenSince(t *testing.T) {
+	for name, since := range map[string]func(ams, sjc *testNode){
+		"tombstones were collected": func(ams, sjc *testNode) { collect(ams, sjc) },
+		"bytes were counted": func(_, sjc *testNode) {
+			usage := Usage{Sandbox: "web", Life: sjc.sandbox("web").Life, BytesIn: 5}
+			sjc.ok(sjc.RecordUsage(context.Background(), UsageReport{Counter: 1, Usage: []Usage{usage}}))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			ams, sjc := pair(t)
+			ams.publish("deleted")
+			ams.unpublish("deleted")
+			converge(ams, sjc)
+			backup := sjc.backUp()
+			since(ams, sjc)
+			sjc.ok(exec.Command(testenv.Program(t, "sqlite3"), sjc.cfg.Path, ".restore "+backup).Run())
+			wantError(t, sjc.tryPut(sample("later")), ErrDamaged)
+		})
+	}
+}
+
 func TestReadersServeNothingOfAnOlderCopyWhileTheNodeIsDown(t *testing.T) {
 	for _, refilled := range []bool{false, true} {
 		ams, sjc := pair(t)

@@ -14,6 +14,7 @@ type Txn struct {
 
 	engine  *Engine
 	began   time.Time
+	changed int64 // the connection's count of written rows, as it began
 	state   State
 	writes  []Write
 	hooks   hooks
@@ -27,7 +28,7 @@ type Txn struct {
 }
 
 func newTxn(e *Engine) *Txn {
-	t := &Txn{View: View{Conn: e.conn}, engine: e, began: time.Now(), state: e.state}
+	t := &Txn{View: View{Conn: e.conn}, engine: e, began: time.Now(), changed: e.conn.ChangedInAll(), state: e.state}
 	t.Vector = TxnVector{engine: e, head: &t.state.Head, seen: vector.Vector{}, floor: e.floor}
 	return t
 }
@@ -132,9 +133,15 @@ func (t *Txn) flush() {
 
 // persist writes what the transaction has kept in memory.
 func (t *Txn) persist() {
-	was, now := t.engine.state, t.state
 	t.flush()
 	t.Vector.persist(&t.View)
+	// Each commit that writes must move the file's position, or a copy from before it would pass
+	// for the file. One that counts bytes or collects tombstones neither feeds nor stamps anything.
+	was := t.engine.state
+	if t.state.Clock == was.Clock && t.state.Cursor == was.Cursor && t.Conn.ChangedInAll() != t.changed {
+		t.Observe(was.Clock + 1)
+	}
+	now := t.state
 	if now.Clock != was.Clock || now.Ready != was.Ready {
 		t.Exec(`UPDATE _meta SET clock = ?, ready = ?`, int64(now.Clock), now.Ready)
 	}

@@ -139,6 +139,9 @@ func (c *Conn) InTransaction() bool { return lib.Xsqlite3_get_autocommit(c.tls, 
 // Changed is the number of rows that the latest INSERT, UPDATE or DELETE wrote itself.
 func (c *Conn) Changed() int64 { return lib.Xsqlite3_changes64(c.tls, c.db) }
 
+// ChangedInAll is the number of rows that the connection has ever written.
+func (c *Conn) ChangedInAll() int64 { return lib.Xsqlite3_total_changes64(c.tls, c.db) }
+
 // Shrink gives the page cache back.
 func (c *Conn) Shrink() { lib.Xsqlite3_db_release_memory(c.tls, c.db) }
 
