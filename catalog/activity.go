@@ -145,7 +145,7 @@ func (a *ActivityLog) RequestWake(ctx context.Context, request WakeRequest) erro
 func (a *ActivityLog) mark(ctx context.Context, sandbox *Sandbox, e activity.Entry) error {
 	e.Sandbox, e.Life = sandbox.ID, sandbox.Life
 	var page int64
-	err := a.store.Update(ctx, func(tx *activity.Tx) (err error) {
+	err := a.store.UpdateUrgently(ctx, func(tx *activity.Tx) (err error) {
 		page, err = tx.Record(0, e)
 		return err
 	})
@@ -207,11 +207,16 @@ func newActivityStore(ts *tables) *activity.Store {
 	e := ts.engine
 	return activity.NewStore(activity.Config{
 		Self: e.Self, Origin: e.Origin, Now: e.Now, Log: e.Log,
-		Write: func(ctx context.Context, f func(*sqlite.Conn, activity.Catalog) error) error {
-			return ts.writeInBackground(ctx, func(t txn) error {
+		Write: func(ctx context.Context, urgent bool, f func(*sqlite.Conn, activity.Catalog) error) error {
+			run := func(t txn) error {
 				t.Fail(f(t.Conn, activityView{t}))
 				return nil
-			})
+			}
+			if !urgent {
+				return ts.writeInBackground(ctx, run)
+			}
+			_, err := ts.write(ctx, run)
+			return err
 		},
 		Read: func(f func(*sqlite.Conn) error) error {
 			return e.Readers.Read(func(v *engine.View) error { return engine.StorageError(f(v.Conn)) })

@@ -117,6 +117,10 @@ func TestALargeRequestGivesWayToOtherWrites(t *testing.T) {
 	countBytes := func(ams, _ *testNode) error {
 		return ams.tables.activity.Update(context.Background(), func(*activity.Tx) error { return nil })
 	}
+	wake := func(ams, _ *testNode) error {
+		web := ams.sandbox("web")
+		return ams.RequestWake(context.Background(), WakeRequest{Sandbox: "web", Life: web.Life, Placement: web.Placement.Version})
+	}
 	collectTombstones := func(ams, _ *testNode) error { collect(ams); return nil }
 	sweepLinks := func(ams, _ *testNode) error { return deleteExpiredLinks(context.Background(), ams.tables) }
 	for name, c := range map[string]struct {
@@ -128,6 +132,7 @@ func TestALargeRequestGivesWayToOtherWrites(t *testing.T) {
 		"a revocation, while its statements run": {101, true, revoke, ErrTooLarge},
 		"a revocation, while it replicates":      {101, false, revoke, ErrTooLarge},
 		"a local write":                          {101, false, publish, ErrTooLarge},
+		"a wake":                                 {101, false, wake, ErrTooLarge},
 		"not to activity":                        {101, false, countBytes, nil},
 		"not to the collection of tombstones":    {101, false, collectTombstones, nil},
 		"not to the sweep":                       {101, false, sweepLinks, nil},
@@ -136,6 +141,7 @@ func TestALargeRequestGivesWayToOtherWrites(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				ams, sjc := pair(t)
+				ams.edit("web", func(c *SandboxRow) { c.State = "paused" })
 				ams.link(someHash, time.Second)
 				time.Sleep(linkGrace + time.Minute)
 				sjc.unpublish("web")
@@ -163,7 +169,7 @@ func TestALargeRequestGivesWayToOtherWrites(t *testing.T) {
 				ams.ok(c.other(ams, sjc))
 				waited := time.Since(start)
 				wantError(t, <-outcome, c.want)
-				stored := ams.count(`SELECT count(*) FROM sandboxes WHERE state = 'paused'`)
+				stored := ams.count(`SELECT count(*) FROM sandboxes WHERE id <> 'web' AND state = 'paused'`)
 				if c.want == nil && stored != int64(c.rows) || c.want != nil && (stored != 0 || waited > maxDelay+time.Second) {
 					t.Errorf("%d of %d rows are stored, and the other write waited %s", stored, c.rows, waited)
 				}

@@ -20,8 +20,8 @@ type Config struct {
 	Now    func() time.Time
 	Log    *slog.Logger
 
-	// Write runs f in a transaction and returns once that is on disk.
-	Write func(ctx context.Context, f func(*sqlite.Conn, Catalog) error) error
+	// Write runs f in a transaction and returns once that is on disk. Unless it is urgent, it may wait long.
+	Write func(ctx context.Context, urgent bool, f func(*sqlite.Conn, Catalog) error) error
 	// Read runs f on what has been committed.
 	Read func(f func(*sqlite.Conn) error) error
 }
@@ -68,8 +68,17 @@ func (st *Store) In(conn *sqlite.Conn, catalog Catalog) *Tx {
 
 // Update runs f in a transaction.
 func (st *Store) Update(ctx context.Context, f func(*Tx) error) error {
+	return st.update(ctx, false, f)
+}
+
+// UpdateUrgently is like [Store.Update], for news that a visitor or a caller waits for.
+func (st *Store) UpdateUrgently(ctx context.Context, f func(*Tx) error) error {
+	return st.update(ctx, true, f)
+}
+
+func (st *Store) update(ctx context.Context, urgent bool, f func(*Tx) error) error {
 	var reshaped bool
-	err := st.Write(ctx, func(conn *sqlite.Conn, catalog Catalog) error {
+	err := st.Write(ctx, urgent, func(conn *sqlite.Conn, catalog Catalog) error {
 		tx := st.In(conn, catalog)
 		defer func() { reshaped = tx.reshaped }()
 		return f(tx)
