@@ -177,7 +177,7 @@ func measureBulk(ctx context.Context, o Options) ([]Table, error) {
 		Metrics: []string{committed, replicated, requests, slowest},
 		Rounds:  1,
 		Contenders: []Contender{{Name: "two nodes", Gap: gap, Run: func(ctx context.Context) (sample Sample, err error) {
-			err = withWrittenMesh(ctx, func(m *writtenMesh) error {
+			err = withWrittenMesh(ctx, nil, func(m *writtenMesh) error {
 				sample, err = round(m)
 				return err
 			})
@@ -197,7 +197,8 @@ func measureChurn(ctx context.Context, o Options) ([]Table, error) {
 		rate  = "cycles/s"
 	)
 	var table Table
-	err := withWrittenMesh(ctx, func(m *writtenMesh) (err error) {
+	// The first node is a control node too, and would grow with each delete for as long as it keeps usage.
+	err := withWrittenMesh(ctx, map[string]string{"usage.retention": "0s"}, func(m *writtenMesh) (err error) {
 		done := 0
 		upTo := func(cycles int) Contender {
 			return Contender{Name: fmt.Sprintf("after %d cycles", cycles), Run: func(ctx context.Context) (Sample, error) {

@@ -31,7 +31,7 @@ func runServed(ctx context.Context, o Options) error {
 	if o.Quick {
 		samples = 5
 	}
-	return withWrittenMesh(ctx, func(m *writtenMesh) error {
+	return withWrittenMesh(ctx, nil, func(m *writtenMesh) error {
 		beside := func(rate int) func(context.Context) (Sample, error) {
 			return func(ctx context.Context) (Sample, error) { return m.measureServed(ctx, samples, rate) }
 		}

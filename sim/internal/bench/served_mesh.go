@@ -27,8 +27,8 @@ type writtenMesh struct {
 	rows         atomic.Uint32 // made by newRow
 }
 
-// withWrittenMesh starts a mesh, and ends it when measure returns.
-func withWrittenMesh(ctx context.Context, measure func(*writtenMesh) error) (err error) {
+// withWrittenMesh starts a mesh whose nodes have some settings, and ends it when measure returns.
+func withWrittenMesh(ctx context.Context, set map[string]string, measure func(*writtenMesh) error) (err error) {
 	dir, err := os.MkdirTemp("", "sandmesh-bench-")
 	if err != nil {
 		return err
@@ -43,10 +43,10 @@ func withWrittenMesh(ctx context.Context, measure func(*writtenMesh) error) (err
 		return err
 	}
 	defer func() { err = errors.Join(err, m.Close()) }()
-	if m.edge, err = m.start(ctx, "edge"); err != nil {
+	if m.edge, err = m.start(ctx, "edge", set); err != nil {
 		return err
 	}
-	if m.worker, err = m.start(ctx, "worker"); err != nil {
+	if m.worker, err = m.start(ctx, "worker", set); err != nil {
 		return err
 	}
 	m.api = client.Local(m.worker.Dir)
@@ -54,9 +54,8 @@ func withWrittenMesh(ctx context.Context, measure func(*writtenMesh) error) (err
 	return measure(m)
 }
 
-func (m *writtenMesh) start(ctx context.Context, role string) (*rig.Node, error) {
-	// The first node is a control node too, and would grow with each delete for as long as it keeps usage.
-	n, err := m.AddNode(ctx, rig.NodeSpec{Name: role, Region: role, Roles: role, Set: map[string]string{"usage.retention": "0s"}})
+func (m *writtenMesh) start(ctx context.Context, role string, set map[string]string) (*rig.Node, error) {
+	n, err := m.AddNode(ctx, rig.NodeSpec{Name: role, Region: role, Roles: role, Set: set})
 	if err != nil {
 		return nil, err
 	}

@@ -20,9 +20,11 @@ func TestWriteBenchmarksMeasureEveryFigure(t *testing.T) {
 			t.Fatal(err)
 		}
 		table := report.Tables[0]
-		for _, metric := range table.Metrics {
-			if figure := table.Rows[1].Figures[metric]; figure.Median <= 0 {
-				t.Errorf("bench %s: %s is %v", name, metric, figure)
+		for _, row := range table.Rows[1:] {
+			for _, metric := range table.Metrics {
+				if figure := row.Figures[metric]; figure.Median <= 0 {
+					t.Errorf("bench %s, %s: %s is %v", name, row.Name, metric, figure)
+				}
 			}
 		}
 	}

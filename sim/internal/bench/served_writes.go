@@ -24,7 +24,7 @@ func runWrites(ctx context.Context, o Options) error {
 	if o.Quick {
 		span = 200 * time.Millisecond
 	}
-	return withWrittenMesh(ctx, func(m *writtenMesh) error {
+	return withWrittenMesh(ctx, nil, func(m *writtenMesh) error {
 		db, err := sql.Open("sqlite", "file:"+filepath.Join(m.Dir, "bare.db")+"?_pragma=journal_mode(WAL)&_pragma=synchronous(FULL)")
 		if err != nil {
 			return err
@@ -38,9 +38,10 @@ func runWrites(ctx context.Context, o Options) error {
 			Metrics: []string{"rows/s"},
 			Contenders: []Contender{
 				{Name: "bare SQLite", Run: func(ctx context.Context) (Sample, error) { return m.bareRate(ctx, db, span) }},
-				{Name: "API", Run: func(ctx context.Context) (Sample, error) { return m.apiRate(ctx, span) }},
+				{Name: "API", Run: func(ctx context.Context) (Sample, error) { return m.apiRate(ctx, span, client.IfAbsent()) }},
+				{Name: "API, asking first", Run: func(ctx context.Context) (Sample, error) { return m.apiRate(ctx, span) }},
 			},
-			Ratios: []Ratio{{Metric: "rows/s", Of: "API", To: "bare SQLite", AtLeast: 0.5}},
+			Ratios: []Ratio{{Metric: "rows/s", Of: "API", To: "bare SQLite", AtLeast: 0.5}, {Metric: "rows/s", Of: "API, asking first", To: "API"}},
 		}.Measure(ctx, o)
 		if err != nil {
 			return err
@@ -67,14 +68,14 @@ func (m *writtenMesh) bareRate(ctx context.Context, db *sql.DB, span time.Durati
 	return Sample{"rows/s": float64(rows) / time.Since(start).Seconds()}, nil
 }
 
-// apiRate stops its clock only when the other node has every row.
-func (m *writtenMesh) apiRate(ctx context.Context, span time.Duration) (Sample, error) {
+// apiRate stops its clock only when the other node has every row. A PUT that does not say that it creates first asks that node for the id.
+func (m *writtenMesh) apiRate(ctx context.Context, span time.Duration, options ...client.Option) (Sample, error) {
 	start, before := time.Now(), m.rows.Load()
 	var clients errgroup.Group
 	for range apiClients {
 		clients.Go(func() error {
 			for time.Since(start) < span {
-				if _, err := m.api.Put(ctx, m.newRow(), client.IfAbsent()); err != nil {
+				if _, err := m.api.Put(ctx, m.newRow(), options...); err != nil {
 					return err
 				}
 			}
