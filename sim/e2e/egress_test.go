@@ -198,7 +198,7 @@ func (w governed) forge(g *rig.Guest, sources ...string) {
 	before := w.stopped("forged_source")
 	query, _ := new(dns.Msg).SetQuestion(loot+".test.", dns.TypeA).Pack()
 	for _, source := range sources {
-		check(w.t, g.Shell(w.t.Context(), "ip address add %s dev lo", source))
+		check(w.t, g.Shell(w.t.Context(), "ip address add %s dev lo nodad", source)) // or an IPv6 one cannot be bound at once
 		w.sendFrom(g, source, string(query))
 		if out, err := w.program(g, "curl", "-sS", "--connect-timeout", "0.2", "--interface", source, "http://"+allowedIP+"/"+loot); err == nil {
 			w.t.Errorf("as %s: %s", source, out)

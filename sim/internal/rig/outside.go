@@ -38,7 +38,7 @@ func (r *Rig) AddOutside(ctx context.Context) (_ *Outside, err error) {
 	if o.Host, err = r.AddHost("internet"); err != nil {
 		return nil, err
 	}
-	err = o.Shell(ctx, `for a in 198.51.100.1/24 10.99.0.1/24 %s 2001:db8::1 2001:db8::2 2001:db8::3 2001:db8::4; do ip address add $a dev lo; done`, Resolver)
+	err = o.Shell(ctx, `for a in 198.51.100.1/24 10.99.0.1/24 %s 2001:db8::1 2001:db8::2 2001:db8::3 2001:db8::4; do ip address add $a dev lo nodad; done`, Resolver)
 	if err != nil {
 		return nil, err
 	}
